@@ -1,0 +1,1 @@
+"""The batching transform. A graph is a function of one row; this maps it over a batch."""

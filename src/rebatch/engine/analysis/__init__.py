@@ -1,0 +1,1 @@
+"""What can be known about one row's graph without running it."""

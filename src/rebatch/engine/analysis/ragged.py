@@ -1,0 +1,92 @@
+"""Find the values whose shape may differ between rows. Those have no batched form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine.analysis.symbols import sizes
+
+# The inputs whose content, not just their shape, decides an output's shape.
+_SIZING_INPUTS = {
+    **dict.fromkeys(["NonZero", "Unique", "StringSplit", "StringNormalizer", "Tokenizer"], (0,)),
+    **dict.fromkeys(["ImageDecoder", "ConstantOfShape"], (0,)),
+    **dict.fromkeys(["BlackmanWindow", "HammingWindow", "HannWindow"], (0,)),
+    **dict.fromkeys(["Reshape", "Expand", "Tile", "TopK", "Compress", "OneHot", "Split"], (1,)),
+    **dict.fromkeys(["Squeeze", "Unsqueeze", "Upsample", "CenterCropPad", "AffineGrid"], (1,)),
+    **dict.fromkeys(["Col2Im", "DFT", "Pad", "SplitToSequence"], (1,)),
+    "MelWeightMatrix": (0, 1),
+    "MaxUnpool": (2,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "STFT": (1, 3),
+    "Slice": (1, 2, 3, 4),
+    "NonMaxSuppression": (0, 1, 2, 3, 4),
+}
+
+
+def sized_by_rows(node: ir.Node, differs: Callable[[ir.Value], bool]) -> bool:
+    """Whether the content of a value that `differs` between rows decides a shape in this node."""
+    positions = _SIZING_INPUTS.get(node.op_type, (1,) if node.op_type.startswith("Reduce") else ())
+    deciding = [graphs.optional_input(node, position) for position in positions]
+    if node.op_type == "If" and not node.domain:  # the branches' shapes may differ
+        deciding = [node.inputs[0]]
+    if node.op_type == "Loop" and not node.domain:
+        deciding = [*node.inputs[:2], graphs.subgraphs(node)[0].outputs[0]]
+    return any(value is not None and differs(value) for value in deciding)
+
+
+class Raggedness:
+    """Follows per-row values through a graph, subgraphs included."""
+
+    def __init__(self, batched: list[ir.Value], shared: list[ir.Value]) -> None:
+        self.causes: dict[ir.Value, ir.Node] = {}
+        self._differing = set(batched)
+        self._common_sizes = {size for v in (*batched, *shared) for size in sizes(v) or ()}
+
+    def visit(self, graph: ir.Graph) -> None:
+        for node in graph:
+            taken = graphs.taken_branch(node)
+            bodies = graphs.subgraphs(node) if taken is None else [taken]
+            read = [value for value in node.inputs if value is not None]
+            for body in bodies:
+                read += self._visit_body(node, body, read)
+            cause = next((self.causes[value] for value in read if value in self.causes), None)
+            if cause is None and sized_by_rows(node, self._differing.__contains__):
+                cause = node
+            differs = graphs.is_random(node) or not self._differing.isdisjoint(read)
+            # The shape of a value that is not ragged is the same for all rows.
+            if differs and (cause or node.op_type not in ("Shape", "Size")):
+                self._differing.update(v for v in node.outputs if v.const_value is None)
+            for value in node.outputs:
+                self._judge(value, cause)
+
+    def _visit_body(self, node: ir.Node, body: ir.Graph, read: list[ir.Value]) -> list[ir.Value]:
+        """Pass what is known of the carried values round the body until nothing is added."""
+        skipped = 1 if node.op_type == "Loop" else 0  # the iteration number is the same for all
+        inputs = list(body.inputs)[skipped:]
+        carried = len(inputs) - graphs.attribute(node, "num_scan_inputs", 0)
+        sources = list(zip(inputs, node.inputs[skipped:], strict=False))
+        sources += zip(inputs[:carried], body.outputs, strict=False)
+        while True:
+            before = len(self._differing), len(self.causes)
+            for inner, source in sources:
+                if source in self._differing:
+                    self._differing.add(inner)
+                if source is not None and source in self.causes:
+                    self._judge(inner, self.causes[source])
+            self.visit(body)
+            if not inputs or before == (len(self._differing), len(self.causes)):
+                return list(body.outputs)
+
+    def ragged_axes(self, value: ir.Value) -> list[int]:
+        shape = sizes(value) or ()
+        return [k for k, s in enumerate(shape) if isinstance(s, str) and s not in self._common_sizes]
+
+    def _judge(self, value: ir.Value, cause: ir.Node | None) -> None:
+        if cause is None:
+            self._common_sizes.update(sizes(value) or ())
+        elif sizes(value) is None or self.ragged_axes(value):
+            self.causes[value] = cause

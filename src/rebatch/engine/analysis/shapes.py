@@ -1,0 +1,272 @@
+"""Annotate one row's graph with types, shapes and constants, in a single pass.
+
+Inference and folding feed each other: a folded `Shape` fixes a Reshape, whose shape folds the next
+`Shape`. Shapes stored in the file are often stale, so only the inputs' are read. The graph's
+structure is left alone, which lets a loop body be annotated again under wider assumptions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine.analysis.single import SingleNodes
+from rebatch.engine.analysis.symbols import Size, Symbols, sizes
+from rebatch.engine.analysis.windows import moving_sizes
+from rebatch.graphs import Array, Dims, attribute
+
+Sizes = Sequence[Size | None] | None
+
+# What shape and index arithmetic is made of. DequantizeLinear is left out on purpose: folding it
+# would take a quantised model off its integer kernels.
+_FOLDED = {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max", "Sqrt", "Floor", "Ceil"),
+    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Not", "And", "Or", "Where"),
+    *("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Concat"),
+    *("Slice", "Split", "Gather", "Expand", "Tile", "Range", "ConstantOfShape", "ReduceProd"),
+    *("Pad", "ScatterND", "Clip", "Pow", "Reciprocal"),
+}
+_MAX_FLOAT_SIZE = 1024
+_CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32}
+
+
+class Analysis:
+    def __init__(self, opsets: Mapping[str, int], declared: Mapping[ir.Value, Dims]) -> None:
+        """`declared` has the shapes that the file promises for its outputs."""
+        self.opsets, self._declared = opsets, declared
+        self._single = SingleNodes(opsets)
+        self._symbols = Symbols(self._single)
+
+    def set_sizes(self, value: ir.Value, shape: Sizes) -> None:
+        """Every open size gets a name, so that two of them can be told to be equal."""
+        if shape is None:
+            value.shape = None
+        else:
+            is_open = [size is None or (isinstance(size, int) and size < 0) for size in shape]
+            value.shape = ir.Shape(
+                [self._symbols.fresh() if o else s for o, s in zip(is_open, shape, strict=True)]
+            )
+
+    def annotate_graph(self, graph: ir.Graph) -> None:
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                _set_constant(value, value.const_value)
+        self.annotate(graph)
+
+    def annotate(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            for value in node.outputs:
+                value.shape = value.const_value = None
+                self._symbols.forget(value)
+            match (node.domain, node.op_type):
+                case ("", "Constant") if (tensor := _constant_tensor(node)) is not None:
+                    _set_constant(node.outputs[0], tensor)
+                case ("", "Identity") if node.inputs[0] and node.inputs[0].const_value is not None:
+                    _set_constant(node.outputs[0], node.inputs[0].const_value)
+                case ("", "If"):
+                    self._annotate_if(node)
+                case ("", "Loop"):
+                    self._annotate_loop(node)
+                case ("", "Scan") if self.opsets[""] >= 9:
+                    self._annotate_scan(node)
+                case _ if graphs.subgraphs(node):
+                    self._annotate_opaque(node)
+                case _:
+                    self._infer(node)
+                    if not node.domain:
+                        self._refine(node)
+                        self._fold(node)
+
+    def _infer(self, node: ir.Node) -> None:
+        known = {size for value in node.inputs for size in sizes(value) or ()}
+        for value, proto in zip(node.outputs, self._single.output_types(node), strict=True):
+            if proto is None or not proto.WhichOneof("value"):
+                continue
+            if not proto.HasField("tensor_type") or proto.tensor_type.elem_type:
+                value.type = _type_of(proto) or value.type
+            if proto.tensor_type.HasField("shape"):
+                self.set_sizes(value, [_size(dim, known) for dim in proto.tensor_type.shape.dim])
+
+    def _refine(self, node: ir.Node) -> None:
+        output = node.outputs[0]
+        if _kernel_may_differ(node):
+            probed = self._single.probe_shapes(node)
+            for k, value in enumerate(v for v in node.outputs if v.name != ""):
+                if probed:
+                    self.set_sizes(value, probed[k])
+                elif shape := sizes(value):
+                    self.set_sizes(value, [*shape[:2], *[None] * len(shape[2:])])
+        elif graphs.static(graphs.dims(output)) is None:
+            better = self._symbols.output_sizes(node) or _untouched_sizes(node)
+            if better is not None:
+                for axis, size in moving_sizes(node, self._declared).items():
+                    better[axis] = size
+                self.set_sizes(output, _most_known(better, sizes(output)))
+
+    def _fold(self, node: ir.Node) -> None:
+        results: Sequence[Array | None] = ()
+        if node.op_type in _FOLDED and all(v is None or _is_foldable(v) for v in node.inputs):
+            if all(map(_is_small, node.outputs)):
+                inputs = [graphs.constant(value) for value in node.inputs]
+                results = self._single.evaluate(node, inputs) or ()
+        else:
+            results = self._symbols.propagate(node)
+        for value, array in zip(node.outputs, results, strict=False):
+            if array is not None:
+                _set_constant(value, ir.Tensor(array))
+
+    def _annotate_if(self, node: ir.Node) -> None:
+        taken = graphs.taken_branch(node)
+        branches = graphs.subgraphs(node) if taken is None else [taken]
+        for branch in branches:
+            self.annotate_graph(branch)
+        for k, value in enumerate(node.outputs):
+            first, last = branches[0].outputs[k], branches[-1].outputs[k]
+            value.type = first.type or last.type or value.type
+            value.const_value = None if taken is None else first.const_value
+            self.set_sizes(value, _common(sizes(first), sizes(last)))
+
+    def _annotate_loop(self, node: ir.Node) -> None:
+        body = attribute(node, "body")
+        for value, source in zip(body.inputs, (None, node.inputs[1]), strict=False):
+            self.set_sizes(value, sizes(source) or sizes(value) or [])
+        carried = len(node.inputs) - 2
+        self._settle(body, node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs)
+        trips = graphs.constant(node.inputs[0])
+        runs_out = node.inputs[1] is None and trips is not None and trips.item() > 0
+        length = int(trips.item()) if trips is not None and runs_out else self._symbols.fresh()
+        for value, step in zip(node.outputs[carried:], body.outputs[1 + carried :], strict=False):
+            shape = sizes(step)
+            value.type = step.type or value.type
+            self.set_sizes(value, None if shape is None else [length, *shape])
+
+    def _annotate_scan(self, node: ir.Node) -> None:
+        body = attribute(node, "body")
+        carried = len(node.inputs) - attribute(node, "num_scan_inputs")
+        length: Size | None = None
+        for k, (whole, step) in enumerate(zip(node.inputs[carried:], body.inputs[carried:], strict=True)):
+            if shape := sizes(whole):
+                length = shape.pop(scan_axis(node, "input", k))
+            step.type = step.type or (whole and whole.type)
+            self.set_sizes(step, shape)
+        self._settle(body, node.inputs[:carried], body.inputs, body.outputs, node.outputs)
+        for k, (value, step) in enumerate(zip(node.outputs[carried:], body.outputs[carried:], strict=True)):
+            value.type = step.type or value.type
+            if (shape := sizes(step)) is not None:
+                axis = scan_axis(node, "output", k) % (len(shape) + 1)
+                self.set_sizes(value, [*shape[:axis], length, *shape[axis:]])
+
+    def _settle(
+        self,
+        body: ir.Graph,
+        initial: Sequence[ir.Value | None],
+        before: Sequence[ir.Value],
+        after: Sequence[ir.Value],
+        final: Sequence[ir.Value],
+    ) -> None:
+        """Widen the carried shapes until an iteration keeps them."""
+        assumed: list[Sizes] = [sizes(value) for value in initial]
+        while True:
+            for value, start, shape in zip(before, initial, assumed, strict=False):
+                value.type = (start and start.type) or value.type
+                self.set_sizes(value, shape)
+            self.annotate_graph(body)
+            widened = [_common(a, sizes(v)) for a, v in zip(assumed, after, strict=False)]
+            if widened == assumed:
+                break
+            assumed = widened
+        for value, inner, shape in zip(final, before, assumed, strict=False):
+            value.type = inner.type
+            self.set_sizes(value, shape)
+
+    def _annotate_opaque(self, node: ir.Node) -> None:
+        for graph in graphs.subgraphs(node):
+            for value in graph.inputs:
+                shape = graphs.dims(value)
+                self.set_sizes(value, None if shape is None else [None] * len(shape))
+            self.annotate_graph(graph)
+
+
+def scan_axis(node: ir.Node, side: str, index: int) -> int:
+    axes = attribute(node, f"scan_{side}_axes")
+    return axes[index] if axes else 0
+
+
+def _type_of(proto: onnx.TypeProto) -> ir.TypeProtocol | None:
+    if proto.sequence_type.elem_type.HasField("map_type"):  # onnx-ir has no map type
+        return None
+    return ir.serde.deserialize_type_proto_for_type(proto)
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension, known: set[Size]) -> Size | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value
+    return dim.dim_param if dim.dim_param in known else None
+
+
+def _set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
+    value.shape = ir.Shape(tensor.shape.dims)
+
+
+def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    for name, found in node.attributes.items():
+        if name == "value":
+            return found.value
+        if name in (*_CONSTANT_TYPES, "value_floats"):
+            return ir.Tensor(np.array(found.value, _CONSTANT_TYPES.get(name, np.float32)))
+    return None
+
+
+def _is_small(value: ir.Value) -> bool:
+    shape, dtype = graphs.static(graphs.dims(value)), value.dtype
+    if shape is None or dtype is None or dtype == ir.DataType.STRING:
+        return False
+    limit = _MAX_FLOAT_SIZE if dtype.is_floating_point() else graphs.MAX_CONSTANT_SIZE
+    return math.prod(shape) <= limit and dtype.numpy().isbuiltin == 1
+
+
+def _is_foldable(value: ir.Value) -> bool:
+    return value.const_value is not None and _is_small(value)
+
+
+def _kernel_may_differ(node: ir.Node) -> bool:
+    """Where onnx's inference and onnxruntime's kernels round a spatial size differently."""
+    if node.op_type in ("Resize", "Upsample"):
+        scales = graphs.constant(graphs.optional_input(node, min(2, len(node.inputs) - 1)))
+        return scales is not None and bool((scales % 1).any())
+    pads_itself = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
+    if node.op_type.endswith("Pool"):
+        return bool(attribute(node, "ceil_mode")) or (pads_itself and "dilations" in node.attributes)
+    return node.op_type == "ConvTranspose" and (pads_itself or "output_shape" in node.attributes)
+
+
+def _untouched_sizes(node: ir.Node) -> list[Size | None] | None:
+    """onnx gives up on every axis of a Slice, Pad or Tile once one bound is computed."""
+    shape = sizes(node.inputs[0]) if node.op_type in ("Slice", "Pad", "Tile") else None
+    if not shape:
+        return None
+    axes = graphs.integers(node, "axes", 3)
+    if axes == [] and node.op_type == "Slice" and (starts := graphs.static(graphs.dims(graphs.optional_input(node, 1)))):
+        axes = list(range(starts[0]))
+    touched = {axis % len(shape) for axis in axes} if axes else range(len(shape))
+    return [None if axis in touched else size for axis, size in enumerate(shape)]
+
+
+def _most_known(first: list[Size | None], second: Sizes) -> list[Size | None]:
+    if second is None or len(second) != len(first):
+        return first
+    return [
+        b if isinstance(b, int) or a is None else a for a, b in zip(first, second, strict=True)
+    ]
+
+
+def _common(first: Sizes, second: Sizes) -> Sizes:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return [a if a == b else None for a, b in zip(first, second, strict=True)]

@@ -1,0 +1,175 @@
+"""Shape arithmetic on sizes that are open, such as a sequence length.
+
+An open size is written as a huge stand-in number. The operators that only move numbers about can
+then be evaluated on a shape as if it were a constant, and the stand-ins are read back afterwards.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine.analysis.single import SingleNodes
+from rebatch.graphs import Array, attribute
+
+Size = int | str
+_FIRST_STAND_IN = 3 << 60
+_MAX_LENGTH = 16
+# Operators that move their inputs' elements, and which inputs those are.
+_MOVERS = {
+    **dict.fromkeys(["Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity"], range(1)),
+    "Cast": range(1),
+    "Split": range(1),
+    "Concat": range(1 << 30),
+    "Where": range(1, 3),
+}
+GENERATED = "rebatch_size_"
+
+
+def sizes(value: ir.Value | None) -> list[Size] | None:
+    if value is None or value.shape is None or not graphs.is_tensor(value):
+        return None
+    return [dim if isinstance(dim, int) else str(dim.value) for dim in value.shape]
+
+
+class Symbols:
+    def __init__(self, nodes: SingleNodes) -> None:
+        self._nodes = nodes
+        self._names: list[str | None] = [None]  # None: any number, which may be negative
+        self._stand_ins: dict[str, int] = {}
+        self._contents: dict[ir.Value, Array] = {}
+        self._count = 0
+
+    def fresh(self) -> str:
+        self._count += 1
+        return f"{GENERATED}{self._count}"
+
+    def forget(self, value: ir.Value) -> None:
+        self._contents.pop(value, None)
+
+    def content(self, value: ir.Value | None) -> list[Size | None] | None:
+        """The elements of a short integer tensor, as far as they are known."""
+        array = None if value is None else self._encoded(value)
+        return None if array is None else [self._decode(int(item)) for item in array.ravel()]
+
+    def propagate(self, node: ir.Node) -> list[Array | None]:
+        """Follow sizes through a node. Returns the outputs that turn out to be constant."""
+        results = self._results(node)
+        constants: list[Array | None] = []
+        for value, array in zip(node.outputs, results, strict=False):
+            is_open = any(isinstance(n, int) and self._is_open(n) for n in array.ravel().tolist())
+            if is_open:
+                self._contents[value] = array
+            constants.append(None if is_open else array)
+        return constants
+
+    def output_sizes(self, node: ir.Node) -> list[Size | None] | None:
+        """The first output's shape, for the operators that are given it as a tensor."""
+        source = sizes(node.inputs[0]) if node.inputs else None
+        match node.op_type:
+            case "ConstantOfShape":
+                return self.content(node.inputs[0])
+            case "Resize" if not {"axes", "keep_aspect_ratio_policy"} & set(node.attributes):
+                return self.content(graphs.optional_input(node, 3)) or None
+            case "Expand" if source is not None:
+                target = self.content(node.inputs[1])
+                return None if target is None else _broadcast(source, target)
+            case "Reshape" if (target := self.content(graphs.optional_input(node, 1))) is not None:
+                return _reshaped(source, target, bool(attribute(node, "allowzero")))
+        return None
+
+    def _results(self, node: ir.Node) -> list[Array]:
+        if node.op_type == "Shape" and (shape := sizes(node.inputs[0])) is not None:
+            part = shape[attribute(node, "start", 0) : attribute(node, "end")]
+            return [np.array([self._encode(size) for size in part], np.int64)]
+        if node.op_type == "Size" and (fixed := graphs.static(graphs.dims(node.inputs[0]))) is not None:
+            return [np.array(math.prod(fixed), np.int64)]
+        if node.op_type == "Equal":
+            return self._compare(node)
+        moved = _MOVERS.get(node.op_type)
+        if moved is None or node.outputs[0].dtype != ir.DataType.INT64:
+            return []
+        if not any(v in self._contents or graphs.constant(v) is not None for v in node.inputs):
+            return []
+        inputs = [
+            self._encoded(value) if value is not None and k in moved else graphs.constant(value)
+            for k, value in enumerate(node.inputs)
+        ]
+        if any(a is None and v is not None for a, v in zip(inputs, node.inputs, strict=True)):
+            return []
+        if all((inputs[k] == _FIRST_STAND_IN).all() for k in moved[: len(inputs)]):  # type: ignore[union-attr]
+            return []
+        return self._nodes.evaluate(node, inputs) or []
+
+    def _compare(self, node: ir.Node) -> list[Array]:
+        """PyTorch asks of each size in `expand` whether it is -1, which no real size is."""
+        first = node.inputs[0]
+        left = None if first is None else self._contents.get(first)
+        right = graphs.constant(node.inputs[1])
+        if left is None or right is None or (left == _FIRST_STAND_IN).any() or (right >= 0).any():
+            return []
+        return [np.asarray(left == right)]
+
+    def _encoded(self, value: ir.Value) -> Array | None:
+        shape = graphs.static(graphs.dims(value))
+        if value.dtype != ir.DataType.INT64 or shape is None or math.prod(shape) > _MAX_LENGTH:
+            return None
+        known = graphs.constant(value)
+        if known is None:
+            return self._contents.get(value, np.full(shape, _FIRST_STAND_IN))
+        return known
+
+    def _is_open(self, number: int) -> bool:
+        return 0 <= number - _FIRST_STAND_IN < len(self._names)
+
+    def _encode(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        if size not in self._stand_ins:
+            self._stand_ins[size] = _FIRST_STAND_IN + len(self._names)
+            self._names.append(size)
+        return self._stand_ins[size]
+
+    def _decode(self, number: int) -> Size | None:
+        return self._names[number - _FIRST_STAND_IN] if self._is_open(number) else number
+
+
+def _broadcast(source: list[Size], target: list[Size | None]) -> list[Size | None]:
+    def one(have: Size | None, want: Size | None) -> Size | None:
+        if have == 1 or want == 1 or have == want:
+            return want if have == 1 else have
+        return next((size for size in (have, want) if isinstance(size, int)), None)
+
+    rank = max(len(source), len(target))
+    left, right = ([*[1] * (rank - len(shape)), *shape] for shape in (source, target))
+    return [one(have, want) for have, want in zip(left, right, strict=True)]
+
+
+def _reshaped(
+    source: list[Size] | None, target: list[Size | None], allow_zero: bool
+) -> list[Size | None]:
+    result = [
+        (source[k] if source and k < len(source) else None) if size == 0 and not allow_zero else size
+        for k, size in enumerate(target)
+    ]
+    if -1 not in result:
+        return result
+    rest = [size for size in result if size != -1]
+    missing = None if source is None or None in rest else _quotient(source, rest)
+    return [missing if size == -1 else size for size in result]
+
+
+def _quotient(whole: list[Size], part: list[Size | None]) -> Size | None:
+    names = collections.Counter(size for size in whole if isinstance(size, str))
+    names.subtract(size for size in part if isinstance(size, str))
+    above, below = (math.prod(s for s in side if isinstance(s, int)) for side in (whole, part))
+    left = list(names.elements())
+    if -names or not below or above % below:
+        return None
+    if not left:
+        return above // below
+    return left[0] if len(left) == 1 and above == below else None

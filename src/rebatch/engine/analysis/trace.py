@@ -1,0 +1,198 @@
+"""Follow candidate batch axes through a graph, and note what their consumers say of them.
+
+Each candidate is one bit, and each axis of each value holds the candidates that arrive on it. The
+result only steers the choice of axes: the batched model is right whichever is chosen.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.graphs import Dims, attribute
+
+Link = tuple[int, int, int, int]  # input, its axis, output, its axis
+
+_RECURRENT = {"RNN", "GRU", "LSTM", "DynamicQuantizeLSTM"}
+_BATCH_FIRST = {
+    *("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "FusedConv", "GridSample", "LRN"),
+    *("MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "STFT"),
+    *("BatchNormalization", "InstanceNormalization", "GroupNormalization", "RotaryEmbedding"),
+    *("DepthToSpace", "SpaceToDepth", "EmbedLayerNormalization"),
+}
+_ATTENTION = {"Attention", "MultiHeadAttention", "GroupQueryAttention"}
+_MATMULS = {"MatMul", "MatMulInteger", "FusedMatMul", "MatMulNBits", "DynamicQuantizeMatMul"}
+_FIRST_INPUT_ONLY = {"Slice", "Pad", "Tile", "TopK", "Split", "Resize", "Expand", "CumSum"}
+
+
+class Trace:
+    def __init__(self, graph: ir.Graph, candidates: Sequence[tuple[ir.Value, int]]) -> None:
+        self.arrivals: dict[ir.Value, dict[int, int]] = {}
+        self.required = 0  # a consumer has its batch on this axis
+        self.misused = 0  # a consumer has its batch elsewhere, or joins tensors along this axis
+        self.stretched = 0  # broadcast against a longer axis of another input
+        self.meetings: set[int] = set()
+        for bit, (value, axis) in enumerate(candidates):
+            self.arrivals.setdefault(value, {})[axis] = 1 << bit
+        self._visit(graph)
+        self.returned = 0
+        for value in graph.outputs:
+            for bits in self.arrivals.get(value, {}).values():
+                self.returned |= bits
+
+    def _visit(self, graph: ir.Graph) -> None:
+        for node in graph:
+            if bodies := graphs.subgraphs(node):
+                taken = graphs.taken_branch(node)
+                for body in bodies if taken is None else [taken]:
+                    self._visit_body(node, body)
+            elif any(value in self.arrivals for value in node.inputs):
+                self._weigh(node)
+                for source, axis, target, place in _links(node):
+                    if target < len(node.outputs):
+                        self._send(self._bits(node.inputs[source], axis), node.outputs[target], place)
+
+    def _visit_body(self, node: ir.Node, body: ir.Graph) -> None:
+        scanned = attribute(node, "num_scan_inputs", 0)
+        carried = len(body.inputs) - scanned
+        for k, (outer, inner) in enumerate(zip(node.inputs, body.inputs, strict=False)):
+            self._forward(outer, inner, -1 if k >= carried else 0)
+        self._visit(body)
+        results = list(body.outputs)[node.op_type == "Loop" :]
+        kept = {"If": len(results), "Loop": carried - 2}.get(node.op_type, carried)
+        for k, (inner, outer) in enumerate(zip(results, node.outputs, strict=False)):
+            self._forward(inner, outer, 1 if k >= kept else 0)
+
+    def _forward(self, source: ir.Value | None, target: ir.Value, shift: int) -> None:
+        for axis, bits in list(self.arrivals.get(source, {}).items() if source else ()):
+            self._send(bits, target, axis + shift)
+
+    def _bits(self, value: ir.Value | None, axis: int) -> int:
+        return self.arrivals.get(value, {}).get(axis, 0) if value else 0
+
+    def _send(self, bits: int, value: ir.Value, axis: int) -> None:
+        shape = graphs.dims(value)
+        if not bits or axis < 0:
+            return
+        if shape is not None and (axis >= len(shape) or shape[axis] not in (1, None)):
+            self.arrivals.setdefault(value, {})
+            return
+        axes = self.arrivals.setdefault(value, {})
+        if axes.get(axis, bits) != bits:
+            self.meetings.add(axes[axis] | bits)
+        axes[axis] = axes.get(axis, 0) | bits
+
+    def _weigh(self, node: ir.Node) -> None:
+        for index, wanted in _batch_axes(node).items():
+            value = graphs.optional_input(node, index)
+            axes = self.arrivals.get(value, {}) if value else {}
+            self.required |= axes.get(wanted, 0)
+            for bits in axes.values():
+                self.misused |= bits & ~axes.get(wanted, 0)
+        result = graphs.dims(node.outputs[0]) or ()
+        operands = [value for value in node.inputs if value in self.arrivals]
+        if node.op_type == "Concat" and result and len(node.inputs) > 1:
+            for value in operands:
+                self.misused |= self._bits(value, attribute(node, "axis") % len(result))
+        if node.op_type in ("Add", "Sub", "Mul", "Div") and len(operands) == 2:
+            for value in operands:
+                offset = len(result) - len(graphs.dims(value) or ())
+                for axis, size in enumerate(result[max(offset, 0) :]):
+                    if size not in (1, None):
+                        self.stretched |= self._bits(value, axis)
+
+
+def _batch_axes(node: ir.Node) -> dict[int, int]:
+    """The inputs for which the operator's definition names a batch axis."""
+    if node.op_type in _RECURRENT:
+        return dict.fromkeys((0, 5, 6), 0 if attribute(node, "layout") else 1)
+    if node.op_type == "Gemm":
+        return {0: attribute(node, "transA", 0)}
+    return {0: 0} if node.op_type in _BATCH_FIRST | _ATTENTION else {}
+
+
+def _links(node: ir.Node) -> Iterable[Link]:
+    op = node.op_type
+    source, result = graphs.dims(node.inputs[0]), graphs.dims(node.outputs[0])
+    if op in _RECURRENT:
+        axis = _batch_axes(node)[0]
+        return [(k, axis, out, 2 * axis if out == 0 else axis) for k in (0, 5, 6) for out in range(3) if k < len(node.inputs)]
+    if op in _ATTENTION:
+        return [(k, 0, out, 0) for k in range(len(node.inputs)) for out in range(len(node.outputs))]
+    if op in _BATCH_FIRST or op == "Gemm" or node.domain == "ai.onnx.ml":
+        return [(0, attribute(node, "transA", 0), out, 0) for out in range(len(node.outputs))]
+    if op in ("Shape", "Size") or result is None:
+        return []
+    if source is None:
+        return _broadcast_links(node, range(len(node.inputs)))
+    if op == "Transpose":
+        order = attribute(node, "perm") or range(len(source))[::-1]
+        return [(0, axis, 0, place) for place, axis in enumerate(order)]
+    if op == "Unsqueeze":
+        added = {axis % len(result) for axis in graphs.integers(node, "axes", 1) or ()}
+        return _in_order(0, range(len(source)), [k for k in range(len(result)) if k not in added])
+    if op in ("Reshape", "Flatten"):
+        return _reshape_links(source, result)
+    if op == "Gather":
+        return _gather_links(node, len(source), len(result))
+    if op == "Einsum":
+        return _einsum_links(attribute(node, "equation"))
+    if len(result) < len(source) and op.startswith(("Squeeze", "Reduce", "ArgM")):
+        gone = graphs.integers(node, "axes", 1) or [attribute(node, "axis", 0)]
+        kept = [k for k in range(len(source)) if k not in {axis % len(source) for axis in gone}]
+        return _in_order(0, kept, range(len(result))) if len(kept) == len(result) else []
+    if op in _MATMULS:
+        rows = [(0, k, 0, k + len(result) - len(source)) for k in range(len(source) - 1)]
+        return [*rows, *(link for link in _broadcast_links(node, [1]) if link[3] != len(result) - 2)]
+    if op in ("OneHot", "GatherND"):
+        index = int(op == "GatherND")
+        return _in_order(index, range(len(graphs.dims(node.inputs[index]) or ()) - index), range(len(result)))
+    if op == "ScatterND":
+        return _broadcast_links(node, (0, 2))
+    return _broadcast_links(node, range(1 if op in _FIRST_INPUT_ONLY else len(node.inputs)))
+
+
+def _in_order(index: int, axes: Iterable[int], places: Iterable[int]) -> list[Link]:
+    return [(index, axis, 0, place) for axis, place in zip(axes, places, strict=False)]
+
+
+def _broadcast_links(node: ir.Node, indices: Iterable[int]) -> Iterator[Link]:
+    for index in indices:
+        rank = len(graphs.dims(node.inputs[index]) or ())
+        for out, value in enumerate(node.outputs):
+            offset = len(graphs.dims(value) or ()) - rank
+            yield from ((index, axis, out, axis + offset) for axis in range(rank))
+
+
+def _gather_links(node: ir.Node, rank: int, result_rank: int) -> list[Link]:
+    axis, added = attribute(node, "axis", 0) % max(rank, 1), result_rank - rank + 1
+    data = [(0, k, 0, k if k < axis else k + added - 1) for k in range(rank) if k != axis]
+    return [*data, *((1, k, 0, axis + k) for k in range(added))]
+
+
+def _einsum_links(equation: str) -> Iterator[Link]:
+    left, _, right = equation.replace(" ", "").replace("...", ".").partition("->")
+    for index, term in enumerate(left.split(",")):
+        yield from ((index, k, 0, right.index(c)) for k, c in enumerate(term) if c in right)
+
+
+def _reshape_links(source: Dims, result: Dims) -> Iterator[Link]:
+    """Unit axes that have as many elements before them are the same axis."""
+
+    def groups(shape: Dims) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for axis, size in enumerate(shape):
+            if size in (1, None):
+                found.setdefault(math.prod(s or 1 for s in shape[:axis]), []).append(axis)
+        return found
+
+    after = groups(result)
+    for lead, axes in groups(source).items():
+        places = after.get(lead, [])
+        if len(places) == len(axes):
+            yield from _in_order(0, axes, places)
+        else:
+            yield from ((0, axis, 0, place) for axis in axes for place in places)

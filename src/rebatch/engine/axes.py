@@ -1,0 +1,203 @@
+"""Choose the batch axis of each input and output, and say why."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine.analysis.shapes import Analysis
+from rebatch.engine.analysis.trace import Trace
+from rebatch.errors import UsageError
+from rebatch.graphs import Dims
+from rebatch.results import AxisChoice
+from rebatch.settings import Axis
+from rebatch.states import pair_states
+
+Declared = list[int | str | None]
+
+_BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz|nb|num_?envs?|n_?envs?)$", re.I)
+_OTHER_NAME = re.compile(
+    r"seq|time|len|frame|sample|token|step|past|height|width|channel|feat|^[tlshwc]$", re.I
+)
+_GIVEN = "given"
+
+
+def declared_sizes(value: ir.Value) -> Declared | None:
+    """A shape as the file has it. A size of -1 is one that was left open."""
+    if value.shape is None:
+        return None
+    return [(d if d >= 0 else None) if isinstance(d, int) else d.value for d in value.shape]
+
+
+def is_batch_name(size: int | str | None) -> bool:
+    return isinstance(size, str) and bool(_BATCH_NAME.search(size))
+
+
+def _candidates(shape: Declared) -> list[int]:
+    """The axes that could be the batch, the likelier ones first."""
+    named = [k for k, size in enumerate(shape) if is_batch_name(size)]
+    units = [k for k, size in enumerate(shape) if size == 1]
+    open_ = [
+        k
+        for k, size in enumerate(shape)
+        if size is None or (isinstance(size, str) and not _OTHER_NAME.search(size))
+    ]
+    return named[:1] or [*open_[: open_[:1] == [0]], *units, *open_[open_[:1] == [0] :]]
+
+
+def checked(name: str, axis: Axis, shape: Declared | Dims | None) -> AxisChoice:
+    """An axis that the user gave, counted from the front."""
+    if isinstance(axis, str):
+        return AxisChoice(axis=axis, reason=_GIVEN)
+    if shape is None:
+        raise UsageError(f"The rank of {name!r} is not known, so its axis can only be 'new'.")
+    if not -len(shape) <= axis < len(shape):
+        raise UsageError(
+            f"Axis {axis} is out of range for {name!r}, which has the shape {list(shape)}. "
+            "Give one of its axes, 'new' or 'shared'."
+        )
+    if isinstance(size := shape[axis], int) and size != 1:
+        raise UsageError(
+            f"Axis {axis} of {name!r} has the size {size}, and a batch axis has the size 1 in a "
+            f"row. Use 'new' to batch whole rows of the shape {list(shape)}."
+        )
+    return AxisChoice(axis=axis % len(shape), reason=_GIVEN)
+
+
+def choose_inputs(
+    graph: ir.Graph,
+    declared: Mapping[ir.Value, Declared | None],
+    given: Mapping[str, Axis],
+    analysis: Analysis,
+) -> dict[ir.Value, AxisChoice]:
+    chosen: dict[ir.Value, AxisChoice] = {}
+    options: dict[ir.Value, list[int]] = {}
+    for value in graph.inputs:
+        shape, name = declared[value], value.name or ""
+        if name in given:
+            chosen[value] = checked(name, given[name], shape)
+        elif not (found := _candidates(shape or [])):
+            chosen[value] = AxisChoice(axis="new", reason="it has no axis of size 1")
+        elif found == [0] or (shape and is_batch_name(shape[found[0]])):
+            chosen[value] = _only_choice(shape or [], found[0])
+        else:
+            options[value] = found
+    if options:
+        for value in graph.inputs:
+            analysis.set_sizes(value, row_sizes(declared[value], chosen.get(value)))
+        analysis.annotate_graph(graph)
+        chosen |= _by_consumers(graph, declared, options, chosen)
+    return {value: chosen[value] for value in graph.inputs}
+
+
+def row_sizes(shape: Declared | None, choice: AxisChoice | None) -> Declared | None:
+    if shape is None or choice is None:
+        return shape
+    return [1 if k == choice.axis else size for k, size in enumerate(shape)]
+
+
+def _only_choice(shape: Declared, axis: int) -> AxisChoice:
+    reason = "its only axis of size 1" if shape[axis] == 1 else "already declared as open"
+    return AxisChoice(axis=axis, reason=reason)
+
+
+def _by_consumers(
+    graph: ir.Graph,
+    declared: Mapping[ir.Value, Declared | None],
+    options: Mapping[ir.Value, list[int]],
+    chosen: Mapping[ir.Value, AxisChoice],
+) -> dict[ir.Value, AxisChoice]:
+    known = [(value, c.axis) for value, c in chosen.items() if isinstance(c.axis, int)]
+    candidates = [*known, *((value, axis) for value, axes in options.items() for axis in axes)]
+    trace = Trace(graph, candidates)
+    bits = {candidate: 1 << k for k, candidate in enumerate(candidates)}
+    settled = sum(bits[candidate] for candidate in known)
+    open_batch = any((declared[value] or [])[axis] != 1 for value, axis in known)
+
+    def evidence(value: ir.Value, axis: int) -> tuple[bool, bool, bool, bool]:
+        bit = bits[value, axis]
+        meets = any(met & bit and met & settled for met in trace.meetings)
+        return bool(trace.required & bit), not trace.misused & bit, meets, bool(trace.returned & bit)
+
+    result = {}
+    # Inputs that a consumer fixes go first, so that the others can be matched with them.
+    for value in sorted(options, key=lambda v: not any(trace.required & bits[v, a] for a in options[v])):
+        shape = declared[value] or []
+        axis = max(options[value], key=lambda axis: evidence(value, axis))
+        required, plausible, meets, _ = evidence(value, axis)
+        if required or meets:
+            reason = "an operator has its batch there" if required else "it meets another batch axis"
+            result[value] = AxisChoice(axis=axis, reason=reason)
+        elif axis and shape[axis] != 1 and not (open_batch and plausible):
+            result[value] = AxisChoice(axis="new", reason="it has no axis of size 1")
+        elif axis and len(options[value]) == 1 and trace.stretched & bits[value, axis]:
+            result[value] = AxisChoice(axis="new", reason="its axis of size 1 is broadcast")
+        elif len(options[value]) == 1:
+            result[value] = _only_choice(shape, axis)
+        else:
+            result[value] = AxisChoice(axis=axis, reason="the likeliest of several axes")
+        if result[value].axis == axis:
+            settled |= bits[value, axis]
+            open_batch |= shape[axis] != 1
+    return result
+
+
+def choose_outputs(
+    graph: ir.Graph,
+    shapes: Mapping[ir.Value, Dims | None],
+    declared: Mapping[ir.Value, Declared | None],
+    given: Mapping[str, Axis],
+    inputs: Mapping[ir.Value, AxisChoice],
+    batched: set[ir.Value],
+) -> dict[ir.Value, AxisChoice]:
+    """`shapes` has each output's row shape, and `batched` the outputs that differ between rows."""
+    trace = Trace(graph, [(v, c.axis) for v, c in inputs.items() if isinstance(c.axis, int)])
+    states = _state_inputs(graph, shapes)
+    has_shared_input = any(choice.axis == "shared" for choice in inputs.values())
+    open_batch = any(
+        isinstance(c.axis, int) and (declared[v] or [])[c.axis] != 1 for v, c in inputs.items()
+    )
+
+    def choose(value: ir.Value) -> AxisChoice:
+        name, shape = value.name or "", shapes[value] or ()
+        if value in inputs:
+            return AxisChoice(axis=inputs[value].axis, reason="it is an input too")
+        if name in given:
+            if given[name] == "shared" and value in batched:
+                raise UsageError(f"The output {name!r} differs between rows, so it cannot be 'shared'.")
+            return checked(name, given[name], shapes[value])
+        if (state := states.get(value)) is not None:
+            axis = inputs[state].axis
+            if isinstance(axis, int) and shape[axis] in (1, None) or axis == "new":
+                return AxisChoice(axis=axis, reason=f"it is the next state of {state.name!r}")
+        if value not in batched and has_shared_input and value.const_value is None:
+            return AxisChoice(axis="shared", reason="it depends on shared inputs only")
+        arrivals = [k for k in sorted(trace.arrivals.get(value, {})) if k < len(shape)]
+        if arrivals := [k for k in arrivals if shape[k] == 1]:
+            return AxisChoice(axis=arrivals[0], reason="the batch arrives there")
+        promised = declared[value] or []
+        for axis in _candidates(promised) if open_batch and len(promised) == len(shape) else ():
+            if shape[axis] == 1 or (shape[axis] is None and (not axis or is_batch_name(promised[axis]))):
+                return _only_choice(promised, axis)
+        if 1 in shape:
+            return AxisChoice(axis=shape.index(1), reason="its first axis of size 1")
+        return AxisChoice(axis="new", reason="it has no axis of size 1")
+
+    return {value: choose(value) for value in graph.outputs}
+
+
+def _state_inputs(graph: ir.Graph, shapes: Mapping[ir.Value, Dims | None]) -> dict[ir.Value, ir.Value]:
+    inputs = {value.name or "": value for value in graph.inputs}
+    outputs = {value.name or "": value for value in graph.outputs}
+
+    def fits(output: str, state: str) -> bool:
+        after, before = shapes[outputs[output]], graphs.dims(inputs[state])
+        if after is None or before is None or outputs[output].dtype != inputs[state].dtype:
+            return False
+        return graphs.compatible(after, before)
+
+    pairs = pair_states(list(inputs), list(outputs), fits)
+    return {outputs[output]: inputs[state] for output, state in pairs.items()}

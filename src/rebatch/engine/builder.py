@@ -1,0 +1,172 @@
+"""Collect the nodes of one graph, writing common operators the way the model's opset wants."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from rebatch.engine.values import Decline
+from rebatch.graphs import Array, Dims
+from rebatch.results import LoopedNode
+
+Operand = ir.Value | Array | Sequence[int] | int | None
+END = np.iinfo(np.int64).max
+_POOLED_BYTES = 256
+
+
+@dataclass(eq=False)
+class Draft:
+    """A node that is not in a graph yet. Drafts that nothing uses are dropped on assembly."""
+
+    op_type: str
+    domain: str
+    inputs: list[ir.Value | None]
+    outputs: list[ir.Value]
+    attributes: dict[str, Any]  # an ir.Attr, a plain value, or a Builder for a subgraph
+    name: str | None = None
+    loops: list[LoopedNode] = field(default_factory=list)  # what a per-row loop runs
+
+
+@functools.cache
+def exists(op_type: str, opset: int) -> bool:
+    return onnx.defs.has(op_type, opset, "")
+
+
+@functools.cache
+def takes_input(op_type: str, name: str, opset: int) -> bool:
+    return any(formal.name == name for formal in onnx.defs.get_schema(op_type, opset).inputs)
+
+
+def typed(value: ir.Value, dtype: ir.DataType | None, shape: Dims | None) -> ir.Value:
+    value.type = None if dtype is None else ir.TensorType(dtype)
+    value.shape = None if shape is None else ir.Shape(shape)
+    return value
+
+
+class Builder:
+    def __init__(self, opsets: Mapping[str, int], parent: Builder | None = None) -> None:
+        self.opsets, self.opset = opsets, opsets[""]
+        self.drafts: list[Draft] = []
+        self.inputs: list[ir.Value] = []
+        self.outputs: list[ir.Value] = []
+        self._pool: dict[tuple[Any, ...], ir.Value] = parent._pool if parent else {}
+        self._batch = parent._batch if parent else None
+
+    @property
+    def batch(self) -> ir.Value:
+        """The number of rows, as an int64 tensor of shape [1]."""
+        if self._batch is None:
+            raise Decline("the batch size is not at hand")
+        return self._batch
+
+    @batch.setter
+    def batch(self, value: ir.Value) -> None:
+        self._batch = value
+
+    def subgraph(self) -> Builder:
+        return Builder(self.opsets, self)
+
+    def input(self, dtype: ir.DataType | None, shape: Dims | None) -> ir.Value:
+        self.inputs.append(typed(ir.Value(), dtype, shape))
+        return self.inputs[-1]
+
+    def output(self, value: ir.Value, dtype: ir.DataType | None, shape: Dims | None) -> None:
+        # A subgraph may not return an outer value, or one value twice. The runtime drops the copy.
+        self.outputs.append(typed(self.op("Identity", value), dtype, shape))
+
+    def constant(self, content: Any, dtype: ir.DataType | None = None) -> ir.Value:
+        if dtype is not None:
+            array = np.asarray(content, dtype.numpy())
+        else:
+            array = content if isinstance(content, np.ndarray) else np.asarray(content, np.int64)
+        if array.nbytes > _POOLED_BYTES or array.dtype.kind in "OS":
+            return ir.Value(const_value=ir.tensor(array))
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._pool:
+            self._pool[key] = ir.Value(const_value=ir.Tensor(array))
+        return self._pool[key]
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[Operand],
+        attributes: Mapping[str, Any],
+        outputs: int = 1,
+        domain: str = "",
+    ) -> Draft:
+        values = [v if v is None or isinstance(v, ir.Value) else self.constant(v) for v in inputs]
+        kept = {name: value for name, value in attributes.items() if value is not None}
+        self.drafts.append(Draft(op_type, domain, values, [ir.Value() for _ in range(outputs)], kept))
+        return self.drafts[-1]
+
+    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        self.require(op_type)
+        return self.node(op_type, inputs, attributes).outputs[0]
+
+    def require(self, op_type: str) -> None:
+        if not exists(op_type, self.opset):
+            raise Decline(f"batching it takes {op_type}, which opset {self.opset} lacks")
+
+    def with_axes(self, op_type: str, x: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
+        """Squeeze, Unsqueeze or a reduction, whose axes moved from an attribute to an input."""
+        if takes_input(op_type, "axes", self.opset):
+            return self.op(op_type, x, axes, **attributes)
+        return self.op(op_type, x, axes=list(axes), **attributes)
+
+    def squeeze(self, x: ir.Value, *axes: int) -> ir.Value:
+        return self.with_axes("Squeeze", x, axes) if axes else x
+
+    def unsqueeze(self, x: ir.Value, *axes: int) -> ir.Value:
+        return self.with_axes("Unsqueeze", x, axes) if axes else x
+
+    def slice(self, x: ir.Value, axis: int, start: int, end: int = END) -> ir.Value:
+        if self.opset < 10:
+            return self.op("Slice", x, starts=[start], ends=[end], axes=[axis])
+        return self.op("Slice", x, [start], [end], [axis])
+
+    def concat(self, *parts: Operand, axis: int = 0) -> ir.Value:
+        return self.op("Concat", *parts, axis=axis)
+
+    def cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return self.op("Cast", x, to=int(dtype))
+
+    def sizes(self, x: ir.Value, start: int, end: int = END) -> ir.Value:
+        return self.slice(self.op("Shape", x), 0, start, end)
+
+    def reshape(self, x: ir.Value, *parts: Operand) -> ir.Value:
+        """Reshape to sizes that are computed. Where the opset allows, one of them may be 0."""
+        return self.op("Reshape", x, self.concat(*parts), allowzero=1 if self.opset >= 14 else None)
+
+    def move_axis(self, x: ir.Value, rank: int, source: int, target: int) -> ir.Value:
+        if source == target:
+            return x
+        order = [axis for axis in range(rank) if axis != source]
+        order.insert(target, source)
+        return self.op("Transpose", x, perm=order)
+
+    def arange(self, count: ir.Value | int) -> ir.Value:
+        """0, 1, ... up to a number or a tensor of shape [1]."""
+        if isinstance(count, int) and (count <= 1024 or self.opset < 9):
+            return self.constant(np.arange(count, dtype=np.int64))
+        size = self.constant([count]) if isinstance(count, int) else count
+        if self.opset >= 11:
+            return self.op("Range", 0, self.squeeze(size, 0), 1)
+        ones = self.op("ConstantOfShape", size, value=ir.tensor(np.ones(1, np.float32)))
+        return self.squeeze(self.op("NonZero", ones), 0)
+
+    def row_numbers(self, rank: int) -> ir.Value:
+        """0 to B - 1, shaped to broadcast against stacked rows of this rank."""
+        return self.unsqueeze(self.arange(self.batch), *range(1, rank + 1))
+
+    def checked_index(self, index: ir.Value, size: ir.Value | int) -> ir.Value:
+        """An index counted from the front, which fails the run if it is out of range.
+
+        An offset added to an unchecked index could reach into another row without an error.
+        """
+        return self.op("Gather", self.arange(size), index)

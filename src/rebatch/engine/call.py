@@ -1,0 +1,86 @@
+"""A node as a rule sees it: its operands marked as batched or shared, and its row's results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine.builder import Builder, Operand
+from rebatch.engine.values import Batched, Decline, Layout, Shared, Value
+
+
+@dataclass
+class Call:
+    node: ir.Node
+    inputs: list[Value | None]
+    builder: Builder
+
+    @property
+    def op_type(self) -> str:
+        return self.node.op_type
+
+    def __getitem__(self, index: int) -> Value:
+        if (value := self.optional(index)) is None:
+            raise Decline(f"input {index} is left out")
+        return value
+
+    def optional(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def is_batched(self, *indices: int) -> bool:
+        """Whether any of these inputs differs between rows."""
+        return any(isinstance(self.optional(index), Batched) for index in indices)
+
+    def batched(self, index: int = 0) -> Batched:
+        if not isinstance(value := self[index], Batched):
+            raise Decline(f"input {index} is shared, but others differ between rows")
+        return value
+
+    def shared(self, index: int) -> ir.Value | None:
+        value = self.optional(index)
+        if value is not None and not isinstance(value, Shared):
+            raise Decline(f"input {index} differs between rows")
+        return None if value is None else value.value
+
+    def shared_from(self, start: int) -> list[ir.Value | None]:
+        return [self.shared(index) for index in range(start, len(self.inputs))]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return graphs.attribute(self.node, name, default)
+
+    def integers(self, name: str, index: int) -> list[int]:
+        """A list that is an attribute or a constant input, by opset. Empty if it is left out."""
+        if (found := graphs.integers(self.node, name, index)) is None:
+            raise Decline(f"its `{name}` is computed at run time")
+        return found
+
+    def row(self, index: int = 0) -> Value:
+        """What the node returns for one row."""
+        output = self.node.outputs[index]
+        return Value(graphs.dims(output), output.dtype if graphs.is_tensor(output) else None)
+
+    def emit(self, inputs: Sequence[Operand], **changes: Any) -> list[ir.Value]:
+        """The same operator on other inputs. An attribute that is changed to None is dropped."""
+        node = self.node
+        attributes = {**node.attributes, **changes}
+        draft = self.builder.node(node.op_type, inputs, attributes, len(node.outputs), node.domain)
+        draft.name = node.name
+        for value, original in zip(draft.outputs, node.outputs, strict=True):
+            if original.name == "":  # an optional output that is left out
+                value.name = ""
+        return draft.outputs
+
+    def result(self, value: ir.Value, layout: Layout, index: int = 0) -> Batched:
+        row = self.row(index)
+        return Batched(row.shape, row.dtype, self.builder, layout, {layout: value})
+
+    def results(self, values: Iterable[ir.Value], layout: Layout) -> list[Batched]:
+        return [self.result(value, layout, index) for index, value in enumerate(values)]
+
+    def shared_result(self, value: ir.Value, index: int = 0) -> Shared:
+        row = self.row(index)
+        return Shared(row.shape, row.dtype, value, self.node.outputs[index].const_value)

@@ -1,0 +1,208 @@
+"""Walk one row's graph and emit the batched one: copy, apply a rule, or fall back to a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine import registry, views
+from rebatch.engine.analysis.shapes import Analysis
+from rebatch.engine.builder import Builder, takes_input, typed
+from rebatch.engine.call import Call
+from rebatch.engine.fallback import RowLoop
+from rebatch.engine.values import Batched, Decline, Layout, Shared, Value
+from rebatch.errors import ModelError
+
+_FOLDED_SIZE = 1024  # a larger constant is left to the runtime to compute, to keep the file small
+
+
+@dataclass
+class Job:
+    """What all graphs of one conversion share."""
+
+    analysis: Analysis
+    ragged: dict[ir.Value, ir.Node]
+    weights: dict[ir.Value, Shared] = field(default_factory=dict)
+
+
+class Context:
+    """One graph being emitted. Rules reach the builder and other rules through it."""
+
+    def __init__(
+        self,
+        job: Job,
+        builder: Builder,
+        parent: Context | None = None,
+        adopt: Callable[[Batched], Value] | None = None,
+        single_row: bool = False,
+    ) -> None:
+        self.job, self.builder = job, builder
+        self._parent, self._adopt, self._single_row = parent, adopt, single_row
+        self._values: dict[ir.Value, Value] = {}
+        self.loop = RowLoop(self)
+
+    def child(
+        self,
+        builder: Builder,
+        adopt: Callable[[Batched], Value] | None = None,
+        single_row: bool = False,
+    ) -> Context:
+        """A subgraph. `adopt` picks its rows out of an outer value, if it does not see them all."""
+        return Context(self.job, builder, self, adopt, single_row or self._single_row)
+
+    @property
+    def sees_batch(self) -> bool:
+        return not self._single_row
+
+    def bind(self, originals: Iterable[ir.Value], values: Iterable[Value]) -> None:
+        self._values.update(zip(originals, values, strict=False))
+
+    def lookup(self, original: ir.Value) -> Value:
+        if original in self._values:
+            return self._values[original]
+        if original.const_value is not None and original.producer() is None:
+            return self._weight(original)
+        if self._parent is None:
+            raise ModelError(f"The graph reads {original.name!r}, which nothing in it produces.")
+        self._values[original] = self.adopt(self._parent.lookup(original))
+        return self._values[original]
+
+    def adopt(self, outer: Value) -> Value:
+        """A value of the graph around this one, for the rows that this one sees."""
+        return self._adopt(outer) if self._adopt and isinstance(outer, Batched) else outer
+
+    def run(self, graph: ir.Graph, inputs: Sequence[Value] = ()) -> list[Value]:
+        self.bind(graph.inputs, inputs)
+        for node in graph:
+            self.step(node)
+        return [self.lookup(value) for value in graph.outputs]
+
+    def step(self, node: ir.Node) -> None:
+        if (branch := graphs.taken_branch(node)) is not None:
+            self.bind(node.outputs, self.run(branch))
+            self.loop.note_aliases(node.outputs, branch.outputs)
+        else:
+            try:
+                self.loop.decline_if_entangled(node)
+                self.dispatch(node)
+            except Decline as reason:
+                self.loop.add(node, str(reason))
+        self.loop.visited.update(graphs.nested([node]))
+
+    def dispatch(self, node: ir.Node) -> None:
+        """Batch one node without a loop, or raise `Decline`."""
+        if all(_is_folded(node, value) for value in node.outputs):
+            self.bind(node.outputs, map(self._weight, node.outputs))
+            return
+        call = Call(node, [v and self.lookup(v) for v in node.inputs], self.builder)
+        emitted = len(self.builder.drafts)
+        results = self._apply_rule(call) if self._varies(node) else self._copy(call)
+        self.bind(node.outputs, results)
+        self._keep_names(node, results, emitted)
+
+    def view(self, value: Value, layout: Layout) -> ir.Value:
+        return views.view(self.builder, value, layout)
+
+    def constant(self, content: Any, dtype: ir.DataType = ir.DataType.INT64) -> Shared:
+        value = self.builder.constant(content, dtype)
+        return Shared(np.shape(content), dtype, value, value.const_value)
+
+    def apply(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+        """Batch an operator on rows. This lets a rule be written in terms of simpler ones."""
+        return self.apply_all(op_type, inputs, attributes)[0]
+
+    def apply_all(
+        self,
+        op_type: str,
+        inputs: Sequence[Value | None],
+        attributes: dict[str, Any],
+        outputs: int = 1,
+    ) -> list[Value]:
+        self.builder.require(op_type)
+        axes = attributes.get("axes")
+        if axes is not None and takes_input(op_type, "axes", self.builder.opset):
+            inputs, attributes = [*inputs, self.constant(axes)], attributes | {"axes": None}
+        operands = [value and self.stand_in(value) for value in inputs]
+        listed = ir.convenience.convert_attributes(attributes)
+        node = ir.Node("", op_type, operands, listed, num_outputs=outputs)
+        self.job.analysis.annotate([node])
+        self.dispatch(node)
+        return [self.lookup(value) for value in node.outputs]
+
+    def stand_in(self, value: Value, original: ir.Value | None = None) -> ir.Value:
+        """A value of one row's graph that this context maps to `value`."""
+        original = typed(original or ir.Value(), value.dtype, None)
+        self.job.analysis.set_sizes(original, value.shape)
+        original.const_value = value.tensor if isinstance(value, Shared) else None
+        self.bind([original], [value])
+        return original
+
+    def _varies(self, node: ir.Node) -> bool:
+        if self._single_row:
+            return False
+        if any(isinstance(self.lookup(value), Batched) for value in graphs.operands(node)):
+            return True
+        return any(map(graphs.is_random, graphs.nested([node])))
+
+    def _apply_rule(self, call: Call) -> Sequence[Value]:
+        node = call.node
+        rule = registry.find(node.domain, node.op_type, self.builder.opsets.get(node.domain, 1))
+        if rule is None:
+            raise Decline("the operator has no batching rule")
+        results = rule(self, call)
+        results = [results] if isinstance(results, Value) else results
+        if any(value.name != "" for value in node.outputs[len(results) :]):
+            raise Decline("it returns an optional output that its rule does not")
+        return results
+
+    def _copy(self, call: Call) -> Sequence[Value]:
+        bodies = {
+            name: self._copy_graph(found.value)
+            for name, found in call.node.attributes.items()
+            if found.type == ir.AttributeType.GRAPH
+        }
+        outputs = call.emit(call.shared_from(0), **bodies)
+        return [call.shared_result(value, index) for index, value in enumerate(outputs)]
+
+    def _copy_graph(self, graph: ir.Graph) -> Builder:
+        body = self.builder.subgraph()
+        inputs = []
+        for original in graphs.data_inputs(graph):
+            value = body.input(None, graphs.dims(original))
+            value.type = original.type
+            inputs.append(Shared(graphs.dims(original), original.dtype, value))
+        results = self.child(body, single_row=True).run(graph, inputs)
+        for original, result in zip(graph.outputs, results, strict=True):
+            assert isinstance(result, Shared)
+            body.output(result.value, None, result.shape)
+            body.outputs[-1].type = original.type
+        return body
+
+    def _weight(self, original: ir.Value) -> Shared:
+        tensor = original.const_value
+        assert tensor is not None
+        known = self.job.weights.get(original)
+        if known is None or known.tensor is not tensor:
+            value = ir.Value(name=original.name, const_value=tensor)
+            known = Shared(tuple(tensor.shape.numpy()), tensor.dtype, value, tensor)
+            self.job.weights[original] = known
+        return known
+
+    def _keep_names(self, node: ir.Node, results: Sequence[Value], emitted: int) -> None:
+        """Values keep the original's names, by which verification finds where two models part."""
+        fresh = {value for draft in self.builder.drafts[emitted:] for value in draft.outputs}
+        for original, result in zip(node.outputs, results, strict=False):
+            held = [result.value] if isinstance(result, Shared) else []
+            held += result.views.values() if isinstance(result, Batched) else []
+            if held and held[0] in fresh and held[0].name is None and original.name:
+                held[0].name = original.name
+
+
+def _is_folded(node: ir.Node, value: ir.Value) -> bool:
+    tensor = value.const_value
+    return tensor is not None and (tensor.size <= _FOLDED_SIZE or node.op_type == "Constant")

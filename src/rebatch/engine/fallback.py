@@ -1,0 +1,137 @@
+"""The per-row loop that makes every operator correct, with or without a rule.
+
+Declined nodes wait until a rule needs one of their results, so that neighbours share one `Loop`.
+Unlike `Scan`, it needs no shapes, which custom operators do not have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine.builder import Builder
+from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value
+from rebatch.results import LoopedNode
+
+if TYPE_CHECKING:
+    from rebatch.engine.driver import Context
+
+
+def open_loop(builder: Builder) -> tuple[Builder, ir.Value]:
+    """The body of a loop over the rows, and the number of its row."""
+    body = builder.subgraph()
+    row = body.input(ir.DataType.INT64, ())
+    body.output(body.input(ir.DataType.BOOL, ()), ir.DataType.BOOL, ())
+    return body, row
+
+
+def loop_inputs(builder: Builder) -> list[ir.Value]:
+    return [builder.squeeze(builder.batch, 0), builder.constant(True, ir.DataType.BOOL)]
+
+
+class RowLoop:
+    """The declined nodes of one graph that are not emitted yet."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.visited: set[ir.Node] = set()
+        self._nodes: list[tuple[ir.Node, str]] = []
+        self._waiting: dict[ir.Value, Batched] = {}
+        self._aliases: dict[ir.Value, ir.Value] = {}
+        self._stuck: list[ir.Value] = []  # ragged values and sequences, which cannot be stacked
+        # A ragged result leaves the loop in a sequence, if a callback is here to receive it.
+        self.collectors: dict[ir.Value, Callable[[ir.Value, ir.Value], None]] = {}
+
+    def decline_if_entangled(self, node: ir.Node) -> None:
+        """Keep a node in the loop while a value that cannot leave it is still to be used."""
+        ragged = self._context.job.ragged
+        if any(value in ragged for value in node.outputs) and self._context.sees_batch:
+            raise Decline("the shape of its result may differ between rows")
+        if not self._stuck or self._waiting.keys().isdisjoint(graphs.operands(node)):
+            return
+        if all(value.const_value is not None for value in node.outputs):
+            return
+        self._stuck = [value for value in self._stuck if self._has_uses_left(value)]
+        if self._stuck:
+            raise Decline("it lies in the part that works on ragged values or sequences")
+
+    def add(self, node: ir.Node, reason: str) -> None:
+        self._nodes.append((node, reason))
+        for original in node.outputs:
+            dtype = original.dtype if graphs.is_tensor(original) else None
+            value = Batched(graphs.dims(original), dtype, self._context.builder, STACKED)
+            value.compute = self.close
+            self._wait_for(original, value)
+        self._context.bind(node.outputs, [self._waiting[original] for original in node.outputs])
+
+    def note_aliases(self, aliases: Iterable[ir.Value], originals: Iterable[ir.Value]) -> None:
+        """The outputs of an `If` that was decided are those of its branch."""
+        for alias, original in zip(aliases, originals, strict=True):
+            if original in self._waiting:
+                self._aliases[alias] = self._aliases.get(original, original)
+                self._wait_for(alias, self._waiting[original])
+
+    def close(self) -> None:
+        """Emit the loop."""
+        context, outer = self._context, self._context.builder
+        nodes, waiting, aliases = self._nodes, self._waiting, self._aliases
+        self._nodes, self._waiting, self._aliases, self._stuck = [], {}, {}, []
+        body, row = open_loop(outer)
+
+        def one_row(value: Batched) -> Value:
+            picked = body.op("Gather", context.view(value, STACKED), row)
+            return Shared(value.shape, value.dtype, picked)
+
+        inner = context.child(body, one_row, single_row=True)
+        for node, _ in nodes:
+            inner.step(node)
+            for alias, original in aliases.items():
+                if original in node.outputs:
+                    inner.bind([alias], [inner.lookup(original)])
+
+        def computed(original: ir.Value) -> ir.Value:
+            value = inner.lookup(original)
+            assert isinstance(value, Shared)
+            return value.value
+
+        collected = [original for original in self.collectors if original in waiting]
+        stacked = [v for v in waiting if v.name != "" and v not in aliases and self._stacks(v)]
+        empties = [self._collect(body, computed(v), waiting[v].type) for v in collected]
+        for original in stacked:
+            body.output(computed(original), waiting[original].dtype, waiting[original].shape)
+        for original in collected:
+            body.output(body.op("Shape", computed(original)), ir.DataType.INT64, (None,))
+        loop = outer.node("Loop", [*loop_inputs(outer), *empties], {"body": body}, len(body.outputs) - 1)
+        loop.loops = [
+            LoopedNode(node=graphs.label(node), operator=node.op_type, reason=reason)
+            for node, reason in nodes
+        ]
+        for value in waiting.values():
+            value.compute = None
+        for original, result in zip(stacked, loop.outputs[len(collected) :], strict=False):
+            waiting[original].views[STACKED] = result
+            result.name = original.name
+        shapes = loop.outputs[len(collected) + len(stacked) :]
+        for original, rows, shape in zip(collected, loop.outputs, shapes, strict=False):
+            self.collectors[original](rows, shape)
+
+    def _collect(self, body: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """Carry a sequence that gains one row an iteration. Returns its empty start."""
+        rows = body.input(None, None)
+        body.outputs.append(body.op("SequenceInsert", rows, value))
+        rows.type = body.outputs[-1].type = ir.SequenceType(ir.TensorType(dtype))
+        return self._context.builder.op("SequenceEmpty", dtype=int(dtype))
+
+    def _wait_for(self, original: ir.Value, value: Batched) -> None:
+        self._waiting[original] = value
+        if not self._stacks(original):
+            self._stuck.append(original)
+
+    def _stacks(self, original: ir.Value) -> bool:
+        return graphs.is_tensor(original) and original not in self._context.job.ragged
+
+    def _has_uses_left(self, value: ir.Value) -> bool:
+        return value.is_graph_output() or any(u.node not in self.visited for u in value.uses())

@@ -1,0 +1,93 @@
+"""Bring a model to the form that the engine works on: one sorted graph at a supported opset."""
+
+from __future__ import annotations
+
+import functools
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from rebatch import graphs, limits
+from rebatch.engine.analysis.single import find_schema
+from rebatch.errors import ModelError
+
+OLDEST_OPSET = 7
+_OPSET_IF_NONE = 13
+
+
+def prepare(model: ir.Model) -> None:
+    imports = model.opset_imports
+    for body in (model.graph, *model.functions.values()):
+        if "ai.onnx" in body.opset_imports:
+            body.opset_imports[""] = body.opset_imports.pop("ai.onnx")
+    imports.setdefault("", _OPSET_IF_NONE)
+    if imports[""] > (newest := onnx.defs.onnx_opset_version()):
+        raise ModelError(
+            f"Its opset, {imports['']}, is too new: the installed onnx knows up to {newest}. "
+            "Upgrade onnx and onnxruntime, or export the model with an older opset."
+        )
+    try:
+        if model.functions:
+            _check_inlined_size(model)
+            passes.InlinePass()(model)
+        for graph in model.graphs():
+            graph.inputs[:] = graphs.data_inputs(graph)
+        if not _is_sorted(model.graph, set()):
+            model.graph.sort()
+    except (ValueError, ir.passes.PassError) as error:
+        raise ModelError(f"Its graph is not valid: {error}") from error
+    passes.RemoveUnusedNodesPass()(model)
+    require_opset(model, OLDEST_OPSET)
+
+
+def require_opset(model: ir.Model, opset: int) -> None:
+    """Raise the model's opset to at least this one."""
+    current = model.opset_imports[""]
+    if current >= opset:
+        return
+
+    def versions(at: int) -> list[int | None]:
+        nodes = (node for node in graphs.nested(model.graph) if not node.domain)
+        return [(s := find_schema(node, {"": at})) and s.since_version for node in nodes]
+
+    if versions(current) == versions(opset):
+        model.opset_imports[""] = opset
+        return
+    from onnxscript import version_converter  # slow to import, and rarely needed
+
+    # Without `fallback` this only relabels an old model, and with it a failure is only logged.
+    version_converter.convert_version(model, opset, fallback=True)
+    if model.opset_imports[""] < opset:
+        raise ModelError(
+            f"It needs opset {opset} for this conversion, and onnx cannot raise it from {current}. "
+            "Export it with a newer opset."
+        )
+
+
+def _is_sorted(graph: ir.Graph, done: set[ir.Node]) -> bool:
+    for node in graph:
+        producers = {value.producer() for value in node.inputs if value is not None} - {None}
+        if not producers <= done or not all(_is_sorted(g, done) for g in graphs.subgraphs(node)):
+            return False
+        done.add(node)
+    return True
+
+
+def _check_inlined_size(model: ir.Model) -> None:
+    """Functions that call each other twice grow a small file exponentially."""
+
+    @functools.cache
+    def size(body: ir.Graph) -> int:
+        called = (model.functions.get(node.op_identifier()) for node in graphs.nested(body))
+        return sum(1 if function is None else size(function.graph) for function in called)
+
+    try:
+        too_large = size(model.graph) > limits.MAX_NODES
+    except RecursionError:
+        raise ModelError("Its local functions call each other without end.") from None
+    if too_large:
+        raise ModelError(
+            f"With its functions inlined it has more than {limits.MAX_NODES:,} nodes, which is "
+            "the limit. Split the model."
+        )

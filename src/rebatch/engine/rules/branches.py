@@ -1,0 +1,121 @@
+"""`If`, with a shared condition or one for each row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Final, Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch.engine import views
+from rebatch.engine.builder import Builder
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import rule
+from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
+
+Branch = Callable[[Context], Sequence[Value]]
+Placement = Layout | Literal["shared"]  # how a value crosses the border of a subgraph
+SHARED: Final = "shared"
+
+
+def placed(batched: bool, layout: Layout) -> Placement:
+    return layout if batched else SHARED
+
+
+def crossing(context: Context, value: Value, placement: Placement) -> ir.Value:
+    if placement == SHARED:
+        assert isinstance(value, Shared)
+        return value.value
+    return context.view(value, placement)
+
+
+def result(call: Call, value: ir.Value, placement: Placement, index: int) -> Value:
+    return call.shared_result(value, index) if placement == SHARED else call.result(value, placement, index)
+
+
+def add_result(context: Context, value: Value, placement: Placement) -> None:
+    """Return a value from the subgraph that `context` emits."""
+    shape = value.shape if placement == SHARED else views.view_shape(value.shape, placement)
+    context.builder.output(crossing(context, value, placement), value.dtype, shape)
+
+
+@rule("If")
+def if_(context: Context, call: Call) -> Sequence[Value]:
+    then, otherwise = (call.attribute(name) for name in ("then_branch", "else_branch"))
+    rows = [call.row(k) for k in range(len(call.node.outputs))]
+    if call.is_batched(0):
+        return route(context, call[0], lambda c: c.run(then), lambda c: c.run(otherwise), rows)
+    inner = [context.child(context.builder.subgraph()) for _ in range(2)]
+    results = [inner[0].run(then), inner[1].run(otherwise)]
+    placements = [
+        placed(any(isinstance(value, Batched) for value in pair), views.usual_layout(row.shape))
+        for row, *pair in zip(rows, *results, strict=True)
+    ]
+    for branch, values in zip(inner, results, strict=True):
+        for value, placement in zip(values, placements, strict=True):
+            add_result(branch, value, placement)
+    outputs = call.emit([call.shared(0)], then_branch=inner[0].builder, else_branch=inner[1].builder)
+    return [result(call, outputs[k], placement, k) for k, placement in enumerate(placements)]
+
+
+def route(
+    context: Context, condition: Value, then: Branch, otherwise: Branch, rows: Sequence[Value]
+) -> list[Batched]:
+    """Run each branch on the rows that take it, and put the results back in order.
+
+    Running both on all rows and selecting would fault on a row that a branch was guarding against,
+    and would cost both.
+    """
+    builder = context.builder
+    flags = builder.op("Reshape", context.view(condition, STACKED), [-1])
+    taking = [
+        builder.squeeze(builder.op("NonZero", mask), 0) for mask in (flags, builder.op("Not", flags))
+    ]
+    parts = [
+        _on_rows(context, numbers, branch, rows)
+        for numbers, branch in zip(taking, (then, otherwise), strict=True)
+    ]
+    order = builder.concat(*taking)
+    scatter = "ScatterElements" if builder.opset >= 11 else "Scatter"
+    places = builder.op(scatter, order, order, builder.arange(builder.batch))
+    results = []
+    for row, *pair in zip(rows, *parts, strict=True):
+        joined = builder.op("Gather", _join(builder, pair, row), places)
+        results.append(Batched(row.shape, row.dtype, builder, STACKED, {STACKED: joined}))
+    return results
+
+
+def _has_rows(builder: Builder, numbers: ir.Value) -> ir.Value:
+    return builder.op("Greater", builder.op("Size", numbers), 0)
+
+
+def _on_rows(context: Context, numbers: ir.Value, branch: Branch, rows: Sequence[Value]) -> list[ir.Value]:
+    """A branch's stacked results for some rows. Many kernels fail on no rows, so it is skipped then."""
+    builder = context.builder
+    body, skipped = builder.subgraph(), builder.subgraph()
+    body.batch = body.op("Shape", numbers)
+
+    def selected(x: Batched) -> Batched:
+        layout = views.usual_layout(x.shape)
+        value = body.op("Gather", context.view(x, layout), numbers)
+        return Batched(x.shape, x.dtype, body, layout, {layout: value})
+
+    inner = context.child(body, selected)
+    for value, row in zip(branch(inner), rows, strict=True):
+        body.output(inner.view(value, STACKED), row.type, views.view_shape(row.shape, STACKED))
+        empty = np.zeros((0, *(size or 0 for size in row.dims)))
+        skipped.output(skipped.constant(empty, row.type), row.type, None)
+    branches = {"then_branch": body, "else_branch": skipped}
+    return builder.node("If", [_has_rows(builder, numbers)], branches, len(rows)).outputs
+
+
+def _join(builder: Builder, parts: Sequence[ir.Value], row: Value) -> ir.Value:
+    if None not in row.dims:
+        return builder.concat(*parts)
+    # A skipped branch cannot know the open sizes, so both parts are joined flat.
+    shapes = [builder.cast(builder.sizes(part, 1), ir.DataType.DOUBLE) for part in parts]
+    shape = builder.cast(builder.op("Max", *shapes), ir.DataType.INT64)
+    flat = builder.concat(*(builder.op("Reshape", part, [-1]) for part in parts))
+    return builder.reshape(flat, builder.batch, shape)

@@ -1,0 +1,139 @@
+"""The ways of batching that many operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine import views
+from rebatch.engine.analysis.single import find_schema, node_proto, type_proto
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.values import STACKED, Batched, Decline, Layout, Shared, Value
+
+
+def on_first(
+    context: Context, call: Call, layout: Layout, **changes: Any
+) -> list[Batched]:
+    """Run the operator on a view of its first input. The others must be shared."""
+    x, others = call.batched(), call.shared_from(1)
+    return call.results(call.emit([context.view(x, layout), *others], **changes), layout)
+
+
+def off_axes(x: Value, busy: Collection[int]) -> Layout:
+    return views.free_layout([x], busy)
+
+
+def as_samples(
+    context: Context,
+    call: Call,
+    inputs: Mapping[int, int],
+    outputs: Mapping[int, int] | None = None,
+    **changes: Any,
+) -> list[Batched]:
+    """Merge the batch into the axis on which the operator already keeps samples apart.
+
+    `inputs` and `outputs` give that axis by position. An input that is not listed must be shared,
+    and an output that is not listed has it first.
+    """
+    operands = [
+        call.shared(k) if k not in inputs or value is None else context.view(value, inputs[k])
+        for k, value in enumerate(call.inputs)
+    ]
+    results = call.emit(operands, **changes)
+    return [call.result(value, (outputs or {}).get(k, 0), k) for k, value in enumerate(results)]
+
+
+def broadcast(
+    context: Context, operands: Sequence[Value], busy: int = 0
+) -> tuple[list[ir.Value], Layout]:
+    """Views that broadcast as the rows do, with the batch kept off the last `busy` axes.
+
+    Shared operands are left as they are, since broadcasting aligns axes from the back.
+    """
+    batched = [x for x in operands if isinstance(x, Batched)]
+    if len(batched) == 1 and all(x.shape == () for x in operands if x is not batched[0]):
+        layout = off_axes(batched[0], range(-busy, 0))
+        return [_operand(context, x, layout) for x in operands], layout
+    rank = max(x.rank for x in operands)
+    aligned = [
+        views.with_rank(context.builder, x, rank) if isinstance(x, Batched) else x for x in operands
+    ]
+    # An operand of full rank knows where the batch belongs. A smaller one only follows.
+    leaders = [x for x in batched if x.rank == rank] or [x for x in aligned if isinstance(x, Batched)]
+    layout = views.free_layout(leaders, range(rank - busy, rank))
+    if layout is not STACKED:
+        back = layout - rank
+        rows = [x.dims[back] for x in aligned if isinstance(x, Batched)]
+        shared = {x.dims[back] for x in aligned if isinstance(x, Shared) and x.rank >= -back}
+        if shared - {1} or (len(rows) > 1 and (None in rows or len(set(rows)) > 1)):
+            layout = STACKED
+    return [_operand(context, x, layout) for x in aligned], layout
+
+
+def _operand(context: Context, x: Value, layout: Layout) -> ir.Value:
+    return x.value if isinstance(x, Shared) else context.view(x, layout)
+
+
+def batch_in_front(context: Context, call: Call, value: ir.Value, position: int, index: int = 0) -> Batched:
+    """A result that has the batch as an axis of its own at `position`."""
+    if position:
+        value = context.builder.move_axis(value, call.row(index).rank + 1, position, 0)
+    return call.result(value, STACKED, index)
+
+
+def reshape(context: Context, x: Value, shape: Sequence[int]) -> Value:
+    return context.apply("Reshape", x, context.constant(list(shape)))
+
+
+def expand_like(context: Context, x: Value, like: Value) -> Value:
+    if x.shape == like.shape and graphs.static(x.shape) is not None:
+        return x
+    return context.apply("Expand", x, context.apply("Shape", like))
+
+
+def by_definition(context: Context, call: Call) -> list[Value]:
+    """Batch the simpler operators by which the standard defines this one."""
+    node, opsets = call.node, context.builder.opsets
+    schema = find_schema(node, opsets)
+    usable = [] if schema is None else [
+        version
+        for version in (*schema.function_opset_versions, *schema.context_dependent_function_opset_versions)
+        if version <= opsets[""]
+    ]
+    if schema is None or not usable:
+        raise Decline("the operator has no definition in this opset")
+    if schema.has_context_dependent_function:
+        types = [type_proto(value).SerializeToString() for value in node.inputs]
+        text = schema.get_context_dependent_function_with_opset_version(
+            max(usable), node_proto(node).SerializeToString(), types
+        )
+    else:
+        text = schema.get_function_with_opset_version(max(usable))
+    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(text))
+    defaults = {
+        name: ir.serde.deserialize_attribute(formal.default_value)
+        for name, formal in schema.attributes.items()
+        if formal.default_value.type
+    }
+    _resolve_attributes(function, defaults | dict(node.attributes))
+    for formal, value in zip(function.inputs, call.inputs, strict=False):
+        if value is not None:
+            context.stand_in(value, formal)
+    for inner in function:
+        context.job.analysis.annotate([inner])
+        context.dispatch(inner)
+    return [context.lookup(value) for value in function.outputs[: len(node.outputs)]]
+
+
+def _resolve_attributes(function: ir.Function, given: Mapping[str, ir.Attr]) -> None:
+    for node in graphs.nested(function):
+        for name, found in list(node.attributes.items()):
+            if found.ref_attr_name is not None:
+                del node.attributes[name]
+                if (value := given.get(found.ref_attr_name)) is not None:
+                    node.attributes[name] = ir.Attr(name, value.type, value.value)

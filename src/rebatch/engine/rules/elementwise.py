@@ -1,0 +1,74 @@
+"""Operators that work on each element alone."""
+
+from __future__ import annotations
+
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import MICROSOFT, ML, rule
+from rebatch.engine.rules.common import broadcast, on_first
+from rebatch.engine.values import STACKED, Batched, Value
+
+
+@rule("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Erf")
+@rule("Exp", "Expm1", "Log", "Log1p", "Not", "BitwiseNot", "IsInf", "IsNaN", "Cast", "BitCast")
+@rule("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")
+@rule("Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Celu", "Selu", "Gelu", "Mish", "Swish")
+@rule("Sigmoid", "HardSigmoid", "HardSwish", "Softplus", "Softsign", "Shrink", "RegexFullMatch")
+@rule("Gelu", "QuickGelu", "QLinearSigmoid", "QLinearLeakyRelu", domain=MICROSOFT)
+@rule("Binarizer", "LabelEncoder", "CategoryMapper", domain=ML)
+def unary(context: Context, call: Call) -> list[Batched]:
+    return on_first(context, call, call.batched().home)
+
+
+@rule("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Where", "StringConcat", "SwiGLU", "GeGLU")
+@rule("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor")
+@rule("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
+@rule("Max", "Min", "Sum", "Mean", since=8)
+def broadcasting(context: Context, call: Call) -> list[Batched]:
+    operands = [call[k] for k in range(len(call.inputs))]
+    inputs, layout = broadcast(context, operands)
+    if call.op_type in ("SwiGLU", "GeGLU"):  # these want equal shapes
+        inputs = [context.view(x, layout) for x in operands]
+    return call.results(call.emit(inputs), layout)
+
+
+@rule("Max", "Min", "Sum", "Mean", until=8)
+def equal_shapes(context: Context, call: Call) -> list[Batched]:
+    inputs = [context.view(call[k], STACKED) for k in range(len(call.inputs))]
+    return call.results(call.emit(inputs), STACKED)
+
+
+@rule("PRelu")
+def prelu(context: Context, call: Call) -> list[Batched]:
+    (x, slope), layout = broadcast(context, [call[0], call[1]])
+    if not call.is_batched(0):  # only the slope may be broadcast
+        x = context.view(call[0], layout)
+    return call.results(call.emit([x, slope]), layout)
+
+
+@rule("Identity")
+def identity(context: Context, call: Call) -> Value:
+    return call[0]
+
+
+@rule("CastLike")
+def cast_like(context: Context, call: Call) -> Value:
+    attributes = {name: call.attribute(name) for name in call.node.attributes}
+    return context.apply("Cast", call[0], to=int(call[1].type), **attributes)
+
+
+@rule("Clip")
+def clip(context: Context, call: Call) -> Value | list[Batched]:
+    if not call.is_batched(1, 2):
+        return unary(context, call)
+    x = call[0]
+    for op_type, bound in (("Max", call.optional(1)), ("Min", call.optional(2))):
+        if bound is not None:
+            x = context.apply(op_type, x, bound)
+    return x
+
+
+@rule("QLinearAdd", "QLinearMul", domain=MICROSOFT)
+def quantized_binary(context: Context, call: Call) -> list[Batched]:
+    (a, b), layout = broadcast(context, [call[0], call[3]])
+    return call.results(call.emit([a, call.shared(1), call.shared(2), b, *call.shared_from(4)]), layout)

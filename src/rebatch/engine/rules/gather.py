@@ -1,0 +1,106 @@
+"""Operators that read at indices."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine import views
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import MICROSOFT, rule
+from rebatch.engine.rules.common import batch_in_front, off_axes, on_first
+from rebatch.engine.values import STACKED, Batched, Decline, Value, shifted
+
+
+@rule("Gather")
+def gather(context: Context, call: Call) -> Batched:
+    axis = call.attribute("axis", 0)
+    if not call.is_batched(0):
+        return _look_up(context, call, call[0].axis(axis))
+    if not call.is_batched(1):
+        return _pick_alike(context, call, axis)
+    return _pick_each_row(context, call, call[0].axis(axis))
+
+
+@rule("GatherBlockQuantized", domain=MICROSOFT)
+def gather_quantized(context: Context, call: Call) -> Batched:
+    return _look_up(context, call, call[0].axis(call.attribute("gather_axis", 0)))
+
+
+def _look_up(context: Context, call: Call, axis: int) -> Batched:
+    """A shared table. The indices' axes, the batch among them, take the place of `axis`."""
+    indices = call.batched(1)
+    value = call.emit([call.shared(0), context.view(indices, indices.home), *call.shared_from(2)])[0]
+    if indices.home is STACKED:
+        return batch_in_front(context, call, value, axis)
+    return call.result(value, axis + indices.home)
+
+
+def _pick_alike(context: Context, call: Call, axis: int) -> Batched:
+    x, indices = call.batched(), call[1]
+    fixed, known = graphs.static(call.row().shape), indices.constant
+    is_only_one = known is not None and known.size == 1 and known.item() in (0, -1)
+    if is_only_one and fixed is not None and graphs.static(x.shape) is not None and x.fixed[axis] == 1:
+        return views.reshaped(x, fixed)
+    layout = STACKED if indices.shape is None else off_axes(x, [axis])
+    value = call.emit([context.view(x, layout), call.shared(1)], axis=shifted(axis, layout))[0]
+    if layout is not STACKED and layout > x.axis(axis):
+        layout += indices.rank - 1
+    return call.result(value, layout)
+
+
+def _pick_each_row(context: Context, call: Call, axis: int) -> Batched:
+    """Lay the rows end to end along `axis`, and move each row's indices to its own part."""
+    builder, x, indices = context.builder, call[0], call[1]
+    size = x.dims[axis]
+    length = builder.sizes(context.view(x, STACKED), axis + 1, axis + 2) if size is None else size
+    inside = builder.checked_index(context.view(indices, STACKED), length)
+    moved = builder.op("Add", inside, builder.op("Mul", builder.row_numbers(indices.rank), length))
+    value = call.emit([context.view(x, axis), moved], axis=axis)[0]
+    return batch_in_front(context, call, value, axis)
+
+
+@rule("GatherElements")
+def gather_elements(context: Context, call: Call) -> list[Batched]:
+    x, indices, axis = call[0], call[1], call.attribute("axis", 0)
+    if not call.is_batched(0):  # the indices may be of any length on `axis`, so no copies of x
+        axis = x.axis(axis)
+        return call.results(call.emit([call.shared(0), context.view(indices, axis)]), axis)
+    layout = views.free_layout([x, indices], [axis])
+    inputs = [context.view(x, layout), context.view(indices, layout)]
+    return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
+
+
+def with_row_numbers(context: Context, indices: Value) -> ir.Value:
+    """Index tuples [B, ..., k] -> [B, ..., 1 + k], each starting with its row's number."""
+    builder = context.builder
+    stacked = context.view(indices, STACKED)
+    column = builder.concat(builder.sizes(stacked, 0, -1), [1])
+    rows = builder.op("Expand", builder.row_numbers(indices.rank), column)
+    return builder.concat(rows, stacked, axis=-1)
+
+
+@rule("GatherND")
+def gather_nd(context: Context, call: Call) -> list[Batched]:
+    batch_dims = call.attribute("batch_dims", 0)
+    if not call.is_batched(0) and not batch_dims:
+        return call.results(call.emit([call.shared(0), context.view(call[1], STACKED)]), STACKED)
+    x = context.view(call[0], STACKED)
+    if context.builder.opset < 12:
+        return call.results(call.emit([x, with_row_numbers(context, call[1])]), STACKED)
+    indices = context.view(call[1], STACKED)
+    return call.results(call.emit([x, indices], batch_dims=batch_dims + 1), STACKED)
+
+
+@rule("OneHot")
+def one_hot(context: Context, call: Call) -> Value | list[Batched]:
+    axis = call.attribute("axis", -1)
+    if not call.is_batched(2):
+        return on_first(context, call, STACKED, axis=shifted(axis, STACKED))
+    if call.is_batched(1):
+        raise Decline("its depth differs between rows")
+    indices, depth = (context.apply("Cast", call[k], to=int(ir.DataType.INT64)) for k in (0, 1))
+    hot = context.apply("OneHot", indices, depth, context.constant(np.arange(2)), axis=axis)
+    return context.apply("Gather", call[2], hot)

@@ -1,0 +1,115 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from rebatch.engine import views
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import MICROSOFT, rule
+from rebatch.engine.rules.common import broadcast, off_axes, on_first
+from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value
+
+
+def product(
+    context: Context,
+    call: Call,
+    a: Value,
+    b: Value,
+    emit: Callable[[ir.Value, ir.Value], ir.Value],
+) -> Batched:
+    """Batch an operator that treats its operands' shapes as MatMul does."""
+    builder = context.builder
+    if isinstance(b, Shared) and b.rank <= 2:  # weights: the rows make one tall matrix
+        layout = off_axes(a, [-1])
+        return call.result(emit(context.view(a, layout), b.value), layout)
+    # A vector is a matrix of one row on the left, and of one column on the right.
+    left = views.unsqueezed(builder, a, [0] * (a.rank == 1))
+    right = views.unsqueezed(builder, b, [1] * (b.rank == 1))
+    (x, y), layout = broadcast(context, [left, right], busy=2)
+    rank = max(left.rank, right.rank) + (layout is STACKED)
+    added = [axis for axis, operand in ((rank - 2, a), (rank - 1, b)) if operand.rank == 1]
+    return call.result(builder.squeeze(emit(x, y), *added), layout)
+
+
+@rule("MatMul")
+def matmul(context: Context, call: Call) -> Value:
+    a, b = call[0], call[1]
+    if isinstance(a, Shared) and a.shape and a.rank <= 2 and b.shape and b.rank == 1:
+        # W @ x for each row is one product of all rows with the transpose of W.
+        return context.apply("MatMul", b, context.apply("Transpose", a))
+    return product(context, call, a, b, lambda x, y: call.emit([x, y])[0])
+
+
+@rule("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def fused_matmul(context: Context, call: Call) -> Batched:
+    if call.attribute("transBatchA") or call.attribute("transBatchB"):
+        raise Decline("it transposes its batch axes")
+    if min(call[0].rank, call[1].rank) < 2:
+        raise Decline("an operand is a vector")
+    inputs, layout = broadcast(context, [call[0], call[1]], busy=2)
+    return call.result(call.emit(inputs)[0], layout)
+
+
+@rule("Gemm")
+def gemm(context: Context, call: Call) -> Value:
+    apply, a, b, c = context.apply, call[0], call[1], call.optional(2)
+    bias_fits = c is None or (c.shape is not None and c.shape[:-1] in ((), (1,)))
+    if not call.is_batched(1, 2) and bias_fits:
+        held = context.view(a, call.attribute("transA", 0))
+        return call.result(call.emit([held, *call.shared_from(1)])[0], 0)
+    left, right = (
+        apply("Transpose", x, perm=[1, 0]) if call.attribute(flag) else x
+        for x, flag in ((a, "transA"), (b, "transB"))
+    )
+
+    def scaled(x: Value, name: str) -> Value:
+        factor = call.attribute(name, 1.0)
+        return x if factor == 1 else apply("Mul", x, context.constant(factor, x.type))
+
+    y = scaled(apply("MatMul", left, right), "alpha")
+    return y if c is None or call.attribute("beta") == 0 else apply("Add", y, scaled(c, "beta"))
+
+
+@rule("FusedGemm", "QGemm", domain=MICROSOFT)
+def fused_gemm(context: Context, call: Call) -> Batched:
+    bias = call.optional(2 if call.op_type == "FusedGemm" else 6)
+    if bias is not None and bias.dims[:-1] not in ((), (1,)):
+        raise Decline("its bias is a matrix")
+    held = context.view(call.batched(), call.attribute("transA", 0))
+    return call.result(call.emit([held, *call.shared_from(1)])[0], 0)
+
+
+@rule("BiasGelu", "FastGelu", "MatMulNBits", "MatMulBnb4", domain=MICROSOFT)
+def along_last_axis(context: Context, call: Call) -> list[Batched]:
+    return on_first(context, call, off_axes(call.batched(), [-1]))
+
+
+@rule("Det")
+@rule("Inverse", domain=MICROSOFT)
+def of_matrices(context: Context, call: Call) -> list[Batched]:
+    return on_first(context, call, off_axes(call.batched(), [-2, -1]))
+
+
+@rule("Einsum")
+def einsum(context: Context, call: Call) -> Batched:
+    equation = call.attribute("equation").replace(" ", "")
+    left, arrow, output = equation.partition("->")
+    terms = left.split(",")
+    if not arrow:  # the output is implied: the letters that occur once, in order
+        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+        output = "..." * ("..." in left) + "".join(once)
+    letter = next((free for free in string.ascii_letters if free not in equation), None)
+    if letter is None:
+        raise Decline("its equation uses every letter")
+    inputs = []
+    for k in range(len(terms)):
+        if call.is_batched(k):
+            terms[k] = letter + terms[k]
+        inputs.append(context.view(call[k], STACKED) if call.is_batched(k) else call.shared(k))
+    batched = f"{','.join(terms)}->{letter}{output}"
+    return call.result(call.emit(inputs, equation=batched)[0], STACKED)

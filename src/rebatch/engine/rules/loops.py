@@ -1,0 +1,154 @@
+"""`Loop` and `Scan`: batch the body, until the set of batched carried values stops growing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine import views
+from rebatch.engine.analysis.shapes import scan_axis
+from rebatch.engine.builder import Builder
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import rule
+from rebatch.engine.rules.branches import SHARED, Placement, add_result, crossing, placed, result, route
+from rebatch.engine.rules.common import batch_in_front, reshape
+from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value, shifted
+
+_BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
+
+
+def _formal(body: Builder, original: ir.Value, placement: Placement) -> Value:
+    shape = graphs.dims(original)
+    if not graphs.is_tensor(original):
+        raise Decline("it carries a sequence")
+    if placement == SHARED:
+        return Shared(shape, original.dtype, body.input(original.dtype, shape))
+    value = body.input(original.dtype, views.view_shape(shape, placement))
+    return Batched(shape, original.dtype, body, placement, {placement: value})
+
+
+def _placements(originals: Sequence[ir.Value], batched: Sequence[bool]) -> list[Placement]:
+    return [placed(flag, views.usual_layout(graphs.dims(v))) for v, flag in zip(originals, batched, strict=False)]
+
+
+def _settle(
+    context: Context, graph: ir.Graph, start: Sequence[Value], fixed: int, extra: Sequence[Placement] = ()
+) -> tuple[Context, list[Placement], list[Value]]:
+    """Emit a body whose inputs are `fixed` shared ones, the carried values, and `extra` ones."""
+    batched = [isinstance(value, Batched) for value in start]
+    while True:
+        inner = context.child(context.builder.subgraph())
+        carried = _placements(graph.inputs[fixed:], batched)
+        every: list[Placement] = [*(SHARED for _ in range(fixed)), *carried, *extra]
+        formals = [_formal(inner.builder, *pair) for pair in zip(graph.inputs, every, strict=True)]
+        results = inner.run(graph, formals)
+        after = results[bool(fixed) :]
+        grown = [was or isinstance(v, Batched) for was, v in zip(batched, after, strict=False)]
+        if grown == batched:
+            return inner, carried, results
+        batched = grown
+
+
+def _add_steps(inner: Context, steps: Sequence[Value]) -> list[Placement]:
+    placements = [placed(isinstance(value, Batched), STACKED) for value in steps]
+    for value, placement in zip(steps, placements, strict=True):
+        add_result(inner, value, placement)
+    return placements
+
+
+@rule("Loop")
+def loop(context: Context, call: Call) -> Sequence[Value]:
+    builder, graph = context.builder, call.attribute("body")
+    start = [call[k] for k in range(2, len(call.inputs))]
+    if call.is_batched(0, 1):
+        return _until_all_stop(context, call, start)
+    inner, carried, (goes_on, *results) = _settle(context, graph, start, fixed=2)
+    if isinstance(goes_on, Batched):
+        return _until_all_stop(context, call, start)
+    add_result(inner, goes_on, SHARED)
+    for value, placement in zip(results, carried, strict=False):
+        add_result(inner, value, placement)
+    steps = _add_steps(inner, results[len(start) :])
+    inputs = [crossing(context, *pair) for pair in zip(start, carried, strict=True)]
+    outputs = call.emit([call.shared(0), call.shared(1), *inputs], body=inner.builder)
+    finals = [result(call, outputs[k], placement, k) for k, placement in enumerate(carried)]
+    for k, placement in enumerate(steps, len(start)):
+        if placement == SHARED:
+            finals.append(call.shared_result(outputs[k], k))
+        else:  # after no iteration the runtime returns 0 for every open size, the batch too
+            whole = builder.op("Reshape", outputs[k], builder.concat([0], builder.batch, builder.sizes(outputs[k], 2)))
+            finals.append(batch_in_front(context, call, whole, 1, k))
+    return finals
+
+
+def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Sequence[Value]:
+    """Rows stop at different iterations. Each one runs the body on the rows that are still going."""
+    graph, trips = call.attribute("body"), call.optional(0)
+    if len(call.node.outputs) > len(start):
+        raise Decline("it collects results, and its rows stop at different iterations")
+    rows = [Value(graphs.dims(value), value.dtype) for value in graph.inputs[2:]]
+    if any(graphs.static(row.shape) is None for row in rows):
+        raise Decline("a carried value may grow, and its rows stop at different iterations")
+
+    def is_going(scope: Context, flag: Value, iteration: Value) -> Value:
+        flag = reshape(scope, flag, [])
+        if trips is None:
+            return flag
+        return scope.apply("And", flag, scope.apply("Less", iteration, reshape(scope, trips, [])))
+
+    def any_row(scope: Context, flags: Value) -> ir.Value:
+        found = scope.builder.op("NonZero", scope.view(flags, STACKED))
+        return scope.builder.op("Greater", scope.builder.op("Size", found), 0)
+
+    body = context.builder.subgraph()
+    inner = context.child(body)
+    iteration = Shared((), _INT64, body.input(_INT64, ()))
+    body.input(_BOOL, ())
+    going = _formal(body, ir.val("going", _BOOL, ()), STACKED)
+    values = [_formal(body, original, STACKED) for original in graph.inputs[2:]]
+
+    def advance(scope: Context) -> Sequence[Value]:
+        number = reshape(scope, iteration, Value(graphs.dims(graph.inputs[0]), None).fixed)
+        running = reshape(scope, scope.constant(True, _BOOL), Value(graphs.dims(graph.inputs[1]), None).fixed)
+        flag, *results = scope.run(graph, [number, running, *map(scope.adopt, values)])
+        return [reshape(scope, flag, []), *results]
+
+    def stay(scope: Context) -> Sequence[Value]:
+        return [scope.constant(False, _BOOL), *map(scope.adopt, values)]
+
+    flag, *results = route(inner, going, advance, stay, [Value((), _BOOL), *rows])
+    still = is_going(inner, flag, inner.apply("Add", iteration, inner.constant(1)))
+    body.output(any_row(inner, still), _BOOL, ())
+    for value in (still, *results):
+        add_result(inner, value, STACKED)
+    first = is_going(context, call.optional(1) or context.constant(True, _BOOL), context.constant(0))
+    inputs = [None, any_row(context, first), *(context.view(v, STACKED) for v in (first, *start))]
+    outputs = context.builder.node("Loop", inputs, {"body": body}, 1 + len(start)).outputs
+    return call.results(outputs[1:], STACKED)
+
+
+@rule("Scan", since=9)
+def scan(context: Context, call: Call) -> Sequence[Value]:
+    operands = [call[k] for k in range(len(call.inputs))]
+    count = len(operands) - call.attribute("num_scan_inputs")
+    start, sequences = operands[:count], operands[count:]
+    sliced = [placed(isinstance(value, Batched), STACKED) for value in sequences]
+    inner, carried, results = _settle(context, call.attribute("body"), start, 0, sliced)
+    for value, placement in zip(results, carried, strict=False):
+        add_result(inner, value, placement)
+    steps = _add_steps(inner, results[count:])
+
+    def axes(side: str, placements: Sequence[Placement]) -> list[int] | None:
+        given = [scan_axis(call.node, side, k) for k in range(len(placements))]
+        return [a if p == SHARED else shifted(a, STACKED) for a, p in zip(given, placements, strict=True)] or None
+
+    outputs = call.emit(
+        [crossing(context, *pair) for pair in zip(operands, [*carried, *sliced], strict=True)],
+        body=inner.builder,
+        scan_input_axes=axes("input", sliced),
+        scan_output_axes=axes("output", steps),
+    )
+    return [result(call, outputs[k], placement, k) for k, placement in enumerate([*carried, *steps])]

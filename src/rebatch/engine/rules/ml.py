@@ -1,0 +1,46 @@
+"""The operators of classical machine learning, which take a table with a line for each sample."""
+
+from __future__ import annotations
+
+from rebatch.engine import views
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import ML, rule
+from rebatch.engine.rules.common import on_first
+from rebatch.engine.values import STACKED, Batched, Decline
+
+
+@rule("Scaler", "Normalizer", "Imputer", domain=ML)
+@rule("TfIdfVectorizer")
+def same_rank(context: Context, call: Call) -> list[Batched]:
+    """A vector counts as one sample, and so stacked vectors are a table."""
+    if call[0].rank > 2:
+        raise Decline("its input is not a table")
+    return on_first(context, call, STACKED if call[0].rank == 1 else 0)
+
+
+@rule("TreeEnsemble", "TreeEnsembleRegressor", "TreeEnsembleClassifier", "ZipMap", domain=ML)
+@rule("LinearRegressor", "LinearClassifier", "SVMRegressor", "SVMClassifier", domain=ML)
+@rule("FeatureVectorizer", domain=ML)
+def predict(context: Context, call: Call) -> list[Batched]:
+    """A vector counts as one sample, and the results are tables either way."""
+    tables = [views.with_rank(context.builder, call[k], 2) for k in range(len(call.inputs))]
+    return call.results(call.emit([context.view(table, 0) for table in tables]), 0)
+
+
+@rule("OneHotEncoder", domain=ML)
+def one_hot_encoder(context: Context, call: Call) -> list[Batched]:
+    return on_first(context, call, call.batched().home)
+
+
+@rule("ArrayFeatureExtractor", domain=ML)
+def select_features(context: Context, call: Call) -> Batched:
+    x = call[0]
+    if not call.is_batched(1):
+        table = views.with_rank(context.builder, x, 2)
+        return call.result(call.emit([context.view(table, 0), call.shared(1)])[0], 0)
+    # scikit-learn's converter looks up class labels this way, with indices of any shape.
+    flat = context.apply("Reshape", call[1], context.constant([-1]))
+    picked = context.apply("Gather", views.with_rank(context.builder, x, 2), flat, axis=max(x.rank, 2) - 1)
+    assert isinstance(picked, Batched)
+    return picked

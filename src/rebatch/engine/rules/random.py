@@ -1,0 +1,37 @@
+"""Random operators. Each row gets draws of its own, even where no input differs between rows."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine import views
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import rule
+from rebatch.engine.rules.common import as_samples
+from rebatch.engine.values import Batched, Value
+
+
+@rule("RandomNormal", "RandomUniform")
+def draw(context: Context, call: Call) -> Batched:
+    builder, row = context.builder, call.row()
+    layout = views.usual_layout(row.shape)
+    shape = builder.concat(builder.batch, *filter(None, [row.fixed[layout == 0 :]]))
+    like = builder.op("Expand", builder.constant(0, ir.DataType.FLOAT), shape)
+    attributes = {**call.node.attributes, "shape": None, "dtype": int(row.type)}
+    return call.result(builder.op(f"{call.op_type}Like", like, **attributes), layout)
+
+
+@rule("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Dropout")
+def draw_like(context: Context, call: Call) -> Value | list[Batched]:
+    x = call[0]
+    if call.op_type == "Dropout" and len(call.node.outputs) == 1 and not graphs.is_random(call.node):
+        return x
+    layout = x.home if isinstance(x, Batched) else views.usual_layout(x.shape)
+    return call.results(call.emit([context.view(x, layout), *call.shared_from(1)]), layout)
+
+
+@rule("Multinomial")
+def multinomial(context: Context, call: Call) -> list[Batched]:
+    return as_samples(context, call, {0: 0})

@@ -1,0 +1,84 @@
+"""Operators that combine the elements along some axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rebatch.engine.builder import takes_input
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import MICROSOFT, rule
+from rebatch.engine.rules.common import by_definition, off_axes, on_first
+from rebatch.engine.values import STACKED, Batched, Layout, Value, shifted
+
+
+def _layout_after(call: Call, layout: Layout, axes: Sequence[int]) -> Layout:
+    if layout is STACKED or call.attribute("keepdims", 1):
+        return layout
+    return layout - sum(call[0].axis(axis) < layout for axis in axes)
+
+
+@rule("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSumSquare")
+@rule("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+def reduce(context: Context, call: Call) -> Batched | list[Batched]:
+    builder, x, axes = context.builder, call.batched(), call.integers("axes", 1)
+    if not axes and call.attribute("noop_with_empty_axes"):
+        return on_first(context, call, x.home)
+    # "All axes" means the row's, and must be spelled out to leave the batch alone.
+    axes = [x.axis(axis) if x.shape else axis for axis in axes] or list(range(x.rank))
+    layout = off_axes(x, axes)
+    held, moved = context.view(x, layout), [shifted(axis, layout) for axis in axes]
+    changes = {}
+    if not axes:  # a scalar
+        held, moved, changes = builder.unsqueeze(held, 1), [1], {"keepdims": 0}
+    if takes_input(call.op_type, "axes", builder.opset):
+        value = call.emit([held, moved], **changes)[0]
+    else:
+        value = call.emit([held], axes=moved, **changes)[0]
+    return call.result(value, _layout_after(call, layout, axes))
+
+
+@rule("ArgMax", "ArgMin")
+def arg_reduce(context: Context, call: Call) -> Batched:
+    x, axis = call.batched(), call.attribute("axis", 0)
+    layout = off_axes(x, [axis])
+    value = call.emit([context.view(x, layout)], axis=shifted(axis, layout))[0]
+    return call.result(value, _layout_after(call, layout, [axis]))
+
+
+@rule("TopK", "Softmax", "LogSoftmax", "Hardmax", "LpNormalization", since=13)
+@rule("TopK", "LpNormalization", until=13)
+def along_axis(context: Context, call: Call) -> list[Batched]:
+    axis = call.attribute("axis", -1)
+    layout = off_axes(call.batched(), [axis])
+    return on_first(context, call, layout, axis=shifted(axis, layout))
+
+
+@rule("Softmax", "LogSoftmax", "Hardmax", until=13)
+def flattening_softmax(context: Context, call: Call) -> list[Batched]:
+    return from_axis_on(context, call, call.attribute("axis", 1))
+
+
+@rule("QLinearSoftmax", domain=MICROSOFT)
+def quantized_softmax(context: Context, call: Call) -> list[Batched]:
+    return from_axis_on(context, call, call.attribute("axis", -1))
+
+
+def from_axis_on(context: Context, call: Call, axis: int) -> list[Batched]:
+    """An operator that takes `axis` and all axes after it as one."""
+    x = call.batched()
+    layout = STACKED if x.shape is None else off_axes(x, range(x.axis(axis), x.rank))
+    return on_first(context, call, layout, axis=shifted(axis, layout))
+
+
+@rule("CumSum", "CumProd")
+def cumulative(context: Context, call: Call) -> list[Batched]:
+    x, (axis,) = call.batched(), call.integers("axis", 1)
+    layout = off_axes(x, [axis])
+    return call.results(call.emit([context.view(x, layout), shifted(axis, layout)]), layout)
+
+
+@rule("LogCumSumExp", "MeanVarianceNormalization")
+@rule("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+def defined_by_others(context: Context, call: Call) -> list[Value]:
+    return by_definition(context, call)

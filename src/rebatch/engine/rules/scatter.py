@@ -1,0 +1,77 @@
+"""Operators that write at indices."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from rebatch import graphs
+from rebatch.engine import views
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import rule
+from rebatch.engine.rules.common import as_samples, reshape
+from rebatch.engine.rules.gather import with_row_numbers
+from rebatch.engine.values import STACKED, Batched, Value, shifted
+
+
+@rule("ScatterElements", "Scatter")
+def scatter_elements(context: Context, call: Call) -> list[Batched]:
+    operands, axis = [call[0], call[1], call[2]], call.attribute("axis", 0)
+    layout = views.free_layout(operands, [axis])
+    inputs = [context.view(x, layout) for x in operands]
+    return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
+
+
+@rule("ScatterND")
+def scatter_nd(context: Context, call: Call) -> Value:
+    if (box := _written_box(call)) is not None:
+        lengths = [len(span) for span in box]
+        updates = reshape(context, call[2], [*lengths, *call[0].fixed[len(box) :]])
+        return _assign(context, call[0], updates, box, 0)
+    x, updates = context.view(call[0], STACKED), context.view(call[2], STACKED)
+    return call.result(call.emit([x, with_row_numbers(context, call[1]), updates])[0], STACKED)
+
+
+def _written_box(call: Call) -> list[range] | None:
+    """The slices that were assigned to, if this is a traced `x[a:b, c:d] = y`."""
+    indices, shape = call[1].constant, graphs.static(call[0].shape)
+    if indices is None or not indices.size or shape is None or not math.prod(shape):
+        return None
+    if call.attribute("reduction", "none") != "none":
+        return None
+    depth = indices.shape[-1]
+    tuples = indices.reshape(-1, depth)
+    tuples = np.where(tuples < 0, tuples + shape[:depth], tuples)
+    first, last = tuples[0], tuples[-1]
+    lengths = last - first + 1
+    if (first < 0).any() or (last >= shape[:depth]).any() or (lengths < 1).any():
+        return None
+    if lengths.prod() != len(tuples):
+        return None
+    in_order = np.indices(lengths).reshape(depth, -1).T + first
+    spans = [range(int(a), int(b) + 1) for a, b in zip(first, last, strict=True)]
+    return spans if np.array_equal(in_order, tuples) else None
+
+
+def _assign(context: Context, x: Value, updates: Value, box: list[range], axis: int) -> Value:
+    """Cut and join, which copies whole blocks where ScatterND would read an index an element."""
+    if axis == len(box):
+        return updates
+    span, size = box[axis], x.fixed[axis]
+
+    def cut(start: int, end: int) -> Value:
+        return context.apply("Slice", x, *(context.constant([n]) for n in (start, end, axis)))
+
+    parts = [_assign(context, cut(span.start, span.stop), updates, box, axis + 1)]
+    if span.start:
+        parts.insert(0, cut(0, span.start))
+    if span.stop < size:
+        parts.append(cut(span.stop, size))
+    return context.apply("Concat", *parts, axis=axis)
+
+
+@rule("TensorScatter")
+def tensor_scatter(context: Context, call: Call) -> list[Batched]:
+    return as_samples(context, call, {0: 0, 1: 0, 2: 0})

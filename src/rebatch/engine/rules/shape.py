@@ -1,0 +1,193 @@
+"""Operators that read or rearrange a tensor's shape."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine import views
+from rebatch.engine.builder import END
+from rebatch.engine.call import Call
+from rebatch.engine.driver import Context
+from rebatch.engine.registry import MICROSOFT, rule
+from rebatch.engine.rules.common import off_axes, on_first
+from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
+
+
+def _row_shape(context: Context, x: Batched) -> ir.Value:
+    builder = context.builder
+    if x.home is STACKED or x.shape is None or x.shape[x.home] is None:
+        return builder.sizes(context.view(x, STACKED), 1)
+    held = context.view(x, x.home)
+    own = [x.shape[x.home] or 0]
+    return builder.concat(builder.sizes(held, 0, x.home), own, builder.sizes(held, x.home + 1))
+
+
+@rule("Shape")
+def shape(context: Context, call: Call) -> Shared:
+    whole = _row_shape(context, call.batched())
+    start, end = call.attribute("start", 0), call.attribute("end", END)
+    return call.shared_result(context.builder.slice(whole, 0, start, end))
+
+
+@rule("Size")
+def size(context: Context, call: Call) -> Shared:
+    builder, x = context.builder, call.batched()
+    total = builder.op("Size", context.view(x, x.home))
+    return call.shared_result(builder.op("Div", total, builder.squeeze(builder.batch, 0)))
+
+
+@rule("EyeLike")
+def eye_like(context: Context, call: Call) -> Shared:
+    first_row = context.builder.op("Gather", context.view(call[0], STACKED), 0)
+    return call.shared_result(call.emit([first_row])[0])
+
+
+def _fixed_result(call: Call) -> tuple[int, ...] | None:
+    """The result's shape, if it and the input's are both fixed."""
+    return None if graphs.static(call[0].shape) is None else graphs.static(call.row().shape)
+
+
+@rule("Reshape")
+def reshape(context: Context, call: Call) -> Batched:
+    builder, x, target = context.builder, call.batched(), call.shared(1)
+    if (fixed := _fixed_result(call)) is not None:
+        return views.reshaped(x, fixed)
+    assert target is not None
+    # A 0 copies the input's size at its place, so the batch and the row's own zeros stay aligned.
+    batch = builder.batch if call.attribute("allowzero") else [0]
+    if x.home == views.usual_layout(x.shape) == views.usual_layout(call.row().shape) == 0:
+        whole = builder.concat(batch, builder.slice(target, 0, 1))
+        return call.result(call.emit([context.view(x, 0), whole])[0], 0)
+    whole = builder.concat(batch, target)
+    return call.result(call.emit([context.view(x, STACKED), whole])[0], STACKED)
+
+
+@rule("Flatten")
+def flatten(context: Context, call: Call) -> Batched:
+    x = call.batched()
+    if (fixed := _fixed_result(call)) is not None:
+        return views.reshaped(x, fixed)
+    # [B, *S] -> [B * prod(S[:axis]), prod(S[axis:])]
+    axis = x.axis(call.attribute("axis", 1))
+    return call.result(call.emit([context.view(x, STACKED)], axis=axis + 1)[0], 0)
+
+
+@rule("Unsqueeze")
+def unsqueeze(context: Context, call: Call) -> Value:
+    builder, x, axes = context.builder, call.batched(), call.integers("axes", 1)
+    if x.shape is None:
+        moved = [shifted(axis, STACKED) for axis in axes]
+        return call.result(builder.unsqueeze(context.view(x, STACKED), *moved), STACKED)
+    return views.unsqueezed(builder, x, [axis % (x.rank + len(axes)) for axis in axes])
+
+
+@rule("Squeeze")
+def squeeze(context: Context, call: Call) -> Batched:
+    x = call.batched()
+    # With no axes the operator would also drop the batch, whenever it is 1.
+    axes = call.integers("axes", 1) or [k for k, size in enumerate(x.fixed) if size == 1]
+    layout = off_axes(x, axes)
+    home = layout if layout is STACKED else layout - sum(x.axis(axis) < layout for axis in axes)
+    if (fixed := _fixed_result(call)) is not None:
+        return views.reshaped(x, fixed, home)
+    moved = [shifted(axis, layout) for axis in axes]
+    return call.result(context.builder.squeeze(context.view(x, layout), *moved), home)
+
+
+@rule("Transpose")
+def transpose(context: Context, call: Call) -> Batched:
+    x = call.batched()
+    order = list(call.attribute("perm") or range(x.rank)[::-1])
+    if order == sorted(order):
+        return x
+    home = x.home
+    # A batch that is merged into a longer axis would be moved out of last place again at once.
+    if home is STACKED or x.shape is None or (x.shape[home] != 1 and order[-1] == home):
+        moved = call.emit([context.view(x, STACKED)], perm=[0, *(axis + 1 for axis in order)])
+        return call.result(moved[0], STACKED)
+    return call.result(call.emit([context.view(x, home)], perm=order)[0], order.index(home))
+
+
+@rule("Concat")
+def concat(context: Context, call: Call) -> Value | list[Batched]:
+    parts, axis = [call[k] for k in range(len(call.inputs))], call.attribute("axis")
+    if len(parts) == 1:
+        return parts[0]
+    layout = views.free_layout(parts, [axis])
+    inputs = [context.view(part, layout) for part in parts]
+    return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
+
+
+@rule("QLinearConcat", domain=MICROSOFT)
+def quantized_concat(context: Context, call: Call) -> list[Batched]:
+    tensors, axis = range(2, len(call.inputs), 3), call.attribute("axis")
+    layout = views.free_layout([call[k] for k in tensors], [axis])
+    inputs = [
+        context.view(call[k], layout) if k in tensors else call.shared(k)
+        for k in range(len(call.inputs))
+    ]
+    return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
+
+
+@rule("Split")
+def split(context: Context, call: Call) -> Value | list[Batched]:
+    x, axis = call.batched(), call.attribute("axis", 0)
+    if len(call.node.outputs) == 1:
+        return x
+    layout = off_axes(x, [axis])
+    return on_first(context, call, layout, axis=shifted(axis, layout))
+
+
+@rule("Expand")
+def expand(context: Context, call: Call) -> Batched:
+    builder, x, target = context.builder, call.batched(), call.shared(1)
+    fixed = _fixed_result(call)
+    if fixed is not None and np.prod(fixed) == np.prod(x.fixed):
+        return views.reshaped(x, fixed)
+    # Expand broadcasts both ways, so it batches like an operator with a shared operand.
+    row = call.row()
+    full = views.with_rank(builder, x, row.rank)
+    assert isinstance(full, Batched)
+    layout = full.home if full.home is not STACKED and row.dims[full.home] == 1 else STACKED
+    return call.result(call.emit([context.view(full, layout), target])[0], layout)
+
+
+@rule("Tile")
+def tile(context: Context, call: Call) -> Batched:
+    x, repeats = call.batched(), call.shared(1)
+    known = call[1].constant
+    layout = STACKED if known is None else off_axes(x, np.flatnonzero(known != 1).tolist())
+    if layout is STACKED:
+        repeats = context.builder.concat([1], repeats)
+    return call.result(call.emit([context.view(x, layout), repeats])[0], layout)
+
+
+@rule("Trilu")
+@rule("Trilu", domain=MICROSOFT)
+def trilu(context: Context, call: Call) -> Value | list[Batched]:
+    x = call[0]
+    if not call.is_batched(1):
+        return on_first(context, call, off_axes(x, [-2, -1]))
+    rows, columns = x.fixed[-2:]
+    diagonals = context.constant(np.arange(columns) - np.arange(rows)[:, None])
+    outside = context.apply("Less" if call.attribute("upper", 1) else "Greater", diagonals, call[1])
+    if x.type == ir.DataType.BOOL:  # Where has no kernel for it
+        return context.apply("And", context.apply("Not", outside), x)
+    return context.apply("Where", outside, context.constant(0, x.type), x)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(context: Context, call: Call) -> list[Batched]:
+    axis = call.attribute("batch_axis", 1)
+    return call.results(call.emit([context.view(call[0], axis), context.view(call[1], 0)]), axis)
+
+
+@rule("Compress")
+def compress(context: Context, call: Call) -> list[Batched]:
+    x, condition, axis = call.batched(), call.shared(1), call.attribute("axis")
+    if axis is None:
+        flat = context.builder.op("Flatten", context.view(x, STACKED), axis=1)
+        return call.results(call.emit([flat, condition], axis=1), STACKED)
+    return on_first(context, call, STACKED, axis=shifted(axis, STACKED))

@@ -1,0 +1,91 @@
+"""The two kinds of value in a batched graph, and where a batched one keeps its batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Final
+
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.graphs import Array, Dims
+
+if TYPE_CHECKING:
+    from rebatch.engine.builder import Builder
+
+# A row of shape S is laid out *stacked*, as [B, *S], or *merged* into an axis k, which then has
+# the size B * S[k]. Merged into a unit axis is what an export with a dynamic batch looks like.
+Layout = int | None
+STACKED: Final = None
+
+
+class Decline(Exception):
+    """A rule cannot batch this node. The driver then runs it once for each row."""
+
+
+@dataclass(eq=False)
+class Value:
+    """What one row sees."""
+
+    shape: Dims | None
+    dtype: ir.DataType | None
+
+    @property
+    def dims(self) -> Dims:
+        if self.shape is None:
+            raise Decline("the rank of an operand is not known")
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def fixed(self) -> tuple[int, ...]:
+        if (shape := graphs.static(self.shape)) is None:
+            raise Decline("the size of an operand is not fixed")
+        return shape
+
+    @property
+    def type(self) -> ir.DataType:
+        if self.dtype is None:
+            raise Decline("the type of an operand is not known")
+        return self.dtype
+
+    @property
+    def constant(self) -> Array | None:
+        return None
+
+    def axis(self, axis: int) -> int:
+        """An axis counted from the front."""
+        return axis if axis >= 0 else axis + self.rank
+
+
+@dataclass(eq=False)
+class Shared(Value):
+    """The same for all rows, and computed once."""
+
+    value: ir.Value
+    tensor: ir.TensorProtocol | None = None
+
+    @property
+    def constant(self) -> Array | None:
+        tensor = self.tensor
+        return None if tensor is None or tensor.size > graphs.MAX_CONSTANT_SIZE else tensor.numpy()
+
+
+@dataclass(eq=False)
+class Batched(Value):
+    """Differs between rows. Each view is made when a rule first asks for it, in `scope`."""
+
+    scope: Builder
+    home: Layout  # the layout that costs nothing
+    views: dict[Layout, ir.Value] = field(default_factory=dict)
+    reshapes: Batched | None = None  # the value that this one is a reshape of
+    compute: Callable[[], None] | None = None  # set while it waits in an unfinished per-row loop
+
+
+def shifted(axis: int, layout: Layout) -> int:
+    """Where an axis of the row lies in a view."""
+    return axis + 1 if layout is STACKED and axis >= 0 else axis

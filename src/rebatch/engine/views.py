@@ -1,0 +1,184 @@
+"""Move the batch between layouts. Every Reshape and Transpose that batching adds comes from here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.engine.builder import Builder
+from rebatch.engine.values import STACKED, Batched, Decline, Layout, Shared, Value
+from rebatch.graphs import Dims
+
+
+def view(builder: Builder, x: Value, layout: Layout) -> ir.Value:
+    """The tensor that holds all rows of `x`. A shared value is repeated for each."""
+    if isinstance(x, Shared):
+        return _repeated(builder, x, layout)
+    assert isinstance(x, Batched)
+    if x.compute:
+        x.compute()
+    if layout not in x.views:
+        x.views[layout] = _make_view(x, layout)
+    return x.views[layout]
+
+
+def view_shape(shape: Dims | None, layout: Layout) -> Dims | None:
+    if shape is None:
+        return None
+    return (None, *shape) if layout is STACKED else (*shape[:layout], None, *shape[layout + 1 :])
+
+
+def usual_layout(shape: Dims | None) -> Layout:
+    return 0 if shape and shape[0] == 1 else STACKED
+
+
+def free_layout(operands: Sequence[Value], busy: Collection[int]) -> Layout:
+    """A layout for operands of one rank that keeps the batch off the axes an operator works on."""
+    homes = {x.home for x in operands if isinstance(x, Batched)}
+    # Of several, the outermost is the one that later operators are most likely to want.
+    home = STACKED if STACKED in homes else min(h for h in homes if h is not STACKED)
+    if home is STACKED or any(x.shape is None for x in operands):
+        return STACKED
+    if home in {operands[0].axis(axis) for axis in busy}:
+        return STACKED
+    sizes = {x.dims[home] for x in operands}
+    return home if len(operands) == 1 or (len(sizes) == 1 and None not in sizes) else STACKED
+
+
+def reshaped(x: Batched, shape: tuple[int, ...], axis: int | None = None) -> Batched:
+    """The same rows in another fixed shape. No node is made until a view is asked for.
+
+    `axis` is where the batch lands, if the caller can tell.
+    """
+    if x.compute:
+        x.compute()
+    if axis is None and shape == x.shape:
+        return x
+    home = _landing(x, shape) if axis is None else axis
+    return Batched(shape, x.dtype, x.scope, home, reshapes=x.reshapes or x)
+
+
+def _landing(x: Batched, shape: tuple[int, ...]) -> Layout:
+    """The layout of a new shape that leaves the elements where they are, if there is one."""
+    places = [k for k in range(len(shape)) if math.prod(shape[:k]) == _lead(x.fixed, x.home)]
+    if units := [k for k in places if shape[k] == 1]:
+        return x.home if x.home in units else units[0]
+    if x.home is STACKED or not places or places[0] == len(shape) - 1:
+        return usual_layout(shape)
+    return places[0]
+
+
+def unsqueezed(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """`x` with unit axes at these places of the result."""
+    if not axes:
+        return x
+    shape = list(x.dims)
+    home = x.home if isinstance(x, Batched) else STACKED
+    for axis in sorted(axes):
+        shape.insert(axis, 1)
+        if home is not STACKED and axis <= home:
+            home += 1
+    if isinstance(x, Shared):
+        return Shared(tuple(shape), x.dtype, builder.unsqueeze(x.value, *axes))
+    assert isinstance(x, Batched)
+    if (fixed := graphs.static(tuple(shape))) is not None:
+        on_unit_axis = home is not STACKED and fixed[home] == 1
+        return reshaped(x, fixed, home if on_unit_axis else None)
+    moved = [axis + (home is STACKED) for axis in axes]
+    value = builder.unsqueeze(view(builder, x, x.home), *moved)
+    return Batched(tuple(shape), x.dtype, builder, home, {home: value})
+
+
+def with_rank(builder: Builder, x: Value, rank: int) -> Value:
+    """`x` with the leading unit axes that broadcasting would give it."""
+    return unsqueezed(builder, x, range(rank - x.rank))
+
+
+def _lead(shape: tuple[int, ...], layout: Layout) -> int:
+    """How many elements of a row come before the batch in memory order."""
+    return 1 if layout is STACKED else math.prod(shape[:layout])
+
+
+def _open_shape(shape: tuple[int, ...], layout: Layout) -> list[int]:
+    return [-1 if size is None else size for size in view_shape(shape, layout) or ()]
+
+
+def _make_view(x: Batched, layout: Layout) -> ir.Value:
+    builder = x.scope
+    shape = graphs.static(x.shape)
+    if shape is not None and 0 in shape:  # Reshape can neither infer a size nor take a 0 here
+        empty = builder.constant(np.zeros(shape), x.type)
+        return _repeated(builder, Shared(shape, x.dtype, empty), layout)
+    if shape is not None and (same := _same_memory_order(x, shape, layout)) is not None:
+        return same
+    if layout is not STACKED:
+        return _merge(builder, view(builder, x, STACKED), x.shape, layout)
+    if not x.views and x.reshapes is not None and shape is not None:
+        return builder.op("Reshape", view(builder, x.reshapes, STACKED), _open_shape(shape, STACKED))
+    if not x.views:
+        raise Decline("it passes on a sequence or a ragged value")
+    held, value = next(iter(x.views.items()))
+    assert held is not STACKED
+    return _split(builder, value, x.shape, held)
+
+
+def _same_memory_order(x: Batched, shape: tuple[int, ...], layout: Layout) -> ir.Value | None:
+    """A view that one Reshape makes, or none at all, from a view that exists."""
+    found = [
+        (source.fixed, held, value)
+        for source in (x.reshapes, x)
+        if source is not None
+        for held, value in source.views.items()
+        if _lead(source.fixed, held) == _lead(shape, layout)
+    ]
+    target = _open_shape(shape, layout)
+    for have, held, value in found:
+        if _open_shape(have, held) == target:  # the open size is then the same too
+            return value
+    return x.scope.op("Reshape", found[0][2], target) if found else None
+
+
+def _merge(builder: Builder, stacked: ir.Value, shape: Dims | None, axis: int) -> ir.Value:
+    """[B, *S] -> [..., B * S[axis], ...]"""
+    if shape is None and axis:
+        raise Decline("the rank of an operand is not known")
+    if shape is not None and shape[axis] == 1:
+        return builder.move_axis(builder.squeeze(stacked, axis + 1), len(shape), 0, axis)
+    moved = builder.move_axis(stacked, len(shape or ()) + 1, 0, axis)
+    if (fixed := graphs.static(shape)) is not None and 0 not in fixed:
+        return builder.op("Reshape", moved, _open_shape(fixed, axis))
+    merged = builder.op("Mul", builder.batch, builder.sizes(moved, axis + 1, axis + 2))
+    return builder.reshape(moved, builder.sizes(moved, 0, axis), merged, builder.sizes(moved, axis + 2))
+
+
+def _split(builder: Builder, merged: ir.Value, shape: Dims | None, axis: int) -> ir.Value:
+    """[..., B * S[axis], ...] -> [B, *S]"""
+    if shape is None and axis:
+        raise Decline("the rank of an operand is not known")
+    if shape is not None and shape[axis] == 1:
+        return builder.unsqueeze(builder.move_axis(merged, len(shape), axis, 0), axis + 1)
+    if (fixed := graphs.static(shape)) is not None:
+        split = builder.op("Reshape", merged, [*fixed[:axis], -1, *fixed[axis:]])
+    else:
+        own = builder.op("Div", builder.sizes(merged, axis, axis + 1), builder.batch)
+        before, after = builder.sizes(merged, 0, axis), builder.sizes(merged, axis + 1)
+        split = builder.reshape(merged, before, builder.batch, own, after)
+    return builder.move_axis(split, len(shape or ()) + 1, axis, 0)
+
+
+def _repeated(builder: Builder, x: Shared, layout: Layout) -> ir.Value:
+    if x.shape is None:
+        single = builder.unsqueeze(x.value, 0)
+        shape = builder.concat(builder.batch, builder.op("Shape", x.value))
+        stacked = builder.op("Expand", single, shape)
+        return stacked if layout is STACKED else _merge(builder, stacked, None, layout)
+    value, axis = (builder.unsqueeze(x.value, 0), 0) if layout is STACKED else (x.value, layout)
+    after = x.rank - axis - (layout is not STACKED)
+    counts = builder.concat(*filter(None, [[1] * axis]), builder.batch, *filter(None, [[1] * after]))
+    # Tile is the only choice for a size above 1. Expand has kernels for more types.
+    grows_unit_axis = layout is STACKED or x.dims[axis] == 1
+    return builder.op("Expand" if grows_unit_axis and builder.opset >= 8 else "Tile", value, counts)

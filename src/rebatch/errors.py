@@ -1,0 +1,62 @@
+"""The kinds of failure. The kind decides the exit status and what a pipeline run leaves behind."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class RebatchError(Exception):
+    """A failure whose message is meant for the user."""
+
+    exit_status = 2
+
+
+class UsageError(RebatchError, ValueError):
+    """An argument or a setting is wrong."""
+
+
+class ModelError(RebatchError, ValueError):
+    """A model is unreadable, cannot run, or has no batched form."""
+
+
+class MismatchError(RebatchError):
+    """A model that was made does not compute what its source does."""
+
+    exit_status = 1
+
+
+class LoopError(RebatchError):
+    """A node needs a per-row loop, and loops were forbidden."""
+
+    exit_status = 1
+
+
+class SurroundingsError(RebatchError, RuntimeError):
+    """The machine is at fault, not the model, so another try may succeed."""
+
+    exit_status = 3
+
+
+def quoted(names: Iterable[object], most: int = 20) -> str:
+    """Names for a message, as in `'a', 'b' and 3 more`."""
+    listed = [repr(str(name)) for name in names]
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest or "none"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name, or nothing when none is near."""
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def require_known(names: Iterable[str], known: Iterable[str], setting: str, kind: str) -> None:
+    """Refuse a setting that names something the model does not have."""
+    real = list(dict.fromkeys(known))
+    for name in names:
+        if name not in real:
+            raise UsageError(
+                f"{setting}: {name!r} is not among the model's {kind}, which are "
+                f"{quoted(real)}.{suggestion(str(name), real)}"
+            )

@@ -1,0 +1,64 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import glob
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rebatch.errors import SurroundingsError, UsageError
+
+_NOT_WRITABLE = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT}
+_ABANDONED_SECONDS = 24 * 3600
+
+
+@contextlib.contextmanager
+def staging(destination: Path) -> Iterator[Path]:
+    """A path of the same name in a hidden folder, from which a rename reaches `destination`."""
+    if destination.is_dir():
+        raise UsageError(f"{destination} is a folder. Give the name of the file to write.")
+    prefix = f".{destination.name[:64]}.partial-"
+    # Missing folders are made by `move`, so that a failure leaves nothing behind.
+    nearest = next(folder for folder in destination.absolute().parents if folder.exists())
+    try:
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=nearest))
+    except OSError as error:
+        kind = UsageError if error.errno in _NOT_WRITABLE else SurroundingsError
+        raise kind(
+            f"Cannot write {destination}: {error.strerror}. Choose another destination."
+        ) from error
+    try:
+        _remove_abandoned(nearest, prefix)
+        yield folder / destination.name
+    except OSError as error:
+        raise SurroundingsError(f"Could not write {destination}: {error}.") from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    """A killed process cannot clean up after itself. Younger folders may belong to a live one."""
+    for folder in parent.glob(f"{glob.escape(prefix)}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(folder)
+
+
+def move(staged: Path, destination: Path) -> None:
+    """Rename a finished file into place, once its bytes are on the disk."""
+    with staged.open("rb") as file:
+        os.fsync(file.fileno())
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    staged.replace(destination)
+
+
+def write_text(destination: Path, text: str) -> None:
+    with staging(destination) as staged:
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        move(staged, destination)

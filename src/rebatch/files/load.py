@@ -1,0 +1,144 @@
+"""Open a model, leaving its external weights on disk, or say what is wrong with the file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from rebatch import limits
+from rebatch.errors import ModelError
+from rebatch.files.tensors import replace_tensors
+
+# Shapes, axes and scales have to be in memory, and each mapped tensor holds a file descriptor.
+SMALL_TENSOR_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    model: ir.Model
+    data_files: list[Path]
+
+
+def load(path: Path) -> ModelFile:
+    proto = _parse(path)
+    _prepare_graph(proto.graph, path, depth=0)
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ModelError(f"{path} is not a valid ONNX model: {cause}. Export it again.") from error
+    sizes: dict[Path, int] = {}
+    replace_tensors(model, lambda tensor: _locate(tensor, path, sizes))
+    return ModelFile(path, model, sorted(sizes))
+
+
+def _read_start(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(512)
+    except FileNotFoundError as error:
+        raise ModelError(f"{path} does not exist. Check the path.") from error
+    except IsADirectoryError as error:
+        raise ModelError(f"{path} is a folder. Give a model file.") from error
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Check its access.") from error
+
+
+def _refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` to fetch it."
+        )
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    start = _read_start(path)
+    _refuse_lfs_pointer(path, start)
+    if not start:
+        raise ModelError(f"{path} is empty. Download or export it again.")
+    if b"<!doctype html" in start.lower() or b"<html" in start.lower():
+        raise ModelError(
+            f"{path} is a saved web page (HTML), not a model. Download the raw file instead."
+        )
+    if start.startswith(b"PK\x03\x04"):
+        raise ModelError(
+            f"{path} is a zip archive, such as a PyTorch checkpoint, not an ONNX model. "
+            "Unpack it, or export it to ONNX."
+        )
+    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ModelError(
+            f"{path} is above 2 GB, the limit of one ONNX file. If it holds a model's weights, "
+            "give the .onnx file that refers to it."
+        )
+    damaged = f"{path} is cut short, damaged or not an ONNX model"
+    try:
+        proto = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise _too_deep(path) from error
+        raise ModelError(f"{damaged} ({error}). Download or export it again.") from error
+    if not proto.graph.output or not proto.opset_import:
+        raise ModelError(f"{damaged}: it has no outputs or no opset. Download or export it again.")
+    return proto
+
+
+def _too_deep(path: Path) -> ModelError:
+    return ModelError(
+        f"{path} has graphs nested more than {limits.MAX_NESTING} deep, which is the limit. "
+        "Export it with flatter control flow."
+    )
+
+
+def _prepare_graph(graph: onnx.GraphProto, path: Path, depth: int) -> None:
+    """Check the nesting, and make sparse initializers dense, since onnx-ir would drop them."""
+    if depth > limits.MAX_NESTING:
+        raise _too_deep(path)
+    for sparse in graph.sparse_initializer:
+        values, at = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense[np.unravel_index(at, dense.shape) if at.ndim == 1 else tuple(at.T)] = values
+        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    graph.ClearField("sparse_initializer")
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _prepare_graph(attribute.g, path, depth + 1)
+
+
+def _locate(tensor: ir.TensorProtocol, path: Path, sizes: dict[Path, int]) -> ir.TensorProtocol:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
+    location = Path(os.path.normpath(tensor.location))
+    if location.is_absolute() or location.parts[:1] == ("..",):
+        raise ModelError(
+            f"{path} keeps tensor {tensor.name!r} at the location {str(tensor.location)!r}, outside "
+            "the model's folder. Save the model with its data beside it."
+        )
+    data = path.absolute().parent / location
+    if data not in sizes:
+        if not data.is_file():
+            raise ModelError(f"{path} needs the data file {data}, which is missing. Copy it there.")
+        _refuse_lfs_pointer(data, _read_start(data))
+        sizes[data] = data.stat().st_size
+    if (tensor.offset or 0) + tensor.nbytes > sizes[data]:
+        raise ModelError(
+            f"{data}, a data file of {path}, is cut short: tensor {tensor.name!r} lies past its "
+            "end. Copy it again."
+        )
+    # With no base folder onnx-ir follows symbolic and hard links, as onnxruntime does. Caches and
+    # snapshot backups are made of them.
+    located = ir.ExternalTensor(
+        data, tensor.offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name
+    )
+    if located.nbytes > SMALL_TENSOR_BYTES:
+        return located
+    return ir.external_data.convert_tensors_from_external([located])[0]

@@ -1,0 +1,146 @@
+"""Write a model and its data files so that a reader sees the earlier model or the new one.
+
+Data files are named after their content. A new model therefore never overwrites the data of the
+one that it replaces, and the rename of the model file alone makes the switch.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx_ir as ir
+
+from rebatch.errors import UsageError, quoted
+from rebatch.files import atomic
+from rebatch.files.layout import DATA_MODES, DataMode, data_entries, data_name, remove_entry
+from rebatch.files.load import SMALL_TENSOR_BYTES
+from rebatch.files.tensors import replace_tensors, stored_tensors
+
+_INLINE_LIMIT = 2_000_000_000  # protobuf stops at 2 GiB; the rest is room for the graph
+_STREAMED_FROM = 128 << 20  # inlining takes several times the weights' size in memory
+_ALIGNMENT = 1 << 16  # lets onnxruntime map large tensors on every platform
+
+
+def check_destination(destination: Path, sources: Iterable[Path]) -> None:
+    for source in sources:
+        if destination.exists() and source.exists() and destination.samefile(source):
+            raise UsageError(
+                f"The destination {destination} is the source {source}, and originals are never "
+                "written to. Choose another destination."
+            )
+
+
+def save(model: ir.Model, destination: Path, data: DataMode = "auto") -> None:
+    with atomic.staging(destination) as staged:
+        write(model, staged, data)
+        install(staged, destination)
+
+
+def write(model: ir.Model, path: Path, data: DataMode = "auto") -> None:
+    """Write into a scratch folder. `model` is left as it was."""
+    if data not in DATA_MODES:
+        raise UsageError(f"external_data is {data!r}. Choose from {quoted(DATA_MODES)}.")
+    tensors = stored_tensors(model)
+    if data == "auto" and not _needs_data_file(tensors):
+        stored = [_in_memory(tensor) for tensor in tensors]
+    else:
+        stored = _write_data(tensors, path, per_tensor=data == "per-tensor")
+    replacements, originals = iter(stored), iter(tensors)
+    replace_tensors(model, lambda _: next(replacements))
+    try:
+        path.write_bytes(ir.serde.serialize_model(model).SerializeToString())
+    finally:
+        replace_tensors(model, lambda _: next(originals))
+
+
+def install(staged: Path, destination: Path) -> None:
+    """Move a model that `write` made, with its data, over `destination`."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    entries = data_entries(staged)
+    for entry in entries:
+        for file in sorted(entry.iterdir()) if entry.is_dir() else [entry]:
+            atomic.move(file, destination.parent / file.relative_to(staged.parent))
+    atomic.move(staged, destination)
+    for earlier in data_entries(destination):
+        if earlier.name not in {entry.name for entry in entries}:
+            remove_entry(earlier)
+
+
+def copy(source: Path, destination: Path) -> None:
+    """Copy a model that `write` made under the same file name."""
+    with atomic.staging(destination) as staged:
+        for entry in [*data_entries(source), source]:
+            (shutil.copytree if entry.is_dir() else shutil.copyfile)(
+                entry, staged.parent / entry.name
+            )
+        install(staged, destination)
+
+
+def _needs_data_file(tensors: list[ir.TensorProtocol]) -> bool:
+    on_disk = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+    return on_disk > _STREAMED_FROM or sum(tensor.nbytes for tensor in tensors) > _INLINE_LIMIT
+
+
+def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if isinstance(tensor, ir.ExternalTensor):
+        return ir.external_data.convert_tensors_from_external([tensor])[0]
+    return tensor
+
+
+class _Hashing:
+    """A file that hashes what passes through it. Having no descriptor, it is fed in pieces."""
+
+    def __init__(self, file: BinaryIO, digest: hashlib._Hash) -> None:
+        self.file, self.digest = file, digest
+
+    def write(self, data: bytes) -> int:
+        self.digest.update(data)
+        return self.file.write(data)
+
+
+def _write_data(
+    tensors: list[ir.TensorProtocol], path: Path, per_tensor: bool
+) -> list[ir.TensorProtocol]:
+    large = {
+        index: tensor
+        for index, tensor in enumerate(tensors)
+        if tensor.nbytes > SMALL_TENSOR_BYTES and tensor.dtype != ir.DataType.STRING
+    }
+    if not large:
+        return [_in_memory(tensor) for tensor in tensors]
+    scratch = path.with_name(".data")
+    if per_tensor:
+        scratch.mkdir()
+    digest = hashlib.sha256(bytes([per_tensor]))
+    places: dict[int, tuple[str, int]] = {}
+    for index, tensor in large.items():
+        # The number keeps names distinct, also where the file system ignores case.
+        safe = re.sub(r"[^A-Za-z0-9_.-]", "_", tensor.name or "tensor")[:80]
+        member = f"{len(places):05}_{safe}.bin" if per_tensor else ""
+        with (scratch / member).open("ab") as file:
+            file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes > 1 << 20 else 64)))
+            places[index] = member, file.tell()
+            digest.update(repr(places[index]).encode())
+            tensor.tofile(_Hashing(file, digest))  # type: ignore[attr-defined]
+    name = data_name(path, digest.hexdigest())
+    scratch.replace(path.with_name(name))
+
+    def stored(index: int, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if index not in places:
+            return _in_memory(tensor)
+        member, offset = places[index]
+        return ir.ExternalTensor(
+            Path(name, member).as_posix(),
+            offset,
+            tensor.nbytes,
+            tensor.dtype,
+            shape=ir.Shape(tensor.shape.dims),
+            name=tensor.name or "",
+        )
+
+    return [stored(index, tensor) for index, tensor in enumerate(tensors)]

@@ -1,0 +1,121 @@
+"""Questions about a graph that the engine, verification and tuning all ask."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+Array = np.ndarray[Any, np.dtype[Any]]
+Dims = tuple[int | None, ...]
+
+MAX_CONSTANT_SIZE = 1 << 20
+_RANDOM = {
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Multinomial", "Bernoulli"),
+}
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """The nodes and, after each, those of its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested(graph)
+
+
+def captured(graph: ir.Graph) -> list[ir.Value]:
+    """The values that a subgraph takes from the graphs around it."""
+    own = {*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)}
+    used = [*(value for node in graph for value in operands(node)), *graph.outputs]
+    return [value for value in dict.fromkeys(used) if value not in own]
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """Everything that a node reads, through its subgraphs too."""
+    inner = (value for graph in subgraphs(node) for value in captured(graph))
+    return [*(value for value in node.inputs if value is not None), *inner]
+
+
+def optional_input(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    """A value's content, if it is known and small enough to reason about."""
+    tensor = None if value is None else value.const_value
+    return None if tensor is None or tensor.size > MAX_CONSTANT_SIZE else tensor.numpy()
+
+
+def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
+    """A list that is an attribute in older opsets and an input in newer ones.
+
+    It is empty when it was left out, and None when it is computed at run time.
+    """
+    if name in node.attributes:
+        return [int(item) for item in np.ravel(attribute(node, name))]
+    if (value := optional_input(node, index)) is None:
+        return []
+    known = constant(value)
+    return None if known is None else [int(item) for item in known.ravel()]
+
+
+def dims(value: ir.Value | None) -> Dims | None:
+    """A tensor's sizes, None standing for one that is not fixed."""
+    if value is None or value.shape is None or not is_tensor(value):
+        return None
+    return tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape)
+
+
+def static(shape: Dims | None) -> tuple[int, ...] | None:
+    return None if shape is None or None in shape else tuple(dim or 0 for dim in shape)
+
+
+def is_tensor(value: ir.Value) -> bool:
+    return value.type is None or isinstance(value.type, ir.TensorType)
+
+
+def is_random(node: ir.Node) -> bool:
+    if node.op_type == "Dropout" and (training := optional_input(node, 2)) is not None:
+        mode, ratio = constant(training), constant(optional_input(node, 1))
+        return (mode is None or bool(mode)) and (ratio is None or bool(ratio))
+    return node.op_type in _RANDOM and not node.domain
+
+
+def taken_branch(node: ir.Node) -> ir.Graph | None:
+    """The branch of an `If` whose condition is known."""
+    if node.op_type != "If" or node.domain or (condition := constant(node.inputs[0])) is None:
+        return None
+    return attribute(node, "then_branch" if condition.item() else "else_branch")
+
+
+def data_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """The inputs that a caller feeds. Older files list their weights there too."""
+    return [value for value in graph.inputs if value.name not in graph.initializers]
+
+
+def label(node: ir.Node) -> str:
+    """A node's name or, as many have none, that of its first output."""
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+def count_nodes(model: ir.Model) -> int:
+    return sum(1 for body in (model.graph, *model.functions.values()) for _ in nested(body))
+
+
+def compatible(first: Dims, second: Dims) -> bool:
+    """Whether two shapes can be equal."""
+    return len(first) == len(second) and all(
+        a == b or None in (a, b) for a, b in zip(first, second, strict=True)
+    )

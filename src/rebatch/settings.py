@@ -1,0 +1,130 @@
+"""Settings that the library, the command and the config file share, with their checks."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from rebatch import host, limits
+from rebatch.errors import UsageError, quoted, suggestion
+
+Axis = int | Literal["new", "shared"]
+DEFAULT_BATCH_SIZES = (1, 2, 3, 8, 64, 256)
+
+
+def listed(value: Any) -> Any:
+    """One value stands for a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _comma_listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part for part in re.split(r"[,\s]+", value.strip("[]() ")) if part]
+    return list(value) if isinstance(value, range) else listed(value)
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _provider(name: str) -> str:
+    plain = name.lower().removesuffix("executionprovider")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", plain):
+        raise ValueError("expected 'cpu', 'cuda' or 'cuda:N'")
+    return plain
+
+
+def parse_axis(value: Any) -> Axis:
+    text = str(value).strip().lower()
+    if text in ("new", "shared"):
+        return "new" if text == "new" else "shared"
+    if not re.fullmatch(r"-?[0-9]+", text):
+        raise ValueError("expected an axis number, 'new' or 'shared'")
+    return int(text)
+
+
+def _ascending(sizes: list[int]) -> list[int]:
+    return sorted(set(sizes))
+
+
+_Number = BeforeValidator(_no_boolean)
+Positive = Annotated[float, _Number, Field(gt=0, allow_inf_nan=False)]
+Tolerance = Annotated[float, _Number, Field(ge=0, allow_inf_nan=False)]
+BatchSize = Annotated[int, _Number, Field(ge=1, le=limits.MAX_BATCH)]
+Threads = Annotated[int, _Number, Field(ge=1, le=limits.MAX_THREADS)]
+Seed = Annotated[int, _Number, Field(ge=0)]
+BatchSizes = Annotated[
+    list[BatchSize], BeforeValidator(_comma_listed), Field(min_length=1), AfterValidator(_ascending)
+]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Paths = Annotated[list[UserPath], BeforeValidator(listed)]
+Providers = Annotated[
+    list[Annotated[str, AfterValidator(_provider)]],
+    BeforeValidator(_comma_listed),
+    Field(min_length=1),
+]
+Axes = dict[str, Annotated[Axis, BeforeValidator(parse_axis)]]
+
+
+class Settings(BaseModel):
+    """A group of settings. An unknown key is an error, and an empty value means the default."""
+
+    # Tensors and files are often named by a number, which YAML does not keep as text.
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return {} if given is None else given
+        for key in given:
+            if key not in cls.model_fields:
+                raise ValueError(
+                    f"{key!r} is not a setting.{suggestion(str(key), cls.model_fields)} "
+                    f"The settings here are {quoted(cls.model_fields, 30)}"
+                )
+        return {key: value for key, value in given.items() if value is not None}
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise UsageError(" ".join(map(_describe, error.errors()[:3]))) from None
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    found = "" if isinstance(problem["input"], dict) else f" (found {problem['input']!r:.80})"
+    return f"{key}: {message}{found}." if key else f"{message}{found}."
+
+
+class RuntimeSettings(Settings):
+    threads: Threads | None = None
+    providers: Providers = ["cpu"]
+    custom_op_libraries: Paths = []
+
+    @cached_property
+    def granted_threads(self) -> int:
+        return host.usable_threads(self.threads)
+
+
+class ConvertSettings(Settings):
+    axes: Axes = {}
+    pad_ragged: bool = False
+    forbid_loops: bool = False
