@@ -16,6 +16,7 @@ from rebatch.errors import (
 
 if TYPE_CHECKING:
     from rebatch.conversion import convert, inspect
+    from rebatch.verification.verifier import verify
 
 __version__ = "0.1.0"
 
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "convert": "rebatch.conversion",
     "inspect": "rebatch.conversion",
+    "verify": "rebatch.verification.verifier",
 }
 
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "UsageError",
     "convert",
     "inspect",
+    "verify",
 ]
 
 

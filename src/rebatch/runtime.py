@@ -130,6 +130,11 @@ class Session:
             ) from error
 
 
+def seed_draws(seed: int) -> None:
+    """Make the random operators of later sessions repeatable."""
+    ort.set_seed(seed % (1 << 31))
+
+
 def _options(settings: RuntimeSettings, level: Level, saving: Saving | None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     # Left alone, the pool is sized from the host and pins itself outside a job's CPUs.

@@ -12,7 +12,10 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    FiniteFloat,
+    Tag,
     ValidationError,
     model_validator,
 )
@@ -77,6 +80,7 @@ Providers = Annotated[
     BeforeValidator(_comma_listed),
     Field(min_length=1),
 ]
+Choice = bool | int | FiniteFloat | str
 Axes = dict[str, Annotated[Axis, BeforeValidator(parse_axis)]]
 
 
@@ -108,7 +112,7 @@ class Settings(BaseModel):
 
 
 def _describe(problem: Any) -> str:
-    key = ".".join(str(part) for part in problem["loc"])
+    key = ".".join(str(part) for part in problem["loc"] if part not in ("by name", "file"))
     message = problem["msg"].removeprefix("Value error, ")
     found = "" if isinstance(problem["input"], dict) else f" (found {problem['input']!r:.80})"
     return f"{key}: {message}{found}." if key else f"{message}{found}."
@@ -128,3 +132,55 @@ class ConvertSettings(Settings):
     axes: Axes = {}
     pad_ragged: bool = False
     forbid_loops: bool = False
+
+
+class Distribution(Settings):
+    """Values between two bounds, or out of a list."""
+
+    low: FiniteFloat | None = None
+    high: FiniteFloat | None = None
+    choices: Annotated[list[Choice], BeforeValidator(listed), Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.low is None) != (self.high is None) or (self.low or 0) > (self.high or 0):
+            raise ValueError("expected both `low` and `high`, with low <= high")
+        if self.low is not None and self.choices:
+            raise ValueError("expected either `low` and `high`, or `choices`")
+        return self
+
+
+def _as_choices(value: Any) -> Any:
+    return value if isinstance(value, dict | Distribution) else {"choices": value}
+
+
+class InputSpec(Distribution):
+    columns: dict[int, Annotated[Distribution, BeforeValidator(_as_choices)]] = {}
+    shape: list[Annotated[int, Field(ge=0)]] | None = None
+
+
+def _input_spec(value: Any) -> Any:
+    if isinstance(value, list):
+        raise ValueError(f"a list is ambiguous here: write {{low: .., high: ..}} or {{choices: {value}}}")
+    return _as_choices(value)
+
+
+Inputs = Annotated[
+    Annotated[UserPath, Tag("file")]
+    | Annotated[dict[str, Annotated[InputSpec, BeforeValidator(_input_spec)]], Tag("by name")],
+    Discriminator(lambda value: "file" if isinstance(value, str | Path) else "by name"),
+]
+
+
+class ModelSettings(ConvertSettings):
+    """What a user may say about one model."""
+
+    inputs: Inputs = {}
+    state: dict[str, str | None] = {}
+    rtol: Tolerance | None = None
+    atol: Tolerance | None = None
+
+
+class VerifySettings(ModelSettings, RuntimeSettings):
+    batch_sizes: BatchSizes | None = None  # checked on top of the default sweep
+    seed: Seed = 0

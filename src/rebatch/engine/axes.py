@@ -36,7 +36,7 @@ def is_batch_name(size: int | str | None) -> bool:
     return isinstance(size, str) and bool(_BATCH_NAME.search(size))
 
 
-def _candidates(shape: Declared) -> list[int]:
+def batch_candidates(shape: Declared) -> list[int]:
     """The axes that could be the batch, the likelier ones first."""
     named = [k for k, size in enumerate(shape) if is_batch_name(size)]
     units = [k for k, size in enumerate(shape) if size == 1]
@@ -79,7 +79,7 @@ def choose_inputs(
         shape, name = declared[value], value.name or ""
         if name in given:
             chosen[value] = checked(name, given[name], shape)
-        elif not (found := _candidates(shape or [])):
+        elif not (found := batch_candidates(shape or [])):
             chosen[value] = AxisChoice(axis="new", reason="it has no axis of size 1")
         elif found == [0] or (shape and is_batch_name(shape[found[0]])):
             chosen[value] = _only_choice(shape or [], found[0])
@@ -163,6 +163,8 @@ def choose_outputs(
 
     def choose(value: ir.Value) -> AxisChoice:
         name, shape = value.name or "", shapes[value] or ()
+        if not graphs.is_tensor(value) and value in batched:
+            return AxisChoice(axis=0, reason="it lists one item for each row")
         if value in inputs:
             return AxisChoice(axis=inputs[value].axis, reason="it is an input too")
         if name in given:
@@ -179,7 +181,7 @@ def choose_outputs(
         if arrivals := [k for k in arrivals if shape[k] == 1]:
             return AxisChoice(axis=arrivals[0], reason="the batch arrives there")
         promised = declared[value] or []
-        for axis in _candidates(promised) if open_batch and len(promised) == len(shape) else ():
+        for axis in batch_candidates(promised) if open_batch and len(promised) == len(shape) else ():
             if shape[axis] == 1 or (shape[axis] is None and (not axis or is_batch_name(promised[axis]))):
                 return _only_choice(promised, axis)
         if 1 in shape:

@@ -76,6 +76,8 @@ class Call:
 
     def result(self, value: ir.Value, layout: Layout, index: int = 0) -> Batched:
         row = self.row(index)
+        if layout and row.shape is None and self.node.outputs[index].name != "":
+            raise Decline("the rank of its result is not known")
         return Batched(row.shape, row.dtype, self.builder, layout, {layout: value})
 
     def results(self, values: Iterable[ir.Value], layout: Layout) -> list[Batched]:

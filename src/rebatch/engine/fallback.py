@@ -6,13 +6,14 @@ Unlike `Scan`, it needs no shapes, which custom operators do not have.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from rebatch import graphs
-from rebatch.engine.builder import Builder
+from rebatch.engine import views
+from rebatch.engine.builder import Builder, Draft
 from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value
 from rebatch.results import LoopedNode
 
@@ -24,12 +25,16 @@ def open_loop(builder: Builder) -> tuple[Builder, ir.Value]:
     """The body of a loop over the rows, and the number of its row."""
     body = builder.subgraph()
     row = body.input(ir.DataType.INT64, ())
-    body.output(body.input(ir.DataType.BOOL, ()), ir.DataType.BOOL, ())
+    for _ in range(2):  # the condition, and a flag: before opset 11 a loop must carry something
+        body.output(body.input(ir.DataType.BOOL, ()), ir.DataType.BOOL, ())
     return body, row
 
 
-def loop_inputs(builder: Builder) -> list[ir.Value]:
-    return [builder.squeeze(builder.batch, 0), builder.constant(True, ir.DataType.BOOL)]
+def close_loop(builder: Builder, body: Builder, carried: Sequence[ir.Value] = ()) -> Draft:
+    """The loop's first output is the flag. The carried values and the stacked results follow."""
+    true = builder.constant(True, ir.DataType.BOOL)
+    inputs = [builder.squeeze(builder.batch, 0), true, true, *carried]
+    return builder.node("Loop", inputs, {"body": body}, len(body.outputs) - 1)
 
 
 class RowLoop:
@@ -82,8 +87,7 @@ class RowLoop:
         body, row = open_loop(outer)
 
         def one_row(value: Batched) -> Value:
-            picked = body.op("Gather", context.view(value, STACKED), row)
-            return Shared(value.shape, value.dtype, picked)
+            return Shared(value.shape, value.dtype, views.take_rows(body, value, STACKED, row))
 
         inner = context.child(body, one_row, single_row=True)
         for node, _ in nodes:
@@ -104,18 +108,19 @@ class RowLoop:
             body.output(computed(original), waiting[original].dtype, waiting[original].shape)
         for original in collected:
             body.output(body.op("Shape", computed(original)), ir.DataType.INT64, (None,))
-        loop = outer.node("Loop", [*loop_inputs(outer), *empties], {"body": body}, len(body.outputs) - 1)
+        loop = close_loop(outer, body, empties)
+        results = loop.outputs[1:]
         loop.loops = [
             LoopedNode(node=graphs.label(node), operator=node.op_type, reason=reason)
             for node, reason in nodes
         ]
         for value in waiting.values():
             value.compute = None
-        for original, result in zip(stacked, loop.outputs[len(collected) :], strict=False):
+        for original, result in zip(stacked, results[len(collected) :], strict=False):
             waiting[original].views[STACKED] = result
             result.name = original.name
-        shapes = loop.outputs[len(collected) + len(stacked) :]
-        for original, rows, shape in zip(collected, loop.outputs, shapes, strict=False):
+        shapes = results[len(collected) + len(stacked) :]
+        for original, rows, shape in zip(collected, results, shapes, strict=False):
             self.collectors[original](rows, shape)
 
     def _collect(self, body: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:

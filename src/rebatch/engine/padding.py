@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from rebatch.engine.builder import Builder
-from rebatch.engine.fallback import loop_inputs, open_loop
+from rebatch.engine.fallback import close_loop, open_loop
 from rebatch.engine.values import STACKED, Batched
 
 OPSET = 11  # sequences
@@ -37,7 +37,7 @@ class Padded:
             gap = body.concat(body.sizes(row, 0, axis), missing, body.sizes(row, axis + 1))
             row = body.concat(row, body.op("Expand", zero, gap), axis=axis)
         body.output(row, dtype, None)
-        self.value.views[STACKED] = builder.op("Loop", *loop_inputs(builder), body=body)
+        self.value.views[STACKED] = close_loop(builder, body).outputs[1]
         self.lengths = builder.op("Gather", shapes, self.axes if len(self.axes) > 1 else self.axes[0], axis=1)
 
 

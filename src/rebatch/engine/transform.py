@@ -216,10 +216,9 @@ def _output_tensor(context: Context, original: ir.Value, shape: Declared | None,
     if axis == "shared":
         assert isinstance(value, Shared)
         return value.value
-    producer = original.producer()
-    if isinstance(value, Batched) and producer and producer.op_type == "ZipMap":
-        return value.views[0]
     if not graphs.is_tensor(original):
+        if isinstance(value, Batched) and 0 in value.views:  # ZipMap's list has a map for each row
+            return value.views[0]
         raise ModelError(
             f"The output {original.name!r} is a {original.type}, and only tensors have a batched "
             "form. Export the model with tensor outputs."

@@ -98,6 +98,18 @@ def with_rank(builder: Builder, x: Value, rank: int) -> Value:
     return unsqueezed(builder, x, range(rank - x.rank))
 
 
+def take_rows(builder: Builder, x: Batched, layout: Layout, numbers: ir.Value) -> ir.Value:
+    """Some rows of `x`, picked in `builder`, from a view that has the batch first."""
+    whole = view(builder, x, layout)
+    if x.dtype != ir.DataType.STRING:
+        return builder.op("Gather", whole, numbers)
+    # Of a block of strings, onnxruntime's Gather copies only the first, so each is picked alone.
+    outer = x.scope
+    flat = outer.op("Reshape", whole, [-1])
+    places = outer.reshape(outer.arange(outer.op("Shape", flat)), outer.op("Shape", whole))
+    return builder.op("Gather", flat, builder.op("Gather", places, numbers))
+
+
 def _lead(shape: tuple[int, ...], layout: Layout) -> int:
     """How many elements of a row come before the batch in memory order."""
     return 1 if layout is STACKED else math.prod(shape[:layout])

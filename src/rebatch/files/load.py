@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from rebatch import limits
 from rebatch.errors import ModelError
+from rebatch.files.maps import hide_maps
 from rebatch.files.tensors import replace_tensors
 
 # Shapes, axes and scales have to be in memory, and each mapped tensor holds a file descriptor.
@@ -29,6 +30,7 @@ class ModelFile:
 def load(path: Path) -> ModelFile:
     proto = _parse(path)
     _prepare_graph(proto.graph, path, depth=0)
+    hide_maps(proto.graph)
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:

@@ -19,6 +19,7 @@ from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
 from rebatch.files.layout import DATA_MODES, DataMode, data_entries, data_name, remove_entry
 from rebatch.files.load import SMALL_TENSOR_BYTES
+from rebatch.files.maps import restore_maps
 from rebatch.files.tensors import replace_tensors, stored_tensors
 
 _INLINE_LIMIT = 2_000_000_000  # protobuf stops at 2 GiB; the rest is room for the graph
@@ -53,7 +54,9 @@ def write(model: ir.Model, path: Path, data: DataMode = "auto") -> None:
     replacements, originals = iter(stored), iter(tensors)
     replace_tensors(model, lambda _: next(replacements))
     try:
-        path.write_bytes(ir.serde.serialize_model(model).SerializeToString())
+        proto = ir.serde.serialize_model(model)
+        restore_maps(proto.graph)
+        path.write_bytes(proto.SerializeToString())
     finally:
         replace_tensors(model, lambda _: next(originals))
 

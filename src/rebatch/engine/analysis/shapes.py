@@ -78,6 +78,7 @@ class Analysis:
                     self._annotate_opaque(node)
                 case _:
                     self._infer(node)
+                    self._complete(node)
                     if not node.domain:
                         self._refine(node)
                         self._fold(node)
@@ -91,6 +92,16 @@ class Analysis:
                 value.type = _type_of(proto) or value.type
             if proto.tensor_type.HasField("shape"):
                 self.set_sizes(value, [_size(dim, known) for dim in proto.tensor_type.shape.dim])
+
+    def _complete(self, node: ir.Node) -> None:
+        """Shapes that inference leaves out although the operator fixes them."""
+        outputs = [value for value in node.outputs if value.name != ""]
+        if node.op_type in ("RNN", "GRU", "LSTM"):
+            for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
+                self.set_sizes(value, sizes(value) or [None] * rank)
+        elif node.domain == "ai.onnx.ml" and any(graphs.static(graphs.dims(v)) is None for v in outputs):
+            for value, shape in zip(outputs, self._single.probe_shapes(node) or (), strict=False):
+                self.set_sizes(value, shape)
 
     def _refine(self, node: ir.Node) -> None:
         output = node.outputs[0]

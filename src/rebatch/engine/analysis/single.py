@@ -69,7 +69,7 @@ class SingleNodes:
                 found = self._ask_runtime(node)
         return [found.get(f"o{k}") for k in range(len(node.outputs))]
 
-    def evaluate(self, node: ir.Node, inputs: Sequence[Array | None]) -> list[Array] | None:
+    def evaluate(self, node: ir.Node, inputs: Sequence[Array | None], remember: bool = True) -> list[Array] | None:
         """The node's results as onnxruntime computes them, or None if it cannot.
 
         Casts, integer division and Mod have corners in which evaluators differ, and the original
@@ -88,7 +88,7 @@ class SingleNodes:
             self._results[key] = None
             with contextlib.suppress(RebatchError):
                 self._results[key] = list(Session(model, level="none").run(feed).values())
-        return self._results[key]
+        return self._results[key] if remember else self._results.pop(key)
 
     def probe_shapes(self, node: ir.Node) -> list[tuple[int, ...]] | None:
         """The shapes that the kernel really returns, found by running it on zeros."""

@@ -82,9 +82,13 @@ def route(
     places = builder.op(scatter, order, order, builder.arange(builder.batch))
     results = []
     for row, *pair in zip(rows, *parts, strict=True):
-        joined = builder.op("Gather", _join(builder, pair, row), places)
-        results.append(Batched(row.shape, row.dtype, builder, STACKED, {STACKED: joined}))
+        sorted_by_branch = _stacked(builder, row, _join(builder, pair, row))
+        results.append(_stacked(builder, row, views.take_rows(builder, sorted_by_branch, STACKED, places)))
     return results
+
+
+def _stacked(builder: Builder, row: Value, value: ir.Value) -> Batched:
+    return Batched(row.shape, row.dtype, builder, STACKED, {STACKED: value})
 
 
 def _has_rows(builder: Builder, numbers: ir.Value) -> ir.Value:
@@ -99,7 +103,7 @@ def _on_rows(context: Context, numbers: ir.Value, branch: Branch, rows: Sequence
 
     def selected(x: Batched) -> Batched:
         layout = views.usual_layout(x.shape)
-        value = body.op("Gather", context.view(x, layout), numbers)
+        value = views.take_rows(body, x, layout, numbers)
         return Batched(x.shape, x.dtype, body, layout, {layout: value})
 
     inner = context.child(body, selected)

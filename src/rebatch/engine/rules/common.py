@@ -114,7 +114,9 @@ def by_definition(context: Context, call: Call) -> list[Value]:
         )
     else:
         text = schema.get_function_with_opset_version(max(usable))
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(text))
+    proto = onnx.FunctionProto.FromString(text)
+    del proto.output[len(node.outputs) :]  # listed, but not computed unless the node has them
+    function = ir.serde.deserialize_function(proto)
     defaults = {
         name: ir.serde.deserialize_attribute(formal.default_value)
         for name, formal in schema.attributes.items()
@@ -127,7 +129,7 @@ def by_definition(context: Context, call: Call) -> list[Value]:
     for inner in function:
         context.job.analysis.annotate([inner])
         context.dispatch(inner)
-    return [context.lookup(value) for value in function.outputs[: len(node.outputs)]]
+    return [context.lookup(value) for value in function.outputs]
 
 
 def _resolve_attributes(function: ir.Function, given: Mapping[str, ir.Attr]) -> None:

@@ -44,7 +44,9 @@ def _pick_alike(context: Context, call: Call, axis: int) -> Batched:
     is_only_one = known is not None and known.size == 1 and known.item() in (0, -1)
     if is_only_one and fixed is not None and graphs.static(x.shape) is not None and x.fixed[axis] == 1:
         return views.reshaped(x, fixed)
-    layout = STACKED if indices.shape is None else off_axes(x, [axis])
+    # With the batch behind `axis`, strings would move in blocks, which onnxruntime's Gather drops.
+    keeps_layout = indices.shape is not None and x.dtype != ir.DataType.STRING
+    layout = off_axes(x, [axis]) if keeps_layout else STACKED
     value = call.emit([context.view(x, layout), call.shared(1)], axis=shifted(axis, layout))[0]
     if layout is not STACKED and layout > x.axis(axis):
         layout += indices.rank - 1

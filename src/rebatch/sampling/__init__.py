@@ -1,0 +1,1 @@
+"""Rows that a model accepts, for verification, tuning and the benchmark."""

@@ -1,0 +1,182 @@
+"""Draw the values of one input for many rows."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from rebatch.errors import UsageError
+from rebatch.graphs import Array
+from rebatch.sampling.hints import Hint
+from rebatch.settings import Distribution, InputSpec
+
+# A leak from a large row shows in a small one. Half of the rows keep the usual scale.
+SCALES = np.array([1, 0.1, 1, 10, 1, 0.01, 1, 3])
+_SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
+_WORDS = ["a", "bb", "Cat", "dog and cat", "7", "émile"]
+
+
+@dataclass(frozen=True)
+class Style:
+    """How to draw the elements of which the graph says nothing."""
+
+    floats: Literal["signed", "positive", "fractions", "above one"] = "signed"
+    integers: tuple[int, int] = (0, 9)
+
+
+# Tried in turn until the original accepts the rows.
+STYLES = (
+    Style(),
+    Style("positive"),
+    Style("signed", (0, 1)),
+    Style("fractions", (1, 3)),
+    Style("above one", (1, 1)),
+    Style("signed", (0, 0)),
+    Style("fractions", (0, 0)),
+)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    hint: Hint
+    spec: InputSpec
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind not in "iubO"
+
+    @property
+    def free(self) -> Array:
+        """The elements that may hold any number."""
+        bounded = np.isfinite(self.hint.low) | np.isfinite(self.hint.high)
+        for elements, _ in self.hint.equals:
+            bounded[elements] = True
+        given = self.spec.low is not None or self.spec.choices or self.spec.columns
+        return (~bounded & self.is_float & (not given)).reshape(self.shape)
+
+
+def draw(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Array:
+    """[len(scales), *x.shape]"""
+    count, size = len(scales), math.prod(x.shape)
+    if x.spec.low is not None or x.spec.choices:
+        values = _given(x, x.spec, (count, size), rng)
+    elif x.dtype.kind == "O":
+        values = rng.choice(np.array([*x.hint.words, *_WORDS], object), (count, size))
+    else:
+        values = _from_hints(x, scales, style, rng)
+    values = values.astype(x.dtype).reshape(count, *x.shape)
+    for column, spec in x.spec.columns.items():
+        if not x.shape or not -x.shape[-1] <= column < x.shape[-1]:
+            raise UsageError(f"inputs.{x.name}.columns: {column} is no column of the shape {list(x.shape)}.")
+        flat = _given(x, spec, (count, math.prod(x.shape[:-1])), rng)
+        values[..., column] = flat.reshape(count, *x.shape[:-1])
+    return values
+
+
+def _given(x: Input, spec: Distribution, shape: tuple[int, int], rng: np.random.Generator) -> Array:
+    if spec.choices:
+        try:
+            texts = [str(choice) for choice in spec.choices]
+            choices = np.array(texts, object) if x.dtype.kind == "O" else np.array(spec.choices).astype(float)
+        except ValueError as error:
+            raise UsageError(f"inputs.{x.name}: {spec.choices} are not {x.dtype} values.") from error
+        return choices[_spread(np.zeros(shape[1]), np.full(shape[1], len(choices) - 1), shape[0], rng).astype(int)]
+    if spec.low is None or spec.high is None or x.dtype.kind == "O":
+        raise UsageError(f"inputs.{x.name}: give `choices`, or for numbers `low` and `high`.")
+    if x.is_float:
+        return rng.uniform(spec.low, spec.high, shape)
+    return _spread(np.full(shape[1], spec.low), np.full(shape[1], spec.high), shape[0], rng)
+
+
+def _spread(low: Array, high: Array, count: int, rng: np.random.Generator) -> Array:
+    """Whole numbers that cover each column's range evenly, and reach both of its ends."""
+    low, width = np.ceil(low), np.maximum(np.floor(high) - np.ceil(low) + 1, 1)
+    share = (np.arange(count)[:, None] + rng.random((count, len(low)))) / count
+    if count > 1:
+        share[0], share[-1] = 0, 1
+    return rng.permuted(low + np.minimum(np.floor(share * width), width - 1), axis=0)
+
+
+def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Array:
+    hint, count = x.hint, len(scales)
+    low, high = hint.low, hint.high
+    if not x.is_float:
+        usual = _integer_range(x, style)
+        low = np.where(np.isfinite(low), low, np.minimum(usual[0], high))
+        high = np.where(np.isfinite(high), high, np.maximum(usual[1], low + usual[1] - usual[0]))
+        if x.dtype.kind in "iu":
+            bounds = np.iinfo(x.dtype)
+            low, high = (np.clip(side, bounds.min, bounds.max) for side in (low, high))
+        values = _spread(low, high, count, rng)
+    else:
+        values = _floats(len(low), scales, style, rng)
+        for at, place in (
+            (np.isfinite(low) & np.isinf(high), lambda v, a, b: a + np.abs(v)),
+            (np.isinf(low) & np.isfinite(high), lambda v, a, b: b - np.abs(v)),
+            (np.isfinite(low) & np.isfinite(high), lambda v, a, b: rng.uniform(a, b, v.shape)),
+        ):
+            values[:, at] = place(values[:, at], low[at], high[at])
+        at = hint.whole & np.isfinite(low) & np.isfinite(high)
+        values[:, at] = _spread(low[at], high[at], count, rng)
+    _meet_conditions(x, values, rng)
+    if "mask" in x.name.lower() and x.shape and not x.spec.columns and (high <= 1).all():
+        _as_masks(values.reshape(count, -1, x.shape[-1]), rng)
+    return values
+
+
+def _integer_range(x: Input, style: Style) -> tuple[int, int]:
+    if x.dtype.kind == "b" or "mask" in x.name.lower():
+        return 0, 1
+    if style == Style() and x.dtype.itemsize <= 2 and math.prod(x.shape) >= 16:  # pixels or sound
+        return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    return style.integers
+
+
+def _floats(size: int, scales: Array, style: Style, rng: np.random.Generator) -> Array:
+    values = rng.standard_normal((len(scales), size), np.float32)
+    match style.floats:
+        case "signed":
+            return values * scales[:, None].astype(np.float32)
+        case "positive":
+            return (np.abs(values) + 0.01) * scales[:, None]
+        case "fractions":
+            return rng.uniform(0.01, 0.99, values.shape)
+        case "above one":
+            return 1 + np.abs(values) * scales[:, None]
+
+
+def _meet_conditions(x: Input, values: Array, rng: np.random.Generator) -> None:
+    """Put the values that the graph tests for into some rows, and values on both sides of each
+    threshold into others, since chance would not."""
+    hint, count = x.hint, len(values)
+    for pairs, exact in ((hint.thresholds, False), (hint.equals, True)):
+        if not pairs:
+            continue
+        elements, numbers = (np.concatenate(side) for side in zip(*pairs, strict=True))
+        if exact and re.fullmatch(r"sr|.*rate.*", x.name.lower()) and np.isin(numbers, _SAMPLE_RATES).any():
+            values[:, elements] = rng.choice(_SAMPLE_RATES[:2], (count, 1))
+        for row in np.flatnonzero(rng.random(count) < (0.75 if exact else 0.4)):
+            # Of several values for one element, the last in a random order stays.
+            picked = rng.permutation(len(elements))[: max(1, int(len(elements) * rng.random() * 1.5))]
+            at, wanted = elements[picked], numbers[picked]
+            if not exact and x.is_float:
+                wanted = wanted + rng.standard_normal(len(at)) * (0.1 * np.abs(wanted) + 0.1)
+            elif not exact:
+                wanted = np.round(wanted) + rng.integers(-1, 2, len(at))
+            inside = (wanted >= hint.low[at]) & (wanted <= hint.high[at]) & (exact | ~hint.whole[at])
+            values[row, at[inside]] = wanted[inside]
+
+
+def _as_masks(lines: Array, rng: np.random.Generator) -> None:
+    """Every line keeps its first token, and half of the rows are padded at the end only."""
+    lengths = rng.integers(1, lines.shape[-1] + 1, (len(lines[::2]), 1, 1)) if lines.size else 0
+    lines[::2] = np.arange(lines.shape[-1]) < lengths
+    if lines.shape[-1] > 1:
+        lines[..., 0] = 1

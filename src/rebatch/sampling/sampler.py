@@ -1,0 +1,207 @@
+"""Find sizes and values on which the original runs, and draw rows of them."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch import graphs, limits
+from rebatch.engine.analysis.shapes import Analysis
+from rebatch.engine.axes import Declared
+from rebatch.errors import ModelError, UsageError, require_known
+from rebatch.runtime import Array, Row, RunError, Session
+from rebatch.sampling import recorded, sizes
+from rebatch.sampling.draw import SCALES, STYLES, Input, Style, draw
+from rebatch.sampling.hints import find_hints
+from rebatch.sampling.signature import Ports, row_shape
+from rebatch.settings import Axis, InputSpec, ModelSettings
+
+_TRIAL_ROWS = 8
+_GOOD_SHARE = 0.7
+_MAX_SHARED_VARIANTS = 3
+
+
+@dataclass
+class Scenario:
+    """Sizes and shared values, which the rows of one batch have in common."""
+
+    inputs: list[Input]
+    style: Style
+    shared: Row = field(default_factory=dict)
+    seconds_per_row: float = 0.0
+    output_bytes: int = 0
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in self.inputs if x.name not in self.shared)
+
+    def check_batch(self, batch: int) -> None:
+        if batch * self.row_bytes > limits.MAX_INPUT_BYTES:
+            raise UsageError(
+                f"A batch of {batch:,} takes {batch * self.row_bytes:,} bytes of input, above the "
+                f"limit of {limits.MAX_INPUT_BYTES:,}. Lower the batch sizes."
+            )
+
+
+class Sampler:
+    def __init__(
+        self,
+        model: ir.Model,
+        ports: Ports,
+        axes: Mapping[str, Axis],
+        settings: ModelSettings,
+        seed: int,
+    ) -> None:
+        """`model` has been prepared for the engine. It is annotated here, for the sizes tried."""
+        self._model, self._ports, self._axes = model, ports, axes
+        self.rng = np.random.default_rng(seed)
+        declared = {name: row_shape(port, axes[name]) for name, port in ports.inputs.items()}
+        self._specs = {} if isinstance(settings.inputs, Path) else settings.inputs
+        require_known(self._specs, ports.inputs, "inputs", "inputs")
+        self._recorded: dict[str, Array] = {}
+        if isinstance(settings.inputs, Path):
+            self._recorded = recorded.read_rows(settings.inputs, declared, axes)
+        self._declared = {name: self._known_shape(name, shape) for name, shape in declared.items()}
+        self._last_error = ""
+
+    @property
+    def recorded_rows(self) -> int:
+        return max((len(array) for array in self._recorded.values()), default=0)
+
+    def scenarios(self, original: Session, varied: bool = True) -> list[Scenario]:
+        """The main scenario and, if `varied`, other shared values and a second set of sizes."""
+        found: list[Scenario] = []
+        best: tuple[float, list[Scenario]] = (0, [])
+        for shapes in sizes.candidates(self._declared):
+            for score, variants in self._attempts(original, shapes):
+                if score >= _GOOD_SHARE:
+                    found += variants[:1] if found else variants
+                    if len(found) > len(variants) or not varied:
+                        self.annotate({x.name: x.shape for x in found[0].inputs})
+                        return found if varied else found[:1]
+                    break
+                if score > best[0]:
+                    best = score, variants
+        if not (found := found or best[1]):
+            raise self._no_valid_row(original)
+        self.annotate({x.name: x.shape for x in found[0].inputs})
+        return found if varied else found[:1]
+
+    def draw(self, scenario: Scenario, count: int, mixed_scales: bool = True) -> list[Row]:
+        """Rows that are likely, but not sure, to be valid."""
+        scales = np.resize(SCALES if mixed_scales else 1.0, count)
+        order = np.resize(self.rng.permutation(self.recorded_rows), count) if self._recorded else None
+        columns = {}
+        for x in scenario.inputs:
+            if x.name in self._recorded:
+                kept = self._recorded[x.name]
+                columns[x.name] = kept[order % len(kept)].astype(x.dtype)  # type: ignore[operator]
+            elif x.name not in scenario.shared:
+                columns[x.name] = draw(x, scales, scenario.style, self.rng)
+        return [{name: array[k, ...] for name, array in columns.items()} | scenario.shared for k in range(count)]
+
+    def valid_rows(
+        self, original: Session, scenario: Scenario, count: int, mixed_scales: bool = True
+    ) -> list[tuple[Row, Row]]:
+        """Up to `count` rows on which the original runs, each with its results."""
+        pairs: list[tuple[Row, Row]] = []
+        for _ in range(4):
+            for row in self.draw(scenario, count - len(pairs), mixed_scales):
+                if (result := self._run(original, row)) is not None:
+                    pairs.append((row, result))
+            if len(pairs) == count or self._recorded:
+                break
+        if not pairs:
+            raise self._no_valid_row(original)
+        return pairs
+
+    def annotate(self, shapes: sizes.Shapes) -> None:
+        analysis = Analysis(self._model.opset_imports, {})
+        for value in self._model.graph.inputs:
+            analysis.set_sizes(value, shapes[value.name or ""])
+        analysis.annotate_graph(self._model.graph)
+
+    def _known_shape(self, name: str, declared: Declared | None) -> Declared:
+        if name in self._recorded:
+            return list(self._recorded[name].shape[1:])
+        given = self._specs.get(name, InputSpec()).shape
+        if given is None and declared is None:
+            raise ModelError(
+                f"The input {name!r} has no declared shape. Give one row's in the config, as in "
+                f"`inputs: {{{name}: {{shape: [1, 8]}}}}`."
+            )
+        if given is not None and declared is not None:
+            fixed = tuple(size if isinstance(size, int) else None for size in declared)
+            if not graphs.compatible(tuple(given), fixed):
+                raise UsageError(f"inputs.{name}.shape is {given}, but a row has the shape {declared}.")
+        return list(given) if given is not None else declared or []
+
+    def _attempts(self, original: Session, shapes: sizes.Shapes) -> Iterator[tuple[float, list[Scenario]]]:
+        elements = sum(math.prod(shape) for shape in shapes.values())
+        if elements * 8 * _TRIAL_ROWS > limits.MAX_INPUT_BYTES:
+            if all(isinstance(size, int) for shape in self._declared.values() for size in shape):
+                raise UsageError(
+                    f"One row has {elements:,} input values, so a few rows pass the limit of "
+                    f"{limits.MAX_INPUT_BYTES:,} bytes of generated input. Verify a smaller export."
+                )
+            return
+        self.annotate(shapes)
+        hints = find_hints(self._model.graph, self._model.opset_imports)
+        inputs = [
+            Input(name, (port.dtype or ir.DataType.FLOAT).numpy(), shapes[name], hints[name], self._specs.get(name, InputSpec()))
+            for name, port in self._ports.inputs.items()
+        ]
+        for style in STYLES:
+            scored = [self._score(original, s) for s in self._shared_variants(Scenario(inputs, style))]
+            scored.sort(key=lambda pair: -pair[0])
+            yield scored[0][0], [scenario for score, scenario in scored if score]
+
+    def _shared_variants(self, scenario: Scenario) -> list[Scenario]:
+        shared = [x for x in scenario.inputs if self._axes[x.name] == "shared"]
+        drawn = self.draw(Scenario(shared, scenario.style), 8, mixed_scales=False)
+        distinct = {tuple(repr(a.tolist()) if a.size < 64 else "" for a in row.values()): row for row in drawn}
+        # The largest first: a count of 0 or 1 would leave most of a loop unchecked.
+        rows = sorted(distinct.values(), key=lambda row: -sum(float(a.sum()) for a in row.values() if a.dtype.kind in "iub"))
+        kept = [*rows[: _MAX_SHARED_VARIANTS - 1], *rows[_MAX_SHARED_VARIANTS - 1 :][-1:]]
+        return [Scenario(scenario.inputs, scenario.style, row) for row in kept]
+
+    def _score(self, original: Session, scenario: Scenario) -> tuple[float, Scenario]:
+        """The share of rows that run, where one that gives NaN or infinity counts for little."""
+        score, seconds = 0.0, []
+        for row in self.draw(scenario, _TRIAL_ROWS):
+            started = time.perf_counter()
+            if (result := self._run(original, row)) is not None:
+                seconds.append(time.perf_counter() - started)
+                scenario.output_bytes = sum(array.nbytes for array in result.values())
+                numbers = [a.astype(float) for a in result.values() if a.dtype.kind not in "iubO"]
+                score += 0.01 + 0.99 * min((np.isfinite(a).mean() for a in numbers if a.size), default=1) ** 8
+        scenario.seconds_per_row = min(seconds, default=0.0)
+        return score / _TRIAL_ROWS, scenario
+
+    def _run(self, original: Session, row: Row) -> Row | None:
+        try:
+            return original.run(row)
+        except RunError as error:
+            self._last_error = str(error)
+            return None
+
+    def _no_valid_row(self, original: Session) -> ModelError:
+        # An input that counts something, or has an open size, is the likeliest to be at fault.
+        def suspicion(name: str) -> tuple[bool, bool]:
+            dtype = self._ports.inputs[name].dtype
+            is_open = not all(isinstance(size, int) for size in self._declared[name])
+            return dtype is not None and dtype.is_integer(), is_open
+
+        name = max(self._declared, key=suspicion)
+        example = "shape: [..]" if suspicion(name) == (False, True) else "low: 0, high: 9"
+        return ModelError(
+            f"No valid row was found for {original.label}, so nothing was verified. Say what the "
+            f"input {name!r} may hold, as in `inputs: {{{name}: {{{example}}}}}` in the config, or "
+            f"give recorded rows with `--inputs rows.npz`. The last try ended so: {self._last_error}"
+        )

@@ -1,0 +1,1 @@
+"""Hold a batched model against the original, run on each row alone."""

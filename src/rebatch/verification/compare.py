@@ -1,0 +1,111 @@
+"""When two results for one row count as equal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.runtime import Array, Row
+from rebatch.settings import ModelSettings
+
+# A share of the scale, by the coarsest type that a result was computed in.
+RTOL = {
+    ir.DataType.DOUBLE: 1e-10,
+    ir.DataType.FLOAT: 1e-4,
+    ir.DataType.FLOAT16: 5e-3,
+    ir.DataType.BFLOAT16: 4e-2,
+}
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The worst difference in one row. `used` is its share of the tolerance."""
+
+    output: str
+    error: float = 0.0
+    used: float = 0.0
+    what: str = ""
+    count: int = 0  # values outside the tolerance
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind not in "iubOUS"
+
+
+def precisions(graph: ir.Graph) -> dict[str, float]:
+    """Each value's relative tolerance: that of the coarsest type on the way to it."""
+    found: dict[ir.Value, float] = {}
+    for node in graph:
+        inner = (value for n in graphs.nested([node]) for value in n.outputs)
+        own = [RTOL.get(value.dtype, 0.0) for value in inner if value.dtype and value.const_value is None]
+        fed = [found.get(value, 0.0) for value in graphs.operands(node)]
+        found.update(dict.fromkeys(node.outputs, max([*own, *fed], default=0.0)))
+    return {value.name or "": rtol for value, rtol in found.items()}
+
+
+def _magnitudes(array: Array) -> Array:
+    return np.nan_to_num(np.abs(array.astype(np.float64)), nan=0.0, posinf=0.0)
+
+
+class Tolerance:
+    """An element may be off by `rtol` times its scale, which is the largest magnitude of that
+    output in that row, reduced for a position that stays small in every row."""
+
+    def __init__(self, rtols: Mapping[str, float], settings: ModelSettings, results: Iterable[Row]) -> None:
+        self._rtols, self._settings = rtols, settings
+        self._shares: dict[tuple[str, tuple[int, ...]], Array] = {}
+        for result in results:
+            for name, array in result.items():
+                if is_float(array.dtype) and array.size:
+                    sizes, key = _magnitudes(array), (name, array.shape)
+                    share = sizes / max(sizes.max(), np.finfo(np.float64).tiny)
+                    self._shares[key] = np.maximum(share, self._shares.get(key, 0))
+
+    @property
+    def is_given(self) -> bool:
+        return self._settings.rtol is not None or self._settings.atol is not None
+
+    def allowed(self, name: str, want: Array) -> Array:
+        rtol = self._settings.rtol
+        if rtol is None:
+            own = RTOL.get(ir.DataType.from_numpy(want.dtype), 0.0)
+            rtol = max(own, self._rtols.get(name, 0.0))
+        sizes = _magnitudes(want)
+        scale = np.maximum(sizes, sizes.max(initial=0) * self._shares.get((name, want.shape), 1.0))
+        # Kernels differ in whether they flush numbers below the normal range to zero.
+        floor = float(ml_dtypes.finfo(want.dtype).tiny) * (rtol if want.dtype.itemsize < 4 else rtol > 0)
+        return rtol * scale + (self._settings.atol or 0.0) + floor
+
+    def gap(self, name: str, got: Array, want: Array, noise: Array | None = None) -> Gap:
+        if not is_float(want.dtype):
+            wrong = np.asarray(got != want)
+            if not wrong.any():
+                return Gap(name)
+            error = np.inf if want.dtype.kind == "O" else np.abs(got.astype(float) - want).max()
+            return Gap(name, float(error), np.inf, "must be exact", int(wrong.sum()))
+        if got.tobytes() == want.tobytes():
+            return Gap(name)
+        left, right = got.astype(np.float64), want.astype(np.float64)
+        finite = np.isfinite(left) & np.isfinite(right)
+        misplaced = ~finite & (left != right) & ~(np.isnan(left) & np.isnan(right))
+        if misplaced.any():
+            return Gap(name, np.inf, np.inf, "has NaN or infinity in other places", int(misplaced.sum()))
+        allowed = np.maximum(self.allowed(name, want), 0 if noise is None else noise)
+        with np.errstate(all="ignore"):
+            errors = np.where(finite, np.abs(left - right), 0)
+            used = np.where(errors > 0, errors / allowed, 0)
+        return Gap(name, float(errors.max()), float(used.max()), "is out of tolerance", int((used > 1).sum()))
+
+    def worst(self, got: Row, want: Row, noise: Mapping[str, Array] | None = None) -> Gap:
+        gaps = [self.gap(name, array, want[name], (noise or {}).get(name)) for name, array in got.items()]
+        if not gaps:
+            return Gap("")
+        worst = max(gaps, key=lambda gap: gap.used)
+        error = worst.error if worst.used > 1 else max(gap.error for gap in gaps)
+        return Gap(worst.output, error, worst.used, worst.what, sum(gap.count for gap in gaps))

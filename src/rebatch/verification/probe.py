@@ -1,0 +1,152 @@
+"""The original with two controls: rounding noise on its arithmetic, and the value ahead of a step.
+
+A *step* is an operator whose result jumps, such as Round or ArgMax.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.runtime import Array, Row
+from rebatch.sampling.subject import Subject
+from rebatch.verification import instrument
+
+RANKING = {"ArgMax", "ArgMin", "TopK", "Hardmax"}
+ELEMENTWISE = {
+    *("Round", "Floor", "Ceil", "Sign", "Cast", "QuantizeLinear", "DynamicQuantizeLinear"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Binarizer"),
+}
+_OTHER_STEPS = {
+    *("ThresholdedRelu", "Shrink", "Mod", "NonZero", "NonMaxSuppression", "Unique"),
+    *("TreeEnsemble", "TreeEnsembleRegressor", "TreeEnsembleClassifier", "LinearClassifier"),
+    *("SVMClassifier", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
+}
+# These copy or select, so no order of summation can change their result.
+_EXACT = {
+    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"),
+    *("Concat", "Split", "Gather", "GatherElements", "GatherND", "ScatterND", "Expand", "Tile"),
+    *("Pad", "Where", "Relu", "Abs", "Neg", "Max", "Min", "Clip", "MaxPool", "ReduceMax"),
+    *("ReduceMin", "OneHot", "Dropout", "DequantizeLinear", *RANKING, *ELEMENTWISE),
+}
+# The relative error of one operator: a long sum is off by several units in the last place.
+_JITTER = {ir.DataType.DOUBLE: 2.0**-48, ir.DataType.FLOAT: 2.0**-19, ir.DataType.FLOAT16: 2.0**-9}
+_PREFIX = "rebatch.probe."
+
+
+@dataclass(frozen=True)
+class Step:
+    key: str  # the probe's output that shows the value ahead of the step
+    ahead: str  # that value's name in the original
+    node: ir.Node
+    operand: int
+
+
+def is_step(node: ir.Node) -> bool:
+    if node.op_type == "Cast":
+        return not ir.DataType(graphs.attribute(node, "to")).is_floating_point()
+    if node.op_type == "GridSample":
+        return graphs.attribute(node, "mode") == "nearest"
+    if node.op_type == "MaxPool":
+        return len(node.outputs) > 1
+    return node.op_type in RANKING | ELEMENTWISE | _OTHER_STEPS
+
+
+def float_values(subject: Subject) -> dict[str, ir.DataType]:
+    values = instrument.computed(subject.model).items()
+    return {name: v.dtype for name, v in values if v.dtype in _JITTER and v.dtype and v.const_value is None}
+
+
+def steps_of(model: ir.Model, floats: Mapping[str, ir.DataType]) -> list[Step]:
+    places = [
+        (node, k, value.name)
+        for node in model.graph
+        if is_step(node)
+        for k, value in enumerate(node.inputs)
+        if value is not None and value.name in floats
+    ]
+    return [Step(f"{_PREFIX}{n}", name or "", node, k) for n, (node, k, name) in enumerate(places)]
+
+
+def step_inputs(subject: Subject) -> list[str]:
+    return [step.ahead for step in steps_of(subject.model, float_values(subject))]
+
+
+def hides_steps(model: ir.Model) -> bool:
+    """Whether a step inside a subgraph could jump under the noise, where it cannot be held."""
+    return any(
+        is_step(node) and value.dtype in _JITTER
+        for outer in model.graph
+        for node in list(graphs.nested([outer]))[1:]
+        for value in node.inputs
+        if value is not None and value.const_value is None and _is_computed_float(value)
+    )
+
+
+def _is_computed_float(value: ir.Value) -> bool:
+    producer = value.producer()
+    return producer is not None and producer.op_type not in ("Cast", "Constant")
+
+
+class Probe:
+    def __init__(self, subject: Subject) -> None:
+        model, floats = instrument.open_model(subject.original), float_values(subject)
+        self._graph, self.opsets = model.graph, model.opset_imports
+        self.steps = steps_of(model, floats)
+        self._amount = self._input("amount", ir.DataType.FLOAT)
+        self._defaults: Row = {}
+        for name, value in instrument.computed(model).items():
+            producer = value.producer()
+            if name in floats and producer is not None and producer.op_type not in _EXACT:
+                self._add_noise(producer, value, floats[name])
+        for step in self.steps:
+            self._add_control(step, floats[step.ahead])
+        self._session = instrument.start(model, subject.settings)
+
+    def run(self, row: Row, held: Mapping[str, Array], noisy: bool = False) -> Row:
+        """`held` replaces the value ahead of some steps. The results show what it would have been."""
+        controls = {f"{_PREFIX}amount": np.array(noisy, np.float32), **self._defaults}
+        for key, value in held.items():
+            controls |= {f"{key}.value": value, f"{key}.on": np.array(True)}
+        return self._session.run(row | controls)
+
+    def _input(self, name: str, dtype: ir.DataType) -> ir.Value:
+        self._graph.inputs.append(ir.val(_PREFIX + name.removeprefix(_PREFIX), dtype))
+        return self._graph.inputs[-1]
+
+    def _add_noise(self, producer: ir.Node, value: ir.Value, dtype: ir.DataType) -> None:
+        """value -> value * (1 + amount * uniform noise), under the same name."""
+        name, size = value.name, _JITTER[dtype]
+        users, tape = list(value.uses()), ir.tape.Tape()
+        attributes = {"low": -size, "high": size, "dtype": 1, "seed": float(len(self._graph) % 9973)}
+        noise = tape.op("Mul", [tape.op("RandomUniformLike", [value], attributes), self._amount])
+        one = tape.op("Constant", [], {"value": ir.tensor(np.ones((), dtype.numpy()))})
+        factor = tape.op("Add", [one, tape.op("Cast", [noise], {"to": int(dtype)})])
+        noisy = tape.op("Mul", [value, factor])
+        value.name, noisy.name, noisy.type = f"{_PREFIX}exact.{name}", name, value.type
+        self._graph.insert_after(producer, tape.nodes)
+        for user, index in users:
+            user.replace_input_with(index, noisy)
+        for graph in [self._graph, *self._graph.subgraphs()] if value.is_graph_output() else ():
+            graph.outputs[:] = [noisy if output is value else output for output in graph.outputs]
+
+    def _add_control(self, step: Step, dtype: ir.DataType) -> None:
+        ahead, tape = step.node.inputs[step.operand], ir.tape.Tape()
+        given, on = self._input(f"{step.key}.value", dtype), self._input(f"{step.key}.on", ir.DataType.BOOL)
+        self._defaults |= {f"{step.key}.value": np.zeros((), dtype.numpy()), f"{step.key}.on": np.array(False)}
+
+        def branch(value: ir.Value | None) -> ir.Graph:
+            copy = ir.node("Identity", [value])
+            copy.outputs[0].name = f"{step.key}.{value is given}"
+            return ir.Graph([], copy.outputs, nodes=[copy], name="branch")
+
+        shown = tape.op("Identity", [ahead])
+        shown.name = step.key
+        chosen = tape.op("If", [on], {"then_branch": branch(given), "else_branch": branch(shown)})
+        self._graph.insert_before(step.node, tape.nodes)
+        self._graph.outputs.append(shown)
+        step.node.replace_input_with(step.operand, chosen)

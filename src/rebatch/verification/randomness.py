@@ -1,0 +1,116 @@
+"""Checks for outputs that depend on random draws.
+
+With the normal and uniform draws pinned to one value in both models, rows are compared as usual.
+With the draws left free, each row's results must be distributed as the original's are, and
+independently of the other rows'.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch import graphs
+from rebatch.files.save import write
+from rebatch.runtime import Array, Row, RunError, Session
+from rebatch.sampling.signature import join
+from rebatch.sampling.subject import Subject
+from rebatch.verification import instrument
+from rebatch.verification.compare import Gap
+from rebatch.verification.sweep import Suspect
+from rebatch.verification.trials import Trial
+from rebatch.verification.unbatch import Unbatcher, WrongForm
+
+DRAWS = 400
+_PINNED_AT = 0.37
+_FALSE_ALARM = 1e-9
+_MAX_ELEMENTS = 256
+PURPOSE = f"over {DRAWS} random draws"
+
+
+def random_outputs(model: ir.Model, pinned: bool) -> set[str]:
+    """The outputs that depend on a draw, or on one that cannot be pinned."""
+    tainted: set[ir.Value] = set()
+    for node in model.graph:
+        draws = (n for n in graphs.nested([node]) if graphs.is_random(n))
+        if any(not (pinned and n.op_type.startswith("Random")) for n in draws) or (
+            node.op_type not in ("Shape", "Size") and not tainted.isdisjoint(graphs.operands(node))
+        ):
+            tainted.update(node.outputs)
+    return {value.name or "" for value in model.graph.outputs if value in tainted}
+
+
+def pin(source: Path, destination: Path) -> Path:
+    model = instrument.open_model(source)
+    for node in graphs.nested(model.graph):
+        if node.op_type.startswith("RandomNormal"):
+            at = graphs.attribute(node, "mean", 0.0) + _PINNED_AT * graphs.attribute(node, "scale", 1.0)
+            node.attributes.update({"mean": ir.AttrFloat32("mean", at), "scale": ir.AttrFloat32("scale", 1e-30)})
+        elif node.op_type.startswith("RandomUniform"):
+            low, high = graphs.attribute(node, "low", 0.0), graphs.attribute(node, "high", 1.0)
+            node.attributes.update({k: ir.AttrFloat32(k, low + _PINNED_AT * (high - low)) for k in ("low", "high")})
+    destination.parent.mkdir(exist_ok=True)
+    write(model, destination)
+    return destination
+
+
+def check_draws(subject: Subject, rows: Sequence[Row], outputs: set[str]) -> Suspect | None:
+    """The batch holds each row twice, so that two rows which share one draw can be told."""
+
+    def sample(results: Sequence[Row], name: str) -> Array:
+        return np.stack([result[name].ravel()[:: 1 + result[name].size // _MAX_ELEMENTS] for result in results]).astype(np.float64)
+
+    session = Session(subject.original, subject.settings)
+    first = [session.run(row) for row in rows]
+    names = [name for name in first[0] if name in outputs and first[0][name].dtype.kind != "O"]
+    ours = [{name: sample(runs, name) for name in names} for runs in ([session.run(row) for _ in range(DRAWS)] for row in rows)]
+    trial = Trial.of(PURPOSE, [*zip(rows, first, strict=True)] * 2)
+    del session
+    session, feed = Session(subject.batched, subject.settings), join(trial.steps[0], subject.axes)
+    unbatcher = Unbatcher(subject.ports, subject.batched_ports)
+    try:
+        runs = [unbatcher.rows(session.run(feed), trial.expected[0]) for _ in range(DRAWS)]
+    except (RunError, WrongForm) as error:
+        return Suspect(trial, 0, None, Gap(getattr(error, "output", ""), what=str(error)), feed)
+    for name in names:
+        theirs = [sample([run[k] for run in runs], name) for k in range(trial.size)]
+        for k, drawn in enumerate(theirs):
+            twin = theirs[(k + len(rows)) % trial.size]
+            if what := _differs(drawn, ours[k % len(rows)][name]) or _correlated(drawn, twin):
+                return Suspect(trial, 0, None, Gap(name, what=f"{what} in row {k}"), feed)
+    return None
+
+
+def _differs(theirs: Array, ours: Array) -> str:
+    """A two-sample Kolmogorov-Smirnov test of each element, and of all of them pooled."""
+    ours, theirs = np.nan_to_num(ours), np.nan_to_num(theirs)
+    centre, spread = ours.mean(0), ours.std(0)
+    # An element that does not vary still differs in its last bits.
+    grain = np.maximum(spread, 1e-3 * np.abs(ours).max(initial=0) + 1e-30)
+    ours, theirs = (np.round((side - centre) / grain, 1) for side in (ours, theirs))
+    limit = math.sqrt(math.log(2 * (ours.shape[1] + 1) / _FALSE_ALARM) / DRAWS)
+    # Pooled elements may depend on each other, so each run's mean square stands for them.
+    columns = [*zip(ours.T, theirs.T, strict=True), (np.round((ours**2).mean(1), 3), np.round((theirs**2).mean(1), 3))]
+    for a, b in columns if ours.size else ():
+        points = np.concatenate([a, b])
+        left, right = (np.searchsorted(np.sort(side), points, "right") / DRAWS for side in (a, b))
+        if np.abs(left - right).max() > limit:
+            return "is distributed otherwise than the original's"
+    return ""
+
+
+def _correlated(first: Array, second: Array) -> str:
+    ranks = [side[:, first.std(0) * second.std(0) > 0] for side in (first, second)]
+    if not ranks[0].size:
+        return ""
+    # Whether each draw is above its median, which heavy tails cannot dominate.
+    above = [side > np.median(side, 0) for side in ranks]
+    expected = above[0].mean(0) * above[1].mean(0)
+    excess = np.abs((above[0] & above[1]).mean(0) - expected).max()
+    limit = math.sqrt(math.log(2 * first.shape[1] / _FALSE_ALARM) / (8 * DRAWS))
+    repeats = np.array_equal(*ranks) and (ranks[0] != ranks[0][0]).any(1).sum() > 40
+    return "shares its draws with another row" if excess > limit or repeats else ""
