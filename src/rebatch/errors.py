@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class RebatchError(Exception):
@@ -18,6 +19,11 @@ class UsageError(RebatchError, ValueError):
 
 class ModelError(RebatchError, ValueError):
     """A model is unreadable, cannot run, or has no batched form."""
+
+    def __init__(self, message: str, files: Iterable[Path] = ()) -> None:
+        """`files` are the data files at fault."""
+        super().__init__(message)
+        self.files = list(files)
 
 
 class MismatchError(RebatchError):

@@ -28,12 +28,16 @@ def granted_cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def cpu_folder(cpu: int) -> Path:
+    return _CPUS / f"cpu{cpu}"
+
+
 def physical_cores() -> int:
     """The cores under the granted CPUs. Two hardware threads of one core share its arithmetic."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or os.cpu_count() or 1
     return len(
-        {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in granted_cpus()}
+        {_read(cpu_folder(cpu) / "topology/thread_siblings_list") or cpu for cpu in granted_cpus()}
     )
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from rebatch.settings import Axis
 
 
 class Result(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="strings", populate_by_name=True)
+    model_config = ConfigDict(
+        ser_json_inf_nan="strings", populate_by_name=True, serialize_by_alias=True
+    )
 
 
 class AxisChoice(Result):
@@ -87,3 +89,132 @@ class Verification(Result):
     @property
     def max_abs_diff(self) -> float:
         return max((size.max_abs_diff for size in self.sizes), default=0.0)
+
+
+class Timing(Result):
+    """One call timed many times. `spread` is how far the last windows' rates lay apart."""
+
+    rows_per_s: float = 0.0
+    p50_ms: float = 0.0
+    p95_ms: float = 0.0
+    p99_ms: float = 0.0
+    samples: int = 0
+    spread: float = 0.0
+    settled: bool = False
+
+
+class Point(Timing):
+    batch: int
+    threads: int
+    status: Literal["ok", "out of memory"] = "ok"
+    loop_rows_per_s: float = 0.0
+    gain: float = 0.0
+    peak_memory_mib: float | None = None
+    eager_rows_per_s: float | None = None
+
+
+class Recommendation(Result):
+    deadline_ms: float
+    best: Point | None = None
+    within_deadline: Point | None = None
+    at_search_limit: bool = False  # a larger batch might have met the deadline too
+
+
+class Benchmark(Result):
+    points: list[Point] = []
+    search: list[Point] = []  # the other sizes that were timed for the recommendation
+    thread_sweep: list[Point] = []
+    loop: Timing
+    recommendation: Recommendation
+    notes: list[str] = []
+
+
+class Job(Result):
+    """Where and how one stage ran."""
+
+    stage: str
+    host: str
+    cpu_model: str
+    job_id: str | None
+    cpus_granted: int
+    threads: int
+    providers: list[str]
+    versions: dict[str, str]
+    seconds: float = 0.0
+
+
+class Source(Result):
+    path: str
+    sha256: str = ""
+    bytes: int = 0
+    stamps: dict[str, str] = {}  # of the model's files, to tell cheaply whether they changed
+    synthetic: bool = False
+    revision: str | None = None
+    exported_from: str | None = None
+
+
+Status = Literal["pass", "fail", "error"]
+
+
+class ModelResult(Result):
+    """One model's way through the pipeline. Each stage adds its part to the one before."""
+
+    checkpoint: str
+    name: str
+    status: Status = "pass"
+    cause: str | None = None
+    threads: int = 0
+    source: Source
+    published: str | None = None  # relative to the output folder
+    batched_sha256: str | None = None
+    conversion: Conversion | None = None
+    verification: Verification | None = None
+    benchmark: list[Point] = []
+    search: list[Point] = []
+    thread_sweep: list[Point] = []
+    loop: Timing | None = None
+    recommendation: Recommendation | None = None
+    notes: list[str] = []
+    jobs: list[Job] = []
+
+
+class ChainResult(Result):
+    """A checkpoint's models, run one after another."""
+
+    checkpoint: str
+    models: list[str]
+    status: Status = "pass"
+    cause: str | None = None
+    points: list[Point] = []
+    recommendation: Recommendation | None = None
+    jobs: list[Job] = []
+
+
+class Change(Result):
+    """A model's throughput at one batch size, against an earlier run's."""
+
+    checkpoint: str
+    name: str
+    batch: int
+    before_rows_per_s: float
+    after_rows_per_s: float
+    noise: float
+    slower: bool
+    hardware_differs: str | None = None
+
+
+class Summary(Result):
+    format: int = Field(default=1, alias="schema")
+    created: str = ""
+    seed: int = 0
+    deadline_ms: float = 0.0
+    models: list[ModelResult]
+    checkpoints: list[ChainResult] = []
+    baseline: str | None = None
+    changes: list[Change] = []
+    warnings: list[str] = []
+
+    @property
+    def passed(self) -> bool:
+        parts: list[ModelResult | ChainResult] = [*self.models, *self.checkpoints]
+        return all(part.status == "pass" for part in parts)

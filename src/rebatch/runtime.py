@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-import onnx
 
 from rebatch.errors import ModelError, SurroundingsError, UsageError, quoted
 from rebatch.settings import RuntimeSettings
@@ -81,12 +80,16 @@ class Session:
         exact: bool = True,
         level: Level = "all",
         saving: Saving | None = None,
+        alone: bool = False,
     ) -> None:
-        """`exact` keeps a GPU from computing float32 in TF32, as verification needs."""
+        """`exact` keeps a GPU from computing float32 in TF32, as verification needs. A session
+        that is `alone` keeps its pool spinning between calls, as it would in a user's program."""
         settings = settings or RuntimeSettings(threads=1)
         self.label = label or (str(model) if isinstance(model, Path) else "the model")
         providers = _providers(settings, exact)
         options = _options(settings, level, saving)
+        if not alone:  # an idle pool would spin on the cores that the next session is timed on
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = self._guarded(
             "load", lambda: ort.InferenceSession(model, options, providers, enable_fallback=0)
         )
@@ -130,6 +133,12 @@ class Session:
             ) from error
 
 
+def check_available(settings: RuntimeSettings) -> None:
+    """Refuse a missing provider or operator library before any work is done."""
+    _providers(settings, exact=True)
+    _options(settings, "none", None)
+
+
 def seed_draws(seed: int) -> None:
     """Make the random operators of later sessions repeatable."""
     ort.set_seed(seed % (1 << 31))
@@ -142,8 +151,6 @@ def _options(settings: RuntimeSettings, level: Level, saving: Saving | None) -> 
     options.inter_op_num_threads = 1
     options.graph_optimization_level = _LEVELS[level]
     options.log_severity_level = 4
-    # An idle pool would spin on the cores that the next session is timed on.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     for library in settings.custom_op_libraries:
         try:
             options.register_custom_ops_library(str(library.absolute()))
@@ -178,12 +185,16 @@ def _providers(settings: RuntimeSettings, exact: bool) -> list[tuple[str, dict[s
 
 
 def _ort_value(array: Array) -> ort.OrtValue:
+    import onnx  # kept out of the process that measures a model's memory
+
     element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.array(array, order="C"), element)
 
 
 def _as_array(result: Any) -> Array:
     if isinstance(result, ort.OrtValue):  # `numpy()` knows neither bfloat16 nor float8
+        import onnx
+
         dtype = onnx.helper.tensor_dtype_to_np_dtype(result.element_type())
         data = ctypes.string_at(result.data_ptr(), result.tensor_size_in_bytes())
         return np.frombuffer(data, dtype).reshape(result.shape())

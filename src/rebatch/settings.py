@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +24,7 @@ from rebatch import host, limits
 from rebatch.errors import UsageError, quoted, suggestion
 
 Axis = int | Literal["new", "shared"]
+S = TypeVar("S", bound="Settings")
 DEFAULT_BATCH_SIZES = (1, 2, 3, 8, 64, 256)
 
 
@@ -103,6 +104,13 @@ class Settings(BaseModel):
                 )
         return {key: value for key, value in given.items() if value is not None}
 
+    def part(self, kind: type[S], **changes: Any) -> S:
+        """The settings of another group that this one has too."""
+        common = {
+            key: getattr(self, key) for key in kind.model_fields if key in type(self).model_fields
+        }
+        return kind.of(common | changes)
+
     @classmethod
     def of(cls, given: Any) -> Self:
         try:
@@ -160,8 +168,12 @@ class InputSpec(Distribution):
 
 
 def _input_spec(value: Any) -> Any:
+    if isinstance(value, InputSpec):
+        return value
     if isinstance(value, list):
-        raise ValueError(f"a list is ambiguous here: write {{low: .., high: ..}} or {{choices: {value}}}")
+        raise ValueError(
+            f"a list is ambiguous here: write {{low: .., high: ..}} or {{choices: {value}}}"
+        )
     return _as_choices(value)
 
 
@@ -184,3 +196,14 @@ class ModelSettings(ConvertSettings):
 class VerifySettings(ModelSettings, RuntimeSettings):
     batch_sizes: BatchSizes | None = None  # checked on top of the default sweep
     seed: Seed = 0
+
+
+class Measuring(Settings):
+    seconds: Positive = 1.5  # the most that one point is timed for
+    thread_sweep: bool = False
+    memory: bool = True
+
+
+class BenchSettings(VerifySettings):
+    deadline_ms: Positive = 20.0
+    benchmark: Measuring = Measuring()

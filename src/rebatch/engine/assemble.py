@@ -34,25 +34,27 @@ class Assembly:
         self._named = {*builder.inputs, *builder.outputs}
         self._value_names = _Names(value.name or "" for value in self._named)
         self._node_names = _Names(())
-        self._constants: list[ir.Value] = []
+        self._users: dict[ir.Value, set[Builder]] = {}
+        self._graphs: dict[Builder, ir.Graph] = {}
         _prune(builder)
         self.graph = self._graph(builder, "main")
-        # All constants live in the main graph, so a branch that is emitted twice shares them.
-        for value in self._constants:
-            self.graph.register_initializer(value)
+        # The runtime fuses a weight into its node only if both are in one graph.
+        for value, users in self._users.items():
+            self._graphs[users.pop() if len(users) == 1 else builder].register_initializer(value)
 
     def _graph(self, builder: Builder, name: str) -> ir.Graph:
         for value in builder.inputs:
             self._name(value, "input")
-        nodes = [self._node(draft) for draft in builder.drafts]
-        return ir.Graph(builder.inputs, builder.outputs, nodes=nodes, name=name)
+        nodes = [self._node(draft, builder) for draft in builder.drafts]
+        self._graphs[builder] = ir.Graph(builder.inputs, builder.outputs, nodes=nodes, name=name)
+        return self._graphs[builder]
 
-    def _node(self, draft: Draft) -> ir.Node:
+    def _node(self, draft: Draft, builder: Builder) -> ir.Node:
         self.looped += draft.loops
         for value in draft.inputs:
-            if value is not None and value.const_value is not None and value not in self._named:
+            if value is not None and value.const_value is not None:
                 self._name(value, "constant")
-                self._constants.append(value)
+                self._users.setdefault(value, set()).add(builder)
         for value in draft.outputs:
             if value.name != "":
                 self._name(value, draft.op_type)

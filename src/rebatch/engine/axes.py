@@ -120,16 +120,25 @@ def _by_consumers(
     def evidence(value: ir.Value, axis: int) -> tuple[bool, bool, bool, bool]:
         bit = bits[value, axis]
         meets = any(met & bit and met & settled for met in trace.meetings)
-        return bool(trace.required & bit), not trace.misused & bit, meets, bool(trace.returned & bit)
+        return (
+            bool(trace.required & bit),
+            not trace.misused & bit,
+            meets,
+            bool(trace.returned & bit),
+        )
 
     result = {}
     # Inputs that a consumer fixes go first, so that the others can be matched with them.
-    for value in sorted(options, key=lambda v: not any(trace.required & bits[v, a] for a in options[v])):
+    for value in sorted(
+        options, key=lambda v: not any(trace.required & bits[v, a] for a in options[v])
+    ):
         shape = declared[value] or []
         axis = max(options[value], key=lambda axis: evidence(value, axis))
         required, plausible, meets, _ = evidence(value, axis)
         if required or meets:
-            reason = "an operator has its batch there" if required else "it meets another batch axis"
+            reason = (
+                "an operator has its batch there" if required else "it meets another batch axis"
+            )
             result[value] = AxisChoice(axis=axis, reason=reason)
         elif axis and shape[axis] != 1 and not (open_batch and plausible):
             result[value] = AxisChoice(axis="new", reason="it has no axis of size 1")
@@ -169,11 +178,13 @@ def choose_outputs(
             return AxisChoice(axis=inputs[value].axis, reason="it is an input too")
         if name in given:
             if given[name] == "shared" and value in batched:
-                raise UsageError(f"The output {name!r} differs between rows, so it cannot be 'shared'.")
+                raise UsageError(
+                    f"The output {name!r} differs between rows, so it cannot be 'shared'."
+                )
             return checked(name, given[name], shapes[value])
         if (state := states.get(value)) is not None:
             axis = inputs[state].axis
-            if isinstance(axis, int) and shape[axis] in (1, None) or axis == "new":
+            if (isinstance(axis, int) and shape[axis] in (1, None)) or axis == "new":
                 return AxisChoice(axis=axis, reason=f"it is the next state of {state.name!r}")
         if value not in batched and has_shared_input and value.const_value is None:
             return AxisChoice(axis="shared", reason="it depends on shared inputs only")
@@ -181,8 +192,12 @@ def choose_outputs(
         if arrivals := [k for k in arrivals if shape[k] == 1]:
             return AxisChoice(axis=arrivals[0], reason="the batch arrives there")
         promised = declared[value] or []
-        for axis in batch_candidates(promised) if open_batch and len(promised) == len(shape) else ():
-            if shape[axis] == 1 or (shape[axis] is None and (not axis or is_batch_name(promised[axis]))):
+        for axis in (
+            batch_candidates(promised) if open_batch and len(promised) == len(shape) else ()
+        ):
+            if shape[axis] == 1 or (
+                shape[axis] is None and (not axis or is_batch_name(promised[axis]))
+            ):
                 return _only_choice(promised, axis)
         if 1 in shape:
             return AxisChoice(axis=shape.index(1), reason="its first axis of size 1")
@@ -191,7 +206,9 @@ def choose_outputs(
     return {value: choose(value) for value in graph.outputs}
 
 
-def _state_inputs(graph: ir.Graph, shapes: Mapping[ir.Value, Dims | None]) -> dict[ir.Value, ir.Value]:
+def _state_inputs(
+    graph: ir.Graph, shapes: Mapping[ir.Value, Dims | None]
+) -> dict[ir.Value, ir.Value]:
     inputs = {value.name or "": value for value in graph.inputs}
     outputs = {value.name or "": value for value in graph.outputs}
 

@@ -102,7 +102,9 @@ class Builder:
     ) -> Draft:
         values = [v if v is None or isinstance(v, ir.Value) else self.constant(v) for v in inputs]
         kept = {name: value for name, value in attributes.items() if value is not None}
-        self.drafts.append(Draft(op_type, domain, values, [ir.Value() for _ in range(outputs)], kept))
+        self.drafts.append(
+            Draft(op_type, domain, values, [ir.Value() for _ in range(outputs)], kept)
+        )
         return self.drafts[-1]
 
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
@@ -113,7 +115,9 @@ class Builder:
         if not exists(op_type, self.opset):
             raise Decline(f"batching it takes {op_type}, which opset {self.opset} lacks")
 
-    def with_axes(self, op_type: str, x: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
+    def with_axes(
+        self, op_type: str, x: ir.Value, axes: Sequence[int], **attributes: Any
+    ) -> ir.Value:
         """Squeeze, Unsqueeze or a reduction, whose axes moved from an attribute to an input."""
         if takes_input(op_type, "axes", self.opset):
             return self.op(op_type, x, axes, **attributes)

@@ -33,12 +33,16 @@ class Padded:
         row = body.op("SequenceAt", rows, number)
         zero = body.constant("" if dtype == ir.DataType.STRING else 0, dtype)
         for axis in self.axes:  # Pad has kernels for few types
-            missing = body.op("Sub", body.slice(largest, 0, axis, axis + 1), body.sizes(row, axis, axis + 1))
+            missing = body.op(
+                "Sub", body.slice(largest, 0, axis, axis + 1), body.sizes(row, axis, axis + 1)
+            )
             gap = body.concat(body.sizes(row, 0, axis), missing, body.sizes(row, axis + 1))
             row = body.concat(row, body.op("Expand", zero, gap), axis=axis)
         body.output(row, dtype, None)
         self.value.views[STACKED] = close_loop(builder, body).outputs[1]
-        self.lengths = builder.op("Gather", shapes, self.axes if len(self.axes) > 1 else self.axes[0], axis=1)
+        self.lengths = builder.op(
+            "Gather", shapes, self.axes if len(self.axes) > 1 else self.axes[0], axis=1
+        )
 
 
 def _as_float(builder: Builder, sizes: ir.Value) -> ir.Value:

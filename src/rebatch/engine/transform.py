@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-
-
 import time
 from collections.abc import Mapping
 
@@ -76,7 +74,9 @@ class Transform:
             return self._settings.pad_ragged and cause.op_type != "If" and bool(promised)
         if cause.op_type == "If":  # its branches could not be shown to agree, which is no proof
             branches = (map(graphs.dims, body.outputs) for body in graphs.subgraphs(cause))
-            return any(a and b and not graphs.compatible(a, b) for a, b in zip(*branches, strict=True))
+            return any(
+                a and b and not graphs.compatible(a, b) for a, b in zip(*branches, strict=True)
+            )
         return True
 
     def run(self) -> tuple[ir.Model, Conversion]:
@@ -96,7 +96,9 @@ class Transform:
         assembly = Assembly(builder)
         if assembly.looped and self._settings.forbid_loops:
             found = "; ".join(f"{n.node!r} ({n.operator}): {n.reason}" for n in assembly.looped[:5])
-            raise LoopError(f"Loops are forbidden, and {len(assembly.looped)} nodes need one: {found}.")
+            raise LoopError(
+                f"Loops are forbidden, and {len(assembly.looped)} nodes need one: {found}."
+            )
         batched = self._wrap(assembly.graph)
         return batched, Conversion(
             inputs={value.name or "": choice for value, choice in self.inputs.items()},
@@ -147,22 +149,32 @@ class Transform:
         for name, pad in padded.items():
             lengths = ir.val(padding.lengths_name(name), ir.DataType.INT64)
             shape: Declared = [len(pad.axes)] if len(pad.axes) > 1 else []
-            interface.declare(interface.add_output(builder, pad.lengths, produced), lengths, shape, "new")
+            interface.declare(
+                interface.add_output(builder, pad.lengths, produced), lengths, shape, "new"
+            )
             result[lengths.name or ""] = AxisChoice(axis="new", reason=f"the lengths of {name!r}")
         return result
 
-    def _pad(self, context: Context, rows: dict[ir.Value, Declared | None]) -> dict[str, padding.Padded]:
+    def _pad(
+        self, context: Context, rows: dict[ir.Value, Declared | None]
+    ) -> dict[str, padding.Padded]:
         padded = {}
         taken = {value.name for value in self._declared}
         for value in self._ragged_outputs:
             name, result, shape = value.name or "", context.lookup(value), rows[value]
-            if shape is None or not isinstance(result, Batched) or padding.lengths_name(name) in taken:
+            if (
+                shape is None
+                or not isinstance(result, Batched)
+                or padding.lengths_name(name) in taken
+            ):
                 raise ModelError(
                     f"The ragged output {name!r} cannot be padded: that takes a known rank, and "
                     f"the name {padding.lengths_name(name)!r} to be free."
                 )
             ragged = self._raggedness.ragged_axes(value) or range(len(shape))
-            rows[value] = [None if k in ragged and isinstance(s, int) else s for k, s in enumerate(shape)]
+            rows[value] = [
+                None if k in ragged and isinstance(s, int) else s for k, s in enumerate(shape)
+            ]
             padded[name] = context.loop.collectors[value] = padding.Padded(result, list(ragged))
         if padded:
             context.loop.close()
@@ -185,7 +197,11 @@ class Transform:
         )
 
     def _note_traced_batch(self) -> list[str]:
-        added = [self._declared[v] for v, c in self.inputs.items() if c.axis == "new" and c.reason != "given"]
+        added = [
+            self._declared[v]
+            for v, c in self.inputs.items()
+            if c.axis == "new" and c.reason != "given"
+        ]
         sizes = {shape[0] for shape in added if shape and len(shape) > 1}
         if len(sizes) != 1 or any(isinstance(c.axis, int) for c in self.inputs.values()):
             return []
@@ -211,7 +227,9 @@ def _check_inputs(inputs: Mapping[ir.Value, AxisChoice], batched: list[ir.Value]
             )
 
 
-def _output_tensor(context: Context, original: ir.Value, shape: Declared | None, axis: Axis) -> ir.Value:
+def _output_tensor(
+    context: Context, original: ir.Value, shape: Declared | None, axis: Axis
+) -> ir.Value:
     value = context.lookup(original)
     if axis == "shared":
         assert isinstance(value, Shared)
@@ -227,5 +245,7 @@ def _output_tensor(context: Context, original: ir.Value, shape: Declared | None,
         # That this axis has the size 1 is only declared. A Squeeze holds the rows to it.
         assert shape is not None
         stacked = context.view(value, STACKED)
-        return context.builder.move_axis(context.builder.squeeze(stacked, axis + 1), len(shape), 0, axis)
+        return context.builder.move_axis(
+            context.builder.squeeze(stacked, axis + 1), len(shape), 0, axis
+        )
     return context.view(value, interface.layout_of(axis))

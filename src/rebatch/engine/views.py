@@ -130,7 +130,9 @@ def _make_view(x: Batched, layout: Layout) -> ir.Value:
     if layout is not STACKED:
         return _merge(builder, view(builder, x, STACKED), x.shape, layout)
     if not x.views and x.reshapes is not None and shape is not None:
-        return builder.op("Reshape", view(builder, x.reshapes, STACKED), _open_shape(shape, STACKED))
+        return builder.op(
+            "Reshape", view(builder, x.reshapes, STACKED), _open_shape(shape, STACKED)
+        )
     if not x.views:
         raise Decline("it passes on a sequence or a ragged value")
     held, value = next(iter(x.views.items()))
@@ -164,7 +166,9 @@ def _merge(builder: Builder, stacked: ir.Value, shape: Dims | None, axis: int) -
     if (fixed := graphs.static(shape)) is not None and 0 not in fixed:
         return builder.op("Reshape", moved, _open_shape(fixed, axis))
     merged = builder.op("Mul", builder.batch, builder.sizes(moved, axis + 1, axis + 2))
-    return builder.reshape(moved, builder.sizes(moved, 0, axis), merged, builder.sizes(moved, axis + 2))
+    return builder.reshape(
+        moved, builder.sizes(moved, 0, axis), merged, builder.sizes(moved, axis + 2)
+    )
 
 
 def _split(builder: Builder, merged: ir.Value, shape: Dims | None, axis: int) -> ir.Value:
@@ -190,7 +194,9 @@ def _repeated(builder: Builder, x: Shared, layout: Layout) -> ir.Value:
         return stacked if layout is STACKED else _merge(builder, stacked, None, layout)
     value, axis = (builder.unsqueeze(x.value, 0), 0) if layout is STACKED else (x.value, layout)
     after = x.rank - axis - (layout is not STACKED)
-    counts = builder.concat(*filter(None, [[1] * axis]), builder.batch, *filter(None, [[1] * after]))
+    counts = builder.concat(
+        *filter(None, [[1] * axis]), builder.batch, *filter(None, [[1] * after])
+    )
     # Tile is the only choice for a size above 1. Expand has kernels for more types.
     grows_unit_axis = layout is STACKED or x.dims[axis] == 1
     return builder.op("Expand" if grows_unit_axis and builder.opset >= 8 else "Tile", value, counts)

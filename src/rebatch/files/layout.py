@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import glob
+import re
 import shutil
 from pathlib import Path
 from typing import Literal, get_args
+
+from rebatch.errors import ModelError, quoted
 
 DataMode = Literal["auto", "single", "per-tensor"]
 DATA_MODES: tuple[DataMode, ...] = get_args(DataMode)
@@ -36,3 +39,37 @@ def remove_entry(entry: Path) -> None:
 def remove_model(model: Path) -> None:
     for entry in [model, *data_entries(model)]:
         remove_entry(entry)
+
+
+def is_model(path: Path) -> bool:
+    """Hidden files are left out: macOS writes a `._model.onnx` beside each file it copies."""
+    return path.suffix.lower() == ".onnx" and not path.name.startswith(".") and not path.is_dir()
+
+
+def is_earlier_output(path: Path) -> bool:
+    return re.search(rf"{BATCH_SUFFIX}(\.(cpu|cuda))?$", path.stem) is not None
+
+
+def models_in(folder: Path) -> list[Path]:
+    """The models of a checkpoint's folder, without earlier outputs."""
+    try:
+        found = sorted(path for path in folder.iterdir() if is_model(path))
+    except OSError as error:
+        raise ModelError(
+            f"Cannot list {folder}: {error.strerror}. Give a folder of .onnx files."
+        ) from error
+    originals = [path for path in found if not is_earlier_output(path)]
+    if not originals:
+        skipped = f", only earlier outputs ({quoted(path.name for path in found)})" if found else ""
+        raise ModelError(
+            f"{folder} has no .onnx model{skipped}. Give the folder that holds them, or a file."
+        )
+    return originals
+
+
+def written_files(model: Path) -> list[Path]:
+    """A model that rebatch wrote, and its data files."""
+    entries = (
+        sorted(entry.iterdir()) if entry.is_dir() else [entry] for entry in data_entries(model)
+    )
+    return [model, *(file for files in entries for file in files)]

@@ -58,7 +58,8 @@ def _read_start(path: Path) -> bytes:
 def _refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` to fetch it."
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` to fetch it.",
+            [path],
         )
 
 
@@ -128,13 +129,16 @@ def _locate(tensor: ir.TensorProtocol, path: Path, sizes: dict[Path, int]) -> ir
     data = path.absolute().parent / location
     if data not in sizes:
         if not data.is_file():
-            raise ModelError(f"{path} needs the data file {data}, which is missing. Copy it there.")
+            raise ModelError(
+                f"{path} needs the data file {data}, which is missing. Copy it there.", [data]
+            )
         _refuse_lfs_pointer(data, _read_start(data))
         sizes[data] = data.stat().st_size
     if (tensor.offset or 0) + tensor.nbytes > sizes[data]:
         raise ModelError(
             f"{data}, a data file of {path}, is cut short: tensor {tensor.name!r} lies past its "
-            "end. Copy it again."
+            "end. Copy it again.",
+            [data],
         )
     # With no base folder onnx-ir follows symbolic and hard links, as onnxruntime does. Caches and
     # snapshot backups are made of them.

@@ -17,7 +17,14 @@ import onnx_ir as ir
 
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
-from rebatch.files.layout import DATA_MODES, DataMode, data_entries, data_name, remove_entry
+from rebatch.files.layout import (
+    DATA_MODES,
+    DataMode,
+    data_entries,
+    data_name,
+    remove_entry,
+    written_files,
+)
 from rebatch.files.load import SMALL_TENSOR_BYTES
 from rebatch.files.maps import restore_maps
 from rebatch.files.tensors import replace_tensors, stored_tensors
@@ -63,11 +70,9 @@ def write(model: ir.Model, path: Path, data: DataMode = "auto") -> None:
 
 def install(staged: Path, destination: Path) -> None:
     """Move a model that `write` made, with its data, over `destination`."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
     entries = data_entries(staged)
-    for entry in entries:
-        for file in sorted(entry.iterdir()) if entry.is_dir() else [entry]:
-            atomic.move(file, destination.parent / file.relative_to(staged.parent))
+    for file in written_files(staged)[1:]:
+        atomic.move(file, destination.parent / file.relative_to(staged.parent))
     atomic.move(staged, destination)
     for earlier in data_entries(destination):
         if earlier.name not in {entry.name for entry in entries}:

@@ -74,7 +74,9 @@ def draw(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Arr
     values = values.astype(x.dtype).reshape(count, *x.shape)
     for column, spec in x.spec.columns.items():
         if not x.shape or not -x.shape[-1] <= column < x.shape[-1]:
-            raise UsageError(f"inputs.{x.name}.columns: {column} is no column of the shape {list(x.shape)}.")
+            raise UsageError(
+                f"inputs.{x.name}.columns: {column} is no column of the shape {list(x.shape)}."
+            )
         flat = _given(x, spec, (count, math.prod(x.shape[:-1])), rng)
         values[..., column] = flat.reshape(count, *x.shape[:-1])
     return values
@@ -84,10 +86,20 @@ def _given(x: Input, spec: Distribution, shape: tuple[int, int], rng: np.random.
     if spec.choices:
         try:
             texts = [str(choice) for choice in spec.choices]
-            choices = np.array(texts, object) if x.dtype.kind == "O" else np.array(spec.choices).astype(float)
+            choices = (
+                np.array(texts, object)
+                if x.dtype.kind == "O"
+                else np.array(spec.choices).astype(float)
+            )
         except ValueError as error:
-            raise UsageError(f"inputs.{x.name}: {spec.choices} are not {x.dtype} values.") from error
-        return choices[_spread(np.zeros(shape[1]), np.full(shape[1], len(choices) - 1), shape[0], rng).astype(int)]
+            raise UsageError(
+                f"inputs.{x.name}: {spec.choices} are not {x.dtype} values."
+            ) from error
+        return choices[
+            _spread(np.zeros(shape[1]), np.full(shape[1], len(choices) - 1), shape[0], rng).astype(
+                int
+            )
+        ]
     if spec.low is None or spec.high is None or x.dtype.kind == "O":
         raise UsageError(f"inputs.{x.name}: give `choices`, or for numbers `low` and `high`.")
     if x.is_float:
@@ -160,17 +172,25 @@ def _meet_conditions(x: Input, values: Array, rng: np.random.Generator) -> None:
         if not pairs:
             continue
         elements, numbers = (np.concatenate(side) for side in zip(*pairs, strict=True))
-        if exact and re.fullmatch(r"sr|.*rate.*", x.name.lower()) and np.isin(numbers, _SAMPLE_RATES).any():
+        if (
+            exact
+            and re.fullmatch(r"sr|.*rate.*", x.name.lower())
+            and np.isin(numbers, _SAMPLE_RATES).any()
+        ):
             values[:, elements] = rng.choice(_SAMPLE_RATES[:2], (count, 1))
         for row in np.flatnonzero(rng.random(count) < (0.75 if exact else 0.4)):
             # Of several values for one element, the last in a random order stays.
-            picked = rng.permutation(len(elements))[: max(1, int(len(elements) * rng.random() * 1.5))]
+            picked = rng.permutation(len(elements))[
+                : max(1, int(len(elements) * rng.random() * 1.5))
+            ]
             at, wanted = elements[picked], numbers[picked]
             if not exact and x.is_float:
                 wanted = wanted + rng.standard_normal(len(at)) * (0.1 * np.abs(wanted) + 0.1)
             elif not exact:
                 wanted = np.round(wanted) + rng.integers(-1, 2, len(at))
-            inside = (wanted >= hint.low[at]) & (wanted <= hint.high[at]) & (exact | ~hint.whole[at])
+            inside = (
+                (wanted >= hint.low[at]) & (wanted <= hint.high[at]) & (exact | ~hint.whole[at])
+            )
             values[row, at[inside]] = wanted[inside]
 
 

@@ -49,7 +49,9 @@ class _Collector:
         self.thresholds: list[tuple[Array, Array]] = []
         self.words: list[str] = []
 
-    def solve(self, value: ir.Value | None, *targets: ArrayLike) -> tuple[Array, list[Array], bool] | None:
+    def solve(
+        self, value: ir.Value | None, *targets: ArrayLike
+    ) -> tuple[Array, list[Array], bool] | None:
         """The input elements behind `value`, and the inputs that make it each of `targets`."""
         if (origin := self.origins.of(value)) is None:
             return None
@@ -57,10 +59,20 @@ class _Collector:
         origin = origin.broadcast_to(shape)
         real = (origin.element >= 0) & (origin.scale != 0) & np.isfinite(origin.scale)
         with np.errstate(all="ignore"):
-            solved = [((np.asarray(t, np.float64) - origin.offset) / origin.scale)[real] for t in targets]
+            solved = [
+                ((np.asarray(t, np.float64) - origin.offset) / origin.scale)[real] for t in targets
+            ]
         return origin.element[real].astype(np.int64), solved, origin.clamped
 
-    def bound(self, value: ir.Value | None, low: ArrayLike, high: ArrayLike, *, whole: bool = False, soft: bool = False) -> None:
+    def bound(
+        self,
+        value: ir.Value | None,
+        low: ArrayLike,
+        high: ArrayLike,
+        *,
+        whole: bool = False,
+        soft: bool = False,
+    ) -> None:
         if (found := self.solve(value, low, high, np.add(low, 1))) is None:
             return
         elements, (first, last, second), clamped = found
@@ -80,9 +92,14 @@ class _Collector:
         first, second = (graphs.optional_input(node, k) for k in (0, 1))
         table, op = graphs.dims(first), node.op_type
         if op in ("Gather", "GatherElements", "Scatter", "ScatterElements", "GatherBlockQuantized"):
-            self.index(second, table and table[attribute(node, "axis", attribute(node, "gather_axis", 0))])
+            self.index(
+                second, table and table[attribute(node, "axis", attribute(node, "gather_axis", 0))]
+            )
         elif op in ("GatherND", "ScatterND") and table and (tuples := graphs.dims(second)):
-            self.index(second, table[attribute(node, "batch_dims", 0) :][: tuples[-1]] if tuples[-1] else None)
+            self.index(
+                second,
+                table[attribute(node, "batch_dims", 0) :][: tuples[-1]] if tuples[-1] else None,
+            )
         elif op == "OneHot":
             self.index(first, graphs.constant(second))
         elif op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"):
@@ -93,11 +110,21 @@ class _Collector:
             self.bound(first, *_DOMAINS[op])
         elif op == "Pow" and (power := graphs.constant(second)) is not None and (power % 1).any():
             self.bound(first, 1e-6, np.inf)
-        elif op == "Mod" and (period := graphs.constant(second)) is not None and first and first.dtype and first.dtype.is_integer():
+        elif (
+            op == "Mod"
+            and (period := graphs.constant(second)) is not None
+            and first
+            and first.dtype
+            and first.dtype.is_integer()
+        ):
             self.bound(first, 0, np.abs(period) * 2, whole=True, soft=True)
         elif op == "Loop":
             self.bound(first, 0, _MAX_TRIPS, whole=True)
-        elif op in ("RNN", "GRU", "LSTM") and table and (steps := table[attribute(node, "layout", 0)]):
+        elif (
+            op in ("RNN", "GRU", "LSTM")
+            and table
+            and (steps := table[attribute(node, "layout", 0)])
+        ):
             self.bound(graphs.optional_input(node, 4), 1, steps, whole=True)
         elif op == "Slice":
             self._window(node)
@@ -166,13 +193,22 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
     hints = {}
     for value, start, end in zip(graph.inputs, ends, ends[1:], strict=False):
 
-        def own(pairs: list[tuple[Array, Array]], start: int = start, end: int = end) -> list[tuple[Array, Array]]:
-            kept = ((at, numbers, (at >= start) & (at < end) & np.isfinite(numbers)) for at, numbers in pairs)
+        def own(
+            pairs: list[tuple[Array, Array]], start: int = start, end: int = end
+        ) -> list[tuple[Array, Array]]:
+            kept = (
+                (at, numbers, (at >= start) & (at < end) & np.isfinite(numbers))
+                for at, numbers in pairs
+            )
             return [(at[mine] - start, numbers[mine]) for at, numbers, mine in kept if mine.any()]
 
         part = slice(start, end)
         hints[value.name or ""] = Hint(
-            low[part], np.maximum(low[part], high[part]), found.whole[part],
-            own(found.equals), own(found.thresholds), found.words,
+            low[part],
+            np.maximum(low[part], high[part]),
+            found.whole[part],
+            own(found.equals),
+            own(found.thresholds),
+            found.words,
         )
     return hints

@@ -72,12 +72,17 @@ class Origins:
         if node.op_type in _RESHAPERS:
             parts = (part.reshape(shape) for part in (source.element, source.scale, source.offset))
             return Origin(*parts, clamped=source.clamped)  # type: ignore[misc]
-        return replace(source.broadcast_to(shape), clamped=source.clamped or node.op_type in _CLAMPS)
+        return replace(
+            source.broadcast_to(shape), clamped=source.clamped or node.op_type in _CLAMPS
+        )
 
     def _moved(self, node: ir.Node, index: int, depth: int) -> Origin | None:
         moved = node.inputs if node.op_type == "Concat" else node.inputs[:1]
         others = [graphs.constant(value) for value in node.inputs[len(moved) :]]
-        if any(a is None and v is not None for a, v in zip(others, node.inputs[len(moved) :], strict=True)):
+        if any(
+            a is None and v is not None
+            for a, v in zip(others, node.inputs[len(moved) :], strict=True)
+        ):
             return None
         found = [self.of(value, depth) for value in moved]
         shapes = [graphs.static(graphs.dims(value)) for value in moved]

@@ -23,18 +23,29 @@ def read_arrays(path: Path) -> dict[str, Array]:
             with np.load(path, allow_pickle=False) as arrays:
                 return dict(arrays)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UsageError(f"Cannot read rows from {path}: {error}. Save them with numpy.savez.") from error
-    raise UsageError(f"{path} holds more than {limits.MAX_INPUT_BYTES:,} bytes, the limit. Keep fewer rows.")
+        raise UsageError(
+            f"Cannot read rows from {path}: {error}. Save them with numpy.savez."
+        ) from error
+    raise UsageError(
+        f"{path} holds more than {limits.MAX_INPUT_BYTES:,} bytes, the limit. Keep fewer rows."
+    )
 
 
-def read_rows(path: Path, shapes: Mapping[str, Declared | None], axes: Mapping[str, Axis]) -> dict[str, Array]:
+def read_rows(
+    path: Path, shapes: Mapping[str, Declared | None], axes: Mapping[str, Axis]
+) -> dict[str, Array]:
     """Each recorded input as [rows, *row shape]."""
     arrays = read_arrays(path)
     require_known(arrays, shapes, str(path), "inputs")
-    rows = {name: _as_rows(path, name, array, shapes[name], axes[name]) for name, array in arrays.items()}
+    rows = {
+        name: _as_rows(path, name, array, shapes[name], axes[name])
+        for name, array in arrays.items()
+    }
     counts = {name: len(array) for name, array in rows.items() if axes[name] != "shared"}
     if len(set(counts.values())) != 1 or 0 in counts.values():
-        raise UsageError(f"{path} needs one number of rows, above 0, for every input. It has {counts}.")
+        raise UsageError(
+            f"{path} needs one number of rows, above 0, for every input. It has {counts}."
+        )
     return rows
 
 

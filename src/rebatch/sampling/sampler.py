@@ -39,7 +39,9 @@ class Scenario:
 
     @property
     def row_bytes(self) -> int:
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in self.inputs if x.name not in self.shared)
+        return sum(
+            math.prod(x.shape) * x.dtype.itemsize for x in self.inputs if x.name not in self.shared
+        )
 
     def check_batch(self, batch: int) -> None:
         if batch * self.row_bytes > limits.MAX_INPUT_BYTES:
@@ -96,7 +98,9 @@ class Sampler:
     def draw(self, scenario: Scenario, count: int, mixed_scales: bool = True) -> list[Row]:
         """Rows that are likely, but not sure, to be valid."""
         scales = np.resize(SCALES if mixed_scales else 1.0, count)
-        order = np.resize(self.rng.permutation(self.recorded_rows), count) if self._recorded else None
+        order = (
+            np.resize(self.rng.permutation(self.recorded_rows), count) if self._recorded else None
+        )
         columns = {}
         for x in scenario.inputs:
             if x.name in self._recorded:
@@ -104,7 +108,10 @@ class Sampler:
                 columns[x.name] = kept[order % len(kept)].astype(x.dtype)  # type: ignore[operator]
             elif x.name not in scenario.shared:
                 columns[x.name] = draw(x, scales, scenario.style, self.rng)
-        return [{name: array[k, ...] for name, array in columns.items()} | scenario.shared for k in range(count)]
+        return [
+            {name: array[k, ...] for name, array in columns.items()} | scenario.shared
+            for k in range(count)
+        ]
 
     def valid_rows(
         self, original: Session, scenario: Scenario, count: int, mixed_scales: bool = True
@@ -139,10 +146,14 @@ class Sampler:
         if given is not None and declared is not None:
             fixed = tuple(size if isinstance(size, int) else None for size in declared)
             if not graphs.compatible(tuple(given), fixed):
-                raise UsageError(f"inputs.{name}.shape is {given}, but a row has the shape {declared}.")
+                raise UsageError(
+                    f"inputs.{name}.shape is {given}, but a row has the shape {declared}."
+                )
         return list(given) if given is not None else declared or []
 
-    def _attempts(self, original: Session, shapes: sizes.Shapes) -> Iterator[tuple[float, list[Scenario]]]:
+    def _attempts(
+        self, original: Session, shapes: sizes.Shapes
+    ) -> Iterator[tuple[float, list[Scenario]]]:
         elements = sum(math.prod(shape) for shape in shapes.values())
         if elements * 8 * _TRIAL_ROWS > limits.MAX_INPUT_BYTES:
             if all(isinstance(size, int) for shape in self._declared.values() for size in shape):
@@ -154,20 +165,34 @@ class Sampler:
         self.annotate(shapes)
         hints = find_hints(self._model.graph, self._model.opset_imports)
         inputs = [
-            Input(name, (port.dtype or ir.DataType.FLOAT).numpy(), shapes[name], hints[name], self._specs.get(name, InputSpec()))
+            Input(
+                name,
+                (port.dtype or ir.DataType.FLOAT).numpy(),
+                shapes[name],
+                hints[name],
+                self._specs.get(name, InputSpec()),
+            )
             for name, port in self._ports.inputs.items()
         ]
         for style in STYLES:
-            scored = [self._score(original, s) for s in self._shared_variants(Scenario(inputs, style))]
+            scored = [
+                self._score(original, s) for s in self._shared_variants(Scenario(inputs, style))
+            ]
             scored.sort(key=lambda pair: -pair[0])
             yield scored[0][0], [scenario for score, scenario in scored if score]
 
     def _shared_variants(self, scenario: Scenario) -> list[Scenario]:
         shared = [x for x in scenario.inputs if self._axes[x.name] == "shared"]
         drawn = self.draw(Scenario(shared, scenario.style), 8, mixed_scales=False)
-        distinct = {tuple(repr(a.tolist()) if a.size < 64 else "" for a in row.values()): row for row in drawn}
+        distinct = {
+            tuple(repr(a.tolist()) if a.size < 64 else "" for a in row.values()): row
+            for row in drawn
+        }
         # The largest first: a count of 0 or 1 would leave most of a loop unchecked.
-        rows = sorted(distinct.values(), key=lambda row: -sum(float(a.sum()) for a in row.values() if a.dtype.kind in "iub"))
+        rows = sorted(
+            distinct.values(),
+            key=lambda row: -sum(float(a.sum()) for a in row.values() if a.dtype.kind in "iub"),
+        )
         kept = [*rows[: _MAX_SHARED_VARIANTS - 1], *rows[_MAX_SHARED_VARIANTS - 1 :][-1:]]
         return [Scenario(scenario.inputs, scenario.style, row) for row in kept]
 
@@ -180,7 +205,10 @@ class Sampler:
                 seconds.append(time.perf_counter() - started)
                 scenario.output_bytes = sum(array.nbytes for array in result.values())
                 numbers = [a.astype(float) for a in result.values() if a.dtype.kind not in "iubO"]
-                score += 0.01 + 0.99 * min((np.isfinite(a).mean() for a in numbers if a.size), default=1) ** 8
+                score += (
+                    0.01
+                    + 0.99 * min((np.isfinite(a).mean() for a in numbers if a.size), default=1) ** 8
+                )
         scenario.seconds_per_row = min(seconds, default=0.0)
         return score / _TRIAL_ROWS, scenario
 

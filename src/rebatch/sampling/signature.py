@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch import graphs
-from rebatch.engine.axes import Declared, batch_candidates, declared_sizes, is_batch_name, row_sizes
+from rebatch.engine.axes import Declared, declared_sizes, is_batch_name, row_sizes
 from rebatch.engine.padding import lengths_name
 from rebatch.errors import MismatchError, quoted
 from rebatch.results import AxisChoice
@@ -45,10 +45,16 @@ def check_ports(original: Ports, batched: Ports) -> None:
     lengths = {lengths_name(name) for name in original.outputs} - set(original.outputs)
     for kind, want, have in (
         ("input", original.inputs, batched.inputs),
-        ("output", original.outputs, {k: v for k, v in batched.outputs.items() if k not in lengths}),
+        (
+            "output",
+            original.outputs,
+            {k: v for k, v in batched.outputs.items() if k not in lengths},
+        ),
     ):
         if list(want) != list(have):
-            raise MismatchError(f"its {kind}s are {quoted(have)}, and the original's {quoted(want)}")
+            raise MismatchError(
+                f"its {kind}s are {quoted(have)}, and the original's {quoted(want)}"
+            )
         for name, port in want.items():
             if have[name].dtype != port.dtype:
                 raise MismatchError(f"its {kind} {name!r} is {have[name].dtype}, not {port.dtype}")
@@ -64,7 +70,9 @@ def input_axes(original: Ports, batched: Ports, guessed: Mapping[str, Axis]) -> 
         raise MismatchError("none of its inputs has an open batch axis")
     if any("batch" in (port.shape or ()) for port in batched.inputs.values()):
         for name, port in batched.inputs.items():  # the file names its batch, and not in these
-            if port.shape == original.inputs[name].shape and not any(map(is_batch_name, port.shape or ())):
+            if port.shape == original.inputs[name].shape and not any(
+                map(is_batch_name, port.shape or ())
+            ):
                 axes[name] = "shared" if port.shape is not None else axes[name]
     return axes
 
@@ -80,7 +88,12 @@ def _input_axis(name: str, row: Declared | None, batch: Declared | None, guessed
         return "new"
     named = [k for k in is_open if is_batch_name(batch[k])]
     opened = [k for k in is_open if isinstance(row[k], int)]
-    for found in (named, [k for k in opened if row[k] == 1], opened, [k for k in is_open if k == guessed]):
+    for found in (
+        named,
+        [k for k in opened if row[k] == 1],
+        opened,
+        [k for k in is_open if k == guessed],
+    ):
         if found:
             return guessed if guessed in found else found[0]
     return "shared"
@@ -97,9 +110,8 @@ def row_shape(port: Port, axis: Axis) -> Declared | None:
     return row_sizes(port.shape, AxisChoice(axis=axis, reason=""))
 
 
-def has_open_batch(ports: Ports) -> bool:
-    shapes = [port.shape for port in ports.inputs.values() if port.shape]
-    return any(shape[k] != 1 for shape in shapes for k in batch_candidates(shape)[:1])
+def names_its_batch(ports: Ports) -> bool:
+    return any(is_batch_name(size) for port in ports.inputs.values() for size in port.shape or ())
 
 
 def join(rows: Sequence[Row], axes: Mapping[str, Axis]) -> Row:

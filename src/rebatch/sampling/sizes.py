@@ -18,7 +18,10 @@ def candidates(declared: Mapping[str, Declared]) -> Iterator[Shapes]:
     for length in _LENGTHS:
         for tokens, channels in ((length, 3), (1, 3), (length, 1)):
             shapes = {
-                name: tuple(_size(size, k, shape, length, tokens, channels, declared) for k, size in enumerate(shape))
+                name: tuple(
+                    _size(size, k, shape, length, tokens, channels, declared)
+                    for k, size in enumerate(shape)
+                )
                 for name, shape in declared.items()
             }
             if shapes not in seen:

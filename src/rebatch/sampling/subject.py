@@ -42,7 +42,9 @@ class Subject:
             raise ModelError(f"Cannot use {original}. {error}") from error
         for value in model.graph.inputs:
             if not graphs.is_tensor(value):
-                raise ModelError(f"{original} has the input {value.name!r}, which is no tensor, so no rows can be drawn for it.")
+                raise ModelError(
+                    f"{original} has the input {value.name!r}, which is no tensor, so no rows can be drawn for it."
+                )
         declared = {value: axis_finding.declared_sizes(value) for value in model.graph.inputs}
         analysis = Analysis(model.opset_imports, {})
         chosen = axis_finding.choose_inputs(model.graph, declared, settings.axes, analysis)

@@ -43,7 +43,11 @@ def precisions(graph: ir.Graph) -> dict[str, float]:
     found: dict[ir.Value, float] = {}
     for node in graph:
         inner = (value for n in graphs.nested([node]) for value in n.outputs)
-        own = [RTOL.get(value.dtype, 0.0) for value in inner if value.dtype and value.const_value is None]
+        own = [
+            RTOL.get(value.dtype, 0.0)
+            for value in inner
+            if value.dtype and value.const_value is None
+        ]
         fed = [found.get(value, 0.0) for value in graphs.operands(node)]
         found.update(dict.fromkeys(node.outputs, max([*own, *fed], default=0.0)))
     return {value.name or "": rtol for value, rtol in found.items()}
@@ -57,7 +61,9 @@ class Tolerance:
     """An element may be off by `rtol` times its scale, which is the largest magnitude of that
     output in that row, reduced for a position that stays small in every row."""
 
-    def __init__(self, rtols: Mapping[str, float], settings: ModelSettings, results: Iterable[Row]) -> None:
+    def __init__(
+        self, rtols: Mapping[str, float], settings: ModelSettings, results: Iterable[Row]
+    ) -> None:
         self._rtols, self._settings = rtols, settings
         self._shares: dict[tuple[str, tuple[int, ...]], Array] = {}
         for result in results:
@@ -79,7 +85,9 @@ class Tolerance:
         sizes = _magnitudes(want)
         scale = np.maximum(sizes, sizes.max(initial=0) * self._shares.get((name, want.shape), 1.0))
         # Kernels differ in whether they flush numbers below the normal range to zero.
-        floor = float(ml_dtypes.finfo(want.dtype).tiny) * (rtol if want.dtype.itemsize < 4 else rtol > 0)
+        floor = float(ml_dtypes.finfo(want.dtype).tiny) * (
+            rtol if want.dtype.itemsize < 4 else rtol > 0
+        )
         return rtol * scale + (self._settings.atol or 0.0) + floor
 
     def gap(self, name: str, got: Array, want: Array, noise: Array | None = None) -> Gap:
@@ -95,15 +103,26 @@ class Tolerance:
         finite = np.isfinite(left) & np.isfinite(right)
         misplaced = ~finite & (left != right) & ~(np.isnan(left) & np.isnan(right))
         if misplaced.any():
-            return Gap(name, np.inf, np.inf, "has NaN or infinity in other places", int(misplaced.sum()))
+            return Gap(
+                name, np.inf, np.inf, "has NaN or infinity in other places", int(misplaced.sum())
+            )
         allowed = np.maximum(self.allowed(name, want), 0 if noise is None else noise)
         with np.errstate(all="ignore"):
             errors = np.where(finite, np.abs(left - right), 0)
             used = np.where(errors > 0, errors / allowed, 0)
-        return Gap(name, float(errors.max()), float(used.max()), "is out of tolerance", int((used > 1).sum()))
+        return Gap(
+            name,
+            float(errors.max()),
+            float(used.max()),
+            "is out of tolerance",
+            int((used > 1).sum()),
+        )
 
     def worst(self, got: Row, want: Row, noise: Mapping[str, Array] | None = None) -> Gap:
-        gaps = [self.gap(name, array, want[name], (noise or {}).get(name)) for name, array in got.items()]
+        gaps = [
+            self.gap(name, array, want[name], (noise or {}).get(name))
+            for name, array in got.items()
+        ]
         if not gaps:
             return Gap("")
         worst = max(gaps, key=lambda gap: gap.used)

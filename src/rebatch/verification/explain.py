@@ -67,8 +67,12 @@ class Explainer:
                 carried = {name: result[output] for output, name in state.items()}
             for name, largest in spread.items():
                 with np.errstate(all="ignore"):
-                    moved = np.abs(result[name].astype(np.float64) - exact[-1][name].astype(np.float64))
-                spread[name] = np.maximum(largest, np.nan_to_num(moved, nan=0.0, posinf=0.0) * _MARGIN)
+                    moved = np.abs(
+                        result[name].astype(np.float64) - exact[-1][name].astype(np.float64)
+                    )
+                spread[name] = np.maximum(
+                    largest, np.nan_to_num(moved, nan=0.0, posinf=0.0) * _MARGIN
+                )
         return spread
 
     def _by_flips(
@@ -87,13 +91,22 @@ class Explainer:
         base = self._probe.run(row, {})
         # With the batched model's own values held ahead of all steps, the original shows what it
         # has there given the same earlier flips. The two must agree, and lead to the same result.
-        held = {s.key: seen[s.ahead] for s in self._probe.steps if s.ahead in seen and seen[s.ahead].shape == base[s.key].shape}
+        held = {
+            s.key: seen[s.ahead]
+            for s in self._probe.steps
+            if s.ahead in seen and seen[s.ahead].shape == base[s.key].shape
+        }
         if held:
             result = self._probe.run(row, held)
             flips = 0.0
             for step in self._probe.steps:
                 if step.key in held:
-                    if self._tolerance.gap(step.ahead, held[step.key], result[step.key], reach[step.key]).used > 1:
+                    if (
+                        self._tolerance.gap(
+                            step.ahead, held[step.key], result[step.key], reach[step.key]
+                        ).used
+                        > 1
+                    ):
                         return None
                     flips += self._count_flips(step, result, held[step.key], reach[step.key])
             if flips > 0 and (gap := distance(result)).used <= 1:
@@ -139,7 +152,9 @@ class Explainer:
         """Elements that rounding can carry over a boundary, each with a value on the other side."""
         value = shown[step.key]
         if step.node.op_type in probe.RANKING:
-            axis = graphs.attribute(step.node, "axis", 0 if step.node.op_type.startswith("Arg") else -1)
+            axis = graphs.attribute(
+                step.node, "axis", 0 if step.node.op_type.startswith("Arg") else -1
+            )
             index = np.arange(value.size).reshape(value.shape)
             ranked = np.moveaxis(np.take_along_axis(index, np.argsort(value, axis), axis), axis, -1)
             lower, upper = ranked[..., :-1].ravel(), ranked[..., 1:].ravel()
@@ -158,4 +173,6 @@ class Explainer:
                 after = self._evaluate(step, shown, np.asarray(moved))
                 if before is not None and after is not None:
                     index = np.broadcast_to(np.arange(value.size).reshape(value.shape), after.shape)
-                    yield from ((int(at), moved.flat[at]) for at in np.unique(index[before != after]))
+                    yield from (
+                        (int(at), moved.flat[at]) for at in np.unique(index[before != after])
+                    )

@@ -27,7 +27,9 @@ def computed(model: ir.Model) -> dict[str, ir.Value]:
     differing = set(model.graph.inputs)
     found = {}
     for node in model.graph:
-        if node.op_type not in ("Shape", "Size") and not differing.isdisjoint(graphs.operands(node)):
+        if node.op_type not in ("Shape", "Size") and not differing.isdisjoint(
+            graphs.operands(node)
+        ):
             differing.update(node.outputs)
             if not node.op_type.startswith(("Sequence", "SplitToSequence", "Optional", "ZipMap")):
                 found |= {value.name: value for value in node.outputs if value.name}

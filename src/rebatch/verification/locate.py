@@ -40,7 +40,9 @@ def _own_row(whole: Array, shape: tuple[int, ...], suspect: Suspect) -> Array | 
     return None
 
 
-def batched_values(subject: Subject, suspects: Sequence[Suspect], names: Collection[str]) -> list[Row]:
+def batched_values(
+    subject: Subject, suspects: Sequence[Suspect], names: Collection[str]
+) -> list[Row]:
     """Each suspect's row of some values inside the batched model, as far as they can be had."""
     known = instrument.computed(subject.model)
     shapes = {n: s for n in names if (s := graphs.static(graphs.dims(known[n]))) is not None}

@@ -58,7 +58,11 @@ def is_step(node: ir.Node) -> bool:
 
 def float_values(subject: Subject) -> dict[str, ir.DataType]:
     values = instrument.computed(subject.model).items()
-    return {name: v.dtype for name, v in values if v.dtype in _JITTER and v.dtype and v.const_value is None}
+    return {
+        name: v.dtype
+        for name, v in values
+        if v.dtype in _JITTER and v.dtype and v.const_value is None
+    }
 
 
 def steps_of(model: ir.Model, floats: Mapping[str, ir.DataType]) -> list[Step]:
@@ -122,7 +126,12 @@ class Probe:
         """value -> value * (1 + amount * uniform noise), under the same name."""
         name, size = value.name, _JITTER[dtype]
         users, tape = list(value.uses()), ir.tape.Tape()
-        attributes = {"low": -size, "high": size, "dtype": 1, "seed": float(len(self._graph) % 9973)}
+        attributes = {
+            "low": -size,
+            "high": size,
+            "dtype": 1,
+            "seed": float(len(self._graph) % 9973),
+        }
         noise = tape.op("Mul", [tape.op("RandomUniformLike", [value], attributes), self._amount])
         one = tape.op("Constant", [], {"value": ir.tensor(np.ones((), dtype.numpy()))})
         factor = tape.op("Add", [one, tape.op("Cast", [noise], {"to": int(dtype)})])
@@ -136,8 +145,14 @@ class Probe:
 
     def _add_control(self, step: Step, dtype: ir.DataType) -> None:
         ahead, tape = step.node.inputs[step.operand], ir.tape.Tape()
-        given, on = self._input(f"{step.key}.value", dtype), self._input(f"{step.key}.on", ir.DataType.BOOL)
-        self._defaults |= {f"{step.key}.value": np.zeros((), dtype.numpy()), f"{step.key}.on": np.array(False)}
+        given, on = (
+            self._input(f"{step.key}.value", dtype),
+            self._input(f"{step.key}.on", ir.DataType.BOOL),
+        )
+        self._defaults |= {
+            f"{step.key}.value": np.zeros((), dtype.numpy()),
+            f"{step.key}.on": np.array(False),
+        }
 
         def branch(value: ir.Value | None) -> ir.Graph:
             copy = ir.node("Identity", [value])

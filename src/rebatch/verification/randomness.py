@@ -48,11 +48,17 @@ def pin(source: Path, destination: Path) -> Path:
     model = instrument.open_model(source)
     for node in graphs.nested(model.graph):
         if node.op_type.startswith("RandomNormal"):
-            at = graphs.attribute(node, "mean", 0.0) + _PINNED_AT * graphs.attribute(node, "scale", 1.0)
-            node.attributes.update({"mean": ir.AttrFloat32("mean", at), "scale": ir.AttrFloat32("scale", 1e-30)})
+            at = graphs.attribute(node, "mean", 0.0) + _PINNED_AT * graphs.attribute(
+                node, "scale", 1.0
+            )
+            node.attributes.update(
+                {"mean": ir.AttrFloat32("mean", at), "scale": ir.AttrFloat32("scale", 1e-30)}
+            )
         elif node.op_type.startswith("RandomUniform"):
             low, high = graphs.attribute(node, "low", 0.0), graphs.attribute(node, "high", 1.0)
-            node.attributes.update({k: ir.AttrFloat32(k, low + _PINNED_AT * (high - low)) for k in ("low", "high")})
+            node.attributes.update(
+                {k: ir.AttrFloat32(k, low + _PINNED_AT * (high - low)) for k in ("low", "high")}
+            )
     destination.parent.mkdir(exist_ok=True)
     write(model, destination)
     return destination
@@ -62,12 +68,17 @@ def check_draws(subject: Subject, rows: Sequence[Row], outputs: set[str]) -> Sus
     """The batch holds each row twice, so that two rows which share one draw can be told."""
 
     def sample(results: Sequence[Row], name: str) -> Array:
-        return np.stack([result[name].ravel()[:: 1 + result[name].size // _MAX_ELEMENTS] for result in results]).astype(np.float64)
+        return np.stack(
+            [result[name].ravel()[:: 1 + result[name].size // _MAX_ELEMENTS] for result in results]
+        ).astype(np.float64)
 
     session = Session(subject.original, subject.settings)
     first = [session.run(row) for row in rows]
     names = [name for name in first[0] if name in outputs and first[0][name].dtype.kind != "O"]
-    ours = [{name: sample(runs, name) for name in names} for runs in ([session.run(row) for _ in range(DRAWS)] for row in rows)]
+    ours = [
+        {name: sample(runs, name) for name in names}
+        for runs in ([session.run(row) for _ in range(DRAWS)] for row in rows)
+    ]
     trial = Trial.of(PURPOSE, [*zip(rows, first, strict=True)] * 2)
     del session
     session, feed = Session(subject.batched, subject.settings), join(trial.steps[0], subject.axes)
@@ -94,7 +105,10 @@ def _differs(theirs: Array, ours: Array) -> str:
     ours, theirs = (np.round((side - centre) / grain, 1) for side in (ours, theirs))
     limit = math.sqrt(math.log(2 * (ours.shape[1] + 1) / _FALSE_ALARM) / DRAWS)
     # Pooled elements may depend on each other, so each run's mean square stands for them.
-    columns = [*zip(ours.T, theirs.T, strict=True), (np.round((ours**2).mean(1), 3), np.round((theirs**2).mean(1), 3))]
+    columns = [
+        *zip(ours.T, theirs.T, strict=True),
+        (np.round((ours**2).mean(1), 3), np.round((theirs**2).mean(1), 3)),
+    ]
     for a, b in columns if ours.size else ():
         points = np.concatenate([a, b])
         left, right = (np.searchsorted(np.sort(side), points, "right") / DRAWS for side in (a, b))

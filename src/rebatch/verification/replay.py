@@ -38,7 +38,9 @@ def save(subject: Subject, suspect: Suspect, path: Path) -> None:
         "inputs": {name: trial.steps[0][0][name].dtype.name for name in names},
         "state": trial.state,
         "compared": [result is not None for result in trial.expected[0]],
-        "settings": subject.settings.model_dump(mode="json", include=_KEPT_SETTINGS, exclude_defaults=True),
+        "settings": subject.settings.model_dump(
+            mode="json", include=_KEPT_SETTINGS, exclude_defaults=True
+        ),
     }
     arrays: dict[str, Any] = {"about": np.array(json.dumps(about))}
     for k, name in enumerate(names):
@@ -63,15 +65,31 @@ def read(path: Path) -> Saved:
         about = json.loads(str(arrays["about"]))
         if about["format"] > FORMAT:
             raise UsageError(f"{path} was saved by a newer rebatch. Upgrade to replay it.")
-        columns = {name: arrays[f"input_{k}"].astype(dtype) for k, (name, dtype) in enumerate(about["inputs"].items())}
+        columns = {
+            name: arrays[f"input_{k}"].astype(dtype)
+            for k, (name, dtype) in enumerate(about["inputs"].items())
+        }
     except KeyError as error:
-        raise UsageError(f"{path} is not a failure that rebatch saved. Give recorded rows with --inputs.") from error
+        raise UsageError(
+            f"{path} is not a failure that rebatch saved. Give recorded rows with --inputs."
+        ) from error
     steps = [
-        [{name: a[min(step, len(a) - 1), row, ...] for name, a in columns.items()} for row in range(len(about["compared"]))]
+        [
+            {name: a[min(step, len(a) - 1), row, ...] for name, a in columns.items()}
+            for row in range(len(about["compared"]))
+        ]
         for step in range(max(map(len, columns.values())))
     ]
     return Saved(about["purpose"], steps, about["compared"], about["state"], about["settings"])
 
 
 def command(original: Path, batched: Path, rows: Path) -> str:
-    return shlex.join(["rebatch", "verify", *(str(p.absolute()) for p in (original, batched)), "--replay", str(rows.absolute())])
+    return shlex.join(
+        [
+            "rebatch",
+            "verify",
+            *(str(p.absolute()) for p in (original, batched)),
+            "--replay",
+            str(rows.absolute()),
+        ]
+    )

@@ -24,7 +24,9 @@ def find_state(subject: Subject, sample: Pair) -> dict[str, str]:
     def fits(output: str, name: str) -> bool:
         declared = subject.ports.inputs[name].shape or row[name].shape
         room = tuple(size if isinstance(size, int) else None for size in declared)
-        return result[output].dtype == row[name].dtype and graphs.compatible(result[output].shape, room)
+        return result[output].dtype == row[name].dtype and graphs.compatible(
+            result[output].shape, room
+        )
 
     given = subject.settings.state
     require_known(given, result, "state", "outputs")
@@ -53,7 +55,9 @@ def roll(original: Session, steps: Sequence[Sequence[Row]], state: Mapping[str, 
     return trial
 
 
-def plan(subject: Subject, original: Session, pool: Sequence[Pair], state: Mapping[str, str]) -> Trial:
+def plan(
+    subject: Subject, original: Session, pool: Sequence[Pair], state: Mapping[str, str]
+) -> Trial:
     """Raises `RunError` if the original cannot be rolled out, from drawn states or from zeros."""
     rng = subject.sampler.rng
 

@@ -48,7 +48,7 @@ class Sweep:
     def rounds(self, trials: Sequence[Trial]) -> Iterator[list[Suspect]]:
         """The suspects, in lots. No session is open while the caller has a lot."""
         # A batch of one does not show on which axis an output has it, so it comes after one of two.
-        waiting = sorted(trials, key=lambda trial: (trial.size if trial.size > 1 else 2.5))[::-1]
+        waiting = sorted(trials, key=lambda trial: trial.size if trial.size > 1 else 2.5)[::-1]
         while waiting:
             yield self._run_some(waiting)
 
@@ -61,17 +61,31 @@ class Sweep:
             trial = waiting.pop()
             try:
                 # The kernel kills a process that overdraws, so the need is projected beforehand.
-                if trial.size > 3 and bytes_a_row * trial.size > host.available_memory() + process.memory_info().rss - at_rest:
+                if (
+                    trial.size > 3
+                    and bytes_a_row * trial.size
+                    > host.available_memory() + process.memory_info().rss - at_rest
+                ):
                     raise OutOfMemoryError("projected")
                 found = self._run(session, trial)
-            except OutOfMemoryError:
+            except (OutOfMemoryError, MemoryError):
                 if trial.size <= 3:
                     raise
                 self.too_large.add(trial.size)
                 continue
-            bytes_a_row = (process.memory_info().rss - at_rest - kept) / trial.size if trial.size >= 3 else 0
+            bytes_a_row = (
+                (process.memory_info().rss - at_rest - kept) / trial.size if trial.size >= 3 else 0
+            )
             suspects += found
-            kept += sum(a.nbytes for row in (found[0].feed, *(s.got or {} for s in found)) for a in row.values()) if found else 0
+            kept += (
+                sum(
+                    a.nbytes
+                    for row in (found[0].feed, *(s.got or {} for s in found))
+                    for a in row.values()
+                )
+                if found
+                else 0
+            )
             if any(suspect.got is None for suspect in found):
                 break
         return suspects
@@ -80,16 +94,23 @@ class Sweep:
         suspects: dict[int, Suspect] = {}
         carried: list[Row] = [{} for _ in range(trial.size)]
         for step, (rows, expected) in enumerate(zip(trial.steps, trial.expected, strict=True)):
-            feed = join([row | own for row, own in zip(rows, carried, strict=True)], self._subject.axes)
+            feed = join(
+                [row | own for row, own in zip(rows, carried, strict=True)], self._subject.axes
+            )
             try:
                 results = self.unbatcher.rows(session.run(feed), expected)
             except (RunError, WrongForm) as error:
                 output = error.output if isinstance(error, WrongForm) else ""
-                return [*suspects.values(), Suspect(trial, step, None, Gap(output, what=str(error)), feed)]
+                return [
+                    *suspects.values(),
+                    Suspect(trial, step, None, Gap(output, what=str(error)), feed),
+                ]
             for k, (result, want) in enumerate(zip(results, expected, strict=True)):
                 # Once a stream has parted, its later steps say nothing more.
                 if want is not None and k not in suspects:
-                    got = {name: array for name, array in result.items() if name not in self._random}
+                    got = {
+                        name: array for name, array in result.items() if name not in self._random
+                    }
                     if (gap := self._tolerance.worst(got, want)).used > 1:
                         own = {name: array.copy() for name, array in got.items()}
                         suspects[k] = Suspect(trial, step, k, gap, feed, own)

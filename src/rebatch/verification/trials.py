@@ -46,7 +46,9 @@ def pool_size(subject: Subject, scenario: Scenario) -> int:
     by_time = _POOL_SECONDS / max(scenario.seconds_per_row, 1e-9)
     by_memory = _POOL_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1)
     # A power of two, so that a little noise in the timing does not change the rows.
-    affordable = max(_FEWEST_ROWS, min(_MOST_ROWS, 3 << int(np.log2(max(min(by_time, by_memory) / 3, 1)))))
+    affordable = max(
+        _FEWEST_ROWS, min(_MOST_ROWS, 3 << int(np.log2(max(min(by_time, by_memory) / 3, 1))))
+    )
     return subject.sampler.recorded_rows or affordable
 
 
@@ -60,11 +62,24 @@ def sweep(subject: Subject, scenario: Scenario, result: Row) -> list[int]:
     equal = [size for size in others if size <= 4096][:1]
     sizes = {1, 2, 3, _LARGE, *equal}
     allowance = _SWEEP_SECONDS / max(scenario.seconds_per_row, 1e-9)
-    for size in (*range(4, 18), *(s for s in others if s <= 512), 32, 64, 128, 256, 100, 257, 512, 1024):
+    for size in (
+        *range(4, 18),
+        *(s for s in others if s <= 512),
+        32,
+        64,
+        128,
+        256,
+        100,
+        257,
+        512,
+        1024,
+    ):
         if size not in sizes and size * (scenario.row_bytes + scenario.output_bytes) <= _POOL_BYTES:
             allowance -= max(size, _ROWS_A_SIZE)
             sizes |= {size} if allowance >= 0 else set()
-    return sorted({s for s in sizes if s * scenario.row_bytes <= limits.MAX_INPUT_BYTES} | set(asked))
+    return sorted(
+        {s for s in sizes if s * scenario.row_bytes <= limits.MAX_INPUT_BYTES} | set(asked)
+    )
 
 
 def batches(pool: Sequence[Pair], sizes: Sequence[int], rng: np.random.Generator) -> list[Trial]:
@@ -99,5 +114,7 @@ def independence(original: Session, scenario: Scenario, pool: Sequence[Pair]) ->
             if any(neighbour[name] is not array for name, array in rows[-1][0].items()):
                 result = original.run(neighbour)
                 if all(array.shape == rows[0][1][name].shape for name, array in result.items()):
-                    trials.append(Trial.of(purpose, [(neighbour, None), *rows[:2], (neighbour, None)]))
+                    trials.append(
+                        Trial.of(purpose, [(neighbour, None), *rows[:2], (neighbour, None)])
+                    )
     return trials

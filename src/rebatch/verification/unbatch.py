@@ -25,7 +25,8 @@ class Unbatcher:
     def __init__(self, original: Ports, batched: Ports) -> None:
         self._declared = batched.outputs
         self._padded = {
-            name for name in original.outputs
+            name
+            for name in original.outputs
             if lengths_name(name) in batched.outputs and lengths_name(name) not in original.outputs
         }
         self.axes: dict[str, Axis] = {}
@@ -46,32 +47,51 @@ class Unbatcher:
     def _split(self, name: str, whole: Array, wants: Sequence[Array | None]) -> list[Array]:
         count, shapes = len(wants), sorted({want.shape for want in wants if want is not None})
         if len(shapes) > 1:
-            raise WrongForm(name, f"is ragged: the original gives {list(shapes[0])} for one row and {list(shapes[1])} for another")
+            raise WrongForm(
+                name,
+                f"is ragged: the original gives {list(shapes[0])} for one row and {list(shapes[1])} for another",
+            )
         axis = self.axes.get(name, find_axis(shapes[0], whole.shape, count))
         if axis is None or whole.shape != batch_shape(shapes[0], axis, count):
-            raise WrongForm(name, f"has the shape {list(whole.shape)}, which is no batch of {count} rows of {list(shapes[0])}")
+            raise WrongForm(
+                name,
+                f"has the shape {list(whole.shape)}, which is no batch of {count} rows of {list(shapes[0])}",
+            )
         if count > 1:
             self.axes[name] = axis
         declared = self._declared[name].shape
         if declared and len(declared) == whole.ndim and axis != "shared":
             promised = declared[0 if axis == "new" else axis]
             if isinstance(promised, int) and promised != whole.shape[0 if axis == "new" else axis]:
-                raise WrongForm(name, f"has the shape {list(whole.shape)}, but the file declares {declared}")
+                raise WrongForm(
+                    name, f"has the shape {list(whole.shape)}, but the file declares {declared}"
+                )
         return split(whole, axis, count)
 
     def _cropped(self, name: str, whole: Row, wants: Sequence[Array | None]) -> list[Array]:
         """A padded row is the original's result followed by zeros, and its lengths say so."""
-        declared, padded, lengths = self._declared[name].shape or [], whole[name], whole[lengths_name(name)]
+        declared, padded, lengths = (
+            self._declared[name].shape or [],
+            whole[name],
+            whole[lengths_name(name)],
+        )
         rank = next(want.ndim for want in wants if want is not None)
-        axis: Axis = declared.index("batch") if padded.ndim == rank and "batch" in declared else "new"
+        axis: Axis = (
+            declared.index("batch") if padded.ndim == rank and "batch" in declared else "new"
+        )
         self.axes |= {name: axis, lengths_name(name): "new"}
         if padded.shape[0 if axis == "new" else axis] != len(wants) or len(lengths) != len(wants):
-            raise WrongForm(name, f"has the shape {list(padded.shape)}, which is no batch of {len(wants)} rows")
+            raise WrongForm(
+                name, f"has the shape {list(padded.shape)}, which is no batch of {len(wants)} rows"
+            )
         rows = []
         for row, length, want in zip(split(padded, axis, len(wants)), lengths, wants, strict=True):
             if want is not None:
                 if not _tells_shape(np.ravel(length).tolist(), want.shape, row.shape):
-                    raise WrongForm(lengths_name(name), f"says {length} for a row of the shape {list(want.shape)}")
+                    raise WrongForm(
+                        lengths_name(name),
+                        f"says {length} for a row of the shape {list(want.shape)}",
+                    )
                 inside = tuple(map(slice, want.shape))
                 if np.count_nonzero(row) != np.count_nonzero(row[inside]):
                     raise WrongForm(name, "is padded with values other than zero")
@@ -85,6 +105,7 @@ def _tells_shape(lengths: list[int], shape: tuple[int, ...], padded: tuple[int, 
     if len(shape) != len(padded) or any(a > b for a, b in zip(shape, padded, strict=True)):
         return False
     return any(
-        [shape[k] for k in axes] == lengths and all(shape[k] == padded[k] for k in range(len(shape)) if k not in axes)
+        [shape[k] for k in axes] == lengths
+        and all(shape[k] == padded[k] for k in range(len(shape)) if k not in axes)
         for axes in itertools.combinations(range(len(shape)), len(lengths))
     )

@@ -27,7 +27,13 @@ _SIDE_ROWS = 32
 _RANDOM_ROWS = 3
 
 
-def verify(original: str | Path, batched: str | Path, *, save_rows: str | Path | None = None, **settings: Any) -> Verification:
+def verify(
+    original: str | Path,
+    batched: str | Path,
+    *,
+    save_rows: str | Path | None = None,
+    **settings: Any,
+) -> Verification:
     """Check that row i of `batched` is what `original` returns for row i alone.
 
     The keywords are those of `VerifySettings`. A mismatch is returned, not raised, and its rows
@@ -43,8 +49,9 @@ def run(
     settings: VerifySettings,
     save_rows: Path | None = None,
     saved: replay.Saved | None = None,
+    only_sizes: Sequence[int] = (),
 ) -> Verification:
-    """With `saved`, only those rows are run."""
+    """With `saved` only those rows are run, and with `only_sizes` only batches of those sizes."""
     started = time.perf_counter()
     result = Verification(seed=settings.seed)
     seed_draws(settings.seed)
@@ -54,7 +61,7 @@ def run(
         result.mismatch = Mismatch(cause=f"{batched.name} does not fit the original: {error}")
         return result
     with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
-        suspect = _Verifier(subject, result, Path(folder), saved).find_fault()
+        suspect = _Verifier(subject, result, Path(folder), saved).find_fault(only_sizes)
     if suspect is not None and result.mismatch is not None and save_rows is not None:
         replay.save(subject, suspect, save_rows)
         result.mismatch.saved_rows = str(save_rows.absolute())
@@ -64,30 +71,47 @@ def run(
 
 
 class _Verifier:
-    def __init__(self, subject: Subject, result: Verification, scratch: Path, saved: replay.Saved | None) -> None:
+    def __init__(
+        self, subject: Subject, result: Verification, scratch: Path, saved: replay.Saved | None
+    ) -> None:
         self._free, self._result, self._saved = subject, result, saved
         self._random = randomness.random_outputs(subject.model, pinned=False)
         self._subject = subject
         if self._random:
-            original = randomness.pin(subject.original, scratch / "original" / subject.original.name)
+            original = randomness.pin(
+                subject.original, scratch / "original" / subject.original.name
+            )
             batched = randomness.pin(subject.batched, scratch / "batched" / subject.batched.name)
             self._subject = dataclasses.replace(subject, original=original, batched=batched)
 
-    def find_fault(self) -> Suspect | None:
+    def find_fault(self, only_sizes: Sequence[int]) -> Suspect | None:
         subject, result = self._subject, self._result
-        planned = self._plan() if self._saved is None else self._replan(self._saved)
-        expected = {id(r): r for trial in planned for step in trial.expected for r in step if r is not None}
+        planned = self._plan(only_sizes) if self._saved is None else self._replan(self._saved)
+        expected = {
+            id(r): r for trial in planned for step in trial.expected for r in step if r is not None
+        }
         tolerance = Tolerance(precisions(subject.model.graph), subject.settings, expected.values())
         sweep = Sweep(subject, tolerance, randomness.random_outputs(subject.model, pinned=True))
-        fault = next(filter(None, (self._judge(lot, sweep, tolerance) for lot in sweep.rounds(planned) if lot)), None)
+        fault = next(
+            filter(
+                None, (self._judge(lot, sweep, tolerance) for lot in sweep.rounds(planned) if lot)
+            ),
+            None,
+        )
         if fault is None and self._random:
-            rows = self._saved.steps[0] if self._saved else max(planned, key=lambda t: t.size).steps[0]
+            rows = (
+                self._saved.steps[0] if self._saved else max(planned, key=lambda t: t.size).steps[0]
+            )
             fault = randomness.check_draws(self._free, rows[:_RANDOM_ROWS], self._random)
         result.axes = subject.axes | sweep.unbatcher.axes
         result.sizes = [sweep.sizes[size] for size in sorted(sweep.sizes)]
-        result.outputs = [self._status(name, list(expected.values())) for name in subject.ports.outputs]
+        result.outputs = [
+            self._status(name, list(expected.values())) for name in subject.ports.outputs
+        ]
         if sweep.too_large:
-            result.notes.append(f"Not checked, for lack of memory: batch {', '.join(map(str, sorted(sweep.too_large)))}.")
+            result.notes.append(
+                f"Not checked, for lack of memory: batch {', '.join(map(str, sorted(sweep.too_large)))}."
+            )
         if fault is not None:
             result.mismatch = _describe(fault, locate.first_parting(subject, fault, tolerance))
         elif self._saved is None and all(output.status == "unchecked" for output in result.outputs):
@@ -97,18 +121,22 @@ class _Verifier:
             )
         return fault
 
-    def _plan(self) -> list[Trial]:
+    def _plan(self, only_sizes: Sequence[int]) -> list[Trial]:
         subject, result, sampler = self._subject, self._result, self._subject.sampler
         original = Session(subject.original, subject.settings, label=str(self._free.original))
         main, *others = sampler.scenarios(original)
         for size in subject.settings.batch_sizes or ():
             main.check_batch(size)
         pool = sampler.valid_rows(original, main, trials.pool_size(subject, main))
+        result.rows = len(pool)
+        if only_sizes:
+            return trials.batches(pool, only_sizes, sampler.rng)
         planned = trials.batches(pool, trials.sweep(subject, main, pool[0][1]), sampler.rng)
         planned += trials.independence(original, main, pool)
-        result.rows = len(pool)
         for scenario in others:
-            side = sampler.valid_rows(original, scenario, min(_SIDE_ROWS, trials.pool_size(subject, scenario)))
+            side = sampler.valid_rows(
+                original, scenario, min(_SIDE_ROWS, trials.pool_size(subject, scenario))
+            )
             planned += trials.batches(side, _SIDE_SIZES, sampler.rng)
             result.rows += len(side)
         result.state = rollout.find_state(subject, pool[0])
@@ -120,21 +148,32 @@ class _Verifier:
                 result.rollout_steps = rollout.STEPS
             except RunError as error:
                 if subject.settings.state:
-                    raise UsageError(f"state: the original cannot be fed its own states. {error}") from error
-                result.notes.append(f"No rollout was made: fed its own {quoted(result.state)}, the original fails.")
+                    raise UsageError(
+                        f"state: the original cannot be fed its own states. {error}"
+                    ) from error
+                result.notes.append(
+                    f"No rollout was made: fed its own {quoted(result.state)}, the original fails."
+                )
         return planned
 
     def _replan(self, saved: replay.Saved) -> list[Trial]:
         subject = self._subject
         if list(saved.steps[0][0]) != list(subject.ports.inputs):
-            raise UsageError(f"The saved rows have the inputs {quoted(saved.steps[0][0])}, and so belong to another model.")
+            raise UsageError(
+                f"The saved rows have the inputs {quoted(saved.steps[0][0])}, and so belong to another model."
+            )
         subject.sampler.annotate({name: array.shape for name, array in saved.steps[0][0].items()})
         trial = rollout.roll(Session(subject.original, subject.settings), saved.steps, saved.state)
         trial.purpose, self._result.rows = saved.purpose, trial.size
-        trial.expected = [[r if kept else None for r, kept in zip(step, saved.compared, strict=True)] for step in trial.expected]
+        trial.expected = [
+            [r if kept else None for r, kept in zip(step, saved.compared, strict=True)]
+            for step in trial.expected
+        ]
         return [trial]
 
-    def _judge(self, suspects: Sequence[Suspect], sweep: Sweep, tolerance: Tolerance) -> Suspect | None:
+    def _judge(
+        self, suspects: Sequence[Suspect], sweep: Sweep, tolerance: Tolerance
+    ) -> Suspect | None:
         """The first suspect that rounding does not explain."""
         subject, result = self._subject, self._result
         if broken := [suspect for suspect in suspects if suspect.got is None]:
@@ -155,11 +194,19 @@ class _Verifier:
 
     def _status(self, name: str, results: Sequence[Row]) -> OutputCheck:
         arrays = [result[name] for result in results]
-        if is_float(arrays[0].dtype) and all(a.size and np.isnan(a.astype(float)).all() for a in arrays):
+        if is_float(arrays[0].dtype) and all(
+            a.size and np.isnan(a.astype(float)).all() for a in arrays
+        ):
             return OutputCheck(name=name, status="unchecked", note="is all NaN")
         if name in self._random:
-            pinned = "" if name in randomness.random_outputs(self._subject.model, True) else "compared with the draws pinned, and "
-            note = f"{pinned}tested for its distribution and for independent rows {randomness.PURPOSE}"
+            pinned = (
+                ""
+                if name in randomness.random_outputs(self._subject.model, True)
+                else "compared with the draws pinned, and "
+            )
+            note = (
+                f"{pinned}tested for its distribution and for independent rows {randomness.PURPOSE}"
+            )
             return OutputCheck(name=name, status="random", note=note)
         # Values are compared among results of one shape, since another size is not a variation.
         firsts = {a.shape: a for a in reversed(arrays)}
@@ -172,8 +219,14 @@ def _describe(fault: Suspect, first_node: str | None) -> Mismatch:
     gap, trial = fault.gap, fault.trial
     step = fault.step if trial.state else None
     place = f"at batch {trial.size}" + ("" if fault.row is None else f", row {fault.row}")
-    place += ("" if step is None else f", step {step}") + (f", {trial.purpose}" if trial.purpose else "")
-    cause = f"output {gap.output!r} {gap.what} {place}" if gap.output else f"it fails {place}: {gap.what}"
+    place += ("" if step is None else f", step {step}") + (
+        f", {trial.purpose}" if trial.purpose else ""
+    )
+    cause = (
+        f"output {gap.output!r} {gap.what} {place}"
+        if gap.output
+        else f"it fails {place}: {gap.what}"
+    )
     if fault.row is not None and np.isfinite(gap.error):
         cause += f": max abs diff {gap.error:.1e}"
         cause += f", {gap.used:.3g} times the tolerance" if np.isfinite(gap.used) else ""

@@ -83,7 +83,9 @@ class Raggedness:
 
     def ragged_axes(self, value: ir.Value) -> list[int]:
         shape = sizes(value) or ()
-        return [k for k, s in enumerate(shape) if isinstance(s, str) and s not in self._common_sizes]
+        return [
+            k for k, s in enumerate(shape) if isinstance(s, str) and s not in self._common_sizes
+        ]
 
     def _judge(self, value: ir.Value, cause: ir.Node | None) -> None:
         if cause is None:

@@ -99,7 +99,9 @@ class Analysis:
         if node.op_type in ("RNN", "GRU", "LSTM"):
             for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
                 self.set_sizes(value, sizes(value) or [None] * rank)
-        elif node.domain == "ai.onnx.ml" and any(graphs.static(graphs.dims(v)) is None for v in outputs):
+        elif node.domain == "ai.onnx.ml" and any(
+            graphs.static(graphs.dims(v)) is None for v in outputs
+        ):
             for value, shape in zip(outputs, self._single.probe_shapes(node) or (), strict=False):
                 self.set_sizes(value, shape)
 
@@ -160,13 +162,17 @@ class Analysis:
         body = attribute(node, "body")
         carried = len(node.inputs) - attribute(node, "num_scan_inputs")
         length: Size | None = None
-        for k, (whole, step) in enumerate(zip(node.inputs[carried:], body.inputs[carried:], strict=True)):
+        for k, (whole, step) in enumerate(
+            zip(node.inputs[carried:], body.inputs[carried:], strict=True)
+        ):
             if shape := sizes(whole):
                 length = shape.pop(scan_axis(node, "input", k))
             step.type = step.type or (whole and whole.type)
             self.set_sizes(step, shape)
         self._settle(body, node.inputs[:carried], body.inputs, body.outputs, node.outputs)
-        for k, (value, step) in enumerate(zip(node.outputs[carried:], body.outputs[carried:], strict=True)):
+        for k, (value, step) in enumerate(
+            zip(node.outputs[carried:], body.outputs[carried:], strict=True)
+        ):
             value.type = step.type or value.type
             if (shape := sizes(step)) is not None:
                 axis = scan_axis(node, "output", k) % (len(shape) + 1)
@@ -253,7 +259,9 @@ def _kernel_may_differ(node: ir.Node) -> bool:
         return scales is not None and bool((scales % 1).any())
     pads_itself = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
     if node.op_type.endswith("Pool"):
-        return bool(attribute(node, "ceil_mode")) or (pads_itself and "dilations" in node.attributes)
+        return bool(attribute(node, "ceil_mode")) or (
+            pads_itself and "dilations" in node.attributes
+        )
     return node.op_type == "ConvTranspose" and (pads_itself or "output_shape" in node.attributes)
 
 
@@ -263,7 +271,11 @@ def _untouched_sizes(node: ir.Node) -> list[Size | None] | None:
     if not shape:
         return None
     axes = graphs.integers(node, "axes", 3)
-    if axes == [] and node.op_type == "Slice" and (starts := graphs.static(graphs.dims(graphs.optional_input(node, 1)))):
+    if (
+        axes == []
+        and node.op_type == "Slice"
+        and (starts := graphs.static(graphs.dims(graphs.optional_input(node, 1))))
+    ):
         axes = list(range(starts[0]))
     touched = {axis % len(shape) for axis in axes} if axes else range(len(shape))
     return [None if axis in touched else size for axis, size in enumerate(shape)]
@@ -272,9 +284,7 @@ def _untouched_sizes(node: ir.Node) -> list[Size | None] | None:
 def _most_known(first: list[Size | None], second: Sizes) -> list[Size | None]:
     if second is None or len(second) != len(first):
         return first
-    return [
-        b if isinstance(b, int) or a is None else a for a, b in zip(first, second, strict=True)
-    ]
+    return [b if isinstance(b, int) or a is None else a for a, b in zip(first, second, strict=True)]
 
 
 def _common(first: Sizes, second: Sizes) -> Sizes:

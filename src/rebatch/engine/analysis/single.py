@@ -69,7 +69,9 @@ class SingleNodes:
                 found = self._ask_runtime(node)
         return [found.get(f"o{k}") for k in range(len(node.outputs))]
 
-    def evaluate(self, node: ir.Node, inputs: Sequence[Array | None], remember: bool = True) -> list[Array] | None:
+    def evaluate(
+        self, node: ir.Node, inputs: Sequence[Array | None], remember: bool = True
+    ) -> list[Array] | None:
         """The node's results as onnxruntime computes them, or None if it cannot.
 
         Casts, integer division and Mod have corners in which evaluators differ, and the original

@@ -86,7 +86,10 @@ class Symbols:
         if node.op_type == "Shape" and (shape := sizes(node.inputs[0])) is not None:
             part = shape[attribute(node, "start", 0) : attribute(node, "end")]
             return [np.array([self._encode(size) for size in part], np.int64)]
-        if node.op_type == "Size" and (fixed := graphs.static(graphs.dims(node.inputs[0]))) is not None:
+        if (
+            node.op_type == "Size"
+            and (fixed := graphs.static(graphs.dims(node.inputs[0]))) is not None
+        ):
             return [np.array(math.prod(fixed), np.int64)]
         if node.op_type == "Equal":
             return self._compare(node)
@@ -153,7 +156,9 @@ def _reshaped(
     source: list[Size] | None, target: list[Size | None], allow_zero: bool
 ) -> list[Size | None]:
     result = [
-        (source[k] if source and k < len(source) else None) if size == 0 and not allow_zero else size
+        (source[k] if source and k < len(source) else None)
+        if size == 0 and not allow_zero
+        else size
         for k, size in enumerate(target)
     ]
     if -1 not in result:

@@ -53,7 +53,9 @@ class Trace:
                 self._weigh(node)
                 for source, axis, target, place in _links(node):
                     if target < len(node.outputs):
-                        self._send(self._bits(node.inputs[source], axis), node.outputs[target], place)
+                        self._send(
+                            self._bits(node.inputs[source], axis), node.outputs[target], place
+                        )
 
     def _visit_body(self, node: ir.Node, body: ir.Graph) -> None:
         scanned = attribute(node, "num_scan_inputs", 0)
@@ -119,7 +121,12 @@ def _links(node: ir.Node) -> Iterable[Link]:
     source, result = graphs.dims(node.inputs[0]), graphs.dims(node.outputs[0])
     if op in _RECURRENT:
         axis = _batch_axes(node)[0]
-        return [(k, axis, out, 2 * axis if out == 0 else axis) for k in (0, 5, 6) for out in range(3) if k < len(node.inputs)]
+        return [
+            (k, axis, out, 2 * axis if out == 0 else axis)
+            for k in (0, 5, 6)
+            for out in range(3)
+            if k < len(node.inputs)
+        ]
     if op in _ATTENTION:
         return [(k, 0, out, 0) for k in range(len(node.inputs)) for out in range(len(node.outputs))]
     if op in _BATCH_FIRST or op == "Gemm" or node.domain == "ai.onnx.ml":
@@ -146,10 +153,15 @@ def _links(node: ir.Node) -> Iterable[Link]:
         return _in_order(0, kept, range(len(result))) if len(kept) == len(result) else []
     if op in _MATMULS:
         rows = [(0, k, 0, k + len(result) - len(source)) for k in range(len(source) - 1)]
-        return [*rows, *(link for link in _broadcast_links(node, [1]) if link[3] != len(result) - 2)]
+        return [
+            *rows,
+            *(link for link in _broadcast_links(node, [1]) if link[3] != len(result) - 2),
+        ]
     if op in ("OneHot", "GatherND"):
         index = int(op == "GatherND")
-        return _in_order(index, range(len(graphs.dims(node.inputs[index]) or ()) - index), range(len(result)))
+        return _in_order(
+            index, range(len(graphs.dims(node.inputs[index]) or ()) - index), range(len(result))
+        )
     if op == "ScatterND":
         return _broadcast_links(node, (0, 2))
     return _broadcast_links(node, range(1 if op in _FIRST_INPUT_ONLY else len(node.inputs)))

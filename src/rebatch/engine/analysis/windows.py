@@ -102,7 +102,9 @@ def _derived(node: ir.Node, depth: int) -> list[Form] | None:
     first = node.inputs[0] if node.inputs else None
     if first is None or first.dtype not in _INTEGERS:
         return None
-    if node.op_type in _SAME_ELEMENTS or (node.op_type == "Cast" and attribute(node, "to") in _INTEGERS):
+    if node.op_type in _SAME_ELEMENTS or (
+        node.op_type == "Cast" and attribute(node, "to") in _INTEGERS
+    ):
         return _forms(first, depth)
     if node.op_type not in ("Concat", "Add", "Sub", "Neg") or len(graphs.dims(first) or ()) > 2:
         return None

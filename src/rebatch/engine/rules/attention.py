@@ -46,7 +46,11 @@ def linear_attention(context: Context, call: Call) -> list[Batched]:
 def _check_padding_mask(call: Call, index: int) -> None:
     """A mask of rank 1 may pack several lists of N numbers, which merging would interleave."""
     mask = call.optional(index)
-    if mask is not None and mask.rank == 1 and (mask.dims[0] is None or mask.dims[0] != call[0].dims[0]):
+    if (
+        mask is not None
+        and mask.rank == 1
+        and (mask.dims[0] is None or mask.dims[0] != call[0].dims[0])
+    ):
         raise Decline("its mask packs several values for each sample")
     if mask is not None and mask.rank > 1 and mask.dims[0] == 1 and call[0].dims[0] != 1:
         raise Decline("its mask is broadcast over the samples of a row")

@@ -32,7 +32,11 @@ def crossing(context: Context, value: Value, placement: Placement) -> ir.Value:
 
 
 def result(call: Call, value: ir.Value, placement: Placement, index: int) -> Value:
-    return call.shared_result(value, index) if placement == SHARED else call.result(value, placement, index)
+    return (
+        call.shared_result(value, index)
+        if placement == SHARED
+        else call.result(value, placement, index)
+    )
 
 
 def add_result(context: Context, value: Value, placement: Placement) -> None:
@@ -56,7 +60,9 @@ def if_(context: Context, call: Call) -> Sequence[Value]:
     for branch, values in zip(inner, results, strict=True):
         for value, placement in zip(values, placements, strict=True):
             add_result(branch, value, placement)
-    outputs = call.emit([call.shared(0)], then_branch=inner[0].builder, else_branch=inner[1].builder)
+    outputs = call.emit(
+        [call.shared(0)], then_branch=inner[0].builder, else_branch=inner[1].builder
+    )
     return [result(call, outputs[k], placement, k) for k, placement in enumerate(placements)]
 
 
@@ -71,7 +77,8 @@ def route(
     builder = context.builder
     flags = builder.op("Reshape", context.view(condition, STACKED), [-1])
     taking = [
-        builder.squeeze(builder.op("NonZero", mask), 0) for mask in (flags, builder.op("Not", flags))
+        builder.squeeze(builder.op("NonZero", mask), 0)
+        for mask in (flags, builder.op("Not", flags))
     ]
     parts = [
         _on_rows(context, numbers, branch, rows)
@@ -83,7 +90,9 @@ def route(
     results = []
     for row, *pair in zip(rows, *parts, strict=True):
         sorted_by_branch = _stacked(builder, row, _join(builder, pair, row))
-        results.append(_stacked(builder, row, views.take_rows(builder, sorted_by_branch, STACKED, places)))
+        results.append(
+            _stacked(builder, row, views.take_rows(builder, sorted_by_branch, STACKED, places))
+        )
     return results
 
 
@@ -95,7 +104,9 @@ def _has_rows(builder: Builder, numbers: ir.Value) -> ir.Value:
     return builder.op("Greater", builder.op("Size", numbers), 0)
 
 
-def _on_rows(context: Context, numbers: ir.Value, branch: Branch, rows: Sequence[Value]) -> list[ir.Value]:
+def _on_rows(
+    context: Context, numbers: ir.Value, branch: Branch, rows: Sequence[Value]
+) -> list[ir.Value]:
     """A branch's stacked results for some rows. Many kernels fail on no rows, so it is skipped then."""
     builder = context.builder
     body, skipped = builder.subgraph(), builder.subgraph()

@@ -16,9 +16,7 @@ from rebatch.engine.driver import Context
 from rebatch.engine.values import STACKED, Batched, Decline, Layout, Shared, Value
 
 
-def on_first(
-    context: Context, call: Call, layout: Layout, **changes: Any
-) -> list[Batched]:
+def on_first(context: Context, call: Call, layout: Layout, **changes: Any) -> list[Batched]:
     """Run the operator on a view of its first input. The others must be shared."""
     x, others = call.batched(), call.shared_from(1)
     return call.results(call.emit([context.view(x, layout), *others], **changes), layout)
@@ -64,7 +62,9 @@ def broadcast(
         views.with_rank(context.builder, x, rank) if isinstance(x, Batched) else x for x in operands
     ]
     # An operand of full rank knows where the batch belongs. A smaller one only follows.
-    leaders = [x for x in batched if x.rank == rank] or [x for x in aligned if isinstance(x, Batched)]
+    leaders = [x for x in batched if x.rank == rank] or [
+        x for x in aligned if isinstance(x, Batched)
+    ]
     layout = views.free_layout(leaders, range(rank - busy, rank))
     if layout is not STACKED:
         back = layout - rank
@@ -79,7 +79,9 @@ def _operand(context: Context, x: Value, layout: Layout) -> ir.Value:
     return x.value if isinstance(x, Shared) else context.view(x, layout)
 
 
-def batch_in_front(context: Context, call: Call, value: ir.Value, position: int, index: int = 0) -> Batched:
+def batch_in_front(
+    context: Context, call: Call, value: ir.Value, position: int, index: int = 0
+) -> Batched:
     """A result that has the batch as an axis of its own at `position`."""
     if position:
         value = context.builder.move_axis(value, call.row(index).rank + 1, position, 0)
@@ -100,11 +102,18 @@ def by_definition(context: Context, call: Call) -> list[Value]:
     """Batch the simpler operators by which the standard defines this one."""
     node, opsets = call.node, context.builder.opsets
     schema = find_schema(node, opsets)
-    usable = [] if schema is None else [
-        version
-        for version in (*schema.function_opset_versions, *schema.context_dependent_function_opset_versions)
-        if version <= opsets[""]
-    ]
+    usable = (
+        []
+        if schema is None
+        else [
+            version
+            for version in (
+                *schema.function_opset_versions,
+                *schema.context_dependent_function_opset_versions,
+            )
+            if version <= opsets[""]
+        ]
+    )
     if schema is None or not usable:
         raise Decline("the operator has no definition in this opset")
     if schema.has_context_dependent_function:

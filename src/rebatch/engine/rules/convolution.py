@@ -99,7 +99,9 @@ def _with_own_kernels(context: Context, call: Call) -> Value:
         zero = context.constant(0, x.type)
         slot = apply("Expand", zero, context.constant([*x.fixed[: 2 + k], 1, *x.fixed[3 + k :]]))
         table = _taps(call, k, lengths[k], kernel[k], places[k])
-        x = apply("Gather", apply("Concat", x, slot, axis=2 + k), context.constant(table), axis=2 + k)
+        x = apply(
+            "Gather", apply("Concat", x, slot, axis=2 + k), context.constant(table), axis=2 + k
+        )
     order = [0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2)]
     depth = channels // groups * math.prod(kernel)
     patches = reshape(context, apply("Transpose", x, perm=order), [samples, groups, depth, -1])

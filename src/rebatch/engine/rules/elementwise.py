@@ -11,7 +11,9 @@ from rebatch.engine.values import STACKED, Batched, Value
 
 @rule("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Erf")
 @rule("Exp", "Expm1", "Log", "Log1p", "Not", "BitwiseNot", "IsInf", "IsNaN", "Cast", "BitCast")
-@rule("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")
+@rule(
+    "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"
+)
 @rule("Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Celu", "Selu", "Gelu", "Mish", "Swish")
 @rule("Sigmoid", "HardSigmoid", "HardSwish", "Softplus", "Softsign", "Shrink", "RegexFullMatch")
 @rule("Gelu", "QuickGelu", "QLinearSigmoid", "QLinearLeakyRelu", domain=MICROSOFT)
@@ -71,4 +73,6 @@ def clip(context: Context, call: Call) -> Value | list[Batched]:
 @rule("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def quantized_binary(context: Context, call: Call) -> list[Batched]:
     (a, b), layout = broadcast(context, [call[0], call[3]])
-    return call.results(call.emit([a, call.shared(1), call.shared(2), b, *call.shared_from(4)]), layout)
+    return call.results(
+        call.emit([a, call.shared(1), call.shared(2), b, *call.shared_from(4)]), layout
+    )

@@ -32,7 +32,9 @@ def gather_quantized(context: Context, call: Call) -> Batched:
 def _look_up(context: Context, call: Call, axis: int) -> Batched:
     """A shared table. The indices' axes, the batch among them, take the place of `axis`."""
     indices = call.batched(1)
-    value = call.emit([call.shared(0), context.view(indices, indices.home), *call.shared_from(2)])[0]
+    value = call.emit([call.shared(0), context.view(indices, indices.home), *call.shared_from(2)])[
+        0
+    ]
     if indices.home is STACKED:
         return batch_in_front(context, call, value, axis)
     return call.result(value, axis + indices.home)
@@ -42,7 +44,12 @@ def _pick_alike(context: Context, call: Call, axis: int) -> Batched:
     x, indices = call.batched(), call[1]
     fixed, known = graphs.static(call.row().shape), indices.constant
     is_only_one = known is not None and known.size == 1 and known.item() in (0, -1)
-    if is_only_one and fixed is not None and graphs.static(x.shape) is not None and x.fixed[axis] == 1:
+    if (
+        is_only_one
+        and fixed is not None
+        and graphs.static(x.shape) is not None
+        and x.fixed[axis] == 1
+    ):
         return views.reshaped(x, fixed)
     # With the batch behind `axis`, strings would move in blocks, which onnxruntime's Gather drops.
     keeps_layout = indices.shape is not None and x.dtype != ir.DataType.STRING

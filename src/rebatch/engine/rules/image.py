@@ -40,7 +40,9 @@ def roi_align(context: Context, call: Call) -> list[Batched]:
         raise Decline("the number of images in a row is not fixed")
     own = builder.checked_index(context.view(call[2], STACKED), images)
     moved = builder.op("Add", own, builder.op("Mul", builder.row_numbers(1), images))
-    return call.results(call.emit([context.view(x, 0), boxes, builder.op("Reshape", moved, [-1])]), 0)
+    return call.results(
+        call.emit([context.view(x, 0), boxes, builder.op("Reshape", moved, [-1])]), 0
+    )
 
 
 @rule("Resize", "Upsample")
@@ -60,14 +62,23 @@ def resize(context: Context, call: Call) -> Value | list[Batched]:
         raise Decline("its scales are computed at run time")
     if by_sizes and call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise Decline("the batch size would enter its aspect ratio")
-    if call.attribute("coordinate_transformation_mode") in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
+    if call.attribute("coordinate_transformation_mode") in (
+        "tf_crop_and_resize",
+        "tf_half_pixel_for_nn",
+    ):
         raise Decline("its coordinates could reach from one row into the next")
     keeps_first = x.dims[0] is not None and call.row().dims[0] == x.dims[0]
     keeps_first = keeps_first and (scales is None or scales[0] == 1)
     # Interpolation has kernels for two or three resized axes behind two that are not.
     interpolates = call.attribute("mode", "nearest") != "nearest"
-    added = 2 if interpolates and x.rank <= 3 and (x.rank == 2 or not keeps_first) else int(not keeps_first)
-    if interpolates and x.rank + added > 5 - (x.rank > 3 and added) or (added and x.rank == 1 and interpolates):
+    added = (
+        2
+        if interpolates and x.rank <= 3 and (x.rank == 2 or not keeps_first)
+        else int(not keeps_first)
+    )
+    if (interpolates and x.rank + added > 5 - (x.rank > 3 and added)) or (
+        added and x.rank == 1 and interpolates
+    ):
         raise Decline("it interpolates along its first axis")
     held = context.view(views.unsqueezed(builder, x, range(added)), 0)
     inputs[0], changes = held, {"axes": None}
@@ -89,7 +100,11 @@ def resize(context: Context, call: Call) -> Value | list[Batched]:
 def _whole_scales(call: Call) -> list[int] | None:
     """Sizes that are whole multiples, as scales. The runtime's blocked layouts need constants."""
     before, after = graphs.static(call[0].shape), graphs.static(call.row().shape)
-    if before is None or after is None or any(not b or a % b for b, a in zip(before, after, strict=True)):
+    if (
+        before is None
+        or after is None
+        or any(not b or a % b for b, a in zip(before, after, strict=True))
+    ):
         return None
     return [a // b for b, a in zip(before, after, strict=True)]
 
@@ -97,7 +112,9 @@ def _whole_scales(call: Call) -> list[int] | None:
 def _batched_sizes(context: Context, call: Call, held: ir.Value, added: int) -> ir.Value:
     builder, sizes = context.builder, call.shared(3)
     assert sizes is not None
-    return builder.concat(builder.sizes(held, 0, added or 1), builder.slice(sizes, 0, 0 if added else 1))
+    return builder.concat(
+        builder.sizes(held, 0, added or 1), builder.slice(sizes, 0, 0 if added else 1)
+    )
 
 
 @rule("STFT")

@@ -13,7 +13,15 @@ from rebatch.engine.builder import Builder
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
-from rebatch.engine.rules.branches import SHARED, Placement, add_result, crossing, placed, result, route
+from rebatch.engine.rules.branches import (
+    SHARED,
+    Placement,
+    add_result,
+    crossing,
+    placed,
+    result,
+    route,
+)
 from rebatch.engine.rules.common import batch_in_front, reshape
 from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value, shifted
 
@@ -31,11 +39,18 @@ def _formal(body: Builder, original: ir.Value, placement: Placement) -> Value:
 
 
 def _placements(originals: Sequence[ir.Value], batched: Sequence[bool]) -> list[Placement]:
-    return [placed(flag, views.usual_layout(graphs.dims(v))) for v, flag in zip(originals, batched, strict=False)]
+    return [
+        placed(flag, views.usual_layout(graphs.dims(v)))
+        for v, flag in zip(originals, batched, strict=False)
+    ]
 
 
 def _settle(
-    context: Context, graph: ir.Graph, start: Sequence[Value], fixed: int, extra: Sequence[Placement] = ()
+    context: Context,
+    graph: ir.Graph,
+    start: Sequence[Value],
+    fixed: int,
+    extra: Sequence[Placement] = (),
 ) -> tuple[Context, list[Placement], list[Value]]:
     """Emit a body whose inputs are `fixed` shared ones, the carried values, and `extra` ones."""
     batched = [isinstance(value, Batched) for value in start]
@@ -79,7 +94,11 @@ def loop(context: Context, call: Call) -> Sequence[Value]:
         if placement == SHARED:
             finals.append(call.shared_result(outputs[k], k))
         else:  # after no iteration the runtime returns 0 for every open size, the batch too
-            whole = builder.op("Reshape", outputs[k], builder.concat([0], builder.batch, builder.sizes(outputs[k], 2)))
+            whole = builder.op(
+                "Reshape",
+                outputs[k],
+                builder.concat([0], builder.batch, builder.sizes(outputs[k], 2)),
+            )
             finals.append(batch_in_front(context, call, whole, 1, k))
     return finals
 
@@ -112,7 +131,9 @@ def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Seq
 
     def advance(scope: Context) -> Sequence[Value]:
         number = reshape(scope, iteration, Value(graphs.dims(graph.inputs[0]), None).fixed)
-        running = reshape(scope, scope.constant(True, _BOOL), Value(graphs.dims(graph.inputs[1]), None).fixed)
+        running = reshape(
+            scope, scope.constant(True, _BOOL), Value(graphs.dims(graph.inputs[1]), None).fixed
+        )
         flag, *results = scope.run(graph, [number, running, *map(scope.adopt, values)])
         return [reshape(scope, flag, []), *results]
 
@@ -124,7 +145,9 @@ def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Seq
     body.output(any_row(inner, still), _BOOL, ())
     for value in (still, *results):
         add_result(inner, value, STACKED)
-    first = is_going(context, call.optional(1) or context.constant(True, _BOOL), context.constant(0))
+    first = is_going(
+        context, call.optional(1) or context.constant(True, _BOOL), context.constant(0)
+    )
     inputs = [None, any_row(context, first), *(context.view(v, STACKED) for v in (first, *start))]
     outputs = context.builder.node("Loop", inputs, {"body": body}, 1 + len(start)).outputs
     return call.results(outputs[1:], STACKED)
@@ -143,7 +166,10 @@ def scan(context: Context, call: Call) -> Sequence[Value]:
 
     def axes(side: str, placements: Sequence[Placement]) -> list[int] | None:
         given = [scan_axis(call.node, side, k) for k in range(len(placements))]
-        return [a if p == SHARED else shifted(a, STACKED) for a, p in zip(given, placements, strict=True)] or None
+        return [
+            a if p == SHARED else shifted(a, STACKED)
+            for a, p in zip(given, placements, strict=True)
+        ] or None
 
     outputs = call.emit(
         [crossing(context, *pair) for pair in zip(operands, [*carried, *sliced], strict=True)],
@@ -151,4 +177,6 @@ def scan(context: Context, call: Call) -> Sequence[Value]:
         scan_input_axes=axes("input", sliced),
         scan_output_axes=axes("output", steps),
     )
-    return [result(call, outputs[k], placement, k) for k, placement in enumerate([*carried, *steps])]
+    return [
+        result(call, outputs[k], placement, k) for k, placement in enumerate([*carried, *steps])
+    ]

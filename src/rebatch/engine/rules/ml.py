@@ -41,6 +41,8 @@ def select_features(context: Context, call: Call) -> Batched:
         return call.result(call.emit([context.view(table, 0), call.shared(1)])[0], 0)
     # scikit-learn's converter looks up class labels this way, with indices of any shape.
     flat = context.apply("Reshape", call[1], context.constant([-1]))
-    picked = context.apply("Gather", views.with_rank(context.builder, x, 2), flat, axis=max(x.rank, 2) - 1)
+    picked = context.apply(
+        "Gather", views.with_rank(context.builder, x, 2), flat, axis=max(x.rank, 2) - 1
+    )
     assert isinstance(picked, Batched)
     return picked

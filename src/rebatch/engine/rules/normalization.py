@@ -19,7 +19,9 @@ def _without_affine(context: Context, call: Call, shape: Sequence[int]) -> list[
     """The operator with a scale of 1 and a bias of 0, for when those differ between rows."""
     neutral = [np.ones(shape), np.zeros(shape)][: len(call.inputs) - 1]
     inputs = [call[0], *(context.constant(array, call[1].type) for array in neutral)]
-    return context.apply_all(call.op_type, inputs, dict(call.node.attributes), len(call.node.outputs))
+    return context.apply_all(
+        call.op_type, inputs, dict(call.node.attributes), len(call.node.outputs)
+    )
 
 
 def _affine(context: Context, x: Value, scale: Value, bias: Value | None) -> Value:
@@ -36,7 +38,9 @@ def layer_norm(context: Context, call: Call) -> Sequence[Value]:
     x, axis = call[0], call.attribute("axis", -1)
     affine = [value for value in call.inputs[1:] if value is not None]
     # A scale may also span axes ahead of `axis`, into which the batch must not be merged.
-    is_wide = x.shape and any(v.shape and set(v.shape[: axis - x.rank if axis >= 0 else axis]) - {1} for v in affine)
+    is_wide = x.shape and any(
+        v.shape and set(v.shape[: axis - x.rank if axis >= 0 else axis]) - {1} for v in affine
+    )
     if not call.is_batched(1, 2) and not is_wide:
         return from_axis_on(context, call, axis)
     y, *statistics = _without_affine(context, call, x.fixed[axis:])

@@ -104,7 +104,12 @@ def _with_own_zero_point(context: Context, call: Call) -> Value:
 
     shape = apply("Shape", x)
     if call.op_type == "MatMulInteger" and x.rank > 1:  # one line of ones stands for all
-        shape = apply("Concat", context.constant([1]), apply("Gather", shape, context.constant([x.rank - 1])), axis=0)
+        shape = apply(
+            "Concat",
+            context.constant([1]),
+            apply("Gather", shape, context.constant([x.rank - 1])),
+            axis=0,
+        )
     ones = apply("Expand", context.constant(1, x.type), shape)
     point = _cast(context, _scalar(context, call[2]), _INT32)
     return apply("Sub", linear(x), apply("Mul", point, linear(ones)))
@@ -114,10 +119,14 @@ def _with_own_zero_point(context: Context, call: Call) -> Value:
 def quantized_matmul(context: Context, call: Call) -> Batched:
     left, right = [call.shared(1), call.shared(2)], call.shared_from(4)
     _check_per_tensor(call, [1, 2], [4, 5])
-    return product(context, call, call[0], call[3], lambda a, b: call.emit([a, *left, b, *right])[0])
+    return product(
+        context, call, call[0], call[3], lambda a, b: call.emit([a, *left, b, *right])[0]
+    )
 
 
-def _to_float(context: Context, total: Value, a_scale: Value, b_scale: Value, bias: Value | None) -> Value:
+def _to_float(
+    context: Context, total: Value, a_scale: Value, b_scale: Value, bias: Value | None
+) -> Value:
     y = context.apply("Mul", _cast(context, total, _FLOAT), context.apply("Mul", a_scale, b_scale))
     return y if bias is None else context.apply("Add", y, bias)
 

@@ -18,5 +18,7 @@ def recurrent(context: Context, call: Call) -> list[Batched]:
     for k in (0, 5, 6):
         if (x := call.optional(k)) is not None and x.shape is None:
             stacked = context.view(x, STACKED)
-            call.inputs[k] = Batched((None,) * 3, x.dtype, context.builder, STACKED, {STACKED: stacked})
+            call.inputs[k] = Batched(
+                (None,) * 3, x.dtype, context.builder, STACKED, {STACKED: stacked}
+            )
     return as_samples(context, call, inputs, outputs)

@@ -75,7 +75,9 @@ def _slice_each_row(context: Context, call: Call, axes: list[int]) -> Value:
         for bound in (_element(context, call[1], k), _element(context, call[2], k)):
             wrap = _select(context, apply("Less", bound, number(0)), size, 0)
             bounds.append(_clamp(context, apply("Add", bound, wrap), 0, size))
-        count = apply("Div", apply("Add", apply("Sub", bounds[1], bounds[0]), number(step - 1)), number(step))
+        count = apply(
+            "Div", apply("Add", apply("Sub", bounds[1], bounds[0]), number(step - 1)), number(step)
+        )
         # A window that the tensor's end cuts short gets an index out of range, and so fails the run.
         start = _select(context, _equal(context, count, length), bounds[0], size)
         x = apply("Gather", x, apply("Add", start, number(np.arange(length) * step)), axis=axis)
@@ -125,10 +127,14 @@ def _pad_each_row(context: Context, call: Call) -> Value:
         source = apply("Sub", number(np.arange(length)), before)
         inside = _clamp(context, source, 0, size - 1)
         # Pads that do not add up to the fixed length get an index out of range, and fail the run.
-        checked = _select(context, _equal(context, apply("Add", before, after), length - size), inside, size)
+        checked = _select(
+            context, _equal(context, apply("Add", before, after), length - size), inside, size
+        )
         x = apply("Gather", x, checked, axis=axis)
         if mode == "constant":
-            kept = reshape(context, apply("Equal", source, inside), [length, *[1] * (x.rank - axis - 1)])
+            kept = reshape(
+                context, apply("Equal", source, inside), [length, *[1] * (x.rank - axis - 1)]
+            )
             x = apply("Where", kept, x, fill)
     return x
 

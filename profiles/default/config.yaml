@@ -1,0 +1,18 @@
+# Snakemake applies this profile to every run of the workflow, beside the one named by --profile.
+
+# A model whose job is killed stops no other.
+keep-going: true
+# Records are written whole or not at all, so none is incomplete. rebatch locks the output folder
+# itself, with a lock that a killed controller does not leave behind.
+ignore-incomplete: true
+nolock: true
+# A record's path changes with all that it depends on, so Snakemake's own triggers add nothing.
+rerun-triggers: [mtime]
+
+# A plain `snakemake` uses this machine's cores. With a scheduler that would cap each job's request.
+__use_yte__: true
+__definitions__:
+  - import os, sys
+  - says_where = any(a.startswith(("--prof", "--exec", "--jobs", "-e", "-j")) for a in sys.argv)
+?if not says_where and "SNAKEMAKE_PROFILE" not in os.environ:
+  cores: all

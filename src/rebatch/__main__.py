@@ -1,0 +1,5 @@
+import sys
+
+from rebatch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,28 @@
+"""Keep two timed runs on one host off each other's CPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rebatch import host
+
+
+@contextlib.contextmanager
+def own_cpus() -> Iterator[None]:
+    """Wait until no other rebatch process is timing on any CPU that this one was granted.
+
+    The lock is taken on each CPU's folder in sysfs, which all users share and nobody has to create.
+    Jobs in separate cpusets therefore do not wait for each other.
+    """
+    folders = [folder for cpu in host.granted_cpus() if (folder := host.cpu_folder(cpu)).is_dir()]
+    with contextlib.ExitStack() as stack:
+        for folder in folders or [Path(tempfile.gettempdir())]:
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield

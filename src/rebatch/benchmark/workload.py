@@ -1,0 +1,65 @@
+"""A batched model with the rows that it is timed on."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+from rebatch import host, limits
+from rebatch.benchmark import peak
+from rebatch.benchmark.timing import measure
+from rebatch.results import Timing
+from rebatch.runtime import OutOfMemoryError, Row, Session
+from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.signature import join
+from rebatch.sampling.subject import Subject
+from rebatch.settings import RuntimeSettings
+from rebatch.verification.trials import pool_size
+
+_ROWS = 256
+
+
+@dataclass
+class Workload:
+    subject: Subject
+    scenario: Scenario
+    rows: list[Row]
+    peaks: dict[int, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, subject: Subject) -> Workload:
+        original = Session(subject.original, subject.settings)
+        (scenario,) = subject.sampler.scenarios(original, varied=False)
+        # At the usual scale only: tiny values can reach denormal numbers, which are slow.
+        pairs = subject.sampler.valid_rows(
+            original, scenario, min(_ROWS, pool_size(subject, scenario)), mixed_scales=False
+        )
+        return cls(subject, scenario, [row for row, _ in pairs])
+
+    def feed(self, batch: int) -> Row:
+        return join(list(itertools.islice(itertools.cycle(self.rows), batch)), self.subject.axes)
+
+    def time_loop(self, settings: RuntimeSettings, seconds: float) -> Timing:
+        """The original, called once for each row."""
+        session = Session(self.subject.original, settings, exact=False, alone=True)
+        return measure([session.bind(row) for row in self.rows], 1, seconds)
+
+    def projected_bytes(self, batch: int) -> float:
+        """The memory that a batch will take, by the line through the two largest measured."""
+        need = float(batch * (self.scenario.row_bytes + self.scenario.output_bytes))
+        if len(self.peaks) > 1:
+            (small, low), (large, high) = sorted(self.peaks.items())[-2:]
+            # A few rows' worth is lost in the allocator's noise, and must not be scaled up.
+            need = max(need, (high - low - (8 << 20)) / (large - small) * batch)
+        return need
+
+    def check_fit(self, batch: int, measured: bool) -> None:
+        """Raises `OutOfMemoryError`. If `measured`, the peak is taken and kept in `peaks`."""
+        too_much_input = batch * self.scenario.row_bytes > limits.MAX_INPUT_BYTES
+        if too_much_input or self.projected_bytes(batch) > host.available_memory():
+            raise OutOfMemoryError(f"A batch of {batch} does not fit in memory.")
+        if measured and batch not in self.peaks:
+            subject = self.subject
+            self.peaks[batch] = peak.peak_bytes(
+                subject.batched, subject.settings, self.rows[0], subject.axes, batch
+            )

@@ -1,0 +1,116 @@
+"""`rebatch run` and `rebatch init`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+import rebatch
+from rebatch.cli.options import given
+from rebatch.errors import UsageError, quoted
+from rebatch.files import atomic
+from rebatch.pipeline import config, tasks
+from rebatch.pipeline.config import Config
+from rebatch.pipeline.plan import make_plan
+
+_INITIAL_FILES = ("config.yaml", "profiles/pbs/config.yaml", "profiles/slurm/config.yaml")
+
+
+def workflow_folder() -> Path:
+    """Beside the package in a wheel, and the repository's root in a checkout."""
+    packages = Path(rebatch.__file__).resolve().parent.parent
+    checkout = packages.parent
+    return (
+        checkout
+        if packages.name == "src" and (checkout / "Snakefile").exists()
+        else packages / "rebatch_workflow"
+    )
+
+
+def run(arguments: Namespace) -> int:
+    settings = _config(arguments)
+    plan = make_plan(settings)  # bad settings stop here, before anything is written
+    command = [
+        sys.executable,
+        "-m",
+        "snakemake",
+        "--snakefile",
+        str(workflow_folder() / "Snakefile"),
+    ]
+    command += ["--profile", str(_profile(arguments.profile))] if arguments.profile else []
+    command += ["--cores", arguments.cores] if arguments.cores else []
+    command += ["--dry-run"] * arguments.dry_run + arguments.passed_on
+    with contextlib.ExitStack() as stack:
+        # Snakemake keeps its state in its working directory, which so is not the user's.
+        folder = plan.outdir / tasks.WORK / "snakemake"
+        if arguments.dry_run:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rebatch-")))
+        else:
+            with atomic.staging(folder / "config.yaml"):
+                folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(tasks.locked(folder / "lock", plan.outdir))
+        atomic.write_text(
+            folder / "config.yaml", settings.model_dump_json(indent=1, exclude_unset=True)
+        )
+        status = _wait(
+            subprocess.Popen(command, cwd=folder, stdout=sys.stderr if arguments.json else None)
+        )
+    summary = plan.outdir / "summary.json"
+    if arguments.json and not arguments.dry_run and summary.exists():
+        print(summary.read_text(encoding="utf-8"), end="")
+    return status
+
+
+def _wait(snakemake: subprocess.Popen[bytes]) -> int:
+    """On Ctrl-C Snakemake deletes its cluster jobs, and has to be given the time."""
+    try:
+        return snakemake.wait()
+    except (KeyboardInterrupt, SystemExit):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            snakemake.wait(1)  # a terminal sends the signal to both
+        snakemake.send_signal(signal.SIGINT)
+        snakemake.wait()
+        raise
+
+
+def _config(arguments: Namespace) -> Config:
+    path = arguments.config
+    if path is None and not arguments.checkpoints:
+        if not (path := Path("config.yaml")).exists():
+            raise UsageError(
+                "Give a checkpoint, or a config with --config. `rebatch init DIR` writes one."
+            )
+    content = config.read(path) if path else {}
+    return Config.of(content | given(arguments, Config.model_fields)).anchored()
+
+
+def _profile(name: str) -> Path:
+    shipped = workflow_folder() / "profiles"
+    for folder in (Path(name).expanduser(), Path("profiles", name), shipped / name):
+        if (folder / "config.yaml").is_file():
+            return folder.absolute()
+    known = sorted({folder.name for folder in shipped.iterdir()} - {"default"})
+    raise UsageError(
+        f"--profile {name!r} is neither a folder with a config.yaml nor one of {quoted(known)}."
+    )
+
+
+def init(arguments: Namespace) -> int:
+    targets = [arguments.folder / name for name in _INITIAL_FILES]
+    if existing := [target for target in targets if os.path.lexists(target)]:
+        raise UsageError(
+            f"{existing[0]} exists already, and is not overwritten. Choose another folder."
+        )
+    for name, target in zip(_INITIAL_FILES, targets, strict=True):
+        with atomic.staging(target) as staged:
+            atomic.move(shutil.copyfile(workflow_folder() / name, staged), target)
+        print(f"Wrote {target}")
+    print("Edit them, and in that folder run: rebatch run --profile pbs")
+    return 0

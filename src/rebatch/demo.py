@@ -1,0 +1,99 @@
+"""A synthetic pair of models shaped like the SONIC humanoid controller, with random weights.
+
+Traced at batch 1, they have what makes the real pair hard: Reshapes frozen at 1, and a one-hot
+that ScatterND writes into row 0. Built with `dynamic`, they are what an export from source would
+give, which is the yardstick for speed.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch.engine.assemble import Assembly
+from rebatch.engine.builder import Builder, typed
+from rebatch.files.save import save
+
+MODES = 3
+_FLOAT = ir.DataType.FLOAT
+_LEVELS = 32
+
+
+class _Network:
+    def __init__(self, width: int, seed: int, shrink: int, dynamic: bool) -> None:
+        self.builder, self._rng, self._shrink = (
+            Builder({"": 13}),
+            np.random.default_rng(seed),
+            shrink,
+        )
+        self.rows: Any = "batch" if dynamic else 1
+        self.open = -1 if dynamic else 1
+        self.obs = self.builder.input(_FLOAT, (self.rows, width))
+        self.obs.name = "obs_dict"
+
+    def mlp(self, x: ir.Value, inputs: int, hidden: Sequence[int], outputs: int) -> ir.Value:
+        b = self.builder
+        widths = [inputs, *(width // self._shrink for width in hidden), outputs]
+        for layer, (before, after) in enumerate(itertools.pairwise(widths)):
+            weights = self._rng.standard_normal((after, before), np.float32) * np.float32(
+                (2 / before) ** 0.5
+            )
+            x = b.op(
+                "Gemm", x, weights, self._rng.standard_normal(after, np.float32) / 10, transB=1
+            )
+            if layer < len(hidden):
+                x = b.op("Mul", x, b.op("Sigmoid", x))
+        return x
+
+    def model(self, result: ir.Value, name: str, width: int) -> ir.Model:
+        result.name = name
+        self.builder.outputs.append(typed(result, _FLOAT, (self.rows, width)))
+        graph = Assembly(self.builder).graph
+        graph.opset_imports[""] = 13
+        about = "Synthetic: shaped like the SONIC controller, with seeded random weights."
+        return ir.Model(graph, ir_version=7, producer_name="rebatch demo", doc_string=about)
+
+
+def encoder(seed: int = 0, shrink: int = 1, dynamic: bool = False) -> ir.Model:
+    """Column 0 picks one of three MLPs, whose results are rounded to 32 levels."""
+    net = _Network(1751, seed, shrink, dynamic)
+    b = net.builder
+    mode = b.cast(b.op("Gather", net.obs, 0, axis=1), ir.DataType.INT64)
+    if dynamic:
+        one_hot = b.op("OneHot", mode, MODES, b.constant([0, 1], _FLOAT))
+    else:
+        place = b.concat(np.zeros((1, 1), np.int64), b.unsqueeze(mode, 1), axis=1)
+        one_hot = b.op("ScatterND", np.zeros((1, MODES), np.float32), place, np.ones(1, np.float32))
+    tokens = []
+    for start, end in ((1, 641), (644, 911), (911, 1751)):
+        latent = net.mlp(b.slice(net.obs, 1, start, end), end - start, (2048, 1024, 512, 512), 64)
+        bounded = b.op("Tanh", b.op("Reshape", latent, [net.open, 2, 32]))
+        scaled = b.op("Mul", bounded, b.constant((_LEVELS - 1) / 2, _FLOAT))
+        level = b.op("Round", b.op("Sub", scaled, b.constant(0.5, _FLOAT)))
+        tokens.append(b.unsqueeze(b.op("Div", level, b.constant(_LEVELS / 2, _FLOAT)), 0))
+    gates = b.op("Reshape", b.op("Transpose", one_hot, perm=[1, 0]), [MODES, net.open, 1, 1])
+    picked = b.with_axes("ReduceSum", b.op("Mul", b.concat(*tokens), gates), [0], keepdims=0)
+    return net.model(b.op("Reshape", picked, [net.open, 64]), "encoded_tokens", 64)
+
+
+def decoder(seed: int = 0, shrink: int = 1, dynamic: bool = False) -> ir.Model:
+    net = _Network(994, seed + 1, shrink, dynamic)
+    b = net.builder
+    tokens = b.op("Reshape", b.slice(net.obs, 1, 0, 64), [net.open, 1, 64])
+    joined = b.concat(tokens, b.unsqueeze(b.slice(net.obs, 1, 64), 1), axis=2)
+    hidden = (4096, 4096, 2048, 2048, 1024, 1024, 512, 512)
+    return net.model(
+        net.mlp(b.op("Reshape", joined, [net.open, 994]), 994, hidden, 29), "action", 29
+    )
+
+
+def write(name: str, path: Path, seed: int = 0, shrink: int = 1, dynamic: bool = False) -> Path:
+    """`name` is `model_encoder` or `model_decoder`. `shrink` divides the hidden widths."""
+    build = {"model_encoder": encoder, "model_decoder": decoder}[name]
+    save(build(seed, shrink, dynamic), path)
+    return path

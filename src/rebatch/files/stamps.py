@@ -1,0 +1,33 @@
+"""Tell whether files have changed: cheaply from their status, or surely from their content."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def stamp(path: Path) -> str:
+    """The change time is part of it, since `rsync -a`, `cp -p` and `mv` keep the modification time."""
+    try:
+        status = path.stat()
+    except OSError:
+        return "missing"
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
+def unchanged(stamps: dict[str, str]) -> bool:
+    return all(stamp(Path(path)) == before for path, before in stamps.items())
+
+
+def sha256(paths: Iterable[Path]) -> str:
+    """The hash of the files' bytes, one after another."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
+
+
+def short_hash(*parts: object, digits: int = 8) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:digits]

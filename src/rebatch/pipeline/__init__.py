@@ -1,0 +1,1 @@
+"""What the Snakemake rules call. Planning imports neither onnx nor onnxruntime."""

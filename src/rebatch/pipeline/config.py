@@ -1,0 +1,137 @@
+"""The config file."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BeforeValidator, Discriminator, Field, Tag
+
+from rebatch.errors import UsageError
+from rebatch.files.layout import DataMode
+from rebatch.settings import (
+    DEFAULT_BATCH_SIZES,
+    BatchSizes,
+    BenchSettings,
+    Measuring,
+    ModelSettings,
+    Positive,
+    RuntimeSettings,
+    Seed,
+    Threads,
+    UserPath,
+    listed,
+)
+
+DEMO = "demo://sonic"
+
+
+def _as_text(value: Any) -> Any:
+    """YAML reads a folder called 2024 as a number, and one called 2024-05-01 as a date."""
+    return value if isinstance(value, dict | list | bool | None) else str(value)
+
+
+Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Entry = Text
+Checkpoints = Annotated[
+    Annotated[list[Entry], BeforeValidator(listed), Field(min_length=1), Tag("file")]
+    | Annotated[dict[Text, Entry], Field(min_length=1), Tag("by name")],
+    Discriminator(lambda value: "by name" if isinstance(value, dict) else "file"),
+]
+
+
+class JobSettings(BenchSettings):
+    """All that decides one model's results."""
+
+    external_data: DataMode = "auto"
+
+
+class Config(RuntimeSettings):
+    checkpoints: Checkpoints = [DEMO]
+    outdir: Annotated[UserPath, BeforeValidator(_as_text)] = Path("results")
+    batch_sizes: BatchSizes = list(DEFAULT_BATCH_SIZES)
+    threads: Threads = 8
+    deadline_ms: Positive = 20.0
+    seed: Seed = 0
+    models: dict[str, ModelSettings] = {}
+    benchmark: Measuring = Measuring()
+    external_data: DataMode = "auto"
+    baseline: UserPath | None = None
+
+    def patterns_for(self, stem: str) -> list[str]:
+        return [p for p in self.models if p == stem or fnmatch.fnmatchcase(stem, p)]
+
+    def for_model(self, stem: str) -> JobSettings:
+        """Where several patterns match, later ones override earlier ones key by key."""
+        own: dict[str, Any] = {}
+        for pattern in self.patterns_for(stem):
+            for key in self.models[pattern].model_fields_set:
+                value = getattr(self.models[pattern], key)
+                merges = isinstance(value, dict) and isinstance(own.get(key), dict)
+                own[key] = own[key] | value if merges else value
+        return self.part(JobSettings, **own)
+
+    def anchored(self) -> Config:
+        """The same settings with every path absolute, for use from another directory."""
+        entries = self.checkpoints
+        checkpoints = (
+            {k: _anchored(v) for k, v in entries.items()}
+            if isinstance(entries, dict)
+            else list(map(_anchored, entries))
+        )
+        models = {
+            pattern: own.model_copy(update={"inputs": absolute(own.inputs)})
+            if isinstance(own.inputs, Path)
+            else own
+            for pattern, own in self.models.items()
+        }
+        return self.model_copy(
+            update={
+                "checkpoints": checkpoints,
+                "models": models,
+                "outdir": absolute(self.outdir),
+                "baseline": self.baseline and absolute(self.baseline),
+                "custom_op_libraries": list(map(absolute, self.custom_op_libraries)),
+            }
+        )
+
+
+def absolute(path: str | Path) -> Path:
+    """Links are not followed, so `runs/latest` keeps its name when it is pointed elsewhere."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def is_pattern(entry: str) -> bool:
+    return not os.path.lexists(absolute(entry)) and re.search(r"[*?[]", entry) is not None
+
+
+def _anchored(entry: Entry) -> Entry:
+    if "://" in entry:
+        return entry
+    if is_pattern(entry):  # the working directory's own name is no pattern
+        return str(Path(glob.escape(str(Path.cwd())), os.path.expanduser(entry)))  # noqa: PTH111
+    return str(absolute(entry))
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = yaml.safe_load(file)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the config {path}: {error.strerror}. Check the path."
+        ) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is not valid YAML: {' '.join(str(error).split())}. Mend that line."
+        ) from error
+    if not isinstance(content, dict | None):
+        raise UsageError(
+            f"{path} does not hold lines of the form `key: value`. Start from `rebatch init`."
+        )
+    return content or {}

@@ -1,0 +1,110 @@
+"""From the config's `checkpoints` to the models that they hold."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rebatch.errors import ModelError, UsageError, quoted
+from rebatch.files import layout
+from rebatch.files.stamps import short_hash
+from rebatch.pipeline.config import DEMO, Config, Entry, absolute, is_pattern
+
+Kind = Literal["file", "demo", "missing"]
+DEMO_BYTES = {"model_encoder": 50 << 20, "model_decoder": 150 << 20}
+_RESERVED = {"report.html", "summary.json", "summary.csv", "junit.xml"}
+
+
+@dataclass(frozen=True)
+class Found:
+    checkpoint: str
+    name: str
+    kind: Kind
+    location: str
+    size: int = 0
+    problem: str | None = None
+
+
+def discover(config: Config) -> list[Found]:
+    entries = config.checkpoints
+    named = entries.items() if isinstance(entries, dict) else [(None, entry) for entry in entries]
+    models: dict[tuple[str, str], Found] = {}
+    for name, entry in named:
+        if name is not None and (re.search(r"[/\\\0]|^\.", name) or name in _RESERVED):
+            raise UsageError(
+                f"checkpoints: {name!r} cannot name a folder of results. Use a plain name."
+            )
+        for found in _expand(entry, name):
+            other = models.setdefault((found.checkpoint, found.name), found)
+            if other.location != found.location:
+                raise UsageError(
+                    f"checkpoints: {quoted([other.location, found.location])} would both be "
+                    f"published as {found.checkpoint}/{layout.batched_name(found.name)}. Rename one."
+                )
+    if all(found.kind == "missing" for found in models.values()):
+        raise UsageError(
+            "checkpoints: " + " ".join(found.problem or "" for found in models.values())
+        )
+    return list(models.values())
+
+
+def checkpoint_name(label: str, identity: str) -> str:
+    """The hash of the whole path keeps two folders called `export` apart, whatever else is listed."""
+    safe = (
+        re.sub(r"[\x00-\x1f/\\]|^\.", "_", label)
+        .encode(errors="replace")[:120]
+        .decode(errors="ignore")
+    )
+    return f"{safe}-{short_hash(identity)}"
+
+
+def _expand(entry: Entry, name: str | None) -> Iterator[Found]:
+    if entry == DEMO:
+        for stem, size in DEMO_BYTES.items():
+            yield Found(name or "sonic_synthetic", stem, "demo", f"{DEMO}/{stem}", size)
+        return
+    path = absolute(entry)
+    paths = _matches(entry) if is_pattern(entry) else [path]
+    if not paths:
+        yield _missing(
+            path, name, f"{entry!r} matches no model and no folder with one. Check the pattern."
+        )
+    for match in paths:
+        yield from _models_at(match, name)
+
+
+def _matches(pattern: str) -> list[Path]:
+    def holds_original(path: Path) -> bool:
+        files = path.iterdir() if path.is_dir() and os.access(path, os.R_OK) else [path]
+        return any(layout.is_model(file) and not layout.is_earlier_output(file) for file in files)
+
+    matches = map(absolute, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    return [path for path in matches if holds_original(path)]
+
+
+def _models_at(path: Path, name: str | None) -> Iterator[Found]:
+    try:
+        if not path.exists():
+            advice = " Write paths with `/`." if "\\" in str(path) else " Check the path."
+            raise ModelError(f"{path} does not exist.{advice}")
+        files = layout.models_in(path) if path.is_dir() else [path]
+    except (ModelError, OSError) as error:
+        yield _missing(path, name, str(error))
+        return
+    checkpoint = name or checkpoint_name(path.name if path.is_dir() else path.stem, str(path))
+    for file in files:
+        yield Found(
+            checkpoint, file.stem, "file", str(file), file.stat().st_size if file.exists() else 0
+        )
+
+
+def _missing(path: Path, name: str | None, problem: str) -> Found:
+    label = path.stem if layout.is_model(path) else path.name
+    return Found(
+        name or checkpoint_name(label, str(path)), label, "missing", str(path), problem=problem
+    )

@@ -1,0 +1,126 @@
+"""Run one stage as a job: its threads, its log, and what each kind of failure leaves behind.
+
+A fault of the model is a result. The job succeeds with a record that says so, and later stages
+pass the record on. A fault of the surroundings fails the job, so that the next run tries again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import logging
+import platform
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import threadpoolctl
+
+from rebatch import host
+from rebatch.errors import RebatchError, SurroundingsError
+from rebatch.pipeline import publishing, stages, tasks
+from rebatch.pipeline.plan import Plan, versions
+from rebatch.pipeline.summary import gather
+from rebatch.pipeline.tasks import ChainTask, ModelTask, Task
+from rebatch.results import ChainResult, Job, ModelResult
+
+_log = logging.getLogger("rebatch")
+
+
+def run_stage(stage: str, output: str | Path, threads: int) -> None:
+    """`output` is the record to write. The task lies in the folder above its own."""
+    described = Path(output).parent.parent / "task.json"
+    task = (ChainTask if stage == "chain" else ModelTask).model_validate_json(
+        described.read_bytes()
+    )
+    if task.version != Path(output).parent.name:
+        raise SystemExit(
+            "This job belongs to an earlier run, whose checkpoint or settings have changed."
+        )
+    task.settings = task.settings.part(type(task.settings), threads=host.usable_threads(threads))
+    with _logged(task.log(stage)), threadpoolctl.threadpool_limits(task.settings.granted_threads):
+        if isinstance(task, ModelTask):
+            result: ModelResult | ChainResult = _run_for_model(stage, task)
+        else:
+            names = [member.found.name for member in task.members]
+            result = chained = ChainResult(checkpoint=task.checkpoint, models=names)
+            _attempt(stage, task, chained, lambda: stages.chain(task, chained))
+        tasks.write(result, task.record(stage))
+
+
+def run_report(marker: str | Path) -> None:
+    """The last job. Snakemake deletes a failed job's outputs, so the report of a run that failed
+    is written by the Snakefile's `onerror` instead."""
+    from rebatch.report.write import write_reports  # the other jobs need no matplotlib
+
+    plan = Plan.model_validate_json(Path(marker).with_name("plan.json").read_bytes())
+    summary = gather(plan)
+    if not summary.passed:
+        raise SystemExit("Not every model passed.")
+    write_reports(summary, plan.outdir)
+    Path(marker).touch()
+
+
+def _run_for_model(stage: str, task: ModelTask) -> ModelResult:
+    before = task.before(stage)
+    result = (
+        ModelResult.model_validate_json(task.record(before).read_bytes())
+        if before
+        else task.blank()
+    )
+    if result.status == "pass":
+        _attempt(stage, task, result, lambda: stages.STAGES[stage](task, result))
+        if stage != "publish":  # which runs on the submit host
+            result.threads = task.settings.granted_threads
+    if result.status != "pass":
+        publishing.withdraw(task)
+        result.published = None
+    return result
+
+
+def _attempt(
+    stage: str, task: Task, result: ModelResult | ChainResult, work: Callable[[], None]
+) -> None:
+    job = Job(
+        stage=stage,
+        host=host.name(),
+        cpu_model=host.cpu_model(),
+        job_id=host.job_id(),
+        cpus_granted=len(host.granted_cpus()),
+        threads=task.settings.granted_threads,
+        providers=task.settings.providers,
+        versions=versions() | {"python": platform.python_version()},
+    )
+    _log.info("%s on %s, with %d threads", stage, job.host, job.threads)
+    started = time.perf_counter()
+    try:
+        work()
+    except SurroundingsError:
+        raise
+    except RebatchError as error:
+        result.status, result.cause = "fail" if error.exit_status == 1 else "error", str(error)
+        _log.info("%s: %s", result.status, error)
+    job.seconds = time.perf_counter() - started
+    result.jobs.append(job)
+
+
+@contextlib.contextmanager
+def _logged(path: Path) -> Iterator[None]:
+    """The report quotes the log's last line that starts with `CAUSE`."""
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        handler = logging.StreamHandler(file)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        _log.addHandler(handler)
+        _log.setLevel(logging.INFO)
+        faulthandler.enable(file)
+        try:
+            yield
+        except Exception as error:
+            _log.exception("The job failed.")
+            kind = "" if isinstance(error, RebatchError) else f"{type(error).__name__}: "
+            message = f"{tasks.CAUSE}{kind}{' '.join(str(error).split())}"
+            print(message, file=file)
+            raise SystemExit(message) from None
+        finally:
+            faulthandler.disable()
+            _log.removeHandler(handler)

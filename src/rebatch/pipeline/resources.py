@@ -1,0 +1,38 @@
+"""What a job asks a scheduler for."""
+
+from __future__ import annotations
+
+import math
+
+from rebatch.pipeline.tasks import Task
+
+# By stage: a base, and a part for each GiB of model. The runtime holds weights twice while it packs
+# them, and a benchmark has a second process for its memory readings.
+_MEMORY_MIB = {
+    "source": (2048, 4096),
+    "convert": (1536, 5120),
+    "benchmark": (6144, 6144),
+    "chain": (6144, 4096),
+}
+_MINUTES = {"source": (15, 10), "convert": (10, 10), "benchmark": (20, 40), "chain": (20, 40)}
+_OTHER_MEMORY_MIB, _OTHER_MINUTES = (4096, 6144), (15, 30)
+
+
+def _scaled(rule: tuple[int, int], task: Task, attempt: int) -> int:
+    """Each retry doubles the request, since the usual cause of a kill is a limit."""
+    base, per_gib = rule
+    return math.ceil(base + per_gib * task.size / 2**30) << (attempt - 1)
+
+
+def memory_mib(stage: str, task: Task, attempt: int) -> int:
+    return _scaled(_MEMORY_MIB.get(stage, _OTHER_MEMORY_MIB), task, attempt)
+
+
+def minutes(stage: str, task: Task, attempt: int) -> int:
+    return _scaled(_MINUTES.get(stage, _OTHER_MINUTES), task, attempt)
+
+
+def gpus(providers: list[str]) -> int:
+    """Enough that the highest device number exists in the job."""
+    devices = [int(name.partition(":")[2] or 0) for name in providers if name.startswith("cuda")]
+    return max(devices, default=-1) + 1

@@ -1,0 +1,151 @@
+"""The Snakefile's view of a run: paths for its rules, and what happens at its start and end."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import rebatch
+from rebatch.errors import RebatchError, UsageError
+from rebatch.files.stamps import short_hash
+from rebatch.pipeline import resources, tasks
+from rebatch.pipeline.config import Config
+from rebatch.pipeline.plan import Plan, make_plan
+from rebatch.pipeline.summary import gather
+from rebatch.pipeline.tasks import ChainTask, ModelTask, Task
+from rebatch.report import REPORT_FILES
+
+_LINKS = Path(".snakemake/rebatch")
+
+
+def _link(name: str, target: Path) -> Path:
+    """Rules reach users' folders through a link, since `{x}` and `<x>` mean something in a pattern."""
+    link = _LINKS / short_hash(str(target)) / name
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(target)
+    return link
+
+
+class Run:
+    def __init__(self, config: Mapping[str, Any], is_controller: bool) -> None:
+        """A cluster job parses the Snakefile again. It does not plan, but reads its own task."""
+        self.config = Config.of(dict(config)).anchored()
+        self._plan = make_plan(self.config) if is_controller else None
+        self._root = _link("out", self.config.outdir)
+        # Jobs put this folder on their path, so a conda environment gets the controller's rebatch.
+        self.library = str(
+            _link("rebatch", Path(rebatch.__file__).resolve().parent).parent.absolute()
+        )
+        self.gpus = resources.gpus(self.config.providers)
+        self._held = contextlib.ExitStack()  # until the process ends
+        self._tasks: dict[str, Task] = (
+            {t.key: t for t in (*self._plan.models, *self._plan.chains)} if self._plan else {}
+        )
+        for warning in self._plan.warnings if self._plan else ():
+            print(f"warning: {warning}", file=sys.stderr)
+
+    @property
+    def plan(self) -> Plan:
+        assert self._plan is not None
+        return self._plan
+
+    def record(self, stage: str, task: Task | None = None) -> str:
+        place = f"{task.key}/{task.version}" if task else "{key}/{version}"
+        return f"{self._root}/{tasks.WORK}/{place}/{stage}.json"
+
+    def log(self, stage: str) -> str:
+        return self.record(stage).removesuffix(".json") + ".log"
+
+    @property
+    def marker(self) -> str:
+        """Exists only while the report of this very plan says that everything passed."""
+        return (
+            f"{self._root}/{tasks.WORK}/passed-{self._plan.version if self._plan else 'unplanned'}"
+        )
+
+    @property
+    def report_log(self) -> str:
+        return f"{self._root}/{tasks.WORK}/report.log"
+
+    @property
+    def reports(self) -> list[str]:
+        return [f"{self._root}/{name}" for name in REPORT_FILES]
+
+    @property
+    def final_records(self) -> list[str]:
+        return [
+            self.record("chain" if isinstance(t, ChainTask) else "benchmark", t)
+            for t in self._tasks.values()
+        ]
+
+    def inputs(self, stage: str) -> Callable[[Any], list[str]]:
+        def find(wildcards: Any) -> list[str]:
+            task = self._task(stage, wildcards.key)
+            if isinstance(task, ChainTask):
+                return [self.record("benchmark", member) for member in task.members]
+            assert isinstance(task, ModelTask)
+            return [self.record(before, task)] if (before := task.before(stage)) else []
+
+        return find
+
+    def memory(self, stage: str) -> Callable[[Any, int], int]:
+        return lambda wildcards, attempt: resources.memory_mib(
+            stage, self._task(stage, wildcards.key), attempt
+        )
+
+    def minutes(self, stage: str) -> Callable[[Any, int], int]:
+        return lambda wildcards, attempt: resources.minutes(
+            stage, self._task(stage, wildcards.key), attempt
+        )
+
+    def _task(self, stage: str, key: str) -> Task:
+        if key not in self._tasks:
+            described = self._root / tasks.WORK / key / "task.json"
+            self._tasks[key] = (ChainTask if stage == "chain" else ModelTask).model_validate_json(
+                described.read_bytes()
+            )
+        return self._tasks[key]
+
+    def start(self) -> None:
+        """Hand the tasks to the jobs, and take down the report, which is about to be out of date."""
+        work = self.plan.outdir / tasks.WORK
+        try:
+            work.mkdir(parents=True, exist_ok=True)
+            self._held.enter_context(tasks.locked(work / "lock", self.plan.outdir))
+        except OSError as error:
+            raise UsageError(
+                f"outdir: cannot write to {self.plan.outdir}: {error.strerror}. Choose another."
+            ) from error
+        for stale in (*work.glob("passed-*"), *(self.plan.outdir / name for name in REPORT_FILES)):
+            stale.unlink(missing_ok=True)
+        tasks.write(self.plan, work / "plan.json")
+        for task in self._tasks.values():
+            described = task.folder.parent / "task.json"
+            if tasks.read(type(task), described) != task:
+                tasks.write(task, described)
+            for folder in task.folder.parent.iterdir():
+                if folder.is_dir() and folder != task.folder:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    def finish(self) -> None:
+        from rebatch.report import terminal, write  # matplotlib would slow down planning
+
+        summary = gather(self.plan)
+        if not all(Path(path).exists() for path in self.reports):
+            write.write_reports(summary, self.plan.outdir)
+        terminal.show_summary(summary, self.plan.outdir)
+
+
+@contextlib.contextmanager
+def stopping() -> Iterator[None]:
+    """End the run with the message alone. Snakemake would add a traceback."""
+    try:
+        yield
+    except RebatchError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(error.exit_status) from None

@@ -1,0 +1,74 @@
+"""Gather a run's records into its summary, with a verdict for work that did not finish."""
+
+from __future__ import annotations
+
+import datetime
+
+from rebatch.pipeline import publishing, tasks
+from rebatch.pipeline.discovery import Found
+from rebatch.pipeline.plan import Plan
+from rebatch.pipeline.tasks import ChainTask, ModelTask, Task
+from rebatch.report import baseline
+from rebatch.results import ChainResult, ModelResult, Source, Summary
+
+
+def gather(plan: Plan) -> Summary:
+    models = [*map(_model, plan.models), *map(_missing, plan.missing)]
+    return Summary(
+        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        seed=plan.config.seed,
+        deadline_ms=plan.config.deadline_ms,
+        models=models,
+        checkpoints=[_chain(task) for task in plan.chains],
+        baseline=None if plan.config.baseline is None else str(plan.config.baseline),
+        changes=[] if plan.baseline is None else baseline.compare(plan.baseline, models),
+        warnings=plan.warnings,
+    )
+
+
+def _model(task: ModelTask) -> ModelResult:
+    result, unfinished = task.latest()
+    if unfinished is not None and result.status == "pass":
+        result.status, result.cause = "error", _why_unfinished(task, unfinished)
+        publishing.withdraw_if_replaced(task, result.source)
+        if task.published.exists():
+            result.published = task.published.relative_to(task.outdir).as_posix()
+    return result
+
+
+def _missing(found: Found) -> ModelResult:
+    source = Source(path=found.location)
+    return ModelResult(
+        checkpoint=found.checkpoint,
+        name=found.name,
+        status="error",
+        cause=found.problem,
+        source=source,
+    )
+
+
+def _chain(task: ChainTask) -> ChainResult:
+    if (result := tasks.read(ChainResult, task.record("chain"))) is not None:
+        return result
+    result = ChainResult(
+        checkpoint=task.checkpoint, models=[member.found.name for member in task.members]
+    )
+    if any(member.latest()[1] for member in task.members):
+        result.cause = "Not timed together, because a model's own jobs did not finish."
+    else:
+        result.status, result.cause = "error", _why_unfinished(task, "chain")
+    return result
+
+
+def _why_unfinished(task: Task, stage: str) -> str:
+    log = task.log(stage)
+    if not log.exists():
+        return f"The {stage} job did not start. Snakemake's log says why. The next run tries again."
+    lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+    causes = [
+        line.removeprefix(tasks.CAUSE)
+        for line in lines
+        if line.startswith((tasks.CAUSE, "Fatal Python error"))
+    ]
+    cause = causes[-1] if causes else "It was killed, or the run was stopped."
+    return f"The {stage} job did not finish: {cause.rstrip('.')}. The next run tries again. Its log is {log}."

@@ -1,0 +1,112 @@
+"""One model's or checkpoint's work, as the controller hands it to the jobs.
+
+Its folder is `<outdir>/.rebatch/<key>/<version>`. The version changes with everything that the
+results depend on, so Snakemake needs no record of its own to see what is out of date.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from rebatch.errors import SurroundingsError
+from rebatch.files import atomic, layout
+from rebatch.pipeline.config import JobSettings
+from rebatch.pipeline.discovery import Found
+from rebatch.results import ModelResult, Source
+
+WORK = ".rebatch"
+CAUSE = "Cause: "  # starts the line of a log that says why its job failed; the PBS plugin writes one too
+M = TypeVar("M", bound=BaseModel)
+
+
+def read(kind: type[M], path: Path) -> M | None:
+    """A record that is missing or damaged stands for work that is still to do."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def write(record: BaseModel, path: Path) -> None:
+    atomic.write_text(path, record.model_dump_json(indent=1) + "\n")
+
+
+@contextlib.contextmanager
+def locked(path: Path, outdir: Path) -> Iterator[None]:
+    """Unlike Snakemake's own lock, this one goes with a controller that is killed."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SurroundingsError(
+                f"Another run is writing to {outdir}. Wait for it to end."
+            ) from None
+        except OSError as error:  # Lustre may be mounted without locks
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield
+
+
+class Task(BaseModel):
+    outdir: Path
+    key: str
+    version: str
+    size: int  # bytes of model, from which memory and walltime are asked
+    settings: JobSettings
+
+    @property
+    def folder(self) -> Path:
+        return self.outdir / WORK / self.key / self.version
+
+    def record(self, stage: str) -> Path:
+        return self.folder / f"{stage}.json"
+
+    def log(self, stage: str) -> Path:
+        return self.folder / f"{stage}.log"
+
+
+class ModelTask(Task):
+    found: Found
+    fingerprint: str
+
+    @property
+    def stages(self) -> list[str]:
+        first = [] if self.found.kind == "file" else ["source"]
+        return [*first, "convert", "verify", "publish", "benchmark"]
+
+    def before(self, stage: str) -> str | None:
+        position = self.stages.index(stage)
+        return self.stages[position - 1] if position else None
+
+    @property
+    def candidate(self) -> Path:
+        return self.folder / "candidate" / layout.batched_name(self.found.name)
+
+    @property
+    def published(self) -> Path:
+        return self.outdir / self.found.checkpoint / self.candidate.name
+
+    def blank(self) -> ModelResult:
+        source = Source(path=self.found.location, synthetic=self.found.kind == "demo")
+        return ModelResult(checkpoint=self.found.checkpoint, name=self.found.name, source=source)
+
+    def latest(self) -> tuple[ModelResult, str | None]:
+        """The last record that was written, and the first stage that has none."""
+        result = self.blank()
+        for stage in self.stages:
+            if (record := read(ModelResult, self.record(stage))) is None:
+                return result, stage
+            result = record
+        return result, None
+
+
+class ChainTask(Task):
+    checkpoint: str
+    members: list[ModelTask]

@@ -1,0 +1,86 @@
+"""The summary for spreadsheets and for CI systems."""
+
+from __future__ import annotations
+
+import csv
+import io
+from xml.etree import ElementTree
+
+from rebatch.report.wording import printable
+from rebatch.results import ChainResult, ModelResult, Point, Summary
+
+_MODEL_COLUMNS = ("checkpoint", "name", "status", "threads")
+_POINT_COLUMNS = (
+    *("batch", "rows_per_s", "loop_rows_per_s", "gain", "p50_ms", "p95_ms", "p99_ms", "samples"),
+    *("settled", "peak_memory_mib", "eager_rows_per_s"),
+)
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula. The apostrophe keeps it text."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return (
+        f"'{text}"
+        if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith("\t")
+        else text
+    )
+
+
+def as_csv(summary: Summary) -> str:
+    """A line for each model and batch size, or one for a model that was not timed."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([*_MODEL_COLUMNS, *_POINT_COLUMNS, "cause"])
+    for model in summary.models:
+        points: list[Point | None] = [*model.benchmark] or [None]
+        for point in points:
+            fits = point is None or point.status == "ok"
+            figures = [
+                getattr(point, c, None) if fits or c == "batch" else None for c in _POINT_COLUMNS
+            ]
+            cause = model.cause if fits else "out of memory"
+            writer.writerow(
+                map(_cell, [*(getattr(model, c) for c in _MODEL_COLUMNS), *figures, cause])
+            )
+    return text.getvalue()
+
+
+def as_junit(summary: Summary) -> str:
+    cases: list[ModelResult | ChainResult] = [
+        *summary.models,
+        *(c for c in summary.checkpoints if c.status != "pass"),
+    ]
+    counts = {
+        "tests": str(len(cases)),
+        "failures": str(sum(case.status == "fail" for case in cases)),
+        "errors": str(sum(case.status == "error" for case in cases)),
+    }
+    root = ElementTree.Element("testsuites", counts)
+    suite = ElementTree.SubElement(
+        root, "testsuite", counts, name="rebatch", timestamp=summary.created
+    )
+    for case in cases:
+        name = case.name if isinstance(case, ModelResult) else " + ".join(case.models)
+        seconds = f"{sum(job.seconds for job in case.jobs):.3f}"
+        element = ElementTree.SubElement(
+            suite,
+            "testcase",
+            classname=printable(case.checkpoint),
+            name=printable(name),
+            time=seconds,
+        )
+        if case.status != "pass":
+            cause = printable(case.cause)
+            problem = ElementTree.SubElement(
+                element, "failure" if case.status == "fail" else "error", message=cause
+            )
+            mismatch = (
+                isinstance(case, ModelResult) and case.verification and case.verification.mismatch
+            )
+            problem.text = (
+                f"{cause}\n{printable(mismatch.replay)}" if mismatch and mismatch.replay else cause
+            )
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"

@@ -1,0 +1,171 @@
+"""Results for a terminal, and as plain text when piped."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rebatch.report import wording
+from rebatch.report.wording import number, printable
+from rebatch.results import Benchmark, Conversion, Point, Summary, Verification
+
+_COLOURS = {"pass": "green", "fail": "red", "error": "red"}
+
+
+def say(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def _table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], figures: bool = False
+) -> None:
+    on_screen = sys.stdout.isatty()
+    table = Table(box=box.SIMPLE_HEAD if on_screen else None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, justify="right" if figures else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell), _COLOURS.get(str(cell), "")) for cell in row))
+    Console(width=None if on_screen else 10_000).print(table)
+
+
+@contextlib.contextmanager
+def progress(activity: str) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and nothing elsewhere."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda detail: None
+        return
+    # Redrawn rarely, to leave the CPUs to what is being timed.
+    with console.status(Text(printable(activity)), refresh_per_second=2) as status:
+        yield lambda detail: status.update(Text(printable(f"{activity}: {detail}")))
+
+
+def show_conversion(conversion: Conversion) -> None:
+    sides = (("input", conversion.inputs), ("output", conversion.outputs))
+    _table(
+        ["", "name", "batch axis", "why"],
+        [(side, name, c.axis, c.reason) for side, named in sides for name, c in named.items()],
+    )
+    if conversion.looped:
+        say(f"{len(conversion.looped)} of {conversion.nodes_before} nodes run in a per-row loop:")
+        _table(
+            ["node", "operator", "why"], [(n.node, n.operator, n.reason) for n in conversion.looped]
+        )
+    else:
+        say("No node needs a loop.")
+    for note in conversion.notes:
+        say(f"Note: {note}")
+
+
+def show_verification(check: Verification) -> None:
+    if check.sizes:
+        sizes = ", ".join(str(size.batch) for size in check.sizes)
+        say(f"Compared {check.rows} distinct rows at the batch sizes {sizes}.")
+    if check.rollout_steps:
+        say(
+            f"Rolled out for {check.rollout_steps} steps: {', '.join(f'{a} -> {b}' for a, b in check.state.items())}."
+        )
+    for output in check.outputs:
+        if output.status != "checked":
+            say(f"Output {output.name!r} is {output.status}: {output.note}.")
+    if check.boundary_flips:
+        say(f"Accepted {check.boundary_flips} flips of values that sit on a rounding boundary.")
+    if check.ill_conditioned_rows:
+        say(
+            f"Accepted {check.ill_conditioned_rows} rows that rounding moves as far in the original."
+        )
+    for note in check.notes:
+        say(f"Note: {note}")
+    if check.mismatch and check.mismatch.first_node:
+        say(f"The models first part at the node {check.mismatch.first_node}.")
+    if check.mismatch and check.mismatch.replay:
+        say(f"Replay: {check.mismatch.replay}")
+
+
+def verdict(checks: Sequence[tuple[str, Verification]]) -> str:
+    """The closing line. Each check comes with a label, which is empty if there is only one."""
+    failed = [f"{label}{check.mismatch.cause}" for label, check in checks if check.mismatch]
+    if failed:
+        return "MISMATCH: " + " ".join("; ".join(failed).split())
+    return f"OK: worst max abs diff {max(check.max_abs_diff for _, check in checks):.1e}"
+
+
+def _points(points: Sequence[Point]) -> None:
+    headings = [
+        "batch",
+        "threads",
+        "rows/s",
+        "x loop",
+        "p50 ms",
+        "p95 ms",
+        "p99 ms",
+        "samples",
+        "peak MiB",
+        "",
+    ]
+    rows = [
+        [
+            p.batch,
+            p.threads,
+            *map(number, (p.rows_per_s, p.gain, p.p50_ms, p.p95_ms, p.p99_ms)),
+            p.samples,
+            number(p.peak_memory_mib),
+            wording.remark(p),
+        ]
+        for p in points
+    ]
+    _table(headings, rows, figures=True)
+
+
+def show_benchmark(benchmark: Benchmark) -> None:
+    _points(benchmark.thread_sweep or benchmark.points)
+    recommendation = benchmark.recommendation
+    for note in benchmark.notes:
+        say(f"Note: {note}")
+    say(f"Per-row loop: {number(benchmark.loop.rows_per_s)} rows/s")
+    say(f"Best batch: {wording.best(recommendation) or 'none'}")
+    say(
+        f"Largest batch within {recommendation.deadline_ms:g} ms: {wording.within_deadline(recommendation)}"
+    )
+
+
+def show_summary(summary: Summary, outdir: Path) -> None:
+    parts = [(m.checkpoint, m.name, m) for m in summary.models] + [
+        (c.checkpoint, "(all in turn)", c)
+        for c in summary.checkpoints
+        if c.recommendation or c.status != "pass"
+    ]
+    _table(
+        [
+            "checkpoint",
+            "model",
+            "status",
+            "best batch",
+            f"largest within {summary.deadline_ms:g} ms",
+        ],
+        [
+            (
+                c,
+                name,
+                p.status,
+                wording.best(p.recommendation),
+                wording.within_deadline(p.recommendation),
+            )
+            for c, name, p in parts
+        ],
+    )
+    for checkpoint, name, part in parts:
+        if part.status != "pass":
+            say(f"{part.status}: {checkpoint}/{name}: {part.cause}")
+    if slower := {
+        f"{change.checkpoint}/{change.name}" for change in summary.changes if change.slower
+    }:
+        say(f"Slower than the baseline: {', '.join(sorted(slower))}")
+    say(f"Report: {outdir / 'report.html'}")

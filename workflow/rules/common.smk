@@ -1,0 +1,24 @@
+from rebatch.pipeline.session import Run, stopping
+
+with stopping():
+    RUN = Run(config, workflow.is_main_process)
+
+ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"
+
+
+wildcard_constraints:
+    key=r"\w*-[0-9a-f]+",
+    version=r"[0-9a-f]+",
+
+
+onstart:
+    with stopping():
+        RUN.start()
+
+
+onsuccess:
+    RUN.finish()
+
+
+onerror:
+    RUN.finish()

@@ -1,0 +1,16 @@
+rule report:
+    """Write the report. It fails unless every model passed, and `onerror` then writes it."""
+    input:
+        RUN.final_records,
+    output:
+        RUN.marker,
+        RUN.reports,
+    log:
+        RUN.report_log,
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        library=RUN.library,
+    script:
+        "../scripts/report.py"

@@ -1,0 +1,18 @@
+rule source:
+    """Make the ONNX file of a checkpoint that is not one yet."""
+    input:
+        RUN.inputs("source"),
+    output:
+        RUN.record("source"),
+    log:
+        RUN.log("source"),
+    conda:
+        ENVIRONMENT
+    threads: 1
+    resources:
+        mem_mb=RUN.memory("source"),
+        runtime=RUN.minutes("source"),
+    params:
+        library=RUN.library,
+    script:
+        "../scripts/stage.py"

@@ -1,0 +1,19 @@
+rule verify:
+    """Hold every row against the original, run on that row alone."""
+    input:
+        RUN.inputs("verify"),
+    output:
+        RUN.record("verify"),
+    log:
+        RUN.log("verify"),
+    conda:
+        ENVIRONMENT
+    threads: RUN.config.threads
+    resources:
+        mem_mb=RUN.memory("verify"),
+        runtime=RUN.minutes("verify"),
+        gpu=RUN.gpus,
+    params:
+        library=RUN.library,
+    script:
+        "../scripts/stage.py"

@@ -1,0 +1,7 @@
+"""Write the report, and a marker if every model passed."""
+
+import importlib
+import sys
+
+sys.path.insert(0, snakemake.params.library)
+importlib.import_module("rebatch.pipeline.jobs").run_report(snakemake.output[0])
