@@ -60,6 +60,13 @@ def check_ports(original: Ports, batched: Ports) -> None:
                 raise MismatchError(f"its {kind} {name!r} is {have[name].dtype}, not {port.dtype}")
 
 
+def check_same_shapes(original: Ports, changed: Ports) -> None:
+    for name, port in original.inputs.items():
+        want, have = port.shape, changed.inputs[name].shape
+        if want is not None and have is not None and _fixed(want) != _fixed(have):
+            raise MismatchError(f"its input {name!r} has the shape {have}, not {want}")
+
+
 def input_axes(original: Ports, batched: Ports, guessed: Mapping[str, Axis]) -> dict[str, Axis]:
     """`guessed` has the axes found in the original, for where both files leave a size open."""
     axes = {
@@ -136,7 +143,8 @@ def find_axis(row: tuple[int, ...], whole: tuple[int, ...], count: int) -> Axis 
     """Where a batch of `count` rows, more than one, lies in a result of this shape."""
     if whole == row:
         return "shared"
-    return next((a for a in ("new", *range(len(row))) if batch_shape(row, a, count) == whole), None)  # type: ignore[arg-type,return-value]
+    axes: list[Axis] = ["new", *range(len(row))]
+    return next((axis for axis in axes if batch_shape(row, axis, count) == whole), None)
 
 
 def batch_shape(row: tuple[int, ...], axis: Axis, count: int) -> tuple[int, ...]:

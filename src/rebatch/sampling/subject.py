@@ -14,7 +14,7 @@ from rebatch.engine.prepare import prepare
 from rebatch.errors import ModelError, require_known
 from rebatch.files.load import load
 from rebatch.sampling.sampler import Sampler
-from rebatch.sampling.signature import Ports, check_ports, input_axes
+from rebatch.sampling.signature import Port, Ports, check_ports, check_same_shapes, input_axes
 from rebatch.settings import Axis, VerifySettings
 
 
@@ -28,9 +28,12 @@ class Subject:
     batched_ports: Ports
     axes: dict[str, Axis]  # of the inputs
     sampler: Sampler
+    one_row: bool = False  # `batched` takes what the original does, so it is run row by row too
 
     @classmethod
-    def open(cls, original: Path, batched: Path, settings: VerifySettings) -> Subject:
+    def open(
+        cls, original: Path, batched: Path, settings: VerifySettings, one_row: bool = False
+    ) -> Subject:
         """Raises `MismatchError` if the two files do not have the same interface."""
         model, batched_ports = load(original).model, Ports.of(load(batched).model)
         ports = Ports.of(model)
@@ -43,11 +46,23 @@ class Subject:
         for value in model.graph.inputs:
             if not graphs.is_tensor(value):
                 raise ModelError(
-                    f"{original} has the input {value.name!r}, which is no tensor, so no rows can be drawn for it."
+                    f"{original} has the input {value.name!r}, which is no tensor, so no rows can "
+                    "be drawn for it."
                 )
         declared = {value: axis_finding.declared_sizes(value) for value in model.graph.inputs}
         analysis = Analysis(model.opset_imports, {})
         chosen = axis_finding.choose_inputs(model.graph, declared, settings.axes, analysis)
-        axes = input_axes(ports, batched_ports, {v.name or "": c.axis for v, c in chosen.items()})
-        sampler = Sampler(model, ports, axes, settings, settings.seed)
-        return cls(original, batched, settings, model, ports, batched_ports, axes, sampler)
+        guessed = {value.name or "": choice.axis for value, choice in chosen.items()}
+        if one_row:
+            check_same_shapes(ports, batched_ports)
+            # An open axis that is not named as a batch is drawn like any other size.
+            drawn = {name: _if_fixed(ports.inputs[name], axis) for name, axis in guessed.items()}
+            axes: dict[str, Axis] = dict.fromkeys(guessed, "shared")
+        else:
+            drawn = axes = input_axes(ports, batched_ports, guessed)
+        sampler = Sampler(model, ports, drawn, settings, settings.seed)
+        return cls(original, batched, settings, model, ports, batched_ports, axes, sampler, one_row)
+
+
+def _if_fixed(port: Port, axis: Axis) -> Axis:
+    return axis if isinstance(axis, int) and port.shape and port.shape[axis] == 1 else "new"

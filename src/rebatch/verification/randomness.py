@@ -79,10 +79,10 @@ def check_draws(subject: Subject, rows: Sequence[Row], outputs: set[str]) -> Sus
         {name: sample(runs, name) for name in names}
         for runs in ([session.run(row) for _ in range(DRAWS)] for row in rows)
     ]
-    trial = Trial.of(PURPOSE, [*zip(rows, first, strict=True)] * 2)
+    trial = Trial.of(PURPOSE, [*zip(rows, first, strict=True)] * (1 if subject.one_row else 2))
     del session
     session, feed = Session(subject.batched, subject.settings), join(trial.steps[0], subject.axes)
-    unbatcher = Unbatcher(subject.ports, subject.batched_ports)
+    unbatcher = Unbatcher(subject)
     try:
         runs = [unbatcher.rows(session.run(feed), trial.expected[0]) for _ in range(DRAWS)]
     except (RunError, WrongForm) as error:
@@ -90,8 +90,10 @@ def check_draws(subject: Subject, rows: Sequence[Row], outputs: set[str]) -> Sus
     for name in names:
         theirs = [sample([run[k] for run in runs], name) for k in range(trial.size)]
         for k, drawn in enumerate(theirs):
-            twin = theirs[(k + len(rows)) % trial.size]
-            if what := _differs(drawn, ours[k % len(rows)][name]) or _correlated(drawn, twin):
+            what = _differs(drawn, ours[k % len(rows)][name])
+            if not what and k >= len(rows):
+                what = _correlated(drawn, theirs[k - len(rows)])
+            if what:
                 return Suspect(trial, 0, None, Gap(name, what=f"{what} in row {k}"), feed)
     return None
 

@@ -28,6 +28,7 @@ class Saved:
     compared: list[bool]
     state: dict[str, str]
     settings: dict[str, Any]
+    one_row: bool = False
 
 
 def save(subject: Subject, suspect: Suspect, path: Path) -> None:
@@ -37,6 +38,8 @@ def save(subject: Subject, suspect: Suspect, path: Path) -> None:
         "purpose": trial.purpose,
         "inputs": {name: trial.steps[0][0][name].dtype.name for name in names},
         "state": trial.state,
+        "steps": suspect.step + 1,
+        "one_row": subject.one_row,
         "compared": [result is not None for result in trial.expected[0]],
         "settings": subject.settings.model_dump(
             mode="json", include=_KEPT_SETTINGS, exclude_defaults=True
@@ -69,18 +72,25 @@ def read(path: Path) -> Saved:
             name: arrays[f"input_{k}"].astype(dtype)
             for k, (name, dtype) in enumerate(about["inputs"].items())
         }
-    except KeyError as error:
+        steps = [
+            [
+                {name: a[min(step, len(a) - 1), row, ...] for name, a in columns.items()}
+                for row in range(len(about["compared"]))
+            ]
+            for step in range(about["steps"])
+        ]
+        return Saved(
+            about["purpose"],
+            steps,
+            about["compared"],
+            about["state"],
+            about["settings"],
+            about["one_row"],
+        )
+    except (KeyError, IndexError, TypeError, json.JSONDecodeError) as error:
         raise UsageError(
             f"{path} is not a failure that rebatch saved. Give recorded rows with --inputs."
         ) from error
-    steps = [
-        [
-            {name: a[min(step, len(a) - 1), row, ...] for name, a in columns.items()}
-            for row in range(len(about["compared"]))
-        ]
-        for step in range(max(map(len, columns.values())))
-    ]
-    return Saved(about["purpose"], steps, about["compared"], about["state"], about["settings"])
 
 
 def command(original: Path, batched: Path, rows: Path) -> str:

@@ -73,7 +73,7 @@ def plan(
         if len({tuple(array.shape for array in row.values()) for row in ahead}) > 1:
             ahead = starts  # a cache that grows has one length for all rows
         shared = {name: ahead[0][name] for name, axis in subject.axes.items() if axis == "shared"}
-        first = [row | shared for row in ahead]
+        first = ahead if subject.one_row else [row | shared for row in ahead]
         return roll(original, [first, *(fresh(_STREAMS) for _ in range(STEPS - 1))], state)
 
     starts = fresh(_STREAMS)

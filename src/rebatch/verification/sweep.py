@@ -35,7 +35,7 @@ class Sweep:
     def __init__(self, subject: Subject, tolerance: Tolerance, random: Collection[str]) -> None:
         """The values of the `random` outputs are not compared."""
         self._subject, self._tolerance, self._random = subject, tolerance, random
-        self.unbatcher = Unbatcher(subject.ports, subject.batched_ports)
+        self.unbatcher = Unbatcher(subject)
         self.sizes: dict[int, SizeCheck] = {}
         self.too_large: set[int] = set()
 

@@ -40,6 +40,17 @@ class Trial:
     def of(cls, purpose: str, pairs: Sequence[tuple[Row, Row | None]]) -> Trial:
         return cls(purpose, [[row for row, _ in pairs]], [[result for _, result in pairs]])
 
+    def row_by_row(self) -> list[Trial]:
+        return [
+            Trial(
+                self.purpose,
+                [[rows[k]] for rows in self.steps],
+                [[results[k]] for results in self.expected],
+                self.state,
+            )
+            for k in range(self.size)
+        ]
+
 
 def pool_size(subject: Subject, scenario: Scenario) -> int:
     """Enough rows to meet rare branches, and fewer as they get slow or large."""

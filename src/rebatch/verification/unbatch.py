@@ -9,7 +9,8 @@ import numpy as np
 
 from rebatch.engine.padding import lengths_name
 from rebatch.runtime import Array, Row
-from rebatch.sampling.signature import Ports, batch_shape, find_axis, split
+from rebatch.sampling.signature import batch_shape, find_axis, split
+from rebatch.sampling.subject import Subject
 from rebatch.settings import Axis
 
 
@@ -22,14 +23,22 @@ class WrongForm(Exception):
 class Unbatcher:
     """Learns each output's batch axis from the first batch of several rows, and holds it to it."""
 
-    def __init__(self, original: Ports, batched: Ports) -> None:
+    def __init__(self, subject: Subject) -> None:
+        original, batched = subject.ports, subject.batched_ports
         self._declared = batched.outputs
         self._padded = {
             name
             for name in original.outputs
             if lengths_name(name) in batched.outputs and lengths_name(name) not in original.outputs
         }
-        self.axes: dict[str, Axis] = {}
+        self.axes: dict[str, Axis] = dict.fromkeys(
+            original.outputs if subject.one_row else (), "shared"
+        )
+        self._merges_inputs = any(
+            isinstance(axis, int) and isinstance(size := shape[axis], int) and size > 1
+            for name, axis in subject.axes.items()
+            if (shape := original.inputs[name].shape)
+        )
 
     def rows(self, whole: Row, expected: Sequence[Row | None]) -> list[Row]:
         sample = next(result for result in expected if result is not None)
@@ -49,13 +58,15 @@ class Unbatcher:
         if len(shapes) > 1:
             raise WrongForm(
                 name,
-                f"is ragged: the original gives {list(shapes[0])} for one row and {list(shapes[1])} for another",
+                f"is ragged: the original gives {list(shapes[0])} for one row and "
+                f"{list(shapes[1])} for another",
             )
-        axis = self.axes.get(name, find_axis(shapes[0], whole.shape, count))
+        axis = self.axes.get(name, self._find_axis(shapes[0], whole.shape, count))
         if axis is None or whole.shape != batch_shape(shapes[0], axis, count):
             raise WrongForm(
                 name,
-                f"has the shape {list(whole.shape)}, which is no batch of {count} rows of {list(shapes[0])}",
+                f"has the shape {list(whole.shape)}, which is no batch of {count} rows of "
+                f"{list(shapes[0])}",
             )
         if count > 1:
             self.axes[name] = axis
@@ -67,6 +78,13 @@ class Unbatcher:
                     name, f"has the shape {list(whole.shape)}, but the file declares {declared}"
                 )
         return split(whole, axis, count)
+
+    def _find_axis(self, row: tuple[int, ...], whole: tuple[int, ...], count: int) -> Axis | None:
+        """A Reshape frozen at [1, -1] gives [1, B*N], which has the right values and is no batch.
+        Only a model whose inputs merge the batch with another size may do the like."""
+        axis = find_axis(row, whole, count)
+        flattened = isinstance(axis, int) and row[axis] != 1 and 1 in row[:axis]
+        return None if flattened and not self._merges_inputs else axis
 
     def _cropped(self, name: str, whole: Row, wants: Sequence[Array | None]) -> list[Array]:
         """A padded row is the original's result followed by zeros, and its lengths say so."""

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from rebatch.errors import MismatchError, UsageError, quoted
+from rebatch.files.load import load
 from rebatch.results import Mismatch, OutputCheck, Verification
 from rebatch.runtime import Row, RunError, Session, seed_draws
+from rebatch.sampling.signature import Ports, names_its_batch
 from rebatch.sampling.subject import Subject
 from rebatch.settings import VerifySettings
 from rebatch.verification import locate, probe, randomness, replay, rollout, trials
@@ -52,11 +54,35 @@ def run(
     only_sizes: Sequence[int] = (),
 ) -> Verification:
     """With `saved` only those rows are run, and with `only_sizes` only batches of those sizes."""
+    one_row = saved is not None and saved.one_row
+    return _run(original, batched, settings, save_rows, saved, only_sizes, one_row)
+
+
+def run_same(
+    original: Path, changed: Path, settings: VerifySettings, save_rows: Path | None = None
+) -> Verification:
+    """Check that `changed`, which has the same inputs and outputs, computes what `original` does.
+
+    Unless the original names a batch axis, each row is run through both files as it is.
+    """
+    one_row = not names_its_batch(Ports.of(load(original).model))
+    return _run(original, changed, settings, save_rows, None, (), one_row)
+
+
+def _run(
+    original: Path,
+    batched: Path,
+    settings: VerifySettings,
+    save_rows: Path | None,
+    saved: replay.Saved | None,
+    only_sizes: Sequence[int],
+    one_row: bool,
+) -> Verification:
     started = time.perf_counter()
     result = Verification(seed=settings.seed)
     seed_draws(settings.seed)
     try:
-        subject = Subject.open(original, batched, settings)
+        subject = Subject.open(original, batched, settings, one_row)
     except MismatchError as error:
         result.mismatch = Mismatch(cause=f"{batched.name} does not fit the original: {error}")
         return result
@@ -103,7 +129,7 @@ class _Verifier:
                 self._saved.steps[0] if self._saved else max(planned, key=lambda t: t.size).steps[0]
             )
             fault = randomness.check_draws(self._free, rows[:_RANDOM_ROWS], self._random)
-        result.axes = subject.axes | sweep.unbatcher.axes
+        result.axes = {} if subject.one_row else subject.axes | sweep.unbatcher.axes
         result.sizes = [sweep.sizes[size] for size in sorted(sweep.sizes)]
         result.outputs = [
             self._status(name, list(expected.values())) for name in subject.ports.outputs
@@ -125,26 +151,30 @@ class _Verifier:
         subject, result, sampler = self._subject, self._result, self._subject.sampler
         original = Session(subject.original, subject.settings, label=str(self._free.original))
         main, *others = sampler.scenarios(original)
-        for size in subject.settings.batch_sizes or ():
+        for size in () if subject.one_row else subject.settings.batch_sizes or ():
             main.check_batch(size)
         pool = sampler.valid_rows(original, main, trials.pool_size(subject, main))
         result.rows = len(pool)
         if only_sizes:
             return trials.batches(pool, only_sizes, sampler.rng)
-        planned = trials.batches(pool, trials.sweep(subject, main, pool[0][1]), sampler.rng)
-        planned += trials.independence(original, main, pool)
+        if subject.one_row:
+            planned = trials.batches(pool, [1], sampler.rng)
+        else:
+            planned = trials.batches(pool, trials.sweep(subject, main, pool[0][1]), sampler.rng)
+            planned += trials.independence(original, main, pool)
         for scenario in others:
             side = sampler.valid_rows(
                 original, scenario, min(_SIDE_ROWS, trials.pool_size(subject, scenario))
             )
-            planned += trials.batches(side, _SIDE_SIZES, sampler.rng)
+            planned += trials.batches(side, [1] if subject.one_row else _SIDE_SIZES, sampler.rng)
             result.rows += len(side)
         result.state = rollout.find_state(subject, pool[0])
         if randomness.random_outputs(subject.model, pinned=True) & set(result.state):
             result.notes.append("No rollout was made, because a state depends on random draws.")
         elif result.state:
             try:
-                planned.append(rollout.plan(subject, original, pool, result.state))
+                streams = rollout.plan(subject, original, pool, result.state)
+                planned += streams.row_by_row() if subject.one_row else [streams]
                 result.rollout_steps = rollout.STEPS
             except RunError as error:
                 if subject.settings.state:
