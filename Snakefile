@@ -11,6 +11,8 @@ configfile: "config.yaml" if Path("config.yaml").exists() else workflow.source_p
 include: "workflow/rules/common.smk"
 include: "workflow/rules/source.smk"
 include: "workflow/rules/convert.smk"
+include: "workflow/rules/tune.smk"
+include: "workflow/rules/optimize.smk"
 include: "workflow/rules/verify.smk"
 include: "workflow/rules/publish.smk"
 include: "workflow/rules/benchmark.smk"

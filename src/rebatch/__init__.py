@@ -16,6 +16,8 @@ from rebatch.errors import (
 
 if TYPE_CHECKING:
     from rebatch.conversion import convert, inspect
+    from rebatch.sources.export import export
+    from rebatch.tuning.tuner import tune
     from rebatch.verification.verifier import verify
 
 __version__ = "0.1.0"
@@ -26,6 +28,8 @@ _MODULES = {
     "convert": "rebatch.conversion",
     "inspect": "rebatch.conversion",
     "verify": "rebatch.verification.verifier",
+    "tune": "rebatch.tuning.tuner",
+    "export": "rebatch.sources.export",
 }
 
 __all__ = [
@@ -36,7 +40,9 @@ __all__ = [
     "SurroundingsError",
     "UsageError",
     "convert",
+    "export",
     "inspect",
+    "tune",
     "verify",
 ]
 

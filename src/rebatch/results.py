@@ -91,6 +91,40 @@ class Verification(Result):
         return max((size.max_abs_diff for size in self.sizes), default=0.0)
 
 
+class Variant(Result):
+    name: str
+    rows_per_s: float
+
+
+class Tuning(Result):
+    batch: int
+    threads: int
+    kept: str
+    variants: list[Variant]
+    notes: list[str] = []
+    seconds: float = 0.0
+
+
+class Tuned(Result):
+    conversion: Conversion
+    tuning: Tuning
+    verification: Verification
+
+
+class OptimizationStep(Result):
+    name: str
+    seconds: float
+    nodes_before: int
+    nodes_after: int
+
+
+class Optimization(Result):
+    steps: list[OptimizationStep] = []
+    tied_to: str | None = None  # what the runtime's own graph needs, unless it is portable
+    tied_file: str | None = None
+    tied_sha256: str | None = None
+
+
 class Timing(Result):
     """One call timed many times. `spread` is how far the last windows' rates lay apart."""
 
@@ -168,6 +202,8 @@ class ModelResult(Result):
     published: str | None = None  # relative to the output folder
     batched_sha256: str | None = None
     conversion: Conversion | None = None
+    tuning: Tuning | None = None
+    optimization: Optimization | None = None
     verification: Verification | None = None
     benchmark: list[Point] = []
     search: list[Point] = []

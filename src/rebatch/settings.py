@@ -22,6 +22,7 @@ from pydantic import (
 
 from rebatch import host, limits
 from rebatch.errors import UsageError, quoted, suggestion
+from rebatch.files.layout import DataMode
 
 Axis = int | Literal["new", "shared"]
 S = TypeVar("S", bound="Settings")
@@ -207,3 +208,29 @@ class Measuring(Settings):
 class BenchSettings(VerifySettings):
     deadline_ms: Positive = 20.0
     benchmark: Measuring = Measuring()
+
+
+class TuningTarget(Settings):
+    batch: BatchSize = 256
+    seconds: Positive = 15.0
+
+
+class Optimizing(Settings):
+    inline: bool = True  # local functions, ahead of onnxscript's optimizer
+    level: Literal["basic", "extended", "all"] = "basic"
+    aot_inlining: bool = True  # onnxruntime's own inlining of functions
+
+
+def _switch(value: Any) -> Any:
+    """`true` turns a stage on with its defaults, and `false` leaves it off."""
+    text = str(value).lower()
+    return {} if text == "true" else None if text == "false" else value
+
+
+Tune = Annotated[TuningTarget | None, BeforeValidator(_switch)]
+Optimize = Annotated[Optimizing | None, BeforeValidator(_switch)]
+
+
+class TuneSettings(VerifySettings):
+    tune: Tune = None
+    external_data: DataMode = "auto"

@@ -8,6 +8,7 @@ rule report:
     log:
         RUN.report_log,
     localrule: True
+    retries: 0  # a cluster profile's retries cannot change the verdict
     conda:
         ENVIRONMENT
     params:

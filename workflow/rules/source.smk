@@ -16,3 +16,21 @@ rule source:
         library=RUN.library,
     script:
         "../scripts/stage.py"
+
+
+rule fetch:
+    """Download from the hub on the submit host, since compute nodes are often offline."""
+    input:
+        RUN.inputs("fetch"),
+    output:
+        RUN.record("fetch"),
+    log:
+        RUN.log("fetch"),
+    localrule: True
+    conda:
+        ENVIRONMENT
+    threads: 1
+    params:
+        library=RUN.library,
+    script:
+        "../scripts/stage.py"

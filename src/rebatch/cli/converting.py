@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from rebatch.checked import install_if_verified
+from rebatch.cli.evidence import keep_evidence
 from rebatch.cli.options import failure_folder, settings_for
 from rebatch.conversion import batch_model
 from rebatch.errors import RebatchError, SurroundingsError, UsageError, require_known
@@ -18,6 +18,7 @@ from rebatch.report import terminal
 from rebatch.results import Verification
 from rebatch.runtime import check_available
 from rebatch.sampling.signature import Ports
+from rebatch.tuning.tuner import write_fastest
 from rebatch.verification import verifier
 
 
@@ -102,21 +103,25 @@ def _convert_one(
     save.check_destination(destination, [source, *loaded.data_files])
     made: dict[str, Any] = {}
     with atomic.staging(destination) as staged, terminal.progress(source.name) as update:
-        update("converting")
-        model, made["conversion"] = batch_model(loaded, settings)
-        save.write(model, staged, settings.external_data)
-        del model, loaded
-        update("verifying")
-        made["verification"] = install_if_verified(
-            source,
-            staged,
-            destination,
-            lambda path, rows: verifier.run(source, path, settings, rows),
-            evidence,
-        )
+        rows = evidence / f"{source.stem}_failing_rows.npz"
+        if settings.tune:
+            del loaded
+            made = dict(write_fastest(source, staged, settings, rows, update))
+        else:
+            update("converting")
+            model, made["conversion"] = batch_model(loaded, settings)
+            save.write(model, staged, settings.external_data)
+            del model, loaded
+            update("verifying")
+            made["verification"] = verifier.run(source, staged, settings, rows)
+        keep_evidence(source, staged, made["verification"])
+        if made["verification"].passed:
+            save.install(staged, destination)
     if not quiet:
         terminal.say(str(source))
         terminal.show_conversion(made["conversion"])
+        if settings.tune:
+            terminal.show_tuning(made["tuning"])
         terminal.show_verification(made["verification"])
         terminal.say(
             f"Wrote {destination}"

@@ -48,6 +48,11 @@ def settings_for(arguments: Namespace, model: Path) -> JobSettings:
     )
     if batch := getattr(arguments, "batch", None):
         changes["batch_sizes"] = f"{changes.get('batch_sizes', '')},{batch}"
+    if getattr(arguments, "tune", None) or getattr(arguments, "tune_seconds", None):
+        target = {"batch": batch, "seconds": arguments.tune_seconds}
+        changes["tune"] = (base.tune.model_dump() if base.tune else {}) | {
+            k: v for k, v in target.items() if v
+        }
     return base.part(JobSettings, **changes)
 
 

@@ -117,6 +117,15 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--checkpoint", type=_path, metavar="DIR", help="convert each model of a folder"
     )
+    convert.add_argument(
+        "--tune",
+        action="store_true",
+        default=None,
+        help="keep the variant that is fastest here at --batch (default: 256)",
+    )
+    convert.add_argument(
+        "--tune-seconds", metavar="S", help="the time budget of --tune (default: 15)"
+    )
     _engine_options(convert)
     _output_options(convert)
     _running_options(convert, more_sizes)
@@ -150,6 +159,33 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _running_options(bench, "batch sizes to time")
 
+    optimize = command(
+        "optimize", "optimizing", "simplify a model's graph, verify it, and write it"
+    )
+    optimize.add_argument("src", type=_path, metavar="SRC")
+    optimize.add_argument(
+        "dst",
+        nargs="?",
+        type=_path,
+        metavar="DST",
+        help="default: <stem>.optimized.onnx beside SRC",
+    )
+    optimize.add_argument(
+        "--level",
+        choices=("basic", "extended", "all"),
+        help="of onnxruntime; above basic, its graph goes to a second file (default: basic)",
+    )
+    optimize.add_argument(
+        "--inline", action=argparse.BooleanOptionalAction, help="inline local functions first"
+    )
+    optimize.add_argument(
+        "--aot-inlining",
+        action=argparse.BooleanOptionalAction,
+        help="let onnxruntime inline functions ahead of time",
+    )
+    _output_options(optimize)
+    _running_options(optimize, more_sizes)
+
     run = command("run", "pipeline", "run the whole pipeline; options after `--` go to Snakemake")
     run.add_argument(
         "checkpoints", nargs="*", metavar="CHECKPOINT", help="a file, a folder or a glob"
@@ -169,6 +205,10 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("-c", "--cores", metavar="N", help="local cores to use (default: all)")
     run.add_argument("--batch-sizes", metavar="N,N")
     run.add_argument("--deadline-ms", metavar="MS")
+    run.add_argument("--tune", action="store_true", default=None, help="add the tuning stage")
+    run.add_argument(
+        "--optimize", action="store_true", default=None, help="add the optimising stage"
+    )
     run.add_argument("--seed", metavar="N")
     run.add_argument(
         "--baseline",

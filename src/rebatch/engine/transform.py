@@ -15,7 +15,8 @@ from rebatch.engine.assemble import Assembly
 from rebatch.engine.axes import Declared
 from rebatch.engine.builder import Builder
 from rebatch.engine.driver import Context, Job
-from rebatch.engine.values import STACKED, Batched, Shared
+from rebatch.engine.tiles import Tiles
+from rebatch.engine.values import STACKED, Batched, Decline, Shared
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.results import AxisChoice, Conversion
 from rebatch.settings import Axis, ConvertSettings
@@ -26,21 +27,26 @@ _OLDEST_IR = 4  # before it, every initializer had to be an input too
 class Transform:
     """One conversion. Making it analyses `model` and chooses the inputs' axes; `run` emits."""
 
-    def __init__(self, model: ir.Model, settings: ConvertSettings) -> None:
+    def __init__(self, model: ir.Model, settings: ConvertSettings, least_opset: int = 1) -> None:
         self._started = time.perf_counter()
         self._nodes_before = graphs.count_nodes(model)
         self.model, self._settings = model, settings
         self._notes: list[str] = []
         opset = model.opset_imports.get("")
         prepare.prepare(model)
+        prepare.require_opset(model, least_opset)
         self._analyse()
         if self._ragged_outputs and settings.pad_ragged and model.opset_imports[""] < padding.OPSET:
-            for value, shape in self._declared.items():
-                value.shape = None if shape is None else ir.Shape(shape)
-            prepare.require_opset(model, padding.OPSET)
-            self._analyse()
+            self.analyse_again(padding.OPSET)
         if opset not in (None, model.opset_imports[""]):
             self._notes.append(f"The opset was raised from {opset} to {model.opset_imports['']}.")
+
+    def analyse_again(self, least_opset: int = 1) -> None:
+        """For after the graph has been rewritten."""
+        for value, shape in self._declared.items():
+            value.shape = None if shape is None else ir.Shape(shape)
+        prepare.require_opset(self.model, least_opset)
+        self._analyse()
 
     def _analyse(self) -> None:
         graph, given = self.model.graph, self._settings.axes
@@ -79,7 +85,8 @@ class Transform:
             )
         return True
 
-    def run(self) -> tuple[ir.Model, Conversion]:
+    def run(self, tile: int | None = None) -> tuple[ir.Model, Conversion]:
+        """With `tile`, the result runs that many rows at a time, or `Decline` is raised."""
         graph = self.model.graph
         builder = Builder(self.model.opset_imports)
         context = Context(Job(self.analysis, self._raggedness.causes), builder)
@@ -91,8 +98,13 @@ class Transform:
         axis = first.home or 0
         builder.batch = builder.sizes(first.views[first.home], axis, axis + 1)
         self._refuse_ragged()
-        context.run(graph, inputs)
-        outputs = self._emit_outputs(context)
+        context.bind(graph.inputs, inputs)
+        if tile and self._ragged_outputs:
+            raise Decline("tiles would be padded to different lengths")
+        tiles = Tiles(context, tile) if tile else None
+        context = tiles.context if tiles else context
+        context.run(graph)
+        outputs = self._emit_outputs(context, builder, tiles)
         assembly = Assembly(builder)
         if assembly.looped and self._settings.forbid_loops:
             found = "; ".join(f"{n.node!r} ({n.operator}): {n.reason}" for n in assembly.looped[:5])
@@ -119,8 +131,10 @@ class Transform:
                     "batched shape. Pad it with --pad-ragged, or `pad_ragged` in the config."
                 )
 
-    def _emit_outputs(self, context: Context) -> dict[str, AxisChoice]:
-        graph, builder = self.model.graph, context.builder
+    def _emit_outputs(
+        self, context: Context, builder: Builder, tiles: Tiles | None
+    ) -> dict[str, AxisChoice]:
+        graph = self.model.graph
         values = {value: context.lookup(value) for value in graph.outputs}
         rows = {v: interface.output_sizes(v, self._declared[v]) for v in values}
         padded = self._pad(context, rows)
@@ -137,6 +151,10 @@ class Transform:
             for value in values
             if value not in self.inputs
         }
+        if tiles:
+            tensors = tiles.join(
+                {v: (t, interface.fixed_part(rows[v]), chosen[v].axis) for v, t in tensors.items()}
+            )
         produced = {value for draft in builder.drafts for value in draft.outputs}
         done = dict(zip(self.inputs, builder.inputs, strict=True))
         for value in graph.outputs:

@@ -20,6 +20,11 @@ def batched_name(stem: str) -> str:
     return f"{stem}{BATCH_SUFFIX}.onnx"
 
 
+def tied_path(portable: Path, provider: str) -> Path:
+    """Where a graph that needs one provider goes: beside the portable model, never in its place."""
+    return portable.with_name(f"{portable.stem}.{provider.partition(':')[0]}.onnx")
+
+
 def data_name(model: Path, digest: str) -> str:
     return f"{model.name}.{digest[:_DIGITS]}.data"
 
@@ -47,7 +52,7 @@ def is_model(path: Path) -> bool:
 
 
 def is_earlier_output(path: Path) -> bool:
-    return re.search(rf"{BATCH_SUFFIX}(\.(cpu|cuda))?$", path.stem) is not None
+    return re.search(rf"({BATCH_SUFFIX}|\.optimized)(\.(cpu|cuda))?$", path.stem) is not None
 
 
 def models_in(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from rebatch import limits
 from rebatch.errors import ModelError
 from rebatch.files.maps import hide_maps
-from rebatch.files.tensors import replace_tensors
+from rebatch.files.tensors import replace_tensors, stored_tensors
 
 # Shapes, axes and scales have to be in memory, and each mapped tensor holds a file descriptor.
 SMALL_TENSOR_BYTES = 1024
@@ -28,19 +28,29 @@ class ModelFile:
 
 
 def load(path: Path) -> ModelFile:
+    model = _deserialize(path)
+    sizes: dict[Path, int] = {}
+    replace_tensors(model, lambda tensor: _locate(tensor, path, sizes))
+    return ModelFile(path, model, sorted(sizes))
+
+
+def data_locations(path: Path) -> list[Path]:
+    """The data files that a model names, from its folder. They need not be there yet."""
+    tensors = stored_tensors(_deserialize(path))
+    return sorted({_location(t, path) for t in tensors if isinstance(t, ir.ExternalTensor)})
+
+
+def _deserialize(path: Path) -> ir.Model:
     proto = _parse(path)
     _prepare_graph(proto.graph, path, depth=0)
     hide_maps(proto.graph)
     try:
-        model = ir.serde.deserialize_model(proto)
+        return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise ModelError(f"{path} is not a valid ONNX model: {cause}. Export it again.") from error
-    sizes: dict[Path, int] = {}
-    replace_tensors(model, lambda tensor: _locate(tensor, path, sizes))
-    return ModelFile(path, model, sorted(sizes))
 
 
 def _read_start(path: Path) -> bytes:
@@ -117,16 +127,20 @@ def _prepare_graph(graph: onnx.GraphProto, path: Path, depth: int) -> None:
                 _prepare_graph(attribute.g, path, depth + 1)
 
 
-def _locate(tensor: ir.TensorProtocol, path: Path, sizes: dict[Path, int]) -> ir.TensorProtocol:
-    if not isinstance(tensor, ir.ExternalTensor):
-        return tensor
+def _location(tensor: ir.ExternalTensor, path: Path) -> Path:
     location = Path(os.path.normpath(tensor.location))
     if location.is_absolute() or location.parts[:1] == ("..",):
         raise ModelError(
-            f"{path} keeps tensor {tensor.name!r} at the location {str(tensor.location)!r}, outside "
-            "the model's folder. Save the model with its data beside it."
+            f"{path} keeps tensor {tensor.name!r} at the location {str(tensor.location)!r}, "
+            "outside the model's folder. Save the model with its data beside it."
         )
-    data = path.absolute().parent / location
+    return location
+
+
+def _locate(tensor: ir.TensorProtocol, path: Path, sizes: dict[Path, int]) -> ir.TensorProtocol:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
+    data = path.absolute().parent / _location(tensor, path)
     if data not in sizes:
         if not data.is_file():
             raise ModelError(

@@ -20,10 +20,14 @@ from rebatch.settings import (
     BenchSettings,
     Measuring,
     ModelSettings,
+    Optimize,
     Positive,
     RuntimeSettings,
     Seed,
+    Settings,
     Threads,
+    Tune,
+    TuneSettings,
     UserPath,
     listed,
 )
@@ -37,18 +41,42 @@ def _as_text(value: Any) -> Any:
 
 
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-Entry = Text
+
+
+class Factory(Settings):
+    """A function that returns a PyTorch module and its example inputs for one row."""
+
+    factory: Annotated[str, Field(pattern=r"^.+:\w+$")]  # `nets.py:build` or `package.nets:build`
+    weights: UserPath | None = None
+    name: Annotated[str, Field(pattern=r"^[^/\\.][^/\\]*$")] | None = None
+    arguments: dict[str, Any] = {}
+    export: dict[str, Any] = {}
+
+    @property
+    def file(self) -> Path | None:
+        where = self.factory.rpartition(":")[0]
+        return Path(where) if where.endswith(".py") else None
+
+
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, dict) and "factory" not in value
+
+
+Entry = Annotated[
+    Annotated[Text, Tag("file")] | Annotated[Factory, Tag("by name")],
+    Discriminator(lambda value: "by name" if isinstance(value, dict | Factory) else "file"),
+]
 Checkpoints = Annotated[
     Annotated[list[Entry], BeforeValidator(listed), Field(min_length=1), Tag("file")]
     | Annotated[dict[Text, Entry], Field(min_length=1), Tag("by name")],
-    Discriminator(lambda value: "by name" if isinstance(value, dict) else "file"),
+    Discriminator(lambda value: "by name" if _is_mapping(value) else "file"),
 ]
 
 
-class JobSettings(BenchSettings):
+class JobSettings(BenchSettings, TuneSettings):
     """All that decides one model's results."""
 
-    external_data: DataMode = "auto"
+    optimize: Optimize = None
 
 
 class Config(RuntimeSettings):
@@ -61,6 +89,8 @@ class Config(RuntimeSettings):
     models: dict[str, ModelSettings] = {}
     benchmark: Measuring = Measuring()
     external_data: DataMode = "auto"
+    tune: Tune = None
+    optimize: Optimize = None
     baseline: UserPath | None = None
 
     def patterns_for(self, stem: str) -> list[str]:
@@ -111,6 +141,12 @@ def is_pattern(entry: str) -> bool:
 
 
 def _anchored(entry: Entry) -> Entry:
+    if isinstance(entry, Factory):
+        function = entry.factory.rpartition(":")[2]
+        factory = f"{absolute(entry.file)}:{function}" if entry.file else entry.factory
+        return entry.model_copy(
+            update={"factory": factory, "weights": entry.weights and absolute(entry.weights)}
+        )
     if "://" in entry:
         return entry
     if is_pattern(entry):  # the working directory's own name is no pattern

@@ -6,16 +6,17 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from rebatch.errors import ModelError, UsageError, quoted
+from rebatch.errors import ModelError, SurroundingsError, UsageError, quoted
 from rebatch.files import layout
 from rebatch.files.stamps import short_hash
-from rebatch.pipeline.config import DEMO, Config, Entry, absolute, is_pattern
+from rebatch.pipeline.config import DEMO, Config, Entry, Factory, absolute, is_pattern
+from rebatch.sources import hub
 
-Kind = Literal["file", "demo", "missing"]
+Kind = Literal["file", "demo", "hub", "pytorch", "missing"]
 DEMO_BYTES = {"model_encoder": 50 << 20, "model_decoder": 150 << 20}
 _RESERVED = {"report.html", "summary.json", "summary.csv", "junit.xml"}
 
@@ -28,6 +29,15 @@ class Found:
     location: str
     size: int = 0
     problem: str | None = None
+    factory: Factory | None = None
+    hub_file: hub.HubFile | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        """The files on this machine that the model comes from, as far as planning can tell."""
+        if self.factory is not None:
+            return [path for path in (self.factory.file, self.factory.weights) if path]
+        return [Path(self.location)] if self.kind in ("file", "pytorch") else []
 
 
 def discover(config: Config) -> list[Found]:
@@ -64,6 +74,12 @@ def checkpoint_name(label: str, identity: str) -> str:
 
 
 def _expand(entry: Entry, name: str | None) -> Iterator[Found]:
+    if isinstance(entry, Factory):
+        yield _built(entry, name)
+        return
+    if entry.startswith(hub.SCHEME):
+        yield from _on_hub(entry, name)
+        return
     if entry == DEMO:
         for stem, size in DEMO_BYTES.items():
             yield Found(name or "sonic_synthetic", stem, "demo", f"{DEMO}/{stem}", size)
@@ -78,13 +94,48 @@ def _expand(entry: Entry, name: str | None) -> Iterator[Found]:
         yield from _models_at(match, name)
 
 
+def _built(entry: Factory, name: str | None) -> Found:
+    model = entry.name or entry.factory.rpartition(":")[2]
+    checkpoint = name or checkpoint_name(
+        model, repr((entry.factory, entry.weights, entry.arguments))
+    )
+    found = Found(checkpoint, model, "pytorch", entry.factory, factory=entry)
+    if absent := [path for path in found.files if not path.is_file()]:
+        return replace(
+            found, kind="missing", problem=f"{absent[0]} does not exist. Check the path."
+        )
+    return replace(found, size=sum(path.stat().st_size for path in found.files))
+
+
+def _on_hub(address: str, name: str | None) -> list[Found]:
+    repository = re.split("[/@]", f"{address}/")[3]
+    checkpoint = name or checkpoint_name(repository, address)
+    try:
+        files = hub.resolve(address)
+    except (ModelError, SurroundingsError) as error:
+        return [Found(checkpoint, repository, "missing", address, problem=str(error))]
+    return [
+        Found(
+            checkpoint,
+            Path(f.path).stem,
+            "hub",
+            f"{hub.SCHEME}{f.repo}@{f.commit}/{f.path}",
+            f.size,
+            hub_file=f,
+        )
+        for f in files
+    ]
+
+
 def _matches(pattern: str) -> list[Path]:
     def holds_original(path: Path) -> bool:
         files = path.iterdir() if path.is_dir() and os.access(path, os.R_OK) else [path]
         return any(layout.is_model(file) and not layout.is_earlier_output(file) for file in files)
 
     matches = map(absolute, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
-    return [path for path in matches if holds_original(path)]
+    # Opening a .pt2 can unpickle, so it counts only where the pattern asks for one.
+    programs = pattern.lower().endswith(".pt2")
+    return [path for path in matches if programs or holds_original(path)]
 
 
 def _models_at(path: Path, name: str | None) -> Iterator[Found]:
@@ -98,9 +149,9 @@ def _models_at(path: Path, name: str | None) -> Iterator[Found]:
         return
     checkpoint = name or checkpoint_name(path.name if path.is_dir() else path.stem, str(path))
     for file in files:
-        yield Found(
-            checkpoint, file.stem, "file", str(file), file.stat().st_size if file.exists() else 0
-        )
+        kind: Kind = "pytorch" if file.suffix.lower() == ".pt2" else "file"
+        size = file.stat().st_size if file.exists() else 0
+        yield Found(checkpoint, file.stem, kind, str(file), size)
 
 
 def _missing(path: Path, name: str | None, problem: str) -> Found:

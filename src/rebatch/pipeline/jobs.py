@@ -70,7 +70,7 @@ def _run_for_model(stage: str, task: ModelTask) -> ModelResult:
     )
     if result.status == "pass":
         _attempt(stage, task, result, lambda: stages.STAGES[stage](task, result))
-        if stage != "publish":  # which runs on the submit host
+        if stage not in ("fetch", "publish"):  # which run on the submit host
             result.threads = task.settings.granted_threads
     if result.status != "pass":
         publishing.withdraw(task)

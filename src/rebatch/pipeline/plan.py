@@ -105,17 +105,21 @@ def _model_task(outdir: Path, found: Found, settings: JobSettings) -> ModelTask:
             raise UsageError(
                 f"{path}, which the config names for {found.name!r}, does not exist. Check the path."
             )
-    files = [stamps.stamp(path) for path in (Path(found.location), *named)]
-    fingerprint = stamps.short_hash(found, files, settings.model_dump_json(), versions(), digits=12)
+    identity = stamps.short_hash(found, list(map(stamps.stamp, found.files)), digits=12)
+    files = list(map(stamps.stamp, named))
+    fingerprint = stamps.short_hash(
+        identity, files, settings.model_dump_json(), versions(), digits=12
+    )
     key = _key(found.name, found.checkpoint, found.name)
     earlier = tasks.read(ModelTask, outdir / tasks.WORK / key / "task.json")
     task = ModelTask(
         outdir=outdir,
         key=key,
         version=fingerprint,
-        size=found.size + _data_bytes(found),
+        size=found.size + (_data_bytes(found) if found.kind == "file" else 0),
         settings=settings,
         found=found,
+        identity=identity,
         fingerprint=fingerprint,
     )
     if earlier is not None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rebatch import demo
 from rebatch.benchmark import sweep
+from rebatch.benchmark.workload import Workload
 from rebatch.conversion import batch_model
 from rebatch.errors import MismatchError, ModelError, SurroundingsError
 from rebatch.files import layout, save, stamps
@@ -15,15 +17,38 @@ from rebatch.files.load import load
 from rebatch.pipeline import publishing, tasks
 from rebatch.pipeline.tasks import ChainTask, ModelTask
 from rebatch.results import ChainResult, ModelResult, Recommendation, Verification
+from rebatch.sampling.subject import Subject
+from rebatch.sources import hub
+from rebatch.tuning.tuner import write_fastest
 from rebatch.verification import verifier
 
+if TYPE_CHECKING:
+    from rebatch.sources.pytorch import Module
+
 _log = logging.getLogger("rebatch")
+
+
+def fetch(task: ModelTask, result: ModelResult) -> None:
+    assert task.found.hub_file is not None
+    result.source.path = str(hub.fetch(task.found.hub_file))
+    result.source.exported_from = task.found.location
 
 
 def source(task: ModelTask, result: ModelResult) -> None:
     """Make the ONNX file of a checkpoint that is not one yet."""
     path = task.folder / "source" / f"{task.found.name}.onnx"
-    result.source.path = str(demo.write(task.found.name, path, task.settings.seed))
+    if task.found.kind == "demo":
+        demo.write(task.found.name, path, task.settings.seed)
+    else:
+        _module(task).export(path)
+        result.source.exported_from = task.found.location
+    result.source.path = str(path)
+
+
+def _module(task: ModelTask) -> Module:
+    from rebatch.sources.pytorch import Module
+
+    return Module.load(task.found.location, task.found.factory)
 
 
 def convert(task: ModelTask, result: ModelResult) -> None:
@@ -39,7 +64,38 @@ def convert(task: ModelTask, result: ModelResult) -> None:
     origin.stamps |= {str(file): stamps.stamp(file) for file in loaded.data_files}
     origin.sha256, origin.bytes = stamps.sha256(files), sum(file.stat().st_size for file in files)
     model, result.conversion = batch_model(loaded, task.settings)
-    save.save(model, task.candidate, task.settings.external_data)
+    save.save(model, task.made_by("convert"), task.settings.external_data)
+
+
+def tune(task: ModelTask, result: ModelResult) -> None:
+    """A winner that fails its check gives way to the plain conversion, for `verify` to judge."""
+    path = task.made_by("tune")
+    path.parent.mkdir(exist_ok=True)
+    tuned = write_fastest(Path(result.source.path), path, task.settings, progress=_log.info)
+    result.conversion, result.tuning = tuned.conversion, tuned.tuning
+
+
+def optimize(task: ModelTask, result: ModelResult) -> None:
+    from rebatch import optimizing  # onnxscript is slow to import
+
+    settings, path = task.settings, task.made_by("optimize")
+    assert settings.optimize is not None
+    tied = layout.tied_path(path, settings.providers[0])
+    result.optimization = made = optimizing.optimize(
+        task.made_by(task.before("optimize")),
+        path,
+        tied,
+        settings.optimize,
+        settings,
+        settings.external_data,
+    )
+    if made.tied_to:  # checked here, since the next job may run on another kind of CPU
+        made.tied_file, made.tied_sha256 = tied.name, stamps.sha256(layout.written_files(tied))
+        check = verifier.run(
+            Path(result.source.path), tied, settings, task.folder / "failing_rows.npz"
+        )
+        result.verification = None if check.passed else check
+        _require_pass(check)
 
 
 def verify(task: ModelTask, result: ModelResult) -> None:
@@ -52,12 +108,16 @@ def verify(task: ModelTask, result: ModelResult) -> None:
 
 
 def publish(task: ModelTask, result: ModelResult) -> None:
-    if stamps.sha256(layout.written_files(task.candidate)) != result.batched_sha256:
-        raise SurroundingsError(
-            f"{task.candidate} has changed since it was verified. Delete {task.folder}."
-        )
-    save.copy(task.candidate, task.published)
-    publishing.note_publication(task, result.source)
+    made, tied = result.optimization, None
+    verified = {task.candidate: result.batched_sha256}
+    if made is not None and made.tied_file:
+        verified[tied := task.candidate.with_name(made.tied_file)] = made.tied_sha256
+    for path, digest in verified.items():
+        if stamps.sha256(layout.written_files(path)) != digest:
+            raise SurroundingsError(
+                f"{path} has changed since it was verified. Delete {task.folder}."
+            )
+    publishing.publish(task, result.source, tied)
     result.published = task.published.relative_to(task.outdir).as_posix()
 
 
@@ -66,6 +126,11 @@ def benchmark(task: ModelTask, result: ModelResult) -> None:
         [(Path(result.source.path), task.candidate, task.settings)], task.settings, _log.info
     )
     _verify_recommended(task, result, measured.recommendation)
+    if task.found.kind == "pytorch":
+        subject = Subject.open(Path(result.source.path), task.candidate, task.settings)
+        _module(task).add_eager_rates(
+            Workload.of(subject), measured.points, task.settings.benchmark.seconds
+        )
     result.benchmark, result.search, result.loop = measured.points, measured.search, measured.loop
     result.thread_sweep, result.recommendation = measured.thread_sweep, measured.recommendation
 
@@ -110,5 +175,6 @@ def _require_pass(verification: Verification) -> None:
 
 
 STAGES: dict[str, Callable[[ModelTask, ModelResult], None]] = {
-    stage.__name__: stage for stage in (source, convert, verify, publish, benchmark)
+    stage.__name__: stage
+    for stage in (fetch, source, convert, tune, optimize, verify, publish, benchmark)
 }

@@ -74,20 +74,26 @@ class Task(BaseModel):
 
 class ModelTask(Task):
     found: Found
-    fingerprint: str
+    identity: str  # changes with the source
+    fingerprint: str  # changes with the source, the settings and the libraries
 
     @property
     def stages(self) -> list[str]:
-        first = [] if self.found.kind == "file" else ["source"]
-        return [*first, "convert", "verify", "publish", "benchmark"]
+        first = {"file": [], "hub": ["fetch"]}.get(self.found.kind, ["source"])
+        optional = [stage for stage in ("tune", "optimize") if getattr(self.settings, stage)]
+        return [*first, "convert", *optional, "verify", "publish", "benchmark"]
 
     def before(self, stage: str) -> str | None:
         position = self.stages.index(stage)
         return self.stages[position - 1] if position else None
 
+    def made_by(self, stage: str | None) -> Path:
+        return self.folder / str(stage) / layout.batched_name(self.found.name)
+
     @property
     def candidate(self) -> Path:
-        return self.folder / "candidate" / layout.batched_name(self.found.name)
+        """The model that is verified and then published."""
+        return self.made_by(self.before("verify"))
 
     @property
     def published(self) -> Path:
@@ -95,6 +101,7 @@ class ModelTask(Task):
 
     def blank(self) -> ModelResult:
         source = Source(path=self.found.location, synthetic=self.found.kind == "demo")
+        source.revision = self.found.hub_file.commit if self.found.hub_file else None
         return ModelResult(checkpoint=self.found.checkpoint, name=self.found.name, source=source)
 
     def latest(self) -> tuple[ModelResult, str | None]:

@@ -14,7 +14,15 @@ from rich.text import Text
 
 from rebatch.report import wording
 from rebatch.report.wording import number, printable
-from rebatch.results import Benchmark, Conversion, Point, Summary, Verification
+from rebatch.results import (
+    Benchmark,
+    Conversion,
+    Optimization,
+    Point,
+    Summary,
+    Tuning,
+    Verification,
+)
 
 _COLOURS = {"pass": "green", "fail": "red", "error": "red"}
 
@@ -62,6 +70,20 @@ def show_conversion(conversion: Conversion) -> None:
         say("No node needs a loop.")
     for note in conversion.notes:
         say(f"Note: {note}")
+
+
+def show_tuning(tuning: Tuning) -> None:
+    _table(
+        ["variant", f"rows/s at batch {tuning.batch}"],
+        [(v.name, number(v.rows_per_s)) for v in tuning.variants],
+    )
+    for line in (*tuning.notes, f"Kept: {tuning.kept}"):
+        say(line)
+
+
+def show_optimization(optimization: Optimization) -> None:
+    rows = [(s.name, number(s.seconds), s.nodes_before, s.nodes_after) for s in optimization.steps]
+    _table(["step", "seconds", "nodes before", "nodes after"], rows)
 
 
 def show_verification(check: Verification) -> None:

@@ -1,0 +1,83 @@
+"""Run the batch a few rows at a time, inside the graph, so that activations stay in the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from rebatch.engine import views
+from rebatch.engine.driver import Context
+from rebatch.engine.fallback import open_loop
+from rebatch.engine.interface import layout_of
+from rebatch.engine.values import Batched, Decline
+from rebatch.graphs import Dims
+from rebatch.settings import Axis
+
+OPSET = 9
+
+
+class Tiles:
+    """A loop over tiles of at most `size` rows. The model is emitted into `context`."""
+
+    def __init__(self, outer: Context, size: int) -> None:
+        builder = self._outer = outer.builder
+
+        def ceiling(dividend: ir.Value, divisor: ir.Value) -> ir.Value:
+            raised = builder.op("Add", dividend, builder.op("Sub", divisor, [1]))
+            return builder.op("Div", raised, divisor)
+
+        # A loop stacks results of one shape. So the tiles are made equal, and the last is filled
+        # up with copies of the last row, which is as valid as that row.
+        self._count = ceiling(builder.batch, builder.constant([size]))
+        rows = ceiling(builder.batch, self._count)
+        self._total = builder.op("Mul", self._count, rows)
+        every = builder.arange(self._total)
+        is_real = builder.op("Less", every, builder.batch)
+        every = builder.op("Where", is_real, every, builder.op("Sub", builder.batch, [1]))
+        table = builder.reshape(every, self._count, rows)
+        body, tile = open_loop(builder)
+        body.batch = rows
+        numbers = body.op("Gather", table, tile)
+
+        def selected(x: Batched) -> Batched:
+            _require_numbers(x.dtype)
+            value = body.op("Gather", outer.view(x, x.home), numbers, axis=x.home or 0)
+            return Batched(x.shape, x.dtype, body, x.home, {x.home: value})
+
+        self.context = outer.child(body, selected)
+
+    def join(
+        self, results: Mapping[ir.Value, tuple[ir.Value, Dims | None, Axis]]
+    ) -> dict[ir.Value, ir.Value]:
+        """From each output's tensor for one tile, its row shape and its axis, to the whole."""
+        builder, body = self._outer, self.context.builder
+        for original, (value, shape, axis) in results.items():
+            _require_numbers(original.dtype if isinstance(original.type, ir.TensorType) else None)
+            held = shape if axis == "shared" else views.view_shape(shape, layout_of(axis))
+            body.output(value, original.dtype, held)
+        true = builder.constant(True, ir.DataType.BOOL)
+        inputs = [builder.squeeze(self._count, 0), true, true]
+        loop = builder.node("Loop", inputs, {"body": body}, 1 + len(results))
+        return {
+            original: self._whole(tiles, shape, axis)
+            for (original, (_, shape, axis)), tiles in zip(
+                results.items(), loop.outputs[1:], strict=True
+            )
+        }
+
+    def _whole(self, tiles: ir.Value, shape: Dims | None, axis: Axis) -> ir.Value:
+        """[tiles, ..., rows, ...] -> [..., B, ...]"""
+        builder = self._outer
+        if axis == "shared":
+            return builder.op("Gather", tiles, 0)
+        at = layout_of(axis) or 0
+        moved = builder.move_axis(tiles, len(shape or ()) + 1, 0, at)
+        before, after = builder.sizes(moved, 0, at), builder.sizes(moved, at + 2)
+        merged = builder.reshape(moved, before, self._total, after)
+        return builder.op("Gather", merged, builder.arange(builder.batch), axis=at)
+
+
+def _require_numbers(dtype: ir.DataType | None) -> None:
+    if dtype in (None, ir.DataType.STRING):
+        raise Decline("an input or output is not a tensor of numbers")

@@ -1,0 +1,124 @@
+"""Simplify a model's graph ahead of time, and save what onnxruntime makes of it."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+from onnxscript import optimizer, rewriter
+
+from rebatch import graphs, host
+from rebatch.errors import ModelError
+from rebatch.files import save
+from rebatch.files.layout import DataMode
+from rebatch.files.load import load
+from rebatch.results import Optimization, OptimizationStep
+from rebatch.runtime import Saving, Session
+from rebatch.settings import Optimizing, RuntimeSettings
+
+TIED_KEY = "rebatch.tied_to"
+_HIDDEN = "rebatch.hidden"
+
+
+def tied_to(options: Optimizing, runtime: RuntimeSettings) -> str | None:
+    """What onnxruntime's graph will need. Only its basic level keeps to standard operators."""
+    if options.level == "basic" and runtime.providers == ["cpu"]:
+        return None
+    provider = f"the {runtime.providers[0]} provider of onnxruntime"
+    return f"{provider}, on {host.cpu_model()}" if options.level == "all" else provider
+
+
+def optimize(
+    source: Path,
+    portable: Path,
+    tied: Path,
+    options: Optimizing,
+    runtime: RuntimeSettings,
+    data: DataMode = "auto",
+) -> Optimization:
+    """Write `portable`, and `tied` too if the runtime's graph is not portable. Neither is verified."""
+    result = Optimization(tied_to=tied_to(options, runtime))
+    model = load(source).model
+
+    def step(name: str, work: Callable[[], object]) -> None:
+        started, before = time.perf_counter(), graphs.count_nodes(model)
+        try:
+            work()
+        except ir.passes.PassError as error:
+            raise ModelError(
+                f"Cannot optimise {source}: the step '{name}' failed: {error.__cause__ or error}"
+            ) from error
+        seconds, after = time.perf_counter() - started, graphs.count_nodes(model)
+        result.steps.append(
+            OptimizationStep(name=name, seconds=seconds, nodes_before=before, nodes_after=after)
+        )
+
+    if options.inline:
+        step("inline functions", lambda: InlinePass()(model))
+    with _random_operators_hidden(model):
+        step("onnxscript optimizer", lambda: optimizer.optimize_ir(model, inline=options.inline))
+        step("onnxscript rewriter", lambda: rewriter.rewrite(model))
+    step("save", lambda: save.save(model, portable, data))
+    with tempfile.TemporaryDirectory(prefix=".optimizing-", dir=portable.parent) as scratch:
+        saving = Saving(Path(scratch, "runtime.onnx"), options.aot_inlining)
+
+        def by_runtime() -> None:
+            nonlocal model
+            Session(portable, runtime, level=options.level, saving=saving)
+            model = load(saving.path).model
+
+        step(f"onnxruntime, {options.level} level", by_runtime)
+        if result.tied_to:
+            model.metadata_props[TIED_KEY] = result.tied_to
+        else:
+            _drop_unused_opsets(model)
+        step(
+            "save onnxruntime's graph",
+            lambda: save.save(model, tied if result.tied_to else portable, data),
+        )
+    return result
+
+
+@contextlib.contextmanager
+def _random_operators_hidden(model: ir.Model) -> Iterator[None]:
+    """Constant folding would freeze a draw, and subexpression elimination merge two of them.
+
+    As an unknown operator with a number of its own, a node is safe from both. So is a node whose
+    subgraph or function draws.
+    """
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
+    opset = model.opset_imports.get("", 1)
+    nodes = [node for body in bodies for node in graphs.nested(body)]
+
+    def draws(node: ir.Node) -> bool:
+        called = model.functions.get(node.op_identifier())
+        inner = [*(n for graph in graphs.subgraphs(node) for n in graph), *(called or ())]
+        return graphs.is_random(node) or any(map(draws, inner))
+
+    for number, node in enumerate(node for node in nodes if draws(node)):
+        node.attributes[_HIDDEN] = ir.AttrInt64(_HIDDEN, number)
+        if graphs.is_random(node):
+            node.domain = _HIDDEN
+    for body in bodies:
+        body.opset_imports[_HIDDEN] = 1
+    yield
+    for body in [model.graph, *(function.graph for function in model.functions.values())]:
+        body.opset_imports.pop(_HIDDEN, None)
+        for node in graphs.nested(body):
+            node.attributes.pop(_HIDDEN, None)
+            if node.domain == _HIDDEN:
+                node.domain = ""
+                body.opset_imports.setdefault("", opset)
+
+
+def _drop_unused_opsets(model: ir.Model) -> None:
+    """onnxruntime imports all of its domains, which another runtime would refuse."""
+    bodies = [model.graph, *model.functions.values()]
+    used = {"", *(node.domain for body in bodies for node in graphs.nested(body))}
+    for domain in set(model.opset_imports) - used:
+        del model.opset_imports[domain]

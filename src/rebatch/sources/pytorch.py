@@ -1,0 +1,144 @@
+"""A PyTorch checkpoint in the pipeline: an exported program, or a factory function with weights."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rebatch.benchmark.exclusive import own_cpus
+from rebatch.benchmark.timing import measure
+from rebatch.benchmark.workload import Workload
+from rebatch.errors import ModelError, RebatchError
+from rebatch.pipeline.config import Factory
+from rebatch.results import Point
+from rebatch.runtime import Array, Row
+from rebatch.sources.export import export, leaves, torch
+
+
+@dataclass
+class Module:
+    net: Any
+    example: tuple[Any, ...]
+    options: dict[str, Any]
+
+    @classmethod
+    def load(cls, location: str, factory: Factory | None) -> Module:
+        try:
+            return _from_factory(factory) if factory else _from_program(Path(location))
+        except (RebatchError, MemoryError):
+            raise
+        except Exception as error:  # the user's own code runs here
+            raise ModelError(f"Cannot load {location}: {type(error).__name__}: {error}") from error
+
+    def export(self, path: Path) -> None:
+        try:
+            export(self.net, self.example, path, True, False, **self.options)
+        except (RebatchError, MemoryError):
+            raise
+        except Exception as error:
+            raise ModelError(f"PyTorch cannot export it: {str(error)[:600]}") from error
+
+    def add_eager_rates(self, workload: Workload, points: Sequence[Point], seconds: float) -> None:
+        with own_cpus():
+            for point in points:
+                if point.status == "ok":
+                    torch.set_num_threads(point.threads)
+                    feed = workload.feed(point.batch)
+                    point.eager_rows_per_s = self._eager_rate(
+                        workload.rows, feed, point.batch, seconds
+                    )
+
+    def _eager_rate(self, rows: Sequence[Row], feed: Row, batch: int, seconds: float) -> float:
+        """Rows a second, in one call if the module takes this batch, and else in a call a row."""
+        net = self.net.module() if isinstance(self.net, torch.export.ExportedProgram) else self.net
+
+        def bound(arrays: Row) -> Callable[[], Any]:
+            tensors = iter(map(_as_tensor, arrays.values()))
+            arguments = torch.utils._pytree.tree_map_only(
+                torch.Tensor, lambda own: next(tensors, own), self.example
+            )
+            return lambda: net(*arguments, **self.options.get("kwargs", {}))
+
+        with torch.inference_mode():
+            single = sum(leaf.numel() for leaf in leaves(bound(rows[0])())[:1])
+            try:
+                takes_batch = leaves(bound(feed)())[0].numel() == single * batch
+            except (RuntimeError, AssertionError, ValueError, IndexError, TypeError):
+                takes_batch = False
+            calls = [bound(feed)] if takes_batch else list(map(bound, rows))
+            return measure(calls, batch if takes_batch else 1, seconds).rows_per_s
+
+
+def _as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.tensor(array.astype("float32"), dtype=torch.bfloat16)
+    return torch.tensor(array)
+
+
+def _from_program(path: Path) -> Module:
+    program = torch.export.load(path)
+    if program.example_inputs is None:
+        raise ModelError(f"{path} was saved without its example inputs. Save it again with them.")
+    example, keywords = program.example_inputs
+    placeholders = [
+        node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
+    ]
+    # A program with an open batch was saved at a larger one, and is cut down to one row.
+    is_open = iter(
+        [
+            bool(v.dim()) and not isinstance(v.shape[0], int)
+            for n in placeholders
+            if isinstance(v := n.meta["val"], torch.Tensor)
+        ]
+    )
+    example, keywords = torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda t: t[:1] if next(is_open) else t, (example, keywords)
+    )
+    return Module(program, tuple(example), {"dynamo": True, "kwargs": keywords})
+
+
+def _from_factory(factory: Factory) -> Module:
+    where, _, name = factory.factory.rpartition(":")
+    if factory.file is None:
+        code = importlib.import_module(where)
+    else:
+        sys.path.append(str(factory.file.parent))
+        spec = importlib.util.spec_from_file_location(
+            f"rebatch_factory_{factory.file.stem}", factory.file
+        )
+        assert spec is not None and spec.loader is not None
+        code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(code)
+    torch.manual_seed(0)  # a factory without weights must build the same module in every job
+    made = getattr(code, name)(**factory.arguments)
+    if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
+        raise ModelError(
+            f"{factory.factory} must return a module and its example inputs for one row."
+        )
+    net, example = made
+    if factory.weights is not None:
+        _load_weights(net, factory.weights)
+    return Module(
+        net.eval(), example if isinstance(example, tuple) else (example,), dict(factory.export)
+    )
+
+
+def _load_weights(net: torch.nn.Module, path: Path) -> None:
+    if path.suffix.lower() == ".safetensors":
+        from safetensors.torch import load_model
+
+        load_model(net, path)
+        return
+    try:
+        net.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+    except pickle.UnpicklingError as error:
+        raise ModelError(
+            f"{path} holds more than weights, and loading it could run code. Save the module's "
+            "`state_dict()` alone, or use safetensors."
+        ) from error

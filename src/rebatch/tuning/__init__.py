@@ -1,0 +1,1 @@
+"""Build variants of a batched model, time them on this machine, and keep the fastest."""

@@ -1,0 +1,179 @@
+"""Time the variants, verify the winner, and keep it."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rebatch.benchmark.exclusive import own_cpus
+from rebatch.benchmark.workload import Workload
+from rebatch.errors import LoopError, MismatchError, ModelError
+from rebatch.files import atomic, save
+from rebatch.files.load import load
+from rebatch.results import Conversion, Tuned, Tuning, Variant
+from rebatch.runtime import Row, Session, check_available
+from rebatch.sampling.subject import Subject
+from rebatch.settings import Axis, TuneSettings
+from rebatch.tuning.variants import Form, Variants
+from rebatch.verification import verifier
+
+# Coarse sizes first, so that a short budget still sees the whole range.
+_TILES = (16, 4, 1, 64, 8, 2, 32, 128)
+_WORTH_IT = 1.03  # a plain graph is kept unless a variant beats it by more than noise
+_SEARCH_SHARE, _FINAL_SHARE = 0.5, 0.2  # of the budget; the rest is for verification
+_FINALISTS = 3
+_HELD_TOGETHER_BYTES = 1 << 30
+
+
+def tune(
+    src: str | Path,
+    dst: str | Path,
+    axes: Mapping[str, Axis] | None = None,
+    batch: int = 256,
+    threads: int | None = None,
+    *,
+    seconds: float = 15.0,
+    **settings: Any,
+) -> Tuned:
+    """Convert `src`, and write the variant that is fastest here at this batch and thread count.
+
+    The winner is verified first. If even the plain conversion fails, `MismatchError` is raised and
+    nothing is written. The other keywords are those of `verify`, and `external_data`.
+    """
+    given = {"axes": axes, "threads": threads, "tune": {"batch": batch, "seconds": seconds}}
+    chosen = TuneSettings.of(settings | given)
+    source, destination = Path(src).expanduser(), Path(dst).expanduser()
+    save.check_destination(destination, [source, *load(source).data_files])
+    with atomic.staging(destination) as staged:
+        tuned = write_fastest(source, staged, chosen)
+        if tuned.verification.mismatch is not None:
+            raise MismatchError(f"{source}: {tuned.verification.mismatch.cause}.")
+        save.install(staged, destination)
+    return tuned
+
+
+def write_fastest(
+    source: Path,
+    path: Path,
+    settings: TuneSettings,
+    save_rows: Path | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Tuned:
+    """Write the winner to `path`, or the plain conversion if the winner fails verification."""
+    assert settings.tune is not None
+    check_available(settings)
+    started, target = time.perf_counter(), settings.tune
+    checked = settings.part(TuneSettings, batch_sizes=[*(settings.batch_sizes or ()), target.batch])
+    with tempfile.TemporaryDirectory(prefix=".tuning-", dir=path.parent) as scratch:
+        race = _Race(source, Path(scratch, path.name), settings, progress)
+        with own_cpus():
+            winner = race.run(target.batch, target.seconds)
+        notes = []
+        for form in dict.fromkeys([winner, Form()]):
+            progress(f"verifying {form}")
+            save.copy(race.path(form), path)
+            verification = verifier.run(source, path, checked, save_rows)
+            if verification.mismatch is None:
+                break
+            notes.append(
+                f"The variant '{form}' failed verification: {verification.mismatch.cause}."
+            )
+    tuning = Tuning(
+        batch=target.batch,
+        threads=settings.granted_threads,
+        kept=str(form),
+        variants=[
+            Variant(name=str(f), rows_per_s=target.batch / s) for f, s in race.seconds.items()
+        ],
+        notes=notes if form != winner else [],
+        seconds=time.perf_counter() - started,
+    )
+    return Tuned(conversion=race.conversions[form], tuning=tuning, verification=verification)
+
+
+class _Race:
+    def __init__(
+        self, source: Path, scratch: Path, settings: TuneSettings, progress: Callable[[str], None]
+    ) -> None:
+        self._source, self._scratch, self._settings, self._progress = (
+            source,
+            scratch,
+            settings,
+            progress,
+        )
+        self._variants = Variants(source, settings)
+        self.conversions: dict[Form, Conversion] = {}
+        self.seconds: dict[Form, float] = {}
+
+    def path(self, form: Form) -> Path:
+        return self._scratch.parent / str(form) / self._scratch.name
+
+    def run(self, batch: int, budget: float) -> Form:
+        end = time.perf_counter() + budget * _SEARCH_SHARE
+        self._write(Form())
+        workload = Workload.of(Subject.open(self._source, self.path(Form()), self._settings))
+        workload.scenario.check_batch(batch)
+        feed = workload.feed(batch)
+        for form in self._forms(batch):
+            if len(self.seconds) > 1 and time.perf_counter() > end:
+                break
+            self._progress(f"timing {form}")
+            try:
+                if form == Form() or self._write(form):
+                    self._time([form], feed, rounds=2, seconds=budget / 200)
+            except (ModelError, LoopError):
+                if form == Form():
+                    raise
+            for beaten in self._ranked()[_FINALISTS:]:
+                if beaten != Form():  # each holds a copy of the weights
+                    shutil.rmtree(self.path(beaten).parent, ignore_errors=True)
+        # The machine's speed drifts, so the best few are timed again side by side.
+        finalists = list(dict.fromkeys([*self._ranked()[:_FINALISTS], Form()]))
+        size = sum(
+            file.stat().st_size for file in self._scratch.parent.rglob("*") if file.is_file()
+        )
+        if len(finalists) > 1 and size <= _HELD_TOGETHER_BYTES:
+            self._time(
+                finalists,
+                feed,
+                rounds=2,
+                seconds=min(budget * _FINAL_SHARE, 400 * self.seconds[Form()]),
+            )
+        best = min(finalists, key=self.seconds.__getitem__)
+        return best if self.seconds[best] * _WORTH_IT < self.seconds[Form()] else Form()
+
+    def _ranked(self) -> list[Form]:
+        return sorted(self.seconds, key=self.seconds.__getitem__)
+
+    def _forms(self, batch: int) -> Iterator[Form]:
+        yield Form()
+        yield Form(routed=True)
+        routed = self._ranked()[0].routed
+        yield from (Form(routed, tile) for tile in _TILES if tile < batch)
+
+    def _write(self, form: Form) -> bool:
+        if (built := self._variants.build(form)) is None:
+            return False
+        model, self.conversions[form] = built
+        self.path(form).parent.mkdir()
+        save.write(model, self.path(form), self._settings.external_data)
+        return True
+
+    def _time(self, forms: list[Form], feed: Row, rounds: int, seconds: float) -> None:
+        """Keep each form's best time, which a busy machine disturbs least."""
+        sessions = {form: Session(self.path(form), self._settings, exact=False) for form in forms}
+        for session in sessions.values():
+            session.run(feed)
+        best = dict.fromkeys(forms, float("inf"))
+        end = time.perf_counter() + seconds
+        while (rounds := rounds - 1) >= 0 or time.perf_counter() < end:
+            for form, session in sessions.items():
+                call = session.bind(feed)
+                started = time.perf_counter()
+                call()
+                best[form] = min(best[form], time.perf_counter() - started)
+        self.seconds |= best

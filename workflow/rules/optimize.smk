@@ -1,0 +1,19 @@
+rule optimize:
+    """Simplify the graph, and save onnxruntime's own."""
+    input:
+        RUN.inputs("optimize"),
+    output:
+        RUN.record("optimize"),
+    log:
+        RUN.log("optimize"),
+    conda:
+        ENVIRONMENT
+    threads: RUN.config.threads
+    resources:
+        mem_mb=RUN.memory("optimize"),
+        runtime=RUN.minutes("optimize"),
+        gpu=RUN.gpus,
+    params:
+        library=RUN.library,
+    script:
+        "../scripts/stage.py"

@@ -1,0 +1,19 @@
+rule tune:
+    """Time variants of the batched model, and keep the fastest."""
+    input:
+        RUN.inputs("tune"),
+    output:
+        RUN.record("tune"),
+    log:
+        RUN.log("tune"),
+    conda:
+        ENVIRONMENT
+    threads: RUN.config.threads
+    resources:
+        mem_mb=RUN.memory("tune"),
+        runtime=RUN.minutes("tune"),
+        gpu=RUN.gpus,
+    params:
+        library=RUN.library,
+    script:
+        "../scripts/stage.py"
