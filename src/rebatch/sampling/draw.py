@@ -11,12 +11,13 @@ import numpy as np
 
 from rebatch.errors import UsageError
 from rebatch.graphs import Array
-from rebatch.sampling.hints import Hint
+from rebatch.sampling.hints import Hint, is_mask
 from rebatch.settings import Distribution, InputSpec
 
 # A leak from a large row shows in a small one. Half of the rows keep the usual scale.
 SCALES = np.array([1, 0.1, 1, 10, 1, 0.01, 1, 3])
 _SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
+_MAX_BLANK = 1024
 _WORDS = ["a", "bb", "Cat", "dog and cat", "7", "émile"]
 
 
@@ -138,13 +139,13 @@ def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator)
         at = hint.whole & np.isfinite(low) & np.isfinite(high)
         values[:, at] = _spread(low[at], high[at], count, rng)
     _meet_conditions(x, values, rng)
-    if "mask" in x.name.lower() and x.shape and not x.spec.columns and (high <= 1).all():
+    if is_mask(x.name) and x.shape and not x.spec.columns and (high <= 1).all():
         _as_masks(values.reshape(count, -1, x.shape[-1]), rng)
     return values
 
 
 def _integer_range(x: Input, style: Style) -> tuple[int, int]:
-    if x.dtype.kind == "b" or "mask" in x.name.lower():
+    if x.dtype.kind == "b" or is_mask(x.name):
         return 0, 1
     if style == Style() and x.dtype.itemsize <= 2 and math.prod(x.shape) >= 16:  # pixels or sound
         return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
@@ -155,13 +156,26 @@ def _floats(size: int, scales: Array, style: Style, rng: np.random.Generator) ->
     values = rng.standard_normal((len(scales), size), np.float32)
     match style.floats:
         case "signed":
-            return values * scales[:, None].astype(np.float32)
+            return _with_odd_rows(values * scales[:, None].astype(np.float32), scales)
         case "positive":
             return (np.abs(values) + 0.01) * scales[:, None]
         case "fractions":
             return rng.uniform(0.01, 0.99, values.shape)
         case "above one":
             return 1 + np.abs(values) * scales[:, None]
+
+
+def _with_odd_rows(values: Array, scales: Array) -> Array:
+    """Rows that chance never gives, and on which ties and guards show. The first rows stay plain,
+    and so do all if they have one scale, as for timing."""
+    if len(set(scales)) > 1:
+        values[8::16] = np.round(values[8::16] * 2) / 2
+        values[10::32] = np.abs(values[10::32])
+        values[26::32] = -np.abs(values[26::32])
+        # On a blank image all positions tie, and any order of them is as right as another.
+        if values.shape[1] <= _MAX_BLANK:
+            values[30::64] = 0
+    return values
 
 
 def _meet_conditions(x: Input, values: Array, rng: np.random.Generator) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -84,8 +85,8 @@ class _Collector:
         if whole:
             self.whole[elements[(np.abs(second - first) == 1) & (first % 1 == 0)]] = True
 
-    def index(self, value: ir.Value | None, sizes: ArrayLike | None) -> None:
-        if sizes is not None and None not in np.ravel(sizes):  # type: ignore[arg-type]
+    def index(self, value: ir.Value | None, sizes: graphs.Dims | Array | int | None) -> None:
+        if None not in np.array(sizes, object).ravel().tolist():
             self.bound(value, 0, np.asarray(sizes, np.float64) - 1, whole=True)
 
     def visit(self, node: ir.Node) -> None:
@@ -173,9 +174,16 @@ class _Collector:
         for name in ("keys_strings", "cats_strings", "pool_strings"):
             self.words += [_text(word) for word in attribute(node, name, ())]
         for name in ("keys_int64s", "cats_int64s", "keys_floats"):
-            if (keys := attribute(node, name)) and (shape := graphs.dims(at(0))) is not None:
-                if found := self.solve(at(0), np.reshape(keys[:256], (-1, *[1] * len(shape)))):
-                    self.equals.append((found[0], found[1][0]))
+            keys, shape = attribute(node, name), graphs.dims(at(0))
+            if not keys or shape is None:
+                continue
+            if found := self.solve(at(0), np.reshape(keys[:256], (-1, *[1] * len(shape)))):
+                self.equals.append((found[0], found[1][0]))
+
+
+def is_mask(name: str) -> bool:
+    """`masked_image` is no mask, and `input_mask` is."""
+    return bool(re.search(r"masks?(?![a-z])", name.lower()))
 
 
 def _text(word: str | bytes) -> str:
@@ -203,6 +211,8 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
             return [(at[mine] - start, numbers[mine]) for at, numbers, mine in kept if mine.any()]
 
         part = slice(start, end)
+        if is_mask(value.name or "") and np.isinf(low[part]).all() and np.isinf(high[part]).all():
+            low[part], high[part], found.whole[part] = 0, 1, True
         hints[value.name or ""] = Hint(
             low[part],
             np.maximum(low[part], high[part]),

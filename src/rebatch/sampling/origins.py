@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,9 +30,11 @@ class Origin:
     offset: Array
     clamped: bool = False  # any input is valid, but only these make a difference
 
+    def arranged(self, move: Callable[[Array], Array]) -> Origin:
+        return Origin(move(self.element), move(self.scale), move(self.offset), self.clamped)
+
     def broadcast_to(self, shape: tuple[int, ...]) -> Origin:
-        parts = (np.broadcast_to(part, shape) for part in (self.element, self.scale, self.offset))
-        return Origin(*parts, clamped=self.clamped)  # type: ignore[misc]
+        return self.arranged(lambda part: np.broadcast_to(part, shape))
 
 
 class Origins:
@@ -70,8 +72,7 @@ class Origins:
         if (source := self.of(node.inputs[0], depth)) is None:
             return None
         if node.op_type in _RESHAPERS:
-            parts = (part.reshape(shape) for part in (source.element, source.scale, source.offset))
-            return Origin(*parts, clamped=source.clamped)  # type: ignore[misc]
+            return source.arranged(lambda part: part.reshape(shape))
         return replace(
             source.broadcast_to(shape), clamped=source.clamped or node.op_type in _CLAMPS
         )
@@ -97,7 +98,8 @@ class Origins:
             if (results := self._single.evaluate(node, [*arrays, *others])) is None:
                 return None
             parts.append(results[index])
-        return Origin(*parts, clamped=any(o.clamped for o in found if o))  # type: ignore[misc]
+        element, scale, offset = parts
+        return Origin(element, scale, offset, any(origin.clamped for origin in found if origin))
 
     def _affine(self, node: ir.Node, shape: tuple[int, ...], depth: int) -> Origin | None:
         flipped = graphs.constant(node.inputs[0]) is not None

@@ -70,6 +70,7 @@ class Sampler:
         if isinstance(settings.inputs, Path):
             self._recorded = recorded.read_rows(settings.inputs, declared, axes)
         self._declared = {name: self._known_shape(name, shape) for name, shape in declared.items()}
+        self._annotated: sizes.Shapes | None = None
         self._last_error = ""
 
     @property
@@ -129,6 +130,9 @@ class Sampler:
         return pairs
 
     def annotate(self, shapes: sizes.Shapes) -> None:
+        if shapes == self._annotated:
+            return
+        self._annotated = shapes
         analysis = Analysis(self._model.opset_imports, {})
         for value in self._model.graph.inputs:
             analysis.set_sizes(value, shapes[value.name or ""])
@@ -231,5 +235,6 @@ class Sampler:
         return ModelError(
             f"No valid row was found for {original.label}, so nothing was verified. Say what the "
             f"input {name!r} may hold, as in `inputs: {{{name}: {{{example}}}}}` in the config, or "
-            f"give recorded rows with `--inputs rows.npz`. The last try ended so: {self._last_error}"
+            f"give recorded rows with `--inputs rows.npz`. "
+            f"The last try ended so: {self._last_error}"
         )

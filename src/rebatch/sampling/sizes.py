@@ -16,6 +16,8 @@ _LENGTHS = (12, 32, 5, 64, 128, 224, 256, 288, 512, 576, 640, 1024, 4096, 16000,
 def candidates(declared: Mapping[str, Declared]) -> Iterator[Shapes]:
     seen: list[Shapes] = []
     for length in _LENGTHS:
+        if length == _LENGTHS[1] and (unequal := _unequal(declared, length)):
+            yield unequal
         for tokens, channels in ((length, 3), (1, 3), (length, 1)):
             shapes = {
                 name: tuple(
@@ -27,6 +29,27 @@ def candidates(declared: Mapping[str, Declared]) -> Iterator[Shapes]:
             if shapes not in seen:
                 seen.append(shapes)
                 yield shapes
+
+
+def _unequal(declared: Mapping[str, Declared], length: int) -> Shapes | None:
+    """Sizes that differ between the open dimensions, so that mixing two of them up shows."""
+    factors: dict[str | int, int] = {}
+
+    def size_of(size: int | str | None, axis: int, shape: Declared) -> int:
+        usual = _size(size, axis, shape, length, length, 3, declared)
+        if isinstance(size, int) or usual != length:
+            return usual
+        return length * factors.setdefault(size or axis, 1 + len(factors) % 3)
+
+    shapes = {
+        name: tuple(size_of(size, k, shape) for k, size in enumerate(shape))
+        for name, shape in declared.items()
+    }
+    return shapes if len(factors) > 1 and not _has_cache(declared) else None
+
+
+def _has_cache(declared: Mapping[str, Declared]) -> bool:
+    return any("past" in str(size).lower() for shape in declared.values() for size in shape)
 
 
 def _size(
@@ -41,7 +64,6 @@ def _size(
     if isinstance(size, int):
         return size
     name = (size or "").lower()
-    has_cache = any("past" in str(s).lower() for other in declared.values() for s in other)
     if "+" in name:  # such as `past_sequence_length + 1`
         terms = [int(t) if t.strip().isdigit() else t.strip() for t in name.split("+")]
         return sum(_size(term, axis, shape, length, tokens, channels, declared) for term in terms)
@@ -49,6 +71,6 @@ def _size(
         return 1
     if re.search("channel", name) or (not name and axis == 1 and len(shape) == 4):
         return channels
-    if has_cache and "past" not in name:
+    if _has_cache(declared) and "past" not in name:
         return tokens + length * ("total" in name)
     return length

@@ -21,6 +21,7 @@ RTOL = {
     ir.DataType.FLOAT16: 5e-3,
     ir.DataType.BFLOAT16: 4e-2,
 }
+_SMALLEST_FILL, _FILL_GAP = 1e3, 30
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,17 @@ def precisions(graph: ir.Graph) -> dict[str, float]:
 
 
 def _magnitudes(array: Array) -> Array:
-    return np.nan_to_num(np.abs(array.astype(np.float64)), nan=0.0, posinf=0.0)
+    sizes = np.abs(array.astype(np.float64))
+    return np.where(np.isfinite(sizes), sizes, 0.0)
+
+
+def _row_scale(sizes: Array) -> float:
+    """The largest magnitude, leaving out fill values such as the -1e9 of masked logits."""
+    largest = float(sizes.max(initial=0))
+    if largest < _SMALLEST_FILL:
+        return largest
+    rest = float(sizes.max(initial=0, where=sizes < largest / 2))
+    return rest if 0 < rest * _FILL_GAP < largest else largest
 
 
 class Tolerance:
@@ -70,7 +81,8 @@ class Tolerance:
             for name, array in result.items():
                 if is_float(array.dtype) and array.size:
                     sizes, key = _magnitudes(array), (name, array.shape)
-                    share = sizes / max(sizes.max(), np.finfo(np.float64).tiny)
+                    scale = _row_scale(sizes) or 1.0
+                    share = np.minimum(sizes, scale) / scale
                     self._shares[key] = np.maximum(share, self._shares.get(key, 0))
 
     @property
@@ -83,7 +95,7 @@ class Tolerance:
             own = RTOL.get(ir.DataType.from_numpy(want.dtype), 0.0)
             rtol = max(own, self._rtols.get(name, 0.0))
         sizes = _magnitudes(want)
-        scale = np.maximum(sizes, sizes.max(initial=0) * self._shares.get((name, want.shape), 1.0))
+        scale = np.maximum(sizes, _row_scale(sizes) * self._shares.get((name, want.shape), 1.0))
         # Kernels differ in whether they flush numbers below the normal range to zero.
         floor = float(ml_dtypes.finfo(want.dtype).tiny) * (
             rtol if want.dtype.itemsize < 4 else rtol > 0

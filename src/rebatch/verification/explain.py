@@ -33,6 +33,12 @@ class Explanation:
     flips: int
 
 
+def _same(first: Array | None, second: Array | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+
+
 class Explainer:
     def __init__(self, subject: Subject, tolerance: Tolerance) -> None:
         self._probe, self._tolerance = Probe(subject), tolerance
@@ -41,7 +47,8 @@ class Explainer:
         self._single = SingleNodes(self._probe.opsets)
 
     def explain(self, suspect: Suspect, seen: Mapping[str, Array]) -> Explanation | None:
-        """`seen` has the batched model's values ahead of the steps, where they could be matched."""
+        """`seen` has the batched model's values ahead of the steps, and the outputs of the run that
+        showed them, as far as they could be matched."""
         assert suspect.got is not None and suspect.row is not None
         history = [rows[suspect.row] for rows in suspect.trial.steps[: suspect.step + 1]]
         want = suspect.trial.expected[suspect.step][suspect.row]
@@ -89,31 +96,24 @@ class Explainer:
             return self._tolerance.worst(got, result, allowance)
 
         base = self._probe.run(row, {})
-        # With the batched model's own values held ahead of all steps, the original shows what it
-        # has there given the same earlier flips. The two must agree, and lead to the same result.
-        held = {
-            s.key: seen[s.ahead]
-            for s in self._probe.steps
-            if s.ahead in seen and seen[s.ahead].shape == base[s.key].shape
+        theirs = {
+            step.key: seen[step.ahead]
+            for step in self._probe.steps
+            if step.ahead in seen and seen[step.ahead].shape == base[step.key].shape
         }
-        if held:
-            result = self._probe.run(row, held)
-            flips = 0.0
-            for step in self._probe.steps:
-                if step.key in held:
-                    if (
-                        self._tolerance.gap(
-                            step.ahead, held[step.key], result[step.key], reach[step.key]
-                        ).used
-                        > 1
-                    ):
-                        return None
-                    flips += self._count_flips(step, result, held[step.key], reach[step.key])
-            if flips > 0 and (gap := distance(result)).used <= 1:
-                return Explanation(gap, int(flips))
-        # Showing those values changes the runtime's fusions, and some cannot be shown. So search.
-        held, best, tries, found = {}, distance(base), 0, 0
+        if theirs and (flips := self._flips_shown(row, theirs, reach)):
+            gap = distance(self._probe.run(row, theirs))
+            if gap.used <= 1:
+                return Explanation(gap, flips)
+        # Showing those values changes the runtime's fusions, so they stand for the real run's
+        # only if they led to its results. Where they do not, or have no name, search.
+        is_faithful = got.keys() <= seen.keys() and distance(dict(seen)).used <= 1
+        held: Row = {}
+        best, tries, found = distance(base), 0, 0
         for step in self._probe.steps:
+            # Another result from the very same value is no flip, but another rule for ties.
+            if is_faithful and step.key in theirs and _same(theirs[step.key], base[step.key]):
+                continue
             for index, moved in self._crossings(step, base, reach[step.key]):
                 if (tries := tries + 1) > _MAX_TRIES:
                     return None
@@ -126,6 +126,21 @@ class Explainer:
                         return Explanation(best, found)
         return None
 
+    def _flips_shown(self, row: Row, theirs: Row, reach: Mapping[str, Array]) -> int:
+        """The flips that the batched model's values ahead of the steps cause, or 0 if any of those
+        values is wrong. With all of them held, the original shows what it has ahead of each step
+        given the same earlier flips."""
+        ours, flips = self._probe.run(row, theirs), 0
+        for step in self._probe.steps:
+            if (value := theirs.get(step.key)) is None:
+                continue
+            if self._tolerance.gap(step.ahead, value, ours[step.key], reach[step.key]).used > 1:
+                return 0
+            if (count := self._count_flips(step, ours, value, reach[step.key])) is None:
+                return 0
+            flips += count
+        return flips
+
     def _evaluate(self, step: Step, shown: Row, value: Array) -> Array | None:
         """The step's result for another value ahead of it."""
         node = next(s.node for s in self._model_steps if s.key == step.key)
@@ -137,20 +152,24 @@ class Explainer:
         results = self._single.evaluate(node, inputs, remember=False)
         return None if results is None else results[-1 if node.op_type == "TopK" else 0]
 
-    def _count_flips(self, step: Step, shown: Row, theirs: Array, reach: Array) -> float:
-        """The results that differ, or -inf if it takes more than rounding to make them differ."""
+    def _count_flips(self, step: Step, shown: Row, theirs: Array, reach: Array) -> int | None:
+        """The results that differ, or None if it takes more than rounding to make them differ."""
         ours = shown[step.key]
+        if _same(ours, theirs):
+            return 0
         near = np.clip(theirs, ours - reach, ours + reach).astype(ours.dtype)
         before, after, reachable = (self._evaluate(step, shown, v) for v in (ours, theirs, near))
         if before is None or after is None or reachable is None:
             return 0
-        if not np.array_equal(after, reachable, equal_nan=True):
-            return -np.inf
+        if not _same(after, reachable):
+            return None
         return int((before != after).sum()) if before.shape == after.shape else 1
 
     def _crossings(self, step: Step, shown: Row, reach: Array) -> Iterator[tuple[int, float]]:
         """Elements that rounding can carry over a boundary, each with a value on the other side."""
         value = shown[step.key]
+        if not reach.any():
+            return
         if step.node.op_type in probe.RANKING:
             axis = graphs.attribute(
                 step.node, "axis", 0 if step.node.op_type.startswith("Arg") else -1
@@ -165,7 +184,7 @@ class Explainer:
                 for at, other, side in ((low, high, np.inf), (high, low, -np.inf)):
                     moved = value.copy()
                     moved.flat[at] = np.nextafter(value.flat[other], value.dtype.type(side))
-                    if not np.array_equal(self._evaluate(step, shown, moved), before):  # type: ignore[arg-type]
+                    if not _same(self._evaluate(step, shown, moved), before):
                         yield int(at), moved.flat[at]
         elif step.node.op_type in probe.ELEMENTWISE:
             before = self._evaluate(step, shown, value)

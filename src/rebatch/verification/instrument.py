@@ -25,7 +25,7 @@ def open_model(path: Path) -> ir.Model:
 def computed(model: ir.Model) -> dict[str, ir.Value]:
     """The main graph's tensors that depend on its inputs' content, in the order they are made."""
     differing = set(model.graph.inputs)
-    found = {}
+    found: dict[str, ir.Value] = {}
     for node in model.graph:
         if node.op_type not in ("Shape", "Size") and not differing.isdisjoint(
             graphs.operands(node)

@@ -45,25 +45,36 @@ def batched_values(
 ) -> list[Row]:
     """Each suspect's row of some values inside the batched model, as far as they can be had."""
     known = instrument.computed(subject.model)
-    shapes = {n: s for n in names if (s := graphs.static(graphs.dims(known[n]))) is not None}
-    size = sum(map(math.prod, shapes.values())) * 4
+    names = [name for name in names if name in known]
     seen: dict[int, Row] = {}
-    affordable = [s for s in suspects if size * (s.trial.size + len(suspects)) <= _MAX_BYTES]
     with contextlib.suppress(RebatchError):
-        run = _showing(subject, subject.batched, shapes) if shapes and affordable else None
-        for _, group in itertools.groupby(affordable, lambda suspect: id(suspect.feed)):
+        run = _showing(subject, subject.batched, names) if names else None
+        for _, group in itertools.groupby(suspects, lambda suspect: id(suspect.feed)):
             batch = list(group)
-            whole = run(batch[0].feed) if run else {}
+            _annotate_for(subject, batch[0])
+            sizes = {name: graphs.static(graphs.dims(known[name])) for name in names}
+            shapes = {name: shape for name, shape in sizes.items() if shape is not None}
+            row_bytes = 4 * sum(map(math.prod, shapes.values()))
+            if run is None or row_bytes * (batch[0].trial.size + len(suspects)) > _MAX_BYTES:
+                continue
+            whole = run(batch[0].feed)
             for suspect in batch:
-                own = {n: _own_row(array, shapes[n], suspect) for n, array in whole.items()}
+                own = {n: _own_row(a, shapes[n], suspect) for n, a in whole.items() if n in shapes}
                 seen[id(suspect)] = {n: a.copy() for n, a in own.items() if a is not None}
     return [seen.get(id(suspect), {}) for suspect in suspects]
+
+
+def _annotate_for(subject: Subject, suspect: Suspect) -> None:
+    """Work out the original's shapes for the sizes that this suspect's rows have."""
+    row = suspect.trial.steps[suspect.step][0]
+    subject.sampler.annotate({name: array.shape for name, array in row.items()})
 
 
 def first_parting(subject: Subject, suspect: Suspect, tolerance: Tolerance) -> str | None:
     """The original's first node whose result differs in the suspect's row."""
     if suspect.row is None:
         return None
+    _annotate_for(subject, suspect)
     known = instrument.computed(subject.model)
     room, names = _MAX_BYTES // suspect.trial.size, set()
     for name, value in known.items():

@@ -5,7 +5,8 @@ A *step* is an operator whose result jumps, such as Round or ArgMax.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,15 @@ _EXACT = {
     *("Pad", "Where", "Relu", "Abs", "Neg", "Max", "Min", "Clip", "MaxPool", "ReduceMax"),
     *("ReduceMin", "OneHot", "Dropout", "DequantizeLinear", *RANKING, *ELEMENTWISE),
 }
+# A sum that cancels is off by a share of its terms, not of its result, so these are disturbed on
+# the way in too. So are the steps that scale a value before they round it.
+_SUMMING = {
+    *("MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "Einsum", "Conv", "ConvTranspose", "Det"),
+    *("Sum", "Mean", "CumSum", "ReduceSum", "ReduceMean", "ReduceLogSum", "ReduceLogSumExp"),
+    *("AveragePool", "GlobalAveragePool", "RNN", "GRU", "LSTM", "DFT", "STFT", "LinearRegressor"),
+    *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "BatchNormalization"),
+    *("MeanVarianceNormalization", "QuantizeLinear", "DynamicQuantizeLinear"),
+}
 # The relative error of one operator: a long sum is off by several units in the last place.
 _JITTER = {ir.DataType.DOUBLE: 2.0**-48, ir.DataType.FLOAT: 2.0**-19, ir.DataType.FLOAT16: 2.0**-9}
 _PREFIX = "rebatch.probe."
@@ -57,12 +67,12 @@ def is_step(node: ir.Node) -> bool:
 
 
 def float_values(subject: Subject) -> dict[str, ir.DataType]:
-    values = instrument.computed(subject.model).items()
-    return {
-        name: v.dtype
-        for name, v in values
-        if v.dtype in _JITTER and v.dtype and v.const_value is None
-    }
+    values = [*subject.model.graph.inputs, *instrument.computed(subject.model).values()]
+    return {v.name or "": v.dtype for v in values if v.dtype and _is_float(v)}
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype in _JITTER and value.const_value is None and graphs.is_tensor(value)
 
 
 def steps_of(model: ir.Model, floats: Mapping[str, ir.DataType]) -> list[Step]:
@@ -103,16 +113,23 @@ class Probe:
         self.steps = steps_of(model, floats)
         self._amount = self._input("amount", ir.DataType.FLOAT)
         self._defaults: Row = {}
-        for name, value in instrument.computed(model).items():
-            producer = value.producer()
-            if name in floats and producer is not None and producer.op_type not in _EXACT:
-                self._add_noise(producer, value, floats[name])
+        self._numbers = itertools.count()
+        # `subject.model` is the same graph, with its types and constants worked out.
+        pairs = list(
+            zip(graphs.nested(subject.model.graph), graphs.nested(model.graph), strict=True)
+        )
+        inside = not hides_steps(subject.model)
+        for known, node in pairs:
+            if node.graph is model.graph:
+                self._disturb(known, node, lambda value: value.name in floats)
+            elif inside:
+                self._disturb(known, node, _is_float)
         for step in self.steps:
             self._add_control(step, floats[step.ahead])
         self._session = instrument.start(model, subject.settings)
 
     def run(self, row: Row, held: Mapping[str, Array], noisy: bool = False) -> Row:
-        """`held` replaces the value ahead of some steps. The results show what it would have been."""
+        """`held` replaces the value ahead of some steps. The results show the one replaced."""
         controls = {f"{_PREFIX}amount": np.array(noisy, np.float32), **self._defaults}
         for key, value in held.items():
             controls |= {f"{key}.value": value, f"{key}.on": np.array(True)}
@@ -122,26 +139,42 @@ class Probe:
         self._graph.inputs.append(ir.val(_PREFIX + name.removeprefix(_PREFIX), dtype))
         return self._graph.inputs[-1]
 
-    def _add_noise(self, producer: ir.Node, value: ir.Value, dtype: ir.DataType) -> None:
-        """value -> value * (1 + amount * uniform noise), under the same name."""
-        name, size = value.name, _JITTER[dtype]
-        users, tape = list(value.uses()), ir.tape.Tape()
-        attributes = {
-            "low": -size,
-            "high": size,
-            "dtype": 1,
-            "seed": float(len(self._graph) % 9973),
-        }
-        noise = tape.op("Mul", [tape.op("RandomUniformLike", [value], attributes), self._amount])
+    def _disturb(self, known: ir.Node, node: ir.Node, varies: Callable[[ir.Value], bool]) -> None:
+        graph = node.graph
+        assert graph is not None
+        operands = known.inputs[:1] if is_step(node) else known.inputs
+        for k, operand in enumerate(operands if node.op_type in _SUMMING else ()):
+            source = operand.producer() if operand else None
+            is_exact = source is None or source.op_type in _EXACT
+            if operand and operand.dtype and is_exact and varies(operand):
+                nodes = self._noise(node.inputs[k], operand.dtype)
+                graph.insert_before(node, nodes)
+                node.replace_input_with(k, nodes[-1].outputs[0])
+        for result, value in zip(known.outputs, node.outputs, strict=True):
+            if node.op_type not in _EXACT and value.name and result.dtype and varies(result):
+                users, nodes = list(value.uses()), self._noise(value, result.dtype)
+                noisy = nodes[-1].outputs[0]
+                value.name, noisy.name, noisy.type = noisy.name, value.name, value.type
+                graph.insert_after(node, nodes)
+                for user, index in users:
+                    user.replace_input_with(index, noisy)
+                for owner in [graph, *graph.subgraphs()] if value.is_graph_output() else ():
+                    owner.outputs[:] = [noisy if v is value else v for v in owner.outputs]
+
+    def _noise(self, value: ir.Value | None, dtype: ir.DataType) -> list[ir.Node]:
+        """Nodes that compute value * (1 + amount * uniform noise)."""
+        size, number, tape = _JITTER[dtype], next(self._numbers), ir.tape.Tape()
+        # Neighbouring seeds start the runtime's generator on nearly the same draws.
+        seed = float(number * 2_654_435_761 % (1 << 24))
+        drawn = tape.op(
+            "RandomUniformLike", [value], {"low": -size, "high": size, "dtype": 1, "seed": seed}
+        )
+        noise = tape.op("Cast", [tape.op("Mul", [drawn, self._amount])], {"to": int(dtype)})
         one = tape.op("Constant", [], {"value": ir.tensor(np.ones((), dtype.numpy()))})
-        factor = tape.op("Add", [one, tape.op("Cast", [noise], {"to": int(dtype)})])
-        noisy = tape.op("Mul", [value, factor])
-        value.name, noisy.name, noisy.type = f"{_PREFIX}exact.{name}", name, value.type
-        self._graph.insert_after(producer, tape.nodes)
-        for user, index in users:
-            user.replace_input_with(index, noisy)
-        for graph in [self._graph, *self._graph.subgraphs()] if value.is_graph_output() else ():
-            graph.outputs[:] = [noisy if output is value else output for output in graph.outputs]
+        tape.op("Mul", [value, tape.op("Add", [one, noise])])
+        for k, node in enumerate(tape.nodes):
+            node.name = node.outputs[0].name = f"{_PREFIX}noise.{number}.{k}"
+        return list(tape.nodes)
 
     def _add_control(self, step: Step, dtype: ir.DataType) -> None:
         ahead, tape = step.node.inputs[step.operand], ir.tape.Tape()

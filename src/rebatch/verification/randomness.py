@@ -29,6 +29,7 @@ DRAWS = 400
 _PINNED_AT = 0.37
 _FALSE_ALARM = 1e-9
 _MAX_ELEMENTS = 256
+_MIN_EVENTS = 20
 PURPOSE = f"over {DRAWS} random draws"
 
 
@@ -105,13 +106,15 @@ def _differs(theirs: Array, ours: Array) -> str:
     # An element that does not vary still differs in its last bits.
     grain = np.maximum(spread, 1e-3 * np.abs(ours).max(initial=0) + 1e-30)
     ours, theirs = (np.round((side - centre) / grain, 1) for side in (ours, theirs))
-    limit = math.sqrt(math.log(2 * (ours.shape[1] + 1) / _FALSE_ALARM) / DRAWS)
-    # Pooled elements may depend on each other, so each run's mean square stands for them.
+    limit = math.sqrt(math.log(2 * (ours.shape[1] + 2) / _FALSE_ALARM) / DRAWS)
+    if not ours.size:
+        return ""
+    # Pooled elements may depend on each other, so each run's first two moments stand for them.
     columns = [
         *zip(ours.T, theirs.T, strict=True),
-        (np.round((ours**2).mean(1), 3), np.round((theirs**2).mean(1), 3)),
+        *(tuple(np.round((side**k).mean(1), 3) for side in (ours, theirs)) for k in (1, 2)),
     ]
-    for a, b in columns if ours.size else ():
+    for a, b in columns:
         points = np.concatenate([a, b])
         left, right = (np.searchsorted(np.sort(side), points, "right") / DRAWS for side in (a, b))
         if np.abs(left - right).max() > limit:
@@ -120,13 +123,16 @@ def _differs(theirs: Array, ours: Array) -> str:
 
 
 def _correlated(first: Array, second: Array) -> str:
-    ranks = [side[:, first.std(0) * second.std(0) > 0] for side in (first, second)]
-    if not ranks[0].size:
+    varies = first.std(0) * second.std(0) > 0
+    first, second = first[:, varies], second[:, varies]
+    if not first.size:
         return ""
     # Whether each draw is above its median, which heavy tails cannot dominate.
-    above = [side > np.median(side, 0) for side in ranks]
+    above = [side > np.median(side, 0) for side in (first, second)]
     expected = above[0].mean(0) * above[1].mean(0)
     excess = np.abs((above[0] & above[1]).mean(0) - expected).max()
     limit = math.sqrt(math.log(2 * first.shape[1] / _FALSE_ALARM) / (8 * DRAWS))
-    repeats = np.array_equal(*ranks) and (ranks[0] != ranks[0][0]).any(1).sum() > 40
+    # Rare events hardly move that figure, but two rows do not meet them together by chance.
+    usual = np.median(first, 0)
+    repeats = np.array_equal(first, second) and (first != usual).any(1).sum() > _MIN_EVENTS
     return "shares its draws with another row" if excess > limit or repeats else ""

@@ -48,7 +48,10 @@ def save(subject: Subject, suspect: Suspect, path: Path) -> None:
     arrays: dict[str, Any] = {"about": np.array(json.dumps(about))}
     for k, name in enumerate(names):
         steps = trial.steps[: 1 if name in trial.state.values() else suspect.step + 1]
-        arrays[f"input_{k}"] = _storable(np.array([[row[name] for row in rows] for rows in steps]))
+        # A mask that has grown with a cache is cut back, and grows again in the replay.
+        drawn: Any = (*map(slice, steps[0][0][name].shape), ...)
+        values = [[row[name][drawn] for row in rows] for rows in steps]
+        arrays[f"input_{k}"] = _storable(np.array(values))
     with atomic.staging(path) as staged:
         with staged.open("wb") as file:
             np.savez(file, **arrays)

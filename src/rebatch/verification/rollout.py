@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from rebatch import graphs
 from rebatch.errors import UsageError, require_known
-from rebatch.runtime import Row, RunError, Session
+from rebatch.runtime import Array, Row, RunError, Session
+from rebatch.sampling.sampler import Scenario
 from rebatch.sampling.subject import Subject
 from rebatch.states import pair_states
+from rebatch.verification.compare import is_float
 from rebatch.verification.trials import Pair, Trial
 
 STEPS = 48
+_MOST_STEPS, _SECONDS, _BYTES = 192, 0.3, 64 << 20  # a cheap model is rolled out further
 _STREAMS = 6
 
 
@@ -34,51 +39,108 @@ def find_state(subject: Subject, sample: Pair) -> dict[str, str]:
     for output, name in given.items():
         if name and not fits(output, name):
             raise UsageError(
-                f"state: the output {output!r} ({result[output].dtype}{list(result[output].shape)}) "
-                f"cannot feed the input {name!r} ({row[name].dtype}{list(row[name].shape)})."
+                f"state: the output {output!r} ({_form(result[output])}) cannot feed the input "
+                f"{name!r} ({_form(row[name])})."
             )
     if given:
         return {output: name for output, name in given.items() if name}
     return pair_states(list(subject.ports.inputs), list(result), fits)
 
 
-def roll(original: Session, steps: Sequence[Sequence[Row]], state: Mapping[str, str]) -> Trial:
-    """Run the original along each stream. Only the first step's states are taken from `steps`."""
+def _form(array: Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def roll(
+    subject: Subject, original: Session, steps: Iterable[Sequence[Row]], state: Mapping[str, str]
+) -> Trial:
+    """Run the original along each stream, until it fails or overflows after the second step.
+
+    Only the first step's states are taken from `steps`.
+    """
     trial = Trial("in a rollout", [], [], dict(state))
-    carried: list[Row] = [{} for _ in steps[0]]
-    for fresh in steps:
-        rows = [row | own for row, own in zip(fresh, carried, strict=True)]
-        results = [original.run(row) for row in rows]
-        carried = [{name: result[output] for output, name in state.items()} for result in results]
+    results: list[Row] = []
+    for step, fresh in enumerate(steps):
+        rows = list(fresh)
+        for k, result in enumerate(results):
+            carried = {name: result[output] for output, name in state.items()}
+            rows[k] = _with_room(subject, rows[k], carried) | carried
+        try:
+            results = [original.run(row) for row in rows]
+        except RunError:
+            if step < 2:
+                raise
+            break
+        if step >= STEPS and not all(_is_finite(r[output]) for r in results for output in state):
+            break
         trial.steps.append(rows)
         trial.expected.append(list(results))
     return trial
 
 
+def _is_finite(array: Array) -> bool:
+    return not is_float(array.dtype) or bool(np.isfinite(array).all())
+
+
+def _with_room(subject: Subject, row: Row, carried: Row) -> Row:
+    """A mask that covers a cache grows with it."""
+    sizes = (zip(carried[name].shape, row[name].shape, strict=False) for name in carried)
+    growth = max((now - before for pairs in sizes for now, before in pairs), default=0)
+    grown = {}
+    for name, port in subject.ports.inputs.items() if growth > 0 else ():
+        covers = [bool(re.search("past|total", str(size).lower())) for size in port.shape or ()]
+        if name not in carried and any(covers):
+            grown[name] = np.pad(row[name], [(0, growth * k) for k in covers], mode="edge")
+    return row | grown
+
+
 def plan(
-    subject: Subject, original: Session, pool: Sequence[Pair], state: Mapping[str, str]
+    subject: Subject,
+    original: Session,
+    scenario: Scenario,
+    pool: Sequence[Pair],
+    state: Mapping[str, str],
 ) -> Trial:
     """Raises `RunError` if the original cannot be rolled out, from drawn states or from zeros."""
-    rng = subject.sampler.rng
+    rng, (sample, result) = subject.sampler.rng, pool[0]
+    # A cache that grows has one length for all rows, and costs more with each step.
+    grows = any(result[output].shape != sample[name].shape for output, name in state.items())
+    affordable = min(
+        _SECONDS / max(scenario.seconds_per_row, 1e-9),
+        _BYTES / max(scenario.row_bytes + scenario.output_bytes, 1),
+    )
+    length = _MOST_STEPS if affordable >= _MOST_STEPS * _STREAMS and not grows else STEPS
+    # Every third stream gets the smallest rows only, since a large state hides a small drift.
+    ranked = sorted((row for row, _ in pool), key=lambda row: _loudness(row, state.values()))
+    ends = [len(ranked) if k % 3 else 1 + len(ranked) // 8 for k in range(_STREAMS)]
 
-    def fresh(count: int) -> list[Row]:
-        return [pool[k][0] for k in rng.integers(len(pool), size=count)]
+    def fresh() -> list[Row]:
+        return [ranked[k] for k in rng.integers(ends)]
+
+    def steps(first: list[Row]) -> Iterator[list[Row]]:
+        yield first
+        yield from (fresh() for _ in range(length - 1))
 
     def attempt(starts: list[Row]) -> Trial:
-        # Each stream has run for a number of steps of its own before the batch is formed.
-        ahead = [
-            roll(original, [[start], *([row] for row in fresh(k))], state).steps[-1][0]
-            for k, start in enumerate(starts)
-        ]
-        if len({tuple(array.shape for array in row.values()) for row in ahead}) > 1:
-            ahead = starts  # a cache that grows has one length for all rows
-        shared = {name: ahead[0][name] for name, axis in subject.axes.items() if axis == "shared"}
-        first = ahead if subject.one_row else [row | shared for row in ahead]
-        return roll(original, [first, *(fresh(_STREAMS) for _ in range(STEPS - 1))], state)
+        first = starts
+        if not grows:  # each stream has run for a number of steps of its own
+            lead = roll(subject, original, [starts, *(fresh() for _ in starts[1:])], state).steps
+            first = [lead[k % len(lead)][k] for k in range(_STREAMS)]
+        shared = {name: first[0][name] for name, axis in subject.axes.items() if axis == "shared"}
+        first = first if subject.one_row else [row | shared for row in first]
+        return roll(subject, original, steps(first), state)
 
-    starts = fresh(_STREAMS)
+    starts, half = fresh(), _STREAMS // 2
     zeroed = [row | {name: np.zeros_like(row[name]) for name in state.values()} for row in starts]
-    try:
-        return attempt([*starts[: _STREAMS // 2], *zeroed[_STREAMS // 2 :]])
-    except RunError:
-        return attempt(zeroed)
+    tried = []
+    for first in ([*starts[:half], *zeroed[half:]], zeroed, starts):
+        with contextlib.suppress(RunError):
+            tried.append(attempt(first))
+            if len(tried[-1].steps) >= STEPS:
+                break
+    return max(tried, key=lambda trial: len(trial.steps)) if tried else attempt(starts)
+
+
+def _loudness(row: Row, states: Iterable[str]) -> float:
+    signals = [row[name] for name in row.keys() - states if is_float(row[name].dtype)]
+    return max((float(np.abs(array).max()) for array in signals if array.size), default=0.0)

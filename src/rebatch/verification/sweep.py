@@ -17,6 +17,8 @@ from rebatch.verification.trials import Trial
 from rebatch.verification.unbatch import Unbatcher, WrongForm
 
 _MAX_SUSPECT_BYTES = 512 << 20
+_SMALL_BYTES = 1 << 20
+_PARTED = 30  # times the tolerance: past this, a stream's later steps say nothing more
 
 
 @dataclass
@@ -29,6 +31,10 @@ class Suspect:
     gap: Gap
     feed: Row = field(default_factory=dict)
     got: Row | None = None
+
+    @property
+    def stream(self) -> tuple[int, int | None]:
+        return id(self.trial), self.row
 
 
 class Sweep:
@@ -61,11 +67,8 @@ class Sweep:
             trial = waiting.pop()
             try:
                 # The kernel kills a process that overdraws, so the need is projected beforehand.
-                if (
-                    trial.size > 3
-                    and bytes_a_row * trial.size
-                    > host.available_memory() + process.memory_info().rss - at_rest
-                ):
+                need = bytes_a_row * trial.size - (process.memory_info().rss - at_rest)
+                if trial.size > 3 and need > _SMALL_BYTES and need > host.available_memory():
                     raise OutOfMemoryError("projected")
                 found = self._run(session, trial)
             except (OutOfMemoryError, MemoryError):
@@ -73,25 +76,20 @@ class Sweep:
                     raise
                 self.too_large.add(trial.size)
                 continue
-            bytes_a_row = (
-                (process.memory_info().rss - at_rest - kept) / trial.size if trial.size >= 3 else 0
-            )
+            if trial.size >= 3:
+                bytes_a_row = (process.memory_info().rss - at_rest - kept) / trial.size
             suspects += found
-            kept += (
-                sum(
-                    a.nbytes
-                    for row in (found[0].feed, *(s.got or {} for s in found))
-                    for a in row.values()
-                )
-                if found
-                else 0
-            )
+            held = [*{id(s.feed): s.feed for s in found}.values(), *(s.got or {} for s in found)]
+            kept += sum(array.nbytes for row in held for array in row.values())
             if any(suspect.got is None for suspect in found):
                 break
         return suspects
 
     def _run(self, session: Session, trial: Trial) -> list[Suspect]:
-        suspects: dict[int, Suspect] = {}
+        """Of a stream, the first step that differs and the worst: rounding may explain the first
+        steps of a drift, and not the later ones."""
+        first: dict[int, Suspect] = {}
+        worst: dict[int, Suspect] = {}
         carried: list[Row] = [{} for _ in range(trial.size)]
         for step, (rows, expected) in enumerate(zip(trial.steps, trial.expected, strict=True)):
             feed = join(
@@ -101,20 +99,17 @@ class Sweep:
                 results = self.unbatcher.rows(session.run(feed), expected)
             except (RunError, WrongForm) as error:
                 output = error.output if isinstance(error, WrongForm) else ""
-                return [
-                    *suspects.values(),
-                    Suspect(trial, step, None, Gap(output, what=str(error)), feed),
-                ]
+                return [Suspect(trial, step, None, Gap(output, what=str(error)), feed)]
             for k, (result, want) in enumerate(zip(results, expected, strict=True)):
-                # Once a stream has parted, its later steps say nothing more.
-                if want is not None and k not in suspects:
-                    got = {
-                        name: array for name, array in result.items() if name not in self._random
-                    }
-                    if (gap := self._tolerance.worst(got, want)).used > 1:
-                        own = {name: array.copy() for name, array in got.items()}
-                        suspects[k] = Suspect(trial, step, k, gap, feed, own)
-                    else:
-                        self.record(trial.size, gap)
+                used = worst[k].gap.used if k in worst else 1
+                if want is None or used > _PARTED:
+                    continue
+                got = {name: array for name, array in result.items() if name not in self._random}
+                if (gap := self._tolerance.worst(got, want)).used > used:
+                    own = {name: array.copy() for name, array in got.items()}
+                    worst[k] = Suspect(trial, step, k, gap, feed, own)
+                    first.setdefault(k, worst[k])
+                elif gap.used <= 1:
+                    self.record(trial.size, gap)
             carried = [{name: r[output] for output, name in trial.state.items()} for r in results]
-        return list(suspects.values())
+        return [*first.values(), *(s for k, s in worst.items() if s is not first[k])]

@@ -8,19 +8,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rebatch import limits
+from rebatch import graphs, limits
 from rebatch.runtime import Row, RunError, Session
 from rebatch.sampling.sampler import Scenario
 from rebatch.sampling.subject import Subject
+from rebatch.verification import instrument
 
 Pair = tuple[Row, Row]
 
-_MOST_ROWS, _FEWEST_ROWS = 384, 12
-_POOL_SECONDS = 1.0
+_FEWEST_ROWS = 12
+_POOLS = ((384, 1.0), (1536, 0.1))  # so many rows, if the original runs them in so many seconds
 _POOL_BYTES = 256 << 20
 _SWEEP_SECONDS = 1.5
 _LARGE = 101
 _ROWS_A_SIZE = 24
+_ROUND_SIZES = (32, 64, 128, 256, 100, 257, 512, 1024)  # at and past where kernels and tiles change
 
 
 @dataclass
@@ -54,12 +56,10 @@ class Trial:
 
 def pool_size(subject: Subject, scenario: Scenario) -> int:
     """Enough rows to meet rare branches, and fewer as they get slow or large."""
-    by_time = _POOL_SECONDS / max(scenario.seconds_per_row, 1e-9)
+    by_time = max(min(most, time / max(scenario.seconds_per_row, 1e-9)) for most, time in _POOLS)
     by_memory = _POOL_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1)
-    # A power of two, so that a little noise in the timing does not change the rows.
-    affordable = max(
-        _FEWEST_ROWS, min(_MOST_ROWS, 3 << int(np.log2(max(min(by_time, by_memory) / 3, 1))))
-    )
+    # Three times a power of two, so that a little noise in the timing does not change the rows.
+    affordable = max(_FEWEST_ROWS, 3 << int(np.log2(max(min(by_time, by_memory) / 3, 1))))
     return subject.sampler.recorded_rows or affordable
 
 
@@ -73,18 +73,13 @@ def sweep(subject: Subject, scenario: Scenario, result: Row) -> list[int]:
     equal = [size for size in others if size <= 4096][:1]
     sizes = {1, 2, 3, _LARGE, *equal}
     allowance = _SWEEP_SECONDS / max(scenario.seconds_per_row, 1e-9)
-    for size in (
-        *range(4, 18),
-        *(s for s in others if s <= 512),
-        32,
-        64,
-        128,
-        256,
-        100,
-        257,
-        512,
-        1024,
-    ):
+    inner = {
+        size
+        for value in instrument.computed(subject.model).values()
+        for size in graphs.dims(value) or ()
+        if size and size <= 256
+    }
+    for size in (*range(4, 18), *(s for s in others if s <= 512), *_ROUND_SIZES, *sorted(inner)):
         if size not in sizes and size * (scenario.row_bytes + scenario.output_bytes) <= _POOL_BYTES:
             allowance -= max(size, _ROWS_A_SIZE)
             sizes |= {size} if allowance >= 0 else set()

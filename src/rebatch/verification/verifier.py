@@ -15,6 +15,7 @@ from rebatch.errors import MismatchError, UsageError, quoted
 from rebatch.files.load import load
 from rebatch.results import Mismatch, OutputCheck, Verification
 from rebatch.runtime import Row, RunError, Session, seed_draws
+from rebatch.sampling.sampler import Scenario
 from rebatch.sampling.signature import Ports, names_its_batch
 from rebatch.sampling.subject import Subject
 from rebatch.settings import VerifySettings
@@ -22,7 +23,7 @@ from rebatch.verification import locate, probe, randomness, replay, rollout, tri
 from rebatch.verification.compare import Tolerance, is_float, precisions
 from rebatch.verification.explain import Explainer
 from rebatch.verification.sweep import Suspect, Sweep
-from rebatch.verification.trials import Trial
+from rebatch.verification.trials import Pair, Trial
 
 _SIDE_SIZES = [2, 3, 7]  # for the scenarios after the first
 _SIDE_ROWS = 32
@@ -118,32 +119,31 @@ class _Verifier:
         }
         tolerance = Tolerance(precisions(subject.model.graph), subject.settings, expected.values())
         sweep = Sweep(subject, tolerance, randomness.random_outputs(subject.model, pinned=True))
-        fault = next(
-            filter(
-                None, (self._judge(lot, sweep, tolerance) for lot in sweep.rounds(planned) if lot)
-            ),
-            None,
-        )
+        verdicts = (self._judge(lot, sweep, tolerance) for lot in sweep.rounds(planned) if lot)
+        fault = next(filter(None, verdicts), None)
         if fault is None and self._random:
-            rows = (
-                self._saved.steps[0] if self._saved else max(planned, key=lambda t: t.size).steps[0]
-            )
-            fault = randomness.check_draws(self._free, rows[:_RANDOM_ROWS], self._random)
+            rows = max(planned, key=lambda trial: trial.size).steps[0][:_RANDOM_ROWS]
+            fault = randomness.check_draws(self._free, rows, self._random)
         result.axes = {} if subject.one_row else subject.axes | sweep.unbatcher.axes
         result.sizes = [sweep.sizes[size] for size in sorted(sweep.sizes)]
         result.outputs = [
             self._status(name, list(expected.values())) for name in subject.ports.outputs
         ]
         if sweep.too_large:
+            sizes = ", ".join(map(str, sorted(sweep.too_large)))
+            result.notes.append(f"Not checked, for lack of memory: batch {sizes}.")
+        shared = [n for n, axis in subject.axes.items() if axis == "shared" and not subject.one_row]
+        if unasked := [name for name in shared if name not in subject.settings.axes]:
             result.notes.append(
-                f"Not checked, for lack of memory: batch {', '.join(map(str, sorted(sweep.too_large)))}."
+                f"The batched model has no batch axis on {quoted(unasked)}, so all rows share it."
             )
         if fault is not None:
             result.mismatch = _describe(fault, locate.first_parting(subject, fault, tolerance))
         elif self._saved is None and all(output.status == "unchecked" for output in result.outputs):
+            reasons = "; ".join(f"{output.name!r} {output.note}" for output in result.outputs)
             result.mismatch = Mismatch(
-                cause=f"no output could be checked: {'; '.join(f'{o.name!r} {o.note}' for o in result.outputs)}. "
-                "Give realistic rows with `inputs` in the config"
+                cause=f"no output could be checked: {reasons}. Give realistic rows with `inputs` "
+                "in the config"
             )
         return fault
 
@@ -168,32 +168,44 @@ class _Verifier:
             )
             planned += trials.batches(side, [1] if subject.one_row else _SIDE_SIZES, sampler.rng)
             result.rows += len(side)
+        return planned + self._rollouts(original, main, pool)
+
+    def _rollouts(self, original: Session, scenario: Scenario, pool: Sequence[Pair]) -> list[Trial]:
+        subject, result = self._subject, self._result
         result.state = rollout.find_state(subject, pool[0])
+        if not result.state:
+            return []
         if randomness.random_outputs(subject.model, pinned=True) & set(result.state):
             result.notes.append("No rollout was made, because a state depends on random draws.")
-        elif result.state:
-            try:
-                streams = rollout.plan(subject, original, pool, result.state)
-                planned += streams.row_by_row() if subject.one_row else [streams]
-                result.rollout_steps = rollout.STEPS
-            except RunError as error:
-                if subject.settings.state:
-                    raise UsageError(
-                        f"state: the original cannot be fed its own states. {error}"
-                    ) from error
-                result.notes.append(
-                    f"No rollout was made: fed its own {quoted(result.state)}, the original fails."
-                )
-        return planned
+            return []
+        try:
+            streams = rollout.plan(subject, original, scenario, pool, result.state)
+        except RunError as error:
+            if subject.settings.state:
+                raise UsageError(
+                    f"state: the original cannot be fed its own states. {error}"
+                ) from error
+            result.notes.append(
+                f"No rollout was made: fed its own {quoted(result.state)}, the original fails."
+            )
+            return []
+        result.rollout_steps = len(streams.steps)
+        if result.rollout_steps < rollout.STEPS:
+            result.notes.append(
+                f"The original fails after {result.rollout_steps} steps of a rollout."
+            )
+        return streams.row_by_row() if subject.one_row else [streams]
 
     def _replan(self, saved: replay.Saved) -> list[Trial]:
         subject = self._subject
         if list(saved.steps[0][0]) != list(subject.ports.inputs):
             raise UsageError(
-                f"The saved rows have the inputs {quoted(saved.steps[0][0])}, and so belong to another model."
+                f"The saved rows have the inputs {quoted(saved.steps[0][0])}, and so belong to "
+                "another model."
             )
         subject.sampler.annotate({name: array.shape for name, array in saved.steps[0][0].items()})
-        trial = rollout.roll(Session(subject.original, subject.settings), saved.steps, saved.state)
+        original = Session(subject.original, subject.settings, label=str(self._free.original))
+        trial = rollout.roll(subject, original, saved.steps, saved.state)
         trial.purpose, self._result.rows = saved.purpose, trial.size
         trial.expected = [
             [r if kept else None for r, kept in zip(step, saved.compared, strict=True)]
@@ -208,18 +220,23 @@ class _Verifier:
         subject, result = self._subject, self._result
         if broken := [suspect for suspect in suspects if suspect.got is None]:
             return broken[0]
-        seen = locate.batched_values(subject, suspects, probe.step_inputs(subject))
+        ahead = probe.step_inputs(subject)
+        seen = locate.batched_values(subject, suspects, ahead and [*ahead, *subject.ports.outputs])
         try:
             explainer = Explainer(subject, tolerance)
         except RunError:
             explainer = None
+        judged: dict[tuple[int, int | None], int] = {}
         for suspect, values in zip(suspects, seen, strict=True):
+            if judged.get(suspect.stream):  # after a flip, the two streams go their own ways
+                continue
             found = explainer and explainer.explain(suspect, values)
             sweep.record(suspect.trial.size, found.gap if found else suspect.gap)
             if not found:
                 return suspect
             result.boundary_flips += found.flips
-            result.ill_conditioned_rows += not found.flips
+            result.ill_conditioned_rows += not found.flips and suspect.stream not in judged
+            judged[suspect.stream] = found.flips
         return None
 
     def _status(self, name: str, results: Sequence[Row]) -> OutputCheck:
