@@ -139,7 +139,7 @@ class Timing(Result):
 
 class Point(Timing):
     batch: int
-    threads: int
+    threads: int = 0
     status: Literal["ok", "out of memory"] = "ok"
     loop_rows_per_s: float = 0.0
     gain: float = 0.0
@@ -198,7 +198,7 @@ class ModelResult(Result):
     status: Status = "pass"
     cause: str | None = None
     threads: int = 0
-    source: Source
+    source: Source = Source(path="")
     published: str | None = None  # relative to the output folder
     batched_sha256: str | None = None
     conversion: Conversion | None = None

@@ -141,7 +141,8 @@ def check_available(settings: RuntimeSettings) -> None:
 
 def seed_draws(seed: int) -> None:
     """Make the random operators of later sessions repeatable."""
-    ort.set_seed(seed % (1 << 31))
+    # Each node adds its index, and the generator takes the seeds 0 and 1 for one and the same.
+    ort.set_seed(int(np.random.default_rng(seed).integers(1 << 20, 1 << 30)))
 
 
 def _options(settings: RuntimeSettings, level: Level, saving: Saving | None) -> ort.SessionOptions:

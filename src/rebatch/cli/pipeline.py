@@ -83,7 +83,8 @@ def _wait(snakemake: subprocess.Popen[bytes]) -> int:
 def _config(arguments: Namespace) -> Config:
     path = arguments.config
     if path is None and not arguments.checkpoints:
-        if not (path := Path("config.yaml")).exists():
+        path = Path("config.yaml")
+        if not path.exists():
             raise UsageError(
                 "Give a checkpoint, or a config with --config. `rebatch init DIR` writes one."
             )

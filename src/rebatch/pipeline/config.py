@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from rebatch.errors import UsageError
 from rebatch.files.layout import DataMode
@@ -92,6 +92,14 @@ class Config(RuntimeSettings):
     tune: Tune = None
     optimize: Optimize = None
     baseline: UserPath | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _some_checkpoint(cls, given: Any) -> Any:
+        """An unset shell variable in `--config checkpoints=$DIR` must not run the demo."""
+        if isinstance(given, dict) and given.get("checkpoints", DEMO) is None:
+            raise ValueError("checkpoints: it is empty. Give a file, a folder or a glob")
+        return given
 
     def patterns_for(self, stem: str) -> list[str]:
         return [p for p in self.models if p == stem or fnmatch.fnmatchcase(stem, p)]

@@ -42,7 +42,7 @@ class Run:
             _link("rebatch", Path(rebatch.__file__).resolve().parent).parent.absolute()
         )
         self.gpus = resources.gpus(self.config.providers)
-        self._held = contextlib.ExitStack()  # until the process ends
+        self._held = contextlib.ExitStack()
         self._tasks: dict[str, Task] = (
             {t.key: t for t in (*self._plan.models, *self._plan.chains)} if self._plan else {}
         )
@@ -132,12 +132,16 @@ class Run:
                 if folder.is_dir() and folder != task.folder:
                     shutil.rmtree(folder, ignore_errors=True)
 
+    def release(self) -> None:
+        self._held.close()
+
     def finish(self) -> None:
         from rebatch.report import terminal, write  # matplotlib would slow down planning
 
         summary = gather(self.plan)
         if not all(Path(path).exists() for path in self.reports):
             write.write_reports(summary, self.plan.outdir)
+        self.release()
         terminal.show_summary(summary, self.plan.outdir)
 
 

@@ -1,0 +1,28 @@
+"""python -m benchmarks [NAME...]"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import scaling, speed
+from rebatch import host
+
+BENCHMARKS = {
+    "sonic": speed.sonic,
+    "families": speed.families,
+    "reported": speed.reported,
+    "nodes": scaling.nodes,
+    "planning": scaling.planning,
+    "large": scaling.large,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+names = parser.parse_args().names or list(BENCHMARKS)
+if unknown := set(names) - set(BENCHMARKS):
+    parser.error(f"no such benchmark: {', '.join(unknown)}")
+print(f"{host.cpu_model()}, {host.usable_threads()} cores")
+for name in names:
+    with tempfile.TemporaryDirectory(prefix="rebatch-benchmark-") as folder:
+        print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
+        BENCHMARKS[name](Path(folder))

@@ -1,0 +1,62 @@
+"""Small networks of common families, each as a trace at batch 1 and with a dynamic batch."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+Weights = dict[str, tuple[int, ...]]
+
+
+def _convolution(rows: str, lead: int) -> tuple[str, Weights]:
+    return (
+        f"""cnn (float[{rows}, 3, 96, 96] x) => (float[{rows}, 10] y) {{
+        a = Conv<pads = [1, 1, 1, 1]>(x, k1)  b = Relu(a)
+        c = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(b, k2)  d = Relu(c)
+        e = GlobalAveragePool(d)
+        flat = Constant<value_ints = [{lead}, 32]>()  f = Reshape(e, flat)  y = MatMul(f, w) }}""",
+        {"k1": (16, 3, 3, 3), "k2": (32, 16, 3, 3), "w": (32, 10)},
+    )
+
+
+def _attention(rows: str, lead: int) -> tuple[str, Weights]:
+    return (
+        f"""attention (float[{rows}, 64, 64] x) => (float[{rows}, 64, 64] y) {{
+        heads = Constant<value_ints = [{lead}, 64, 4, 16]>()
+        whole = Constant<value_ints = [{lead}, 64, 64]>()
+        q0 = MatMul(x, wq)  q1 = Reshape(q0, heads)  q = Transpose<perm = [0, 2, 1, 3]>(q1)
+        k0 = MatMul(x, wk)  k1 = Reshape(k0, heads)  k = Transpose<perm = [0, 2, 3, 1]>(k1)
+        s = MatMul(q, k)  p = Softmax(s)  o = MatMul(p, q)
+        t = Transpose<perm = [0, 2, 1, 3]>(o)  u = Reshape(t, whole)
+        r = Add(u, x)  y = LayerNormalization(r, gain) }}""",
+        {"wq": (64, 64), "wk": (64, 64), "gain": (64,)},
+    )
+
+
+def _recurrent(rows: str, lead: int) -> tuple[str, Weights]:
+    return (
+        f"""lstm (float[{rows}, 20, 32] x) => (float[{rows}, 64] y) {{
+        steps = Transpose<perm = [1, 0, 2]>(x)
+        all, last = LSTM<hidden_size = 64>(steps, w, r)
+        flat = Constant<value_ints = [{lead}, 64]>()  y = Reshape(last, flat) }}""",
+        {"w": (1, 256, 32), "r": (1, 256, 64)},
+    )
+
+
+FAMILIES: dict[str, Callable[[str, int], tuple[str, Weights]]] = {
+    "convolution": _convolution,
+    "attention": _attention,
+    "recurrent": _recurrent,
+}
+
+
+def write(family: str, path: Path, dynamic: bool) -> Path:
+    text, shapes = FAMILIES[family](*(("batch", -1) if dynamic else ("1", 1)))
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 17]>' + text)
+    rng = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        array = rng.standard_normal(shape, np.float32) / 8
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    onnx.save(model, path)
+    return path

@@ -1,0 +1,115 @@
+"""Throughput of converted models."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+import rebatch
+from benchmarks import networks
+from rebatch import demo, host
+from rebatch.benchmark import sweep
+from rebatch.settings import BenchSettings
+
+BATCH = 256
+THREADS = host.usable_threads(2)
+
+
+def _session(path: Path, threads: int, alone: bool = False) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
+    return ort.InferenceSession(path, options)
+
+
+def _fastest(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Each contender's best time, taking turns so that the machine's drift meets all alike."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(rounds):
+        for name, call in calls.items():
+            call()
+            started = time.perf_counter()
+            call()
+            best[name] = min(best[name], time.perf_counter() - started)
+    return best
+
+
+def _compare(traced: Path, native: Path, threads: int, rounds: int) -> dict[str, float]:
+    converted, tuned = (traced.with_suffix(f".{kind}.onnx") for kind in ("converted", "tuned"))
+    rebatch.convert(traced, converted)
+    kept = rebatch.tune(traced, tuned, batch=BATCH, threads=threads).tuning.kept
+    original = _session(traced, threads)
+    (port,) = original.get_inputs()
+    rows = np.random.default_rng(0).standard_normal((BATCH, *port.shape[1:]), np.float32)
+    if "encoder" in traced.name:
+        rows[:, 0] = np.arange(BATCH) % demo.MODES
+
+    def call(path: Path) -> Callable[[], object]:
+        session = _session(path, threads)
+        return lambda: session.run(None, {port.name: rows})
+
+    seconds = _fastest(
+        {"native": call(native), "converted": call(converted), "tuned": call(tuned)}, rounds
+    )
+    seconds |= _fastest(
+        {"loop": lambda: [original.run(None, {port.name: r[None]}) for r in rows]}, 2
+    )
+    _show(traced.stem, seconds, kept)
+    return seconds
+
+
+def _show(name: str, seconds: Mapping[str, float], kept: str = "") -> None:
+    converted = seconds["converted"]
+    print(
+        f"  {name:14} converted: {seconds['native'] / converted:.2f}x native, "
+        f"{seconds['loop'] / converted:.1f}x the loop; "
+        f"tuned: {converted / seconds['tuned']:.2f}x converted {kept and f'({kept})'}",
+        flush=True,
+    )
+
+
+def sonic(folder: Path) -> None:
+    """the full-width demo pair at batch 256, on up to two threads"""
+    both = [
+        _compare(
+            demo.write(name, folder / f"{name}.onnx"),
+            demo.write(name, folder / "native.onnx", dynamic=True),
+            THREADS,
+            20,
+        )
+        for name in ("model_encoder", "model_decoder")
+    ]
+    _show("the pair", {key: both[0][key] + both[1][key] for key in both[0]})
+
+
+def families(folder: Path) -> None:
+    """small networks at batch 256, on one thread"""
+    for name in networks.FAMILIES:
+        traced = networks.write(name, folder / f"{name}.onnx", dynamic=False)
+        _compare(traced, networks.write(name, folder / "native.onnx", dynamic=True), 1, 10)
+
+
+def reported(folder: Path) -> None:
+    """rebatch's own throughput figure against a bare timing loop, for the demo's encoder"""
+    source, batched = demo.write("model_encoder", folder / "m.onnx"), folder / "m_batch.onnx"
+    rebatch.convert(source, batched)
+    settings = BenchSettings.of(
+        {
+            "batch_sizes": [8, 64, 256],
+            "threads": THREADS,
+            "deadline_ms": 0.001,
+            "benchmark": {"memory": False},
+        }
+    )
+    points = sweep.run([(source, batched, settings)], settings).points
+    session = _session(batched, THREADS, alone=True)
+    for point in points:
+        feed = {"obs_dict": np.random.default_rng(0).random((point.batch, 1751), np.float32)}
+        session.run(None, feed)
+        calls, started = 0, time.perf_counter()
+        while (spent := time.perf_counter() - started) < 1:
+            session.run(None, feed)
+            calls += 1
+        print(f"  batch {point.batch}: {point.rows_per_s / (calls * point.batch / spent):.2f}x")

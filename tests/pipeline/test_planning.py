@@ -1,0 +1,168 @@
+"""What a run consists of, and what its stages leave behind, with the jobs run in this process."""
+
+import os
+import shutil
+
+import pytest
+from support import QUICK, constant_output, policy, with_data_file
+
+from rebatch import SurroundingsError, UsageError
+from rebatch.pipeline import jobs, plan, stages
+from rebatch.pipeline.session import Run
+from rebatch.pipeline.summary import gather
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def planned(checkpoints, **config):
+    return Run(QUICK | {"checkpoints": checkpoints} | config, is_controller=True)
+
+
+def names(checkpoints):
+    return {(task.found.checkpoint, task.found.name) for task in planned(checkpoints).plan.models}
+
+
+def execute(checkpoints, **config):
+    """Returns the models that had work to do, and the results by name."""
+    run, worked = planned(checkpoints, **config), set()
+    run.start()
+    run.release()
+    for task in run.plan.models:
+        task.folder.mkdir(exist_ok=True)
+        for stage in (stage for stage in task.stages if not task.record(stage).exists()):
+            worked.add(task.found.name)
+            try:
+                jobs.run_stage(stage, task.record(stage), threads=1)
+            except SystemExit:
+                break
+    return worked, {model.name: model for model in gather(run.plan).models}
+
+
+def published(tmp_path):
+    return sorted(path.name for path in tmp_path.glob("results/[!.]*/*"))
+
+
+def test_names_follow_from_the_path_alone(tmp_path):
+    policy(tmp_path / "runs/a/export/m.onnx")
+    alone = names("runs/*/export")
+    policy(tmp_path / "runs/b/export/m.onnx")
+    both = names("runs/*/export")
+    assert alone < both and len(both) == 2
+    assert names([str(tmp_path / "runs/a/export/"), "./runs/b/../a/export"]) == alone
+    assert names({"first": "runs/a/export"}) == {("first", "m")}
+
+
+def test_what_counts_as_a_model(tmp_path):
+    for name in (
+        "a.v1 final.ONNX",
+        "b.onnx",
+        "b_batch.onnx",
+        ".hidden.onnx",
+        "deeper/c.onnx",
+        "d.pt2",
+    ):
+        policy(tmp_path / "ckpt [1]" / name)
+    assert {name for _, name in names("ckpt [1]")} == {"a.v1 final", "b"}
+    assert {name for _, name in names("ckpt*/*")} == {"a.v1 final", "b", "c"}
+    assert {name for _, name in names("ckpt [1]/b_batch.onnx")} == {"b_batch"}
+
+
+def test_settings_that_stop_a_run(tmp_path):
+    policy(tmp_path / "a/m.onnx")
+    policy(tmp_path / "b/m.onnx")
+    for checkpoints, phrase in (
+        ({"x": "[ab]"}, "would both be"),
+        ({"../x": "a"}, "cannot name"),
+        ("c*", "matches no"),
+    ):
+        with pytest.raises(UsageError, match=phrase):
+            planned(checkpoints)
+    assert planned("a", models={"z*": {}}).plan.warnings == [
+        "models: the pattern 'z*' matches no model."
+    ]
+
+
+def test_only_what_changed_is_redone(tmp_path, monkeypatch):
+    a, b = policy(tmp_path / "a.onnx"), with_data_file(tmp_path / "b.onnx")
+    assert execute("*.onnx")[0] == {"a", "b"}
+    assert execute("*.onnx")[0] == set()
+
+    before = a.stat()
+    os.utime(policy(a, seed=1), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert execute("*.onnx")[0] == {"a"}
+    other = with_data_file(tmp_path / "other/b.onnx", "w2.bin", seed=2).with_name("w2.bin")
+    os.utime(other, (1, 1))
+    other.replace(b.with_name("weights.bin"))
+    assert execute("*.onnx")[0] == {"b"}
+    assert execute("*.onnx", models={"a": {"atol": 1e-6}})[0] == {"a"}
+    assert execute("*.onnx")[0] == {"a"}
+    next(tmp_path.glob("results/b-*/b_batch.onnx")).unlink()
+    assert execute("*.onnx")[0] == {"b"}
+
+    worked, results = execute("a.onnx")
+    assert (worked, list(results), published(tmp_path)) == (
+        set(),
+        ["a"],
+        ["a_batch.onnx", "b_batch.onnx"],
+    )
+    monkeypatch.setattr(plan, "versions", lambda: {"onnxruntime": "99"})
+    assert execute("a.onnx")[0] == {"a"}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "status"),
+    [(constant_output, "fail"), (lambda path: path.write_bytes(b"junk"), "error")],
+)
+def test_a_bad_replacement_withdraws_the_published_copy(tmp_path, spoil, status):
+    source = policy(tmp_path / "ckpt/m.onnx")
+    execute("ckpt")
+    spoil(source)
+    assert execute("ckpt")[1]["m"].status == status
+    assert published(tmp_path) == []
+    worked, results = execute("ckpt")
+    assert (worked, results["m"].status) == (set(), status)
+
+
+def test_a_data_file_that_arrives_late_is_noticed(tmp_path):
+    data = with_data_file(tmp_path / "ckpt/m.onnx").with_name("weights.bin")
+    shutil.move(data, "aside")
+    assert "weights.bin" in execute("ckpt")[1]["m"].cause
+    shutil.move("aside", data)
+    assert execute("ckpt")[1]["m"].status == "pass"
+
+
+def test_a_fault_of_the_surroundings_keeps_only_a_copy_of_the_same_source(tmp_path, monkeypatch):
+    source = policy(tmp_path / "ckpt/m.onnx")
+    execute("ckpt")
+    result = execute("ckpt", providers="cuda:99")[1]["m"]
+    assert result.status == "error" and "provider" in result.cause
+    assert published(tmp_path) == ["m_batch.onnx"]
+    assert execute("ckpt", providers="cuda:99")[0] == {"m"}
+
+    def full(task, result):
+        raise SurroundingsError("The disk is full.")
+
+    monkeypatch.setitem(stages.STAGES, "convert", full)
+    source.touch()
+    assert "The disk is full" in execute("ckpt")[1]["m"].cause
+    assert published(tmp_path) == ["m_batch.onnx"]
+    policy(source, seed=1)
+    execute("ckpt")
+    assert published(tmp_path) == []
+
+
+def test_a_missing_checkpoint_among_others_is_an_error_of_its_own(tmp_path):
+    policy(tmp_path / "a.onnx")
+    results = execute(["a.onnx", "gone.onnx"])[1]
+    assert (results["a"].status, results["gone"].status) == ("pass", "error")
+
+
+def test_two_runs_cannot_share_an_output_folder(tmp_path):
+    policy(tmp_path / "a.onnx")
+    first = planned("a.onnx")
+    first.start()
+    with pytest.raises(SurroundingsError, match="Another run"):
+        planned("a.onnx").start()

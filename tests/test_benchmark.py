@@ -1,0 +1,95 @@
+"""Time is simulated here. Real timings belong to `make benchmark`."""
+
+import fcntl
+import itertools
+import os
+
+import pytest
+from support import policy
+
+import rebatch
+from rebatch import host
+from rebatch.benchmark import search, sweep
+from rebatch.benchmark.exclusive import own_cpus
+from rebatch.benchmark.timing import measure
+from rebatch.results import Point
+from rebatch.settings import BenchSettings
+
+
+def simulated(durations, rows=10, budget=2.0):
+    now = [0.0]
+
+    def call():
+        now[0] += next(durations)
+
+    return measure([call], rows, budget, clock=lambda: now[0]), now[0]
+
+
+def test_a_steady_call_settles_early_and_its_warm_up_is_not_counted():
+    timing, spent = simulated(itertools.chain([0.5, 0.5], itertools.repeat(0.001)))
+    assert timing.settled and timing.samples >= 100 and spent < 1.5
+    assert (timing.rows_per_s, timing.p99_ms) == pytest.approx((10_000, 1))
+
+
+def test_a_drifting_call_is_marked_when_the_budget_ends():
+    timing, spent = simulated(0.001 * 1.01**k for k in itertools.count())
+    assert not timing.settled and 2 <= spent < 3
+
+
+def test_rare_slow_calls_show_in_p99_only():
+    timing, _ = simulated(itertools.cycle([0.001] * 29 + [0.004]))
+    assert (timing.p50_ms, timing.p95_ms, timing.p99_ms) == pytest.approx((1, 1, 4))
+
+
+def linear(batch, fits=10**9):
+    if batch > fits:
+        return Point(batch=batch, threads=1, status="out of memory")
+    ms = 4 + 0.5 * batch
+    return Point(batch=batch, threads=1, p99_ms=ms, rows_per_s=1e3 * batch / ms)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "deadline", "largest"), [([1, 8, 64, 256], 20, 32), ([1, 2], 504, 1000), ([64], 6, 4)]
+)
+def test_the_search_goes_between_and_beyond_the_sizes(sizes, deadline, largest):
+    found, _ = search.recommend(map(linear, sizes), linear, deadline)
+    assert largest * 15 / 16 <= found.within_deadline.batch <= largest
+    assert not found.at_search_limit
+
+
+def test_the_search_at_its_ends():
+    assert search.recommend([linear(8)], linear, 1)[0].within_deadline is None
+    assert search.recommend([linear(8)], linear, 1e9)[0].at_search_limit
+    found, _ = search.recommend([linear(8)], lambda batch: linear(batch, fits=100), 1e9)
+    assert 93 <= found.within_deadline.batch == found.best.batch <= 100
+
+
+def test_a_batch_that_does_not_fit_is_a_marked_point(tmp_path, monkeypatch):
+    source, batched = policy(tmp_path / "m.onnx"), tmp_path / "b.onnx"
+    rebatch.convert(source, batched)
+    monkeypatch.setattr(host, "available_memory", lambda: 10_000)
+    monkeypatch.setattr(host, "usable_threads", lambda requested: requested or 2)
+    measuring = {"seconds": 0.02, "memory": False, "thread_sweep": True}
+    settings = BenchSettings.of({"batch_sizes": [2, 4096], "benchmark": measuring})
+    result = sweep.run([(source, batched, settings)], settings)
+    assert [point.status for point in result.points] == ["ok", "out of memory"]
+    assert result.points[0].gain == result.points[0].rows_per_s / result.loop.rows_per_s
+    assert [(p.threads, p.batch) for p in result.thread_sweep] == [
+        (1, 2),
+        (1, 4096),
+        (2, 2),
+        (2, 4096),
+    ]
+
+
+def test_timed_runs_lock_their_cpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "cpu_folder", lambda cpu: tmp_path / str(cpu))
+    monkeypatch.setattr(host, "granted_cpus", lambda: [1])
+    for cpu in "01":
+        (tmp_path / cpu).mkdir()
+    free, taken = (os.open(tmp_path / cpu, os.O_RDONLY) for cpu in "01")
+    with own_cpus():
+        fcntl.flock(free, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(taken, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    fcntl.flock(taken, fcntl.LOCK_EX | fcntl.LOCK_NB)

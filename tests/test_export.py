@@ -1,0 +1,94 @@
+import onnx
+import pytest
+import torch
+from support import files_under
+
+import rebatch
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+EXPORTERS = pytest.mark.parametrize("dynamo", [True, False])
+
+
+class Net(torch.nn.Module):
+    def __init__(self, pack=lambda a, b: a):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.norm, self.drop = (
+            torch.nn.Linear(32, 32),
+            torch.nn.BatchNorm1d(32),
+            torch.nn.Dropout(),
+        )
+        self.pack = pack
+
+    def forward(self, x, y=None):
+        hidden = self.drop(self.norm(self.layer(x if y is None else x - y)))
+        return self.pack(hidden, hidden.sum(1))
+
+
+@EXPORTERS
+@pytest.mark.parametrize(
+    "pack", [lambda a, b: a, lambda a, b: (b, [a, a + 1]), lambda a, b: {"z": a, "a": b}]
+)
+def test_results_of_any_structure_validate_and_modes_are_kept(tmp_path, dynamo, pack):
+    net = Net(pack).train()
+    net.norm.eval()
+    rebatch.export(
+        net, (torch.randn(1, 32), torch.randn(1, 32)), tmp_path / "m.onnx", True, dynamo=dynamo
+    )
+    assert (net.training, net.drop.training, net.norm.training) == (True, True, False)
+    assert files_under(tmp_path) == ["m.onnx"]
+
+
+@EXPORTERS
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_mismatch_raises(tmp_path, dynamo, keep):
+    net = Net(lambda a, b: a + 1 if torch.onnx.is_in_onnx_export() else a)
+    with pytest.raises(rebatch.MismatchError, match="differs from the module's"):
+        rebatch.export(
+            net,
+            torch.randn(1, 32),
+            tmp_path / "m.onnx",
+            True,
+            keep,
+            dynamo=dynamo,
+            external_data=True,
+        )
+    assert len(files_under(tmp_path)) == (2 if keep else 0)
+
+
+@EXPORTERS
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_tied_and_strided_weights_are_stored_exactly(tmp_path, dynamo, dtype):
+    class Tied(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a = self.b = torch.nn.Parameter(
+                torch.randn(24, 24, generator=torch.manual_seed(0)).to(dtype).t()
+            )
+
+        def forward(self, x):
+            return x @ self.a @ self.b
+
+    net = Tied()
+    rebatch.export(net, torch.ones(1, 24, dtype=dtype), tmp_path / "m.onnx", dynamo=dynamo)
+    (stored,) = onnx.load(tmp_path / "m.onnx").graph.initializer
+    assert stored.raw_data == net.a.detach().contiguous().view(torch.int16).numpy().tobytes()
+
+
+def test_validation_says_when_the_runtime_lacks_a_type(tmp_path):
+    net = torch.nn.Linear(4, 4, bias=False).to(torch.bfloat16)
+    with pytest.raises(rebatch.ModelError, match="no kernel for this operator in this type"):
+        rebatch.export(
+            net, torch.ones(1, 4, dtype=torch.bfloat16), tmp_path / "m.onnx", True, dynamo=False
+        )
+
+
+def test_an_input_that_nothing_reads(tmp_path):
+    class Second(torch.nn.Module):
+        def forward(self, unused, x):
+            return x * 2
+
+    rebatch.export(
+        Second(), (torch.zeros(1, 3), torch.ones(1, 3)), tmp_path / "m.onnx", True, dynamo=False
+    )
+    assert len(onnx.load(tmp_path / "m.onnx").graph.input) == 1

@@ -1,0 +1,121 @@
+import json
+
+import numpy as np
+import pytest
+from support import constant_output, files_under, policy, run_model, weights, write_model
+
+import rebatch
+from rebatch import demo
+from rebatch.cli import main
+from rebatch.files.save import save
+from rebatch.settings import ConvertSettings
+from rebatch.tuning import tuner
+from rebatch.tuning.variants import Form, Variants
+
+
+def build(source, form, **settings):
+    built = Variants(source, ConvertSettings.of(settings)).build(form)
+    if built is not None:
+        save(built[0], source.with_name("variant.onnx"))
+    return built and source.with_name("variant.onnx")
+
+
+@pytest.mark.parametrize("opset", [8, 11, 18])
+def test_tiles_take_any_batch_on_any_axis(tmp_path, opset):
+    text = """m (float[1, 3] x, float[2, 1, 3] past, float step, float gain) =>
+                (float[2, 1, 3] present, float later, float doubled, float[1, 3] x) {
+        scaled = Mul(x, gain)  present = Add(past, scaled)  later = Neg(step)  doubled = Add(gain, gain)
+    }"""
+    source = write_model(tmp_path / "m.onnx", text, opset)
+    check = rebatch.verify(source, build(source, Form(tile=4), axes={"gain": "shared"}))
+    assert check.passed
+    assert [check.axes[name] for name in ("present", "later", "doubled")] == [1, "new", "shared"]
+
+
+STACK = "a = MatMul(x, w0)  b = MatMul(x, w1)  stack = Concat<axis = 0>(a, b)"
+ONE_HOT = "hot = OneHot(mode, two, values)"
+SELECTIONS = {
+    "weighted sum": f"{STACK} {ONE_HOT} gate = Transpose(hot)  p = Mul(stack, gate)  y = ReduceSum(p, zero)",
+    "product": f"{STACK} {ONE_HOT} y = MatMul(hot, stack)",
+    "gather": f"{STACK} y = Gather(stack, mode)",
+    "where": f"{STACK} c = Equal(mode, zero)  y = Where(c, a, b)".replace(
+        "stack = Concat<axis = 0>(a, b)", ""
+    ),
+    "gates": f"a = MatMul(x, w0)  b = MatMul(x, w1)  {ONE_HOT} g, h = Split<axis = 1>(hot)  p = Mul(a, g)  q = Mul(h, b)  y = Add(p, q)",
+}
+
+
+def selecting(path, body, second=None):
+    text = f"m (float[1, 6] x, int64[1] mode) => (float[1, 4] y) {{ {body} }}"
+    constants = {"two": np.array(2), "zero": np.array([0]), "values": np.float32([0, 1])}
+    return write_model(
+        path,
+        text,
+        w0=weights(6, 4),
+        w1=weights(6, 4, seed=1) if second is None else second,
+        **constants,
+    )
+
+
+@pytest.mark.parametrize("kind", SELECTIONS)
+def test_routing_keeps_the_results(tmp_path, kind):
+    source = selecting(tmp_path / "m.onnx", SELECTIONS[kind])
+    assert rebatch.verify(
+        source, build(source, Form(routed=True)), inputs={"mode": {"choices": [0, 1]}}
+    ).passed
+
+
+def test_a_nan_in_a_skipped_branch_no_longer_spreads(tmp_path):
+    source = selecting(
+        tmp_path / "m.onnx", SELECTIONS["weighted sum"], np.full((6, 4), np.nan, np.float32)
+    )
+    feed = {"x": np.ones((1, 6), np.float32), "mode": np.array([0])}
+    assert np.isnan(run_model(source, **feed)[0]).all()
+    np.testing.assert_allclose(
+        run_model(build(source, Form(routed=True)), **feed)[0][0], weights(6, 4).sum(0), rtol=1e-5
+    )
+
+
+def test_a_branch_with_another_user_is_not_routed(tmp_path):
+    body = "a = MatMul(x, w0)  g = Cast<to = 1>(mode)  p = Mul(a, g)  y = Add(p, a)"
+    assert build(selecting(tmp_path / "m.onnx", body), Form(routed=True)) is None
+
+
+def test_the_encoder_routed_and_tiled(tmp_path):
+    source = demo.write("model_encoder", tmp_path / "m.onnx", shrink=64)
+    assert rebatch.verify(source, build(source, Form(routed=True, tile=16))).passed
+
+
+def test_tune_from_the_command(tmp_path, capsys):
+    assert (
+        main(["convert", str(policy(tmp_path / "m.onnx")), "--tune", "--batch", "8", "--json"]) == 0
+    )
+    tuning = json.loads(capsys.readouterr().out)["models"][0]["tuning"]
+    assert tuning["batch"] == 8
+    assert tuning["kept"] in [variant["name"] for variant in tuning["variants"]]
+    assert files_under(tmp_path) == ["m.onnx", "m_batch.onnx"]
+
+
+def test_a_winner_that_fails_verification_gives_way(tmp_path, monkeypatch):
+    body = SELECTIONS["weighted sum"].replace(
+        "b = MatMul(x, w1)", "r = Sub(x, x)  n = Div(r, r)  b = MatMul(n, w1)"
+    )
+    body = body.replace(
+        "y = ReduceSum(p, zero)",
+        "s = ReduceSum(p, zero)  bad = IsNaN(s)  f = Cast<to = 1>(bad)  v = MatMul(x, w0)  y = Add(f, v)",
+    )
+    source = selecting(tmp_path / "m.onnx", body)
+    monkeypatch.setattr(
+        tuner._Race,
+        "_time",
+        lambda race, forms, *_, **__: race.seconds.update({f: 2 - f.routed for f in forms}),
+    )
+    tuned = rebatch.tune(source, tmp_path / "out.onnx", batch=1, threads=1)
+    assert tuned.tuning.kept == "plain"
+    assert "'routed' failed verification" in tuned.tuning.notes[0]
+
+
+def test_tune_writes_nothing_that_fails(tmp_path):
+    with pytest.raises(rebatch.MismatchError):
+        rebatch.tune(constant_output(tmp_path / "m.onnx"), tmp_path / "out.onnx", batch=2)
+    assert files_under(tmp_path) == ["m.onnx"]
