@@ -129,7 +129,7 @@ def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator)
             low, high = (np.clip(side, bounds.min, bounds.max) for side in (low, high))
         values = _spread(low, high, count, rng)
     else:
-        values = _floats(len(low), scales, style, rng)
+        values = _floats(len(low), x.dtype.itemsize > 4, scales, style, rng)
         for at, place in (
             (np.isfinite(low) & np.isinf(high), lambda v, a, b: a + np.abs(v)),
             (np.isinf(low) & np.isfinite(high), lambda v, a, b: b - np.abs(v)),
@@ -152,8 +152,11 @@ def _integer_range(x: Input, style: Style) -> tuple[int, int]:
     return style.integers
 
 
-def _floats(size: int, scales: Array, style: Style, rng: np.random.Generator) -> Array:
-    values = rng.standard_normal((len(scales), size), np.float32)
+def _floats(
+    size: int, double: bool, scales: Array, style: Style, rng: np.random.Generator
+) -> Array:
+    shape = len(scales), size
+    values = rng.standard_normal(shape) if double else rng.standard_normal(shape, np.float32)
     match style.floats:
         case "signed":
             return _with_odd_rows(values * scales[:, None].astype(np.float32), scales)

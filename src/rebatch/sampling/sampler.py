@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,7 +24,8 @@ from rebatch.settings import Axis, InputSpec, ModelSettings
 
 _TRIAL_ROWS = 8
 _GOOD_SHARE = 0.7
-_MAX_SHARED_VARIANTS = 3
+_MAX_SHARED_VARIANTS = 6
+_SMALL = 64  # elements: a larger shared input is a weight, and not a switch
 
 
 @dataclass
@@ -49,6 +50,16 @@ class Scenario:
                 f"A batch of {batch:,} takes {batch * self.row_bytes:,} bytes of input, above the "
                 f"limit of {limits.MAX_INPUT_BYTES:,}. Lower the batch sizes."
             )
+
+
+def _outcomes(inputs: Sequence[Input], row: Row) -> tuple[bytes, ...]:
+    """How the comparisons that the graph makes with these inputs come out."""
+    return tuple(
+        compare(row[x.name].ravel()[elements], numbers).tobytes()
+        for x in inputs
+        for compare, tests in ((np.equal, x.hint.equals), (np.greater, x.hint.thresholds))
+        for elements, numbers in tests
+    )
 
 
 class Sampler:
@@ -187,18 +198,21 @@ class Sampler:
 
     def _shared_variants(self, scenario: Scenario) -> list[Scenario]:
         shared = [x for x in scenario.inputs if self._axes[x.name] == "shared"]
-        drawn = self.draw(Scenario(shared, scenario.style), 8, mixed_scales=False)
-        distinct = {
-            tuple(repr(a.tolist()) if a.size < 64 else "" for a in row.values()): row
-            for row in drawn
-        }
+        switches = [x for x in shared if math.prod(x.shape) < _SMALL]
+        weights = [x for x in shared if math.prod(x.shape) >= _SMALL]
+        (fixed,) = self.draw(Scenario(weights, scenario.style), 1, mixed_scales=False)
+        drawn = self.draw(Scenario(switches, scenario.style), 96, mixed_scales=False)
+        distinct = {repr([array.tolist() for array in row.values()]): row for row in drawn}
         # The largest first: a count of 0 or 1 would leave most of a loop unchecked.
         rows = sorted(
             distinct.values(),
             key=lambda row: -sum(float(a.sum()) for a in row.values() if a.dtype.kind in "iub"),
         )
-        kept = [*rows[: _MAX_SHARED_VARIANTS - 1], *rows[_MAX_SHARED_VARIANTS - 1 :][-1:]]
-        return [Scenario(scenario.inputs, scenario.style, row) for row in kept]
+        # Then one for each other outcome of the graph's tests, the smallest, and the rest.
+        outcomes = {_outcomes(switches, rows[k]): k for k in reversed(range(len(rows)))}
+        order = dict.fromkeys([*sorted(outcomes.values()), len(rows) - 1, *range(len(rows))])
+        kept = list(order)[:_MAX_SHARED_VARIANTS]
+        return [Scenario(scenario.inputs, scenario.style, fixed | rows[k]) for k in kept]
 
     def _score(self, original: Session, scenario: Scenario) -> tuple[float, Scenario]:
         """The share of rows that run, where one that gives NaN or infinity counts for little."""

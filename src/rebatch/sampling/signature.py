@@ -96,8 +96,10 @@ def _input_axis(name: str, row: Declared | None, batch: Declared | None, guessed
     named = [k for k in is_open if is_batch_name(batch[k])]
     opened = [k for k in is_open if isinstance(row[k], int)]
     for found in (
-        named,
+        [k for k in named if k in opened],
+        [k for k in named if "batch" in str(batch[k]).lower()],
         [k for k in opened if row[k] == 1],
+        named,  # such as `n`, which may as well count something else
         opened,
         [k for k in is_open if k == guessed],
     ):

@@ -108,6 +108,8 @@ class Explainer:
         # Showing those values changes the runtime's fusions, so they stand for the real run's
         # only if they led to its results. Where they do not, or have no name, search.
         is_faithful = got.keys() <= seen.keys() and distance(dict(seen)).used <= 1
+        if is_faithful and len(theirs) == len(self._probe.steps):
+            return None
         held: Row = {}
         best, tries, found = distance(base), 0, 0
         for step in self._probe.steps:

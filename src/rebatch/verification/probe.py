@@ -92,18 +92,14 @@ def step_inputs(subject: Subject) -> list[str]:
 
 def hides_steps(model: ir.Model) -> bool:
     """Whether a step inside a subgraph could jump under the noise, where it cannot be held."""
-    return any(
-        is_step(node) and value.dtype in _JITTER
-        for outer in model.graph
-        for node in list(graphs.nested([outer]))[1:]
-        for value in node.inputs
-        if value is not None and value.const_value is None and _is_computed_float(value)
-    )
 
+    def is_disturbed(value: ir.Value | None) -> bool:
+        while value and (producer := value.producer()) and producer.op_type == "Cast":
+            value = producer.inputs[0]
+        return value is not None and _is_float(value) and value not in model.graph.inputs
 
-def _is_computed_float(value: ir.Value) -> bool:
-    producer = value.producer()
-    return producer is not None and producer.op_type not in ("Cast", "Constant")
+    inner = (node for outer in model.graph for node in list(graphs.nested([outer]))[1:])
+    return any(is_step(node) and any(map(is_disturbed, node.inputs)) for node in inner)
 
 
 class Probe:

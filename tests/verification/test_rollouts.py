@@ -1,0 +1,116 @@
+"""Streaming models: which states are paired, and how they are rolled out."""
+
+import shlex
+
+import numpy as np
+import pytest
+from verification.models import Case, weights
+
+import rebatch
+
+pytestmark = pytest.mark.usefixtures("few_rows")
+
+
+def accumulator(before, after):
+    """Its faulty form drifts by a tenth of one step's tolerance."""
+    body = f"{after} = Add({before}, x)\n y = Tanh({after})"
+    drifting = f"s = Add({before}, x)\n {after} = Mul(s, off)\n y = Tanh({after})"
+    signature = f"(float[B,4] x, float[B,4] {before}) => (float[B,4] {after}, float[B,4] y)"
+    return Case(signature, body, drifting, {"off": 1.00001})
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("state_in", "state_out"), ("h", "hn"), ("h0", "hn"), ("past_0", "present_0"), ("i1", "o1")],
+)
+def test_states_are_paired_by_name(before, after, tmp_path):
+    case = accumulator(before, after)
+    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path))
+    assert (check.mismatch, check.state) == (None, {after: before})
+    assert check.rollout_steps >= 32
+
+
+def test_the_setting_pairs_other_names(tmp_path):
+    case = accumulator("memory", "total")
+    files = case.original(tmp_path), case.changed(tmp_path)
+    mismatch = rebatch.verify(*files, state={"total": "memory"}).mismatch
+    assert mismatch.step > 1
+    assert "in a rollout" in mismatch.cause
+
+
+def test_the_setting_undoes_a_pair(tmp_path):
+    case = accumulator("h", "hn")
+    check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path), state={"hn": None})
+    assert (check.passed, check.state, check.rollout_steps) == (True, {}, 0)
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [({"z": "x"}, "not among the model's outputs"), ({"y": "x"}, "cannot feed the input 'x'")],
+)
+def test_a_wrong_pair_is_refused(state, message, tmp_path):
+    case = Case("(float[B,4] x) => (float[B,1] y)", "y = ReduceSum(x, v1)")
+    with pytest.raises(rebatch.UsageError, match=message):
+        rebatch.verify(case.original(tmp_path), case.twin(tmp_path), state=state)
+
+
+def test_a_filter_has_no_state(tmp_path):
+    case = Case("(float[B,4] input) => (float[B,4] output)", "output = Tanh(input)")
+    assert rebatch.verify(case.original(tmp_path), case.twin(tmp_path)).state == {}
+
+
+def positioned(rows):
+    body = "position_out = Add(position_in, i1)\n p = Gather(w, position_in)\n y = Add(x, p)"
+    signature = "(float[B,4] x, int64[B] position_in) => (float[B,4] y, int64[B] position_out)"
+    return Case(signature, body, constants={"w": weights(rows, 4)})
+
+
+def test_a_stream_starts_early_enough_to_stay_in_its_table(tmp_path):
+    case = positioned(64)
+    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path))
+    assert (check.passed, check.notes) == (True, [])
+    assert check.rollout_steps >= 32
+
+
+def test_a_stream_that_must_end_is_rolled_out_that_far(tmp_path):
+    case = positioned(20)
+    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path))
+    assert check.passed
+    assert check.notes == ["The original fails after 15 steps of a rollout."]
+
+
+def test_a_cache_grows_with_its_mask(tmp_path, command):
+    signature = """
+        (float[B,1] x, float[B,past_length] past_0, float[B,"past_length + 1"] mask)
+        => (float[B,1] y, float[B,total_length] present_0)
+    """
+    body = """
+        present_0 = Concat<axis=1>(past_0, x)
+        kept = Mul(present_0, mask)
+        y = ReduceMax(kept, v1)
+    """
+    windowed = body.replace("y = ReduceMax(kept", "w = Slice(kept, v0, end, v1)\n y = ReduceMax(w")
+    case = Case(signature, body, windowed, {"end": np.array([40])})
+    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path))
+    assert (check.passed, check.notes, check.rollout_steps) == (True, [], 48)
+    files = case.original(tmp_path), case.changed(tmp_path)
+    mismatch = rebatch.verify(*files, save_rows=tmp_path / "rows.npz").mismatch
+    status, lines = command(*shlex.split(mismatch.replay)[1:])
+    assert status == 1
+    assert f"step {mismatch.step}, in a rollout" in lines[-1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_chaotic_stream_may_part_by_rounding_alone(seed, tmp_path):
+    signature = "(float[B,32] x, float[B,32] h) => (float[B,32] hn)"
+    tail = "small = Mul(x, quiet)\n s = Add(m, small)\n hn = Tanh(s)"
+    reordered = """
+        hr = Slice(h, back, start, v1, back)
+        wr = Slice(w, back, start, v0, back)
+        m = MatMul(hr, wr)
+    """
+    constants = {"w": weights(32, 32) * 4, "quiet": 0.01}
+    case = Case(signature, f"m = MatMul(h, w)\n {tail}", reordered + tail, constants)
+    check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path), seed=seed)
+    assert check.mismatch is None
+    assert check.ill_conditioned_rows > 0
