@@ -13,6 +13,14 @@ def pair_states(
     inputs: Sequence[str], outputs: Sequence[str], fits: Callable[[str, str], bool]
 ) -> dict[str, str]:
     """Map outputs to inputs. `fits(output, input)` says whether their types and shapes agree."""
+    pairs = pair_by_name(inputs, outputs, fits)
+    return pairs | _by_position(inputs, outputs, pairs, fits)
+
+
+def pair_by_name(
+    inputs: Sequence[str], outputs: Sequence[str], fits: Callable[[str, str], bool]
+) -> dict[str, str]:
+    """The pairs that the names bear out."""
     pairs: dict[str, str] = {}
     # The first input is the signal unless its name says otherwise: `input` and `output` of a
     # filter have one shape and are no state.
@@ -29,7 +37,7 @@ def pair_states(
                 free = [n for n in by_key.get(key(output), []) if n not in pairs.values()]
                 if found := [name for name in free if fits(output, name)]:
                     pairs[output] = found[0]
-    return pairs | _by_position(inputs, outputs, pairs, fits)
+    return pairs
 
 
 def _stem(name: str) -> str:

@@ -14,7 +14,7 @@ from rebatch.errors import UsageError
 from rebatch.graphs import Dims
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis
-from rebatch.states import pair_states
+from rebatch.states import pair_by_name, pair_states
 
 Declared = list[int | str | None]
 
@@ -73,6 +73,7 @@ def choose_inputs(
     given: Mapping[str, Axis],
     analysis: Analysis,
 ) -> dict[ir.Value, AxisChoice]:
+    analysis.per_row_inputs = {v for v in graph.inputs if given.get(v.name or "") != "shared"}
     chosen: dict[ir.Value, AxisChoice] = {}
     options: dict[ir.Value, list[int]] = {}
     for value in graph.inputs:
@@ -218,5 +219,16 @@ def _state_inputs(
             return False
         return graphs.compatible(after, before)
 
-    pairs = pair_states(list(inputs), list(outputs), fits)
+    def agrees(output: str, state: str) -> bool:
+        """Open sizes fit anything, which is too little to go on where the names say nothing."""
+        after, before = shapes[outputs[output]] or (), graphs.dims(inputs[state]) or ()
+        alike = [a for a, b in zip(after, before, strict=False) if a == b]
+        return fits(output, state) and (after == before or bool(set(alike) - {1, None}))
+
+    named = pair_by_name(list(inputs), list(outputs), fits)
+    pairs = pair_states(
+        list(inputs),
+        list(outputs),
+        lambda out, state: named.get(out) == state or agrees(out, state),
+    )
     return {outputs[output]: inputs[state] for output, state in pairs.items()}

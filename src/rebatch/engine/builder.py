@@ -35,7 +35,8 @@ class Draft:
 
 @functools.cache
 def exists(op_type: str, opset: int) -> bool:
-    return onnx.defs.has(op_type, opset, "")
+    """onnxruntime puts a few operators of its own in the standard domain, at every opset."""
+    return onnx.defs.has(op_type, opset, "") or not onnx.defs.has(op_type)
 
 
 @functools.cache
@@ -56,7 +57,7 @@ class Builder:
         self.inputs: list[ir.Value] = []
         self.outputs: list[ir.Value] = []
         self._pool: dict[tuple[Any, ...], ir.Value] = parent._pool if parent else {}
-        self._batch = parent._batch if parent else None
+        self._batch: ir.Value | None = parent._batch if parent else None
 
     @property
     def batch(self) -> ir.Value:
@@ -80,12 +81,25 @@ class Builder:
         # A subgraph may not return an outer value, or one value twice. The runtime drops the copy.
         self.outputs.append(typed(self.op("Identity", value), dtype, shape))
 
+    def other_output(self, value: ir.Value, type_: ir.TypeProtocol | None) -> None:
+        """Return a sequence or an optional. Identity takes those only from opset 14 and 16 on."""
+        own = value in self.inputs or any(value in draft.outputs for draft in self.drafts)
+        self.outputs.append(
+            value if own and value not in self.outputs else self.op("Identity", value)
+        )
+        self.outputs[-1].type = type_
+
+    def zero(self, dtype: ir.DataType) -> ir.Value:
+        return self.constant("" if dtype == ir.DataType.STRING else 0, dtype)
+
     def constant(self, content: Any, dtype: ir.DataType | None = None) -> ir.Value:
         if dtype is not None:
             array = np.asarray(content, dtype.numpy())
         else:
             array = content if isinstance(content, np.ndarray) else np.asarray(content, np.int64)
-        if array.nbytes > _POOLED_BYTES or array.dtype.kind in "OS":
+        if array.dtype.kind in "OS":
+            return ir.Value(const_value=ir.StringTensor(array.astype(np.bytes_)))
+        if array.nbytes > _POOLED_BYTES:
             return ir.Value(const_value=ir.tensor(array))
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._pool:
@@ -146,6 +160,12 @@ class Builder:
     def reshape(self, x: ir.Value, *parts: Operand) -> ir.Value:
         """Reshape to sizes that are computed. Where the opset allows, one of them may be 0."""
         return self.op("Reshape", x, self.concat(*parts), allowzero=1 if self.opset >= 14 else None)
+
+    def held_to(self, x: ir.Value, axis: int, size: int) -> ir.Value:
+        """`x` itself, if it has this size. Otherwise the run fails."""
+        if takes_input("Split", "split", self.opset):
+            return self.op("Split", x, [size], axis=axis)
+        return self.op("Split", x, split=[size], axis=axis)
 
     def move_axis(self, x: ir.Value, rank: int, source: int, target: int) -> ir.Value:
         if source == target:

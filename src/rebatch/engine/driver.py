@@ -62,6 +62,9 @@ class Context:
     def bind(self, originals: Iterable[ir.Value], values: Iterable[Value]) -> None:
         self._values.update(zip(originals, values, strict=False))
 
+    def bound(self, original: ir.Value) -> Value | None:
+        return self._values.get(original)
+
     def lookup(self, original: ir.Value) -> Value:
         if original in self._values:
             return self._values[original]
@@ -85,13 +88,13 @@ class Context:
     def step(self, node: ir.Node) -> None:
         if (branch := graphs.taken_branch(node)) is not None:
             self.bind(node.outputs, self.run(branch))
-            self.loop.note_aliases(node.outputs, branch.outputs)
         else:
             try:
                 self.loop.decline_if_entangled(node)
                 self.dispatch(node)
             except Decline as reason:
                 self.loop.add(node, str(reason))
+        self.loop.note_aliases(node.outputs)
         self.loop.visited.update(graphs.nested([node]))
 
     def dispatch(self, node: ir.Node) -> None:
@@ -99,7 +102,8 @@ class Context:
         if all(_is_folded(node, value) for value in node.outputs):
             self.bind(node.outputs, map(self._weight, node.outputs))
             return
-        call = Call(node, [v and self.lookup(v) for v in node.inputs], self.builder)
+        inputs = [None if value is None else self.lookup(value) for value in node.inputs]
+        call = Call(node, inputs, self.builder)
         emitted = len(self.builder.drafts)
         results = self._apply_rule(call) if self._varies(node) else self._copy(call)
         self.bind(node.outputs, results)
@@ -127,7 +131,7 @@ class Context:
         axes = attributes.get("axes")
         if axes is not None and takes_input(op_type, "axes", self.builder.opset):
             inputs, attributes = [*inputs, self.constant(axes)], attributes | {"axes": None}
-        operands = [value and self.stand_in(value) for value in inputs]
+        operands = [None if value is None else self.stand_in(value) for value in inputs]
         listed = ir.convenience.convert_attributes(attributes)
         node = ir.Node("", op_type, operands, listed, num_outputs=outputs)
         self.job.analysis.annotate([node])
@@ -167,6 +171,8 @@ class Context:
             if found.type == ir.AttributeType.GRAPH
         }
         outputs = call.emit(call.shared_from(0), **bodies)
+        for axis, size in self.job.analysis.assumed.get(call.node, {}).items():
+            outputs = [self.builder.held_to(outputs[0], axis, size)]
         return [call.shared_result(value, index) for index, value in enumerate(outputs)]
 
     def _copy_graph(self, graph: ir.Graph) -> Builder:
@@ -179,8 +185,10 @@ class Context:
         results = self.child(body, single_row=True).run(graph, inputs)
         for original, result in zip(graph.outputs, results, strict=True):
             assert isinstance(result, Shared)
-            body.output(result.value, None, result.shape)
-            body.outputs[-1].type = original.type
+            if graphs.is_tensor(original):
+                body.output(result.value, original.dtype, result.shape)
+            else:
+                body.other_output(result.value, original.type)
         return body
 
     def _weight(self, original: ir.Value) -> Shared:

@@ -45,6 +45,7 @@ class RowLoop:
         self.visited: set[ir.Node] = set()
         self._nodes: list[tuple[ir.Node, str]] = []
         self._waiting: dict[ir.Value, Batched] = {}
+        self._origins: dict[Value | None, ir.Value] = {}  # the output that a waiting value is
         self._aliases: dict[ir.Value, ir.Value] = {}
         self._stuck: list[ir.Value] = []  # ragged values and sequences, which cannot be stacked
         # A ragged result leaves the loop in a sequence, if a callback is here to receive it.
@@ -69,21 +70,24 @@ class RowLoop:
             dtype = original.dtype if graphs.is_tensor(original) else None
             value = Batched(graphs.dims(original), dtype, self._context.builder, STACKED)
             value.compute = self.close
+            self._origins[value] = original
             self._wait_for(original, value)
         self._context.bind(node.outputs, [self._waiting[original] for original in node.outputs])
 
-    def note_aliases(self, aliases: Iterable[ir.Value], originals: Iterable[ir.Value]) -> None:
-        """The outputs of an `If` that was decided are those of its branch."""
-        for alias, original in zip(aliases, originals, strict=True):
-            if original in self._waiting:
-                self._aliases[alias] = self._aliases.get(original, original)
-                self._wait_for(alias, self._waiting[original])
+    def note_aliases(self, outputs: Iterable[ir.Value]) -> None:
+        """A rule such as Identity's, or an `If` that was decided, hands a waiting value on."""
+        for alias in outputs if self._waiting else ():
+            value = self._context.bound(alias)
+            if alias not in self._waiting and value in self._origins:
+                self._aliases[alias] = self._origins[value]
+                self._wait_for(alias, self._waiting[self._origins[value]])
 
     def close(self) -> None:
         """Emit the loop."""
         context, outer = self._context, self._context.builder
         nodes, waiting, aliases = self._nodes, self._waiting, self._aliases
         self._nodes, self._waiting, self._aliases, self._stuck = [], {}, {}, []
+        self._origins = {}
         body, row = open_loop(outer)
 
         def one_row(value: Batched) -> Value:

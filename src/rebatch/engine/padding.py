@@ -10,7 +10,7 @@ from rebatch.engine.builder import Builder
 from rebatch.engine.fallback import close_loop, open_loop
 from rebatch.engine.values import STACKED, Batched
 
-OPSET = 11  # sequences
+OPSET = 13  # from here on a Loop can carry a sequence
 
 
 def lengths_name(output: str) -> str:
@@ -31,13 +31,12 @@ class Padded:
         largest = builder.cast(largest, ir.DataType.INT64)
         body, number = open_loop(builder)
         row = body.op("SequenceAt", rows, number)
-        zero = body.constant("" if dtype == ir.DataType.STRING else 0, dtype)
         for axis in self.axes:  # Pad has kernels for few types
             missing = body.op(
                 "Sub", body.slice(largest, 0, axis, axis + 1), body.sizes(row, axis, axis + 1)
             )
             gap = body.concat(body.sizes(row, 0, axis), missing, body.sizes(row, axis + 1))
-            row = body.concat(row, body.op("Expand", zero, gap), axis=axis)
+            row = body.concat(row, body.op("Expand", body.zero(dtype), gap), axis=axis)
         body.output(row, dtype, None)
         self.value.views[STACKED] = close_loop(builder, body).outputs[1]
         self.lengths = builder.op(

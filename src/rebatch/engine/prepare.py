@@ -18,9 +18,9 @@ _OPSET_IF_NONE = 13
 
 def prepare(model: ir.Model) -> None:
     imports = model.opset_imports
-    for body in (model.graph, *model.functions.values()):
-        if "ai.onnx" in body.opset_imports:
-            body.opset_imports[""] = body.opset_imports.pop("ai.onnx")
+    for versions in (imports, *(function.opset_imports for function in model.functions.values())):
+        if "ai.onnx" in versions:
+            versions[""] = versions.pop("ai.onnx")
     imports.setdefault("", _OPSET_IF_NONE)
     if imports[""] > (newest := onnx.defs.onnx_opset_version()):
         raise ModelError(
@@ -49,7 +49,8 @@ def require_opset(model: ir.Model, opset: int) -> None:
 
     def versions(at: int) -> list[int | None]:
         nodes = (node for node in graphs.nested(model.graph) if not node.domain)
-        return [(s := find_schema(node, {"": at})) and s.since_version for node in nodes]
+        schemas = (find_schema(node, {"": at}) for node in nodes)
+        return [None if schema is None else schema.since_version for schema in schemas]
 
     if versions(current) == versions(opset):
         model.opset_imports[""] = opset

@@ -1,4 +1,4 @@
-"""Move the batch between layouts. Every Reshape and Transpose that batching adds comes from here."""
+"""Move the batch between layouts, with as few Reshapes and Transposes as will do."""
 
 from __future__ import annotations
 

@@ -44,7 +44,8 @@ class Raggedness:
     def __init__(self, batched: list[ir.Value], shared: list[ir.Value]) -> None:
         self.causes: dict[ir.Value, ir.Node] = {}
         self._differing = set(batched)
-        self._common_sizes = {size for v in (*batched, *shared) for size in sizes(v) or ()}
+        # In the order in which they were found, so that the latest can be taken back.
+        self._common_sizes = dict.fromkeys(s for v in (*batched, *shared) for s in sizes(v) or ())
 
     def visit(self, graph: ir.Graph) -> None:
         for node in graph:
@@ -70,7 +71,11 @@ class Raggedness:
         carried = len(inputs) - graphs.attribute(node, "num_scan_inputs", 0)
         sources = list(zip(inputs, node.inputs[skipped:], strict=False))
         sources += zip(inputs[:carried], body.outputs, strict=False)
+        known = len(self._common_sizes)
         while True:
+            # A size that looked common in the last round may turn out to differ in this one.
+            while len(self._common_sizes) > known:
+                self._common_sizes.popitem()
             before = len(self._differing), len(self.causes)
             for inner, source in sources:
                 if source in self._differing:
@@ -89,6 +94,6 @@ class Raggedness:
 
     def _judge(self, value: ir.Value, cause: ir.Node | None) -> None:
         if cause is None:
-            self._common_sizes.update(sizes(value) or ())
+            self._common_sizes.update(dict.fromkeys(sizes(value) or ()))
         elif sizes(value) is None or self.ragged_axes(value):
             self.causes[value] = cause

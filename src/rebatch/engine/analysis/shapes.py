@@ -17,7 +17,7 @@ import onnx_ir as ir
 from rebatch import graphs
 from rebatch.engine.analysis.single import SingleNodes
 from rebatch.engine.analysis.symbols import Size, Symbols, sizes
-from rebatch.engine.analysis.windows import moving_sizes
+from rebatch.engine.analysis.windows import assumed_sizes, proven_sizes
 from rebatch.graphs import Array, Dims, attribute
 
 Sizes = Sequence[Size | None] | None
@@ -39,6 +39,9 @@ class Analysis:
     def __init__(self, opsets: Mapping[str, int], declared: Mapping[ir.Value, Dims]) -> None:
         """`declared` has the shapes that the file promises for its outputs."""
         self.opsets, self._declared = opsets, declared
+        self.per_row_inputs: set[ir.Value] = set()
+        # Sizes, by axis, that were taken as fixed without proof. The batched graph checks them.
+        self.assumed: dict[ir.Node, dict[int, int]] = {}
         self._single = SingleNodes(opsets)
         self._symbols = Symbols(self._single)
 
@@ -107,6 +110,7 @@ class Analysis:
 
     def _refine(self, node: ir.Node) -> None:
         output = node.outputs[0]
+        self.assumed.pop(node, None)
         if _kernel_may_differ(node):
             probed = self._single.probe_shapes(node)
             for k, value in enumerate(v for v in node.outputs if v.name != ""):
@@ -117,7 +121,9 @@ class Analysis:
         elif graphs.static(graphs.dims(output)) is None:
             better = self._symbols.output_sizes(node) or _untouched_sizes(node)
             if better is not None:
-                for axis, size in moving_sizes(node, self._declared).items():
+                if assumed := assumed_sizes(node, self._declared, self.per_row_inputs):
+                    self.assumed[node] = assumed
+                for axis, size in (assumed | proven_sizes(node)).items():
                     better[axis] = size
                 self.set_sizes(output, _most_known(better, sizes(output)))
 
@@ -151,7 +157,7 @@ class Analysis:
         carried = len(node.inputs) - 2
         self._settle(body, node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs)
         trips = graphs.constant(node.inputs[0])
-        runs_out = node.inputs[1] is None and trips is not None and trips.item() > 0
+        runs_out = trips is not None and trips.item() > 0 and _never_breaks(node, body)
         length = int(trips.item()) if trips is not None and runs_out else self._symbols.fresh()
         for value, step in zip(node.outputs[carried:], body.outputs[1 + carried :], strict=False):
             shape = sizes(step)
@@ -214,6 +220,19 @@ def scan_axis(node: ir.Node, side: str, index: int) -> int:
     return axes[index] if axes else 0
 
 
+def _never_breaks(loop: ir.Node, body: ir.Graph) -> bool:
+    """onnxruntime heeds the body's condition even if the node is given none."""
+
+    def is_true(value: ir.Value) -> bool:
+        known = graphs.constant(value)
+        return known is not None and bool(known.all())
+
+    start, goes_on = loop.inputs[1], body.outputs[0]
+    while (copy := goes_on.producer()) and copy.op_type == "Identity" and copy.inputs[0]:
+        goes_on = copy.inputs[0]
+    return (start is None or is_true(start)) and (goes_on is body.inputs[1] or is_true(goes_on))
+
+
 def _type_of(proto: onnx.TypeProto) -> ir.TypeProtocol | None:
     if proto.sequence_type.elem_type.HasField("map_type"):  # onnx-ir has no map type
         return None
@@ -228,7 +247,7 @@ def _size(dim: onnx.TensorShapeProto.Dimension, known: set[Size]) -> Size | None
 
 def _set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
-    value.shape = ir.Shape(tensor.shape.dims)
+    value.shape = ir.Shape(tensor.shape.numpy())
 
 
 def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -19,20 +19,69 @@ _KEEPS_SIZES = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Tanh", "Sigmoid", "Clip", "Exp"),
     *("MatMul", "Gemm"),
 }
+_READS_NO_CONTENT = {"Shape", "Size", "EyeLike"}
 _MAX_DEPTH = 12
 
 
-def moving_sizes(node: ir.Node, declared: Mapping[ir.Value, Dims]) -> dict[int, int]:
-    """Output sizes of a Slice or Pad whose bounds are computed, by axis."""
-    shape = graphs.dims(node.inputs[0]) if node.inputs else None
-    if node.op_type not in ("Slice", "Pad") or len(node.inputs) < 2 or not shape:
+def proven_sizes(node: ir.Node) -> dict[int, int]:
+    """The sizes, by axis, that a Slice or Pad returns whatever its computed bounds are."""
+    if not (shape := _windowed_shape(node)):
         return {}
-    if all(graphs.constant(v) is not None for v in node.inputs[1 : 2 + (node.op_type == "Slice")]):
+    if node.op_type == "Pad":
+        return _padded(node, shape)
+    return {
+        axis: len(range(size)[first:last:step])
+        for axis, size, start, end, step in _cuts(node, shape)
+        if (first := _number(start)) is not None and (last := _number(end)) is not None
+    }
+
+
+def assumed_sizes(
+    node: ir.Node, declared: Mapping[ir.Value, Dims], per_row_inputs: Container[ir.Value]
+) -> dict[int, int]:
+    """The sizes, by axis, that rows with bounds of their own must have in common to be batched.
+
+    Shared bounds need no assumption: whatever size they give is the same for all rows.
+    """
+    shape = _windowed_shape(node)
+    if not shape or not _reads(_bounds(node), per_row_inputs):
         return {}
     promised = graphs.static(declared.get(node.outputs[0]))
     if promised is not None and len(promised) == len(shape):
         return dict(enumerate(promised))
-    return _padded(node, shape) if node.op_type == "Pad" else _sliced(node, shape, declared)
+    if node.op_type == "Pad" or not _needs_full_window(node, declared):
+        return {}
+    return {
+        axis: -(-length // step)
+        for axis, size, start, end, step in _cuts(node, shape)
+        if _number(start) is None and 0 < (length := _number(_sum(end, start, -1)) or 0) <= size
+    }
+
+
+def _bounds(node: ir.Node) -> list[ir.Value]:
+    listed = node.inputs[1 : {"Slice": 3, "Pad": 2}.get(node.op_type, 1)]
+    return [value for value in listed if value is not None]
+
+
+def _windowed_shape(node: ir.Node) -> Dims | None:
+    """The input's shape, if this is a Slice or Pad with a bound that is computed."""
+    is_computed = any(value.const_value is None for value in _bounds(node))
+    return graphs.dims(node.inputs[0]) if is_computed else None
+
+
+def _reads(values: list[ir.Value], inputs: Container[ir.Value]) -> bool:
+    """Whether the content of one of these inputs goes into one of the values."""
+    pending, seen = list(values), set(values)
+    while pending:
+        value = pending.pop()
+        if value in inputs:
+            return True
+        node = value.producer()
+        if node is not None and value.const_value is None and node.op_type not in _READS_NO_CONTENT:
+            sources = set(graphs.operands(node)) - seen
+            pending += sources
+            seen |= sources
+    return False
 
 
 def _padded(node: ir.Node, shape: Dims) -> dict[int, int]:
@@ -48,23 +97,16 @@ def _padded(node: ir.Node, shape: Dims) -> dict[int, int]:
     return found
 
 
-def _sliced(node: ir.Node, shape: Dims, declared: Mapping[ir.Value, Dims]) -> dict[int, int]:
+def _cuts(node: ir.Node, shape: Dims) -> Iterator[tuple[int, int, Form, Form, int]]:
+    """The axis, its size, the start, the end and the step of each forward cut of a fixed axis."""
     starts, ends = _forms(node.inputs[1]), _forms(node.inputs[2])
     axes, steps = graphs.integers(node, "axes", 3), graphs.integers(node, "steps", 4)
     if starts is None or ends is None or axes is None or steps is None:
-        return {}
-    found = {}
+        return
     for k, (start, end) in enumerate(zip(starts, ends, strict=False)):
         axis, step = (axes[k] if axes else k) % len(shape), steps[k] if steps else 1
-        size, first, last = shape[axis], _number(start), _number(end)
-        length = _number(_sum(end, start, -1))
-        if size is None or step < 1:
-            continue
-        if first is not None and last is not None:
-            found[axis] = len(range(size)[first:last:step])
-        elif length is not None and 0 < length <= size and _needs_full_window(node, declared):
-            found[axis] = -(-length // step)
-    return found
+        if (size := shape[axis]) is not None and step > 0:
+            yield axis, size, start, end, step
 
 
 def _needs_full_window(node: ir.Node, outputs: Mapping[ir.Value, Dims]) -> bool:

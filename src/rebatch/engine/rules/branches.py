@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Final, Literal
 
-import numpy as np
 import onnx_ir as ir
 
 from rebatch.engine import views
@@ -107,7 +106,7 @@ def _has_rows(builder: Builder, numbers: ir.Value) -> ir.Value:
 def _on_rows(
     context: Context, numbers: ir.Value, branch: Branch, rows: Sequence[Value]
 ) -> list[ir.Value]:
-    """A branch's stacked results for some rows. Many kernels fail on no rows, so it is skipped then."""
+    """A branch's stacked results for some rows. With none it is skipped, as many kernels fail."""
     builder = context.builder
     body, skipped = builder.subgraph(), builder.subgraph()
     body.batch = body.op("Shape", numbers)
@@ -120,8 +119,10 @@ def _on_rows(
     inner = context.child(body, selected)
     for value, row in zip(branch(inner), rows, strict=True):
         body.output(inner.view(value, STACKED), row.type, views.view_shape(row.shape, STACKED))
-        empty = np.zeros((0, *(size or 0 for size in row.dims)))
-        skipped.output(skipped.constant(empty, row.type), row.type, None)
+        # Not a constant: before opset 11 the runtime would take its sizes for both branches'.
+        none = skipped.op("Shape", numbers)
+        shape = skipped.concat(none, *(none if size is None else [size] for size in row.dims))
+        skipped.output(skipped.op("Expand", skipped.zero(row.type), shape), row.type, None)
     branches = {"then_branch": body, "else_branch": skipped}
     return builder.node("If", [_has_rows(builder, numbers)], branches, len(rows)).outputs
 

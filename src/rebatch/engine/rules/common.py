@@ -15,6 +15,10 @@ from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.values import STACKED, Batched, Decline, Layout, Shared, Value
 
+_WITHOUT_WHERE = {
+    ir.DataType[name] for name in ("BOOL", "INT8", "INT16", "UINT16", "UINT32", "UINT64")
+}
+
 
 def on_first(context: Context, call: Call, layout: Layout, **changes: Any) -> list[Batched]:
     """Run the operator on a view of its first input. The others must be shared."""
@@ -92,6 +96,14 @@ def reshape(context: Context, x: Value, shape: Sequence[int]) -> Value:
     return context.apply("Reshape", x, context.constant(list(shape)))
 
 
+def select(context: Context, condition: Value, chosen: Value, other: Value) -> Value:
+    """Where, also for the types for which onnxruntime has no kernel of it."""
+    if chosen.type not in _WITHOUT_WHERE:
+        return context.apply("Where", condition, chosen, other)
+    wide = (context.apply("Cast", x, to=int(ir.DataType.INT64)) for x in (chosen, other))
+    return context.apply("Cast", context.apply("Where", condition, *wide), to=int(chosen.type))
+
+
 def expand_like(context: Context, x: Value, like: Value) -> Value:
     if x.shape == like.shape and graphs.static(x.shape) is not None:
         return x
@@ -102,28 +114,9 @@ def by_definition(context: Context, call: Call) -> list[Value]:
     """Batch the simpler operators by which the standard defines this one."""
     node, opsets = call.node, context.builder.opsets
     schema = find_schema(node, opsets)
-    usable = (
-        []
-        if schema is None
-        else [
-            version
-            for version in (
-                *schema.function_opset_versions,
-                *schema.context_dependent_function_opset_versions,
-            )
-            if version <= opsets[""]
-        ]
-    )
-    if schema is None or not usable:
+    if schema is None:
         raise Decline("the operator has no definition in this opset")
-    if schema.has_context_dependent_function:
-        types = [type_proto(value).SerializeToString() for value in node.inputs]
-        text = schema.get_context_dependent_function_with_opset_version(
-            max(usable), node_proto(node).SerializeToString(), types
-        )
-    else:
-        text = schema.get_function_with_opset_version(max(usable))
-    proto = onnx.FunctionProto.FromString(text)
+    proto = onnx.FunctionProto.FromString(_definition(schema, node, opsets[""]))
     del proto.output[len(node.outputs) :]  # listed, but not computed unless the node has them
     function = ir.serde.deserialize_function(proto)
     defaults = {
@@ -139,6 +132,19 @@ def by_definition(context: Context, call: Call) -> list[Value]:
         context.job.analysis.annotate([inner])
         context.dispatch(inner)
     return [context.lookup(value) for value in function.outputs]
+
+
+def _definition(schema: Any, node: ir.Node, opset: int) -> bytes:
+    """The serialised function. onnx's type stubs lack the methods that give it."""
+    versions = (*schema.function_opset_versions, *schema.context_dependent_function_opset_versions)
+    if (version := max((v for v in versions if v <= opset), default=None)) is None:
+        raise Decline("the operator has no definition in this opset")
+    if not schema.has_context_dependent_function:
+        return schema.get_function_with_opset_version(version)
+    types = [type_proto(value).SerializeToString() for value in node.inputs]
+    return schema.get_context_dependent_function_with_opset_version(
+        version, node_proto(node).SerializeToString(), types
+    )
 
 
 def _resolve_attributes(function: ir.Function, given: Mapping[str, ir.Attr]) -> None:

@@ -113,7 +113,7 @@ def _with_own_kernels(context: Context, call: Call) -> Value:
 
 
 def _taps(call: Call, axis: int, length: int, kernel: int, places: int) -> Array:
-    """The input position under each kernel element and output place; `length` where there is none."""
+    """The input position under each kernel element and output place, or `length` for none."""
 
     def along(name: str, default: int) -> int:
         values: Sequence[int] | None = call.attribute(name)
@@ -123,7 +123,10 @@ def _taps(call: Call, axis: int, length: int, kernel: int, places: int) -> Array
     mode, before = call.attribute("auto_pad", "NOTSET"), along("pads", 0)
     if call.op_type == "Conv":
         if mode.startswith("SAME"):
-            total = max(0, (places - 1) * stride + int(reach.max()) + 1 - length)
+            total = (places - 1) * stride + int(reach.max()) + 1 - length
+            if total < -1:  # onnxruntime then crops, where the standard pads nothing
+                raise Decline("its kernel differs between rows, and its stride skips input")
+            total = max(total, 0)
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         source = np.arange(places) * stride + reach - before
     else:

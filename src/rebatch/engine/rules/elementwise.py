@@ -5,7 +5,7 @@ from __future__ import annotations
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, ML, rule
-from rebatch.engine.rules.common import broadcast, on_first
+from rebatch.engine.rules.common import broadcast, on_first, reshape
 from rebatch.engine.values import STACKED, Batched, Value
 
 
@@ -62,11 +62,11 @@ def cast_like(context: Context, call: Call) -> Value:
 @rule("Clip")
 def clip(context: Context, call: Call) -> Value | list[Batched]:
     if not call.is_batched(1, 2):
-        return unary(context, call)
+        return on_first(context, call, call.batched().home)
     x = call[0]
     for op_type, bound in (("Max", call.optional(1)), ("Min", call.optional(2))):
         if bound is not None:
-            x = context.apply(op_type, x, bound)
+            x = context.apply(op_type, x, reshape(context, bound, []))
     return x
 
 

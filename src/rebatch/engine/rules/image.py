@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -11,8 +13,10 @@ from rebatch.engine.builder import Operand
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import as_samples, on_first
-from rebatch.engine.values import STACKED, Batched, Decline, Value
+from rebatch.engine.rules.common import as_samples
+from rebatch.engine.values import STACKED, Batched, Decline
+
+_SHIFTING_MODES = ("tf_crop_and_resize", "tf_half_pixel_for_nn")
 
 
 @rule("GridSample")
@@ -46,55 +50,80 @@ def roi_align(context: Context, call: Call) -> list[Batched]:
 
 
 @rule("Resize", "Upsample")
-def resize(context: Context, call: Call) -> Value | list[Batched]:
+def resize(context: Context, call: Call) -> Batched:
     """The batch rides on a first axis that is not resized. If the row has none, it gets one."""
-    builder, x = context.builder, call.batched()
-    inputs: list[Operand] = [None, *call.shared_from(1)]
+    x = call.batched()
     axes = [x.axis(axis) for axis in call.attribute("axes", range(x.rank))]
-    if 0 not in axes:
-        return on_first(context, call, 0)
     if axes != list(range(x.rank)):
-        raise Decline("it lists its axes in another order")
-    at_scales = min(2, len(inputs) - 1)
-    by_sizes = (sizes := call.optional(3)) is not None and sizes.shape != (0,)
-    scales = None if by_sizes else call.attribute("scales") or call[at_scales].constant
-    if not by_sizes and scales is None:
-        raise Decline("its scales are computed at run time")
-    if by_sizes and call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise Decline("the batch size would enter its aspect ratio")
-    if call.attribute("coordinate_transformation_mode") in (
-        "tf_crop_and_resize",
-        "tf_half_pixel_for_nn",
-    ):
+        return _resize_listed_axes(context, call, axes)
+    if call.attribute("coordinate_transformation_mode") in _SHIFTING_MODES:
         raise Decline("its coordinates could reach from one row into the next")
-    keeps_first = x.dims[0] is not None and call.row().dims[0] == x.dims[0]
-    keeps_first = keeps_first and (scales is None or scales[0] == 1)
-    # Interpolation has kernels for two or three resized axes behind two that are not.
-    interpolates = call.attribute("mode", "nearest") != "nearest"
-    added = (
-        2
-        if interpolates and x.rank <= 3 and (x.rank == 2 or not keeps_first)
-        else int(not keeps_first)
-    )
-    if (interpolates and x.rank + added > 5 - (x.rank > 3 and added)) or (
-        added and x.rank == 1 and interpolates
-    ):
-        raise Decline("it interpolates along its first axis")
-    held = context.view(views.unsqueezed(builder, x, range(added)), 0)
-    inputs[0], changes = held, {"axes": None}
-    if by_sizes:
-        scales = _whole_scales(call)
-        inputs[3:] = [] if scales is not None else [_batched_sizes(context, call, held, added)]
-    if scales is not None:
-        scales = np.array([*[1] * added, *scales], np.float32)
-        if call.attribute("scales"):
-            changes["scales"] = scales.tolist()
-        else:
-            inputs[at_scales] = scales
+    if (sizes := call.optional(3)) is None or sizes.shape == (0,):
+        return _resize_by_scales(context, call)
+    return _resize_to_sizes(context, call)
+
+
+def _added_axes(call: Call, keeps_first: bool) -> int:
+    """How many unit axes go in front of the row, the first of them for the batch.
+
+    onnxruntime interpolates along every axis of a tensor of rank 2 or 3. Even at the scale 1 it
+    adds 0 times the neighbour, which would spread a NaN to the next row. At the ranks 4 and 5 it
+    leaves the first axis alone, and refuses to resize it.
+    """
+    if call.attribute("mode", "nearest") == "nearest":
+        return 0 if keeps_first else 1
+    if call[0].rank < 2:
+        raise Decline("it interpolates a vector")
+    return 2 if call[0].rank <= 3 else 0
+
+
+def _with_leading_axes(context: Context, call: Call, added: int) -> ir.Value:
+    return context.view(views.unsqueezed(context.builder, call[0], range(added)), 0)
+
+
+def _resized(call: Call, inputs: list[Operand], added: int, **changes: Any) -> Batched:
     value = call.emit(inputs, **changes)[0]
     if not added:
         return call.result(value, 0)
-    return call.result(builder.squeeze(value, *range(1, added)), STACKED)
+    return call.result(call.builder.squeeze(value, *range(1, added)), STACKED)
+
+
+def _resize_listed_axes(context: Context, call: Call, axes: list[int]) -> Batched:
+    added = _added_axes(call, keeps_first=0 not in axes)
+    if 0 in axes and not added:
+        raise Decline("it lists its first axis among those that it interpolates")
+    inputs: list[Operand] = [_with_leading_axes(context, call, added), *call.shared_from(1)]
+    return _resized(call, inputs, added, axes=[axis + added for axis in axes])
+
+
+def _resize_by_scales(context: Context, call: Call) -> Batched:
+    """The scales are an attribute up to opset 8, the second input up to 10, and then the third."""
+    position, listed = min(2, len(call.inputs) - 1), call.attribute("scales")
+    known = listed or call[position].constant
+    added = _added_axes(call, keeps_first=known is not None and known[0] == 1)
+    inputs: list[Operand] = [_with_leading_axes(context, call, added), *call.shared_from(1)]
+    if listed:
+        return _resized(call, inputs, added, scales=[*[1.0] * added, *listed])
+    ones = np.ones(added, np.float32)
+    if known is not None:
+        inputs[position] = np.concatenate([ones, known])
+    elif added:
+        inputs[position] = context.builder.concat(ones, inputs[position])
+    return _resized(call, inputs, added, axes=None)
+
+
+def _resize_to_sizes(context: Context, call: Call) -> Batched:
+    if call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise Decline("the batch size would enter its aspect ratio")
+    first = call[0].dims[0]
+    added = _added_axes(call, keeps_first=first is not None and call.row().dims[0] == first)
+    held = _with_leading_axes(context, call, added)
+    inputs: list[Operand] = [held, *call.shared_from(1)]
+    if (scales := _whole_scales(call)) is not None:
+        inputs[2:] = [np.array([*[1] * added, *scales], np.float32)]
+    else:
+        inputs[3] = _batched_sizes(context, call, held, added)
+    return _resized(call, inputs, added, axes=None)
 
 
 def _whole_scales(call: Call) -> list[int] | None:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from rebatch import graphs
 from rebatch.engine import views
 from rebatch.engine.analysis.shapes import scan_axis
+from rebatch.engine.analysis.symbols import sizes
 from rebatch.engine.builder import Builder
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
@@ -57,7 +58,8 @@ def _settle(
     while True:
         inner = context.child(context.builder.subgraph())
         carried = _placements(graph.inputs[fixed:], batched)
-        every: list[Placement] = [*(SHARED for _ in range(fixed)), *carried, *extra]
+        every: list[Placement] = [SHARED] * fixed
+        every += [*carried, *extra]
         formals = [_formal(inner.builder, *pair) for pair in zip(graph.inputs, every, strict=True)]
         results = inner.run(graph, formals)
         after = results[bool(fixed) :]
@@ -104,12 +106,13 @@ def loop(context: Context, call: Call) -> Sequence[Value]:
 
 
 def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Sequence[Value]:
-    """Rows stop at different iterations. Each one runs the body on the rows that are still going."""
+    """Rows stop at different iterations. Each runs the body on the rows that are still going."""
     graph, trips = call.attribute("body"), call.optional(0)
     if len(call.node.outputs) > len(start):
         raise Decline("it collects results, and its rows stop at different iterations")
     rows = [Value(graphs.dims(value), value.dtype) for value in graph.inputs[2:]]
-    if any(graphs.static(row.shape) is None for row in rows):
+    carried = zip(graph.inputs[2:], call.node.inputs[2:], strict=True)
+    if any(sizes(inner) is None or sizes(inner) != sizes(first) for inner, first in carried):
         raise Decline("a carried value may grow, and its rows stop at different iterations")
 
     def is_going(scope: Context, flag: Value, iteration: Value) -> Value:
@@ -130,9 +133,12 @@ def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Seq
     values = [_formal(body, original, STACKED) for original in graph.inputs[2:]]
 
     def advance(scope: Context) -> Sequence[Value]:
-        number = reshape(scope, iteration, Value(graphs.dims(graph.inputs[0]), None).fixed)
-        running = reshape(
-            scope, scope.constant(True, _BOOL), Value(graphs.dims(graph.inputs[1]), None).fixed
+        # The body may take these two as scalars or with the shape [1].
+        number, running = (
+            reshape(scope, value, [1] * len(graphs.dims(formal) or ()))
+            for value, formal in zip(
+                (iteration, scope.constant(True, _BOOL)), graph.inputs[:2], strict=True
+            )
         )
         flag, *results = scope.run(graph, [number, running, *map(scope.adopt, values)])
         return [reshape(scope, flag, []), *results]

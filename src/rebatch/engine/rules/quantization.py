@@ -84,12 +84,16 @@ def integer_product(context: Context, call: Call) -> Value | list[Batched]:
     if call.op_type == "ConvInteger":
         return as_samples(context, call, {0: 0})
     zero_points = call.shared_from(2)
-    _check_per_tensor(call, [2], [3])
+    _check_per_tensor(call, [2], 1, [3])
     return product(context, call, call[0], call[1], lambda a, b: call.emit([a, b, *zero_points])[0])
 
 
-def _check_per_tensor(call: Call, left: Sequence[int], right: Sequence[int]) -> None:
-    by_column = all(p is None or p.rank <= 1 for p in map(call.optional, right))
+def _check_per_tensor(call: Call, left: Sequence[int], weights: int, right: Sequence[int]) -> None:
+    """The kernels take a parameter for each column only with a single matrix of weights."""
+    by_column = all(
+        p is None or _is_single(p) or (p.rank == 1 and not call.is_batched(weights))
+        for p in map(call.optional, right)
+    )
     if not by_column or not all(_is_single(call.optional(k)) for k in left):
         raise Decline("its scales or zero points span several matrices")
 
@@ -118,7 +122,7 @@ def _with_own_zero_point(context: Context, call: Call) -> Value:
 @rule("QLinearMatMul")
 def quantized_matmul(context: Context, call: Call) -> Batched:
     left, right = [call.shared(1), call.shared(2)], call.shared_from(4)
-    _check_per_tensor(call, [1, 2], [4, 5])
+    _check_per_tensor(call, [1, 2], 3, [4, 5])
     return product(
         context, call, call[0], call[3], lambda a, b: call.emit([a, *left, b, *right])[0]
     )

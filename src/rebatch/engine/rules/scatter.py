@@ -30,8 +30,8 @@ def scatter_nd(context: Context, call: Call) -> Value:
         lengths = [len(span) for span in box]
         updates = reshape(context, call[2], [*lengths, *call[0].fixed[len(box) :]])
         return _assign(context, call[0], updates, box, 0)
-    x, updates = context.view(call[0], STACKED), context.view(call[2], STACKED)
-    return call.result(call.emit([x, with_row_numbers(context, call[1]), updates])[0], STACKED)
+    x, written = context.view(call[0], STACKED), context.view(call[2], STACKED)
+    return call.result(call.emit([x, with_row_numbers(context, call[1]), written])[0], STACKED)
 
 
 def _written_box(call: Call) -> list[range] | None:

@@ -11,7 +11,7 @@ from rebatch.engine.builder import END
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import off_axes, on_first
+from rebatch.engine.rules.common import off_axes, on_first, select
 from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
 
 
@@ -173,9 +173,7 @@ def trilu(context: Context, call: Call) -> Value | list[Batched]:
     rows, columns = x.fixed[-2:]
     diagonals = context.constant(np.arange(columns) - np.arange(rows)[:, None])
     outside = context.apply("Less" if call.attribute("upper", 1) else "Greater", diagonals, call[1])
-    if x.type == ir.DataType.BOOL:  # Where has no kernel for it
-        return context.apply("And", context.apply("Not", outside), x)
-    return context.apply("Where", outside, context.constant(0, x.type), x)
+    return select(context, outside, context.constant(0, x.type), x)
 
 
 @rule("ReverseSequence")

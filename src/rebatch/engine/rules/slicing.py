@@ -9,7 +9,7 @@ from rebatch import graphs
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
-from rebatch.engine.rules.common import off_axes, on_first, reshape
+from rebatch.engine.rules.common import off_axes, on_first, reshape, select
 from rebatch.engine.values import STACKED, Batched, Decline, Value, shifted
 
 _TO_THE_END = 2**31 - 1
@@ -78,7 +78,7 @@ def _slice_each_row(context: Context, call: Call, axes: list[int]) -> Value:
         count = apply(
             "Div", apply("Add", apply("Sub", bounds[1], bounds[0]), number(step - 1)), number(step)
         )
-        # A window that the tensor's end cuts short gets an index out of range, and so fails the run.
+        # A window that the tensor's end cuts short gets an index out of range, and fails the run.
         start = _select(context, _equal(context, count, length), bounds[0], size)
         x = apply("Gather", x, apply("Add", start, number(np.arange(length) * step)), axis=axis)
     return x
@@ -135,7 +135,7 @@ def _pad_each_row(context: Context, call: Call) -> Value:
             kept = reshape(
                 context, apply("Equal", source, inside), [length, *[1] * (x.rank - axis - 1)]
             )
-            x = apply("Where", kept, x, fill)
+            x = select(context, kept, x, fill)
     return x
 
 

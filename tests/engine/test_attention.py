@@ -1,0 +1,93 @@
+import numpy as np
+from engine.oracle import NEWEST, Case, F, Int, Rows, W, table
+
+MS = "com.microsoft"
+GQA = f"y, y1, y2 = {MS}.GroupQueryAttention<num_heads=2, kv_num_heads=1>"
+INT32 = {"dtype": np.int32}
+
+
+@table(
+    Case("y = Attention<is_causal=1>(q, k, k)", (23,), q=F(1, 2, 3, 4), k=F(1, 1, 3, 4)),
+    Case(
+        "y, y1, y2 = Attention(q, q, q, m, p, p)",
+        (23, NEWEST),
+        q=F(1, 2, 1, 4),
+        m=F(1, 3),
+        p=F(1, 2, 2, 4),
+    ),
+    Case(
+        "y = Attention<q_num_heads=2, kv_num_heads=2>(q, q, q, m)",
+        (23,),
+        q=F(2, 3, 4),
+        m=F(1, 2, 3, 3),
+    ),
+    Case("y = Attention(q, q, q, m)", (23,), q=F(1, 2, 3, 4), m=F(2, 3, 3)),
+    Case(
+        "y = RotaryEmbedding(x, c, s, i)",
+        (23,),
+        x=F(1, 2, 3, 4),
+        c=F(6, 2),
+        s=W(6, 2),
+        i=Int(1, 3, high=6),
+    ),
+    Case("y = RotaryEmbedding<num_heads=2>(x, c, c)", (23,), x=F(1, 3, 8), c=F(1, 3, 2)),
+    Case(f"y = {MS}.RotaryEmbedding(x, i, c, c)", x=F(1, 3, 8), i=Int(1, 3, high=6), c=W(6, 2)),
+    Case(f"y = {MS}.RotaryEmbedding(x, i, c, c)", x=F(1, 2, 3, 4), i=Int(1, high=4), c=W(6, 2)),
+    Case(f"y = {MS}.RotaryEmbedding(x, i, c, c)", x=F(1, 1, 8), i=Int(1, 1, high=4), c=W(6, 2)),
+    Case(
+        f"y = {MS}.Attention<num_heads=2>(x, w, b, m)",
+        x=F(1, 3, 4),
+        w=W(4, 12),
+        b=W(12),
+        m=Int(1, low=1, high=4, **INT32),
+    ),
+    Case(
+        f"y = {MS}.Attention<num_heads=2>(x, w, b, m)",
+        loops="Attention",
+        x=F(1, 3, 4),
+        w=W(4, 12),
+        b=W(12),
+        m=Rows([3, 1], [2, 0], **INT32),
+    ),
+    Case(
+        f'y, y1 = {MS}.Attention<num_heads=2, unidirectional=1>(x, w, b, "", p)',
+        x=F(1, 1, 4),
+        w=W(4, 12),
+        b=W(12),
+        p=F(2, 1, 2, 3, 2),
+    ),
+    Case(
+        f'y = {MS}.MultiHeadAttention<num_heads=2>(q, k, k, "", m, b)',
+        q=F(1, 2, 4),
+        k=F(1, 3, 4),
+        m=Rows([[1, 1, 0]], [[1, 0, 1]], **INT32),
+        b=F(1, 2, 2, 3),
+    ),
+    Case(
+        f'y, y1, y2 = {MS}.MultiHeadAttention<num_heads=2>(q, q, q, "", "", "", p, p)',
+        q=F(1, 1, 4),
+        p=F(1, 2, "seq", 2),
+    ),
+    Case(
+        f'{GQA}(q, k, k, "", "", n, t)', q=F(1, 3, 16), k=F(1, 3, 8), n=np.int32([2]), t=np.int32(3)
+    ),
+    Case(
+        f"{GQA}(q, k, k, p, p, n, t)",
+        q=F(1, 1, 16),
+        k=F(1, 1, 8),
+        p=F(1, 1, 3, 8),
+        n=Rows([3], **INT32),
+        t=np.int32(4),
+    ),
+    Case(
+        f"{GQA}(q, k, k, p, p, n, t)",
+        loops="GroupQueryAttention",
+        q=F(1, 2, 16),
+        k=F(1, 2, 8),
+        p=F(1, 1, 3, 8),
+        n=np.int32([4]),
+        t=np.int32(5),
+    ),
+)
+def test_rows_match(case, opset):
+    case.check(opset)

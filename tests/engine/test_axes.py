@@ -1,0 +1,91 @@
+import pytest
+from engine.oracle import Case, F, Int, W, convert
+
+import rebatch
+from rebatch.states import pair_states
+
+GRU = 'y, y1 = GRU<hidden_size=2>(x, w, r, "", "", h)'
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        (Case("y = Neg(x)", x=F(1, 3)), {"x": 0, "y": 0}),
+        (Case("y = Neg(x)", x=F(3, 1, 2)), {"x": 1, "y": 1}),
+        (Case("y = Neg(x)", x=F(3)), {"x": "new", "y": "new"}),
+        (Case("y = Neg(x)", x=F("seq", 3)), {"x": "new", "y": "new"}),
+        (Case("y = Transpose(x)", x=F(1, 1, 3)), {"x": 0, "y": 2}),
+        (Case("y = ReduceSum<keepdims=0>(x)", x=F(1, 3)), {"x": 0, "y": "new"}),
+        (
+            Case("y = Neg(t); y1 = Reshape(x, s)", x=F(1, "seq"), t=F(1), s=[-1]),
+            {"x": 0, "t": 0, "y": 0, "y1": "new"},
+        ),
+        (Case("y = Add(x, t)", x=F(1, 3), t=F()), {"x": 0, "t": "new", "y": 0}),
+        (Case("y = Gather(w, i)", w=W(5, 3), i=Int(1, "seq", high=5)), {"i": 0, "y": 0}),
+        (
+            Case(GRU, x=F(1, 1, 3), h=F(1, 1, 2), w=W(1, 6, 3), r=W(1, 6, 2)),
+            {"x": 1, "h": 1, "y": 2, "y1": 1},
+        ),
+        (
+            Case(
+                "u = Unsqueeze(x, a); y = Neg(x); y1 = Concat<axis=0>(h, u)",
+                x=F(1, 3),
+                h=F(1, 1, 3),
+                a=[0],
+            ),
+            {"x": 0, "h": 1, "y": 0, "y1": 1},
+        ),
+    ],
+)
+def test_the_axes_that_are_found(case, expected):
+    conversion = case.check(placements=[{}]).conversion
+    assert conversion.axes == expected
+    assert all(choice.reason for choice in (conversion.inputs | conversion.outputs).values())
+
+
+@pytest.mark.parametrize("axes", [{"x": -1, "y": 0}, {"x": 0, "y": "new"}, {"x": "new", "y": 2}])
+def test_given_axes_are_followed(axes):
+    batched = Case("y = Softmax<axis=1>(x)", x=F(1, 3, 1)).check(placements=[axes])
+    assert batched.axes == {name: 2 if axis == -1 else axis for name, axis in axes.items()}
+
+
+def test_an_output_of_shared_inputs_alone_is_shared():
+    case = Case("y = Mul(x, t); y1 = Neg(t)", shared="t", x=F(1, 3), t=F(1))
+    assert case.check().axes["y1"] == "shared"
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [
+        ({"xx": 0}, "'xx' is not among.*Did you mean 'x'"),
+        ({"x": 2}, "Axis 2 is out of range for 'x'"),
+        ({"x": 1}, "Axis 1 of 'x' has the size 3"),
+        ({"y": 1}, "Axis 1 of 'y' has the size 3"),
+        ({"x": "shared"}, "Every input is 'shared'"),
+        ({"y": "shared"}, "'y' differs between rows"),
+    ],
+)
+def test_impossible_axes_are_refused(axes, message):
+    with pytest.raises(rebatch.UsageError, match=message):
+        convert(Case("y = Neg(x)", x=F(1, 3)).model(), axes)
+
+
+@pytest.mark.parametrize(("shape", "noted"), [((4, 3), True), ((1, 3), False), ((4,), False)])
+def test_a_model_traced_at_a_larger_batch_gets_a_note(shape, noted):
+    notes = Case("y = Softmax<axis=0>(x)", x=F(*shape)).check(placements=[{}]).conversion.notes
+    assert ["traced at batch 4" in note for note in notes] == [True] * noted
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "expected"),
+    [
+        ("input", "output", {}),
+        ("x state_in", "y state_out", {"state_out": "state_in"}),
+        ("x h0 c0", "y cn hn", {"cn": "c0", "hn": "h0"}),
+        ("ids past.0.key", "logits present.0.key", {"present.0.key": "past.0.key"}),
+        ("x a b", "y p q", {"p": "a", "q": "b"}),
+        ("x a b", "y p", {}),
+    ],
+)
+def test_states_are_paired_by_name_or_order(inputs, outputs, expected):
+    assert pair_states(inputs.split(), outputs.split(), lambda *_: True) == expected

@@ -1,0 +1,233 @@
+"""Small random graphs. They reach the layouts that one operator leaves for the next."""
+
+import math
+
+import numpy as np
+from engine.oracle import OPEN_SIZES, Batched, Case, F, W, session
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+MAX_RANK, MAX_SIZE = 5, 400
+
+
+class Graph:
+    """Grows by one node at a time, and knows each value's shape at the tested sizes."""
+
+    def __init__(self, rng):
+        self.rng, self.opset = rng, rng.choice([9, 11, 13, 18])
+        self.lines, self.values, self.shapes = [], {}, {}
+        for _ in range(rng.randint(1, 2)):
+            self.input([rng.choice([1, 1, 1, 2, 3, 4]) for _ in range(rng.randint(0, 4))])
+
+    def input(self, shape):
+        name = f"x{len(self.values)}"
+        is_open = self.rng.random() < 0.5
+        self.values[name] = F(*("seq" if is_open and s == OPEN_SIZES["seq"] else s for s in shape))
+        self.shapes[name] = list(shape)
+        return name
+
+    def constant(self, content):
+        name = f"c{len(self.values)}"
+        self.values[name] = content if isinstance(content, np.ndarray) else np.array(content, int)
+        return name
+
+    def operand(self, shape):
+        known = [name for name, found in self.shapes.items() if found == list(shape)]
+        makers = [self.input, lambda shape: self.constant(W(*shape))]
+        return (
+            self.rng.choice(known)
+            if known and self.rng.random() < 0.6
+            else self.rng.choice(makers)(shape)
+        )
+
+    def add(self, op_type, inputs, shape, since=None, **attributes):
+        """From the opset `since`, the lists among the attributes are inputs."""
+        if since and self.opset >= since:
+            lists = [name for name, value in attributes.items() if isinstance(value, list)]
+            inputs = [*inputs, *(self.constant(attributes.pop(name)) for name in lists)]
+        name, listed = f"v{len(self.lines)}", ", ".join(f"{k}={v}" for k, v in attributes.items())
+        self.lines.append(f"{name} = {op_type}{listed and f'<{listed}>'}({', '.join(inputs)})")
+        if shape is not None and len(shape) <= MAX_RANK and math.prod(shape) <= MAX_SIZE:
+            self.shapes[name] = list(shape)
+        return name
+
+    def grow(self):
+        x = self.rng.choice(list(self.shapes)[-3:])
+        shape = self.shapes[x]
+        step = self.rng.choice(ANY_RANK + WITH_AXIS * bool(shape))
+        step(self, x, shape, self.rng.randrange(len(shape) or 1))
+
+    def signed(self, axis, rank):
+        return axis - rank * (self.opset >= 11 and self.rng.random() < 0.4)
+
+    def case(self):
+        ends = [f"y{k} = Identity({name})" for k, name in enumerate(list(self.shapes)[-2:])]
+        return Case("; ".join(self.lines + ends), (self.opset,), **self.values)
+
+
+def resized(shape, axis, *sizes):
+    return [*shape[:axis], *sizes, *shape[axis + 1 :]]
+
+
+def reshape(g, x, shape, _):
+    left, target = math.prod(shape), []
+    for _ in range(g.rng.randint(0, 3)):
+        target.append(g.rng.choice([d for d in (1, 1, 2, 3, 4) if left % d == 0]))
+        left //= target[-1]
+    target.insert(at := g.rng.randint(0, len(target)), left)
+    written = resized(target, at, -1) if g.rng.random() < 0.7 else target
+    copied = [
+        0 if shape[k : k + 1] == [s] and g.rng.random() < 0.5 else s for k, s in enumerate(written)
+    ]
+    g.add("Reshape", [x, g.constant(copied)], target)
+
+
+def reshape_back(g, x, shape, _):
+    flat = g.add("Reshape", [x, g.constant([-1])], [math.prod(shape)])
+    g.add("Reshape", [g.add("Tanh", [flat], None), g.add("Shape", [x], None)], shape)
+
+
+def flatten(g, x, shape, axis):
+    g.add("Flatten", [x], [math.prod(shape[:axis]), math.prod(shape[axis:])], axis=axis)
+
+
+def transpose(g, x, shape, _):
+    order = g.rng.sample(range(len(shape)), len(shape))
+    g.add("Transpose", [x], [shape[k] for k in order], perm=order)
+
+
+def unsqueeze(g, x, shape, _):
+    at = g.rng.randint(0, len(shape))
+    g.add("Unsqueeze", [x], [*shape[:at], 1, *shape[at:]], 13, axes=[g.signed(at, len(shape) + 1)])
+
+
+def squeeze(g, x, shape, _):
+    if units := [k for k, size in enumerate(shape) if size == 1]:
+        axis = g.rng.choice(units)
+        g.add("Squeeze", [x], resized(shape, axis), 13, axes=[g.signed(axis, len(shape))])
+
+
+def broadcast_partner(g, shape):
+    sizes = [g.rng.choice([1, s, s] if s > 1 else [1, 1, 3]) for s in [1, *shape]]
+    return sizes[g.rng.randint(0, len(sizes)) :]
+
+
+def binary(g, x, shape, _):
+    other = broadcast_partner(g, shape)
+    inputs = g.rng.sample([x, g.operand(other)], 2)
+    g.add(g.rng.choice(["Add", "Sub", "Max"]), inputs, np.broadcast_shapes(shape, other))
+
+
+def expand(g, x, shape, _):
+    other = broadcast_partner(g, shape)
+    g.add("Expand", [x, g.constant(other)], np.broadcast_shapes(shape, other))
+
+
+def tile(g, x, shape, axis):
+    repeats = resized([1] * len(shape), axis, 2)
+    g.add("Tile", [x, g.constant(repeats)], resized(shape, axis, 2 * shape[axis]))
+
+
+def concat(g, x, shape, axis):
+    size = g.rng.choice([1, shape[axis]])
+    inputs = g.rng.sample([x, g.operand(resized(shape, axis, size))], 2)
+    g.add(
+        "Concat", inputs, resized(shape, axis, shape[axis] + size), axis=g.signed(axis, len(shape))
+    )
+
+
+def reduce(g, x, shape, axis):
+    axes, keep = sorted({axis, g.rng.randrange(len(shape))}), g.rng.randint(0, 1)
+    after = [1 if k in axes else s for k, s in enumerate(shape) if keep or k not in axes]
+    signed = [g.signed(k, len(shape)) for k in axes]
+    g.add(g.rng.choice(["ReduceMean", "ReduceMax"]), [x], after, 18, axes=signed, keepdims=keep)
+
+
+def softmax(g, x, shape, axis):
+    g.add("Softmax", [x], shape, axis=g.signed(axis, len(shape)))
+
+
+def matmul(g, x, shape, _):
+    stack = broadcast_partner(g, shape[:-2])
+    if g.rng.random() < 0.5:
+        other = g.rng.choice([shape[-1:], [*stack, shape[-1], g.rng.randint(1, 3)]])
+        inputs, shapes = [x, g.operand(other)], (shape, other)
+    else:
+        depth = shape[-2:][0]
+        other = g.rng.choice([[depth], [*stack, g.rng.randint(1, 3), depth]])
+        inputs, shapes = [g.operand(other), x], (other, shape)
+    g.add("MatMul", inputs, np.matmul(*map(np.zeros, shapes)).shape)
+
+
+def gather(g, x, shape, axis):
+    places = g.rng.choice([[], [1], [2], [1, 3]])
+    picks = np.reshape(
+        [g.rng.randrange(-shape[axis], shape[axis]) for _ in range(math.prod(places))], places
+    )
+    g.add("Gather", [x, g.constant(picks)], resized(shape, axis, *places), axis=axis)
+
+
+def gather_by_content(g, x, shape, axis):
+    places = g.rng.choice([[], [1], [2, 1]])
+    picks = g.add("ArgMax", [g.input([shape[axis], *places])], None, keepdims=0)
+    g.add("Gather", [x, picks], resized(shape, axis, *places), axis=g.signed(axis, len(shape)))
+
+
+def slice_(g, x, shape, axis):
+    start = g.rng.randrange(shape[axis])
+    end = g.rng.randint(start + 1, shape[axis])
+    g.add(
+        "Slice", [x], resized(shape, axis, end - start), 10, starts=[start], ends=[end], axes=[axis]
+    )
+
+
+def pad(g, x, shape, axis):
+    pads = resized([0] * 2 * len(shape), axis + g.rng.choice([0, len(shape)]), 1)
+    g.add("Pad", [x], resized(shape, axis, shape[axis] + 1), 11, pads=pads)
+
+
+def branch(g, x, shape, _):
+    flag = g.add(
+        "Less", [g.input(g.rng.choice([[], [1]])), g.constant(np.zeros((), np.float32))], None
+    )
+    k, other = len(g.lines), g.operand(shape)
+    then, otherwise = (
+        f"g () => (a{k}) {{ a{k} = Sub({x}, {other}) }}",
+        f"g () => (b{k}) {{ b{k} = Neg({x}) }}",
+    )
+    g.add("If", [flag], shape, then_branch=then, else_branch=otherwise)
+
+
+def without_rule(g, x, shape, _):
+    """A way through the per-row loop."""
+    if g.opset >= 11:
+        g.add("SequenceAt", [g.add("SequenceConstruct", [x], None), g.constant(0)], shape)
+
+
+ANY_RANK = [reshape, reshape, reshape_back, unsqueeze, binary, binary, expand, branch, without_rule]
+WITH_AXIS = [flatten, transpose, transpose, squeeze, tile, concat, reduce, softmax, matmul]
+WITH_AXIS += [gather, gather_by_content, slice_, pad]
+
+
+def check_random_graph(rng):
+    graph = Graph(rng)
+    for _ in range(rng.randint(2, 8)):
+        graph.grow()
+    case, axes = graph.case(), {}
+    for k, (name, value) in enumerate(case.inputs.items()):
+        units = [axis for axis, size in enumerate(value.shape) if size == 1]
+        axes[name] = rng.choice([*units, *units, "new", *["shared"] * bool(k)])
+    model = case.model()
+    batched, original = Batched(model, axes), session(model, optimise=False)
+    for size in case.batch_sizes():
+        batched.compare(original, case.rows(size, axes))
+    if "If" not in case.text and "Sequence" not in case.text:
+        assert not batched.looped, batched.conversion.looped
+
+
+@settings(
+    max_examples=120, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@given(st.randoms(use_true_random=True))
+def test_a_random_graph_matches_row_by_row(rng):
+    check_random_graph(rng)

@@ -1,0 +1,93 @@
+import numpy as np
+from engine.oracle import NEWEST, U8, Case, F, Int, Pos, Rows, W, table
+
+MS = "com.microsoft"
+DYNAMIC = "q, s, p = DynamicQuantizeLinear(x);"
+POINT = np.uint8(120)
+
+
+def weights(*shape):
+    return (W(*shape) * 127 + 128).astype(np.uint8)
+
+
+@table(
+    Case(
+        "y = QuantizeLinear(x, s, p); y1 = DequantizeLinear(y, s, p)",
+        (11, 13, 21),
+        x=F(1, 6),
+        s=F(low=0.005, high=0.05),
+        p=U8(),
+    ),
+    Case("y = QuantizeLinear(x, s); y1 = DequantizeLinear(y, s)", x=F(1, 6), s=Pos(1)),
+    Case("y = QuantizeLinear(x, s, p)", x=F(1, 6), s=0.01, p=Int(low=-9, high=9, dtype=np.int8)),
+    Case(
+        "y = QuantizeLinear(x, s, p); y1 = DequantizeLinear(y, s, p)",
+        (13, 21),
+        x=F(1, 2, 3, 1),
+        s=[0.1, 0.02],
+        p=np.uint8([3, 120]),
+    ),
+    Case(
+        "y = DequantizeLinear<axis=0>(x, s)",
+        loops="DequantizeLinear",
+        when="s",
+        x=U8(2, 3),
+        s=Pos(2),
+    ),
+    Case("y, y1, y2 = DynamicQuantizeLinear(x)", (11, NEWEST), x=F(1, "seq", 3)),
+    Case("y, y1, y2 = DynamicQuantizeLinear(x)", x=Rows([0.0, 0], [1.0, 3], [-1.0, -7], [-1.0, 1])),
+    Case(
+        DYNAMIC + "y = MatMulInteger(q, w, p, z)", (11, 18), x=F(1, 2, 4), w=weights(4, 3), z=POINT
+    ),
+    Case(
+        "y = MatMulInteger(x, w, p, z)",
+        loops="MatMulInteger",
+        when="w",
+        x=U8(4),
+        w=U8(4, 3),
+        p=U8(),
+        z=weights(3),
+    ),
+    Case("y = MatMulInteger(x, w, p)", x=U8(1, 2, 4), w=U8(2, 4, 3), p=U8(1)),
+    Case(
+        DYNAMIC + "y = ConvInteger<pads=[1, 1, 1, 1]>(q, w, p, z)",
+        (11, 18),
+        x=F(1, 2, 3, 3),
+        w=weights(3, 2, 2, 2),
+        z=POINT,
+    ),
+    Case(
+        "y = QLinearMatMul(x, s, z, w, s, z, t, z)",
+        (10, 21),
+        x=U8(1, 4),
+        w=U8(4, 3),
+        s=0.1,
+        t=2.0,
+        z=POINT,
+    ),
+    Case(
+        "y = QLinearConv(x, s, z, w, s, z, t, z)",
+        x=U8(1, 2, 3, 3),
+        w=weights(3, 2, 2, 2),
+        s=0.1,
+        t=2.0,
+        z=POINT,
+    ),
+    Case(
+        f"y = {MS}.DynamicQuantizeMatMul(x, w, s, z, b)",
+        x=F(1, 2, 4),
+        w=weights(4, 3),
+        s=[0.01, 0.02, 0.03],
+        z=weights(3),
+        b=W(3),
+    ),
+    Case(
+        DYNAMIC + f"y = {MS}.MatMulIntegerToFloat(q, w, s, t, p, z)",
+        x=F(1, 4),
+        w=weights(4, 3),
+        t=0.01,
+        z=POINT,
+    ),
+)
+def test_rows_match(case, opset):
+    case.check(opset)

@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import pytest
+
+from rebatch.engine import coverage, registry
+
+
+@pytest.fixture
+def empty(monkeypatch):
+    monkeypatch.setattr(registry, "REGISTRY", {})
+
+
+@pytest.mark.usefixtures("empty")
+def test_rules_may_share_an_operator_but_not_an_opset():
+    registry.rule("Op", until=13)(min)
+    registry.rule("Op", since=13)(max)
+    assert [registry.find("", "Op", opset) for opset in (12, 13)] == [min, max]
+    assert registry.find("other", "Op", 13) is None
+    with pytest.raises(RuntimeError, match="two rules for one opset"):
+        registry.rule("Op", since=12, until=14)(sum)
+
+
+def test_the_documented_table_is_current():
+    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
+    documented = page.partition("<!-- coverage:start -->")[2].partition("<!-- coverage:end -->")[0]
+    assert documented.strip() == coverage.table(), "Paste in `python -m rebatch.engine.coverage`."
