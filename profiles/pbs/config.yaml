@@ -1,0 +1,54 @@
+# snakemake --profile profiles/pbs
+# As it stands this suits a default OpenPBS. docs/cluster.md has an example for each style of site.
+executor: pbs
+jobs: 100 # queued or running at once
+retries: 2 # each doubles the job's memory and walltime; a job that PBS refuses gets none
+latency-wait: 60 # seconds that a job's files may take to show on the submit host
+scheduler: greedy # PBS does the packing, so Snakemake need not run a solver
+local-cores: 2 # for publishing and the report, which run on the submit host
+# Leave `cores` unset: it would cap the threads that a job asks for.
+
+# The value of `qsub -l`. It may use {threads}, {mem_mb}, {mem_gb}, {walltime} and {gpu}.
+# {gpu} is empty, or pbs-gpu in a job that needs GPUs.
+# pbs-exclusive is added, after a comma, for the rules that set pbs_exclusive below.
+#
+# OpenPBS and PBS Professional. A required chunk resource, such as :scratch_local=10gb, goes
+# before {gpu}.
+pbs-resources: "select=1:ncpus={threads}:mem={mem_mb}mb{gpu},walltime={walltime}"
+pbs-gpu: ":ngpus={gpus}"
+pbs-exclusive: "place=excl"
+#
+# Sites without `select`, which may not take `place` either: then drop pbs_exclusive below.
+# pbs-resources: "ncpus={threads},mem={mem_gb}gb{gpu},walltime={walltime},jobfs=10gb"
+# pbs-gpu: ",ngpus={gpus}"
+#
+# Torque.
+# pbs-resources: "nodes=1:ppn={threads}{gpu},mem={mem_gb}gb,walltime={walltime}"
+# pbs-gpu: ":gpus={gpus}"
+# pbs-exclusive: "naccesspolicy=singlejob"
+
+# pbs-project: "PROJECT"
+# pbs-project-flag: "-P" # -A unless set
+# pbs-queue: workq # the server's default unless set
+# pbs-gpu-queue: gpu # for jobs that need GPUs
+# pbs-extra: "-l filesystems=home:eagle -m n" # more qsub arguments
+
+# Commands that each job runs first. One that fails ends the job. Keep this a list: in a plain
+# string Snakemake would expand $VARIABLES on the submit host.
+# pbs-prologue:
+#   - module load cuda
+
+pbs-poll-seconds: 15 # one qstat covers all jobs
+pbs-timeout-seconds: 120 # a qsub, qstat or qdel that takes longer counts as an outage
+
+# By rule: source, convert, tune, optimize, verify, benchmark and chain. Neighbours on a node
+# disturb timings, so the rules that measure take a whole one. Set 0 to wait less in the queue.
+set-resources:
+  tune:
+    pbs_exclusive: 1
+  benchmark:
+    pbs_exclusive: 1
+    # pbs_queue: bench
+  chain:
+    pbs_exclusive: 1
+    # pbs_queue: bench

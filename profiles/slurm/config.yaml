@@ -1,0 +1,27 @@
+# snakemake --profile profiles/slurm
+# Needs the official plugin: pip install "onnx-rebatch[slurm]". See docs/cluster.md.
+executor: slurm
+jobs: 100 # queued or running at once
+retries: 2 # each doubles the job's memory and walltime
+latency-wait: 60 # seconds that a job's files may take to show on the submit host
+scheduler: greedy # Slurm does the packing, so Snakemake need not run a solver
+local-cores: 2 # for publishing and the report, which run on the submit host
+# Leave `cores` unset: it would cap the threads that a job asks for.
+
+# slurm-status-command: squeue # where the site has no accounting, and so no sacct
+
+# default-resources:
+#   slurm_account: PROJECT
+#   slurm_partition: compute
+
+# By rule: source, convert, tune, optimize, verify, benchmark and chain. Neighbours on a node
+# disturb timings, so the rules that measure take a whole one.
+set-resources:
+  tune:
+    slurm_extra: "'--exclusive'"
+  benchmark:
+    slurm_extra: "'--exclusive'"
+    # slurm_partition: bench
+  chain:
+    slurm_extra: "'--exclusive'"
+    # slurm_partition: bench

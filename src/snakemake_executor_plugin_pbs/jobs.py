@@ -1,0 +1,71 @@
+"""What the executor needs from a Snakemake job."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from snakemake_interface_executor_plugins import utils
+
+from snakemake_executor_plugin_pbs.request import Request
+
+CAUSE = "Cause: "
+
+
+def request_of(job: Any) -> Request:
+    def amount(name: str, default: int) -> int:
+        value = job.resources.get(name)
+        return value if isinstance(value, int) and value > 0 else default
+
+    return Request(
+        threads=max(1, job.threads),
+        mem_mb=amount("mem_mb", Request.mem_mb),
+        minutes=amount("runtime", Request.minutes),
+        gpus=amount("gpu", 0),
+        queue=str(job.resources.get("pbs_queue") or "") or None,
+        exclusive=str(job.resources.get("pbs_exclusive")).lower() in ("1", "true", "yes"),
+    )
+
+
+def work_of(job: Any) -> str:
+    """The same in another run only if the job would read the same files and write the same."""
+    inputs = [(str(p), Path(p).stat().st_mtime_ns) for p in job.input if Path(p).exists()]
+    described = (job.name, sorted(map(str, (*job.output, *job.log))), sorted(inputs))
+    return hashlib.sha256(ascii(described).encode()).hexdigest()
+
+
+def names_its_cause(job: Any) -> bool:
+    logs = [Path(path).read_text(errors="replace") for path in job.log if Path(path).is_file()]
+    lines = "\n".join(logs).splitlines()
+    return any(line.startswith((CAUSE, "Fatal Python error")) for line in lines)
+
+
+def write_cause(job: Any, cause: str) -> None:
+    for log in map(Path, job.log):
+        with contextlib.suppress(OSError):  # Snakemake's own log has the cause as well
+            log.parent.mkdir(parents=True, exist_ok=True)
+            with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                # A killed job may have left half a line.
+                file.write(f"\n{CAUSE}{' '.join(cause.split())}\n")
+
+
+@contextlib.contextmanager
+def shell_quoting() -> Iterator[None]:
+    """Snakemake quotes a job's arguments with `repr`, in which a shell expands `$(...)` once the
+    text holds an apostrophe. It has no hook for this, and its output cannot be split again."""
+    original = utils.format_cli_value
+
+    def quoted(value: Any, quote: bool = False, base64_encode: bool = False) -> str:
+        if isinstance(value, str) and quote and not base64_encode:
+            return shlex.quote(str(value))
+        return original(value, quote, base64_encode)
+
+    utils.format_cli_value = quoted
+    try:
+        yield
+    finally:
+        utils.format_cli_value = original

@@ -1,0 +1,9 @@
+import pytest
+from pbs.server import Server
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = Server(tmp_path)
+    yield server
+    server.stop()

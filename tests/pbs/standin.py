@@ -1,0 +1,142 @@
+"""Stand-ins for qsub, qstat and qdel, which answer as OpenPBS does.
+
+Run as `standin.py STATE COMMAND ARGUMENT...`. `STATE/plan.json` gives, by rule, what happens to
+each of its submissions in turn. The last entry repeats, and the default is "run".
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+STATE = Path(sys.argv[1])
+PLAN = json.loads((STATE / "plan.json").read_text())
+REFUSALS = {
+    "full": (38, "qsub: would exceed complex's per-user limit"),
+    "down": (162, "Connection refused\nqsub: cannot connect to server head (errno=15010)"),
+    "large": (188, "qsub: Job violates queue and/or server resource limits"),
+}
+KILLS = {"walltime": -29, "memory": -27, "vanish": None}
+NEVER = "Can Never Run: Insufficient amount of resource: ncpus (R: 800 A: 8 T: 8)"
+
+
+def calls(command):
+    lines = (STATE / "calls").read_text().splitlines()
+    return [call for call in map(json.loads, lines) if call[0] == command]
+
+
+def fail(status, message):
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def save(number, **job):
+    partial = STATE / f"{number}.{os.getpid()}"
+    partial.write_text(json.dumps(job))
+    partial.replace(STATE / f"{number}.job")
+
+
+def options(arguments):
+    return dict(zip(arguments[:-1:2], arguments[1::2], strict=True))
+
+
+def qsub(arguments):
+    given = options(arguments)
+    rule = given["-N"].rpartition("-")[0]
+    turn = sum(options(call[1:])["-N"].rpartition("-")[0] == rule for call in calls("qsub")) - 1
+    fates = PLAN["fates"].get(rule, ["run"])
+    fate = fates[min(turn, len(fates) - 1)]
+    if not re.fullmatch(r"[A-Za-z0-9._+-]{1,230}", given["-N"]):
+        fail(2, "qsub: illegal -N value")
+    if given.get("-q", "workq") not in ("workq", "bench"):
+        fail(170, "qsub: Unknown queue")
+    if fate in REFUSALS:
+        fail(*REFUSALS[fate])
+    number = len(calls("qsub"))
+    if fate in KILLS:
+        save(number, job_state="F", Exit_status=KILLS[fate])
+    elif fate == "never":
+        save(number, job_state="Q", comment=NEVER)
+    else:
+        save(number, job_state="R" if fate == "run" else "Q")
+        (STATE / f"{number}.sh").write_bytes(Path(arguments[-1]).read_bytes())
+        output = str(Path(given["-o"]).absolute())
+        runner = subprocess.Popen(
+            [sys.executable, "-IS", __file__, STATE, "mom", str(number), fate, given["-N"], output],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        (STATE / f"{number}.pid").write_text(str(runner.pid))
+    print(f"{number}.head")
+    if fate == "unconfirmed":
+        fail(162, "qsub: Communication failure")
+
+
+def mom(arguments):
+    number, fate, name, output = arguments
+    if fate == "late":  # the server has forgotten the job some polls before its files show
+        save(number, job_state="F")
+        seen = len(calls("qstat"))
+        while len(calls("qstat")) < seen + 4:
+            time.sleep(0.02)
+    while fate in ("held", "unconfirmed") and not (STATE / "release").exists():
+        time.sleep(0.02)
+    home = os.environ["HOME"]
+    environment = {"HOME": home, "PATH": "/usr/bin:/bin", "NCPUS": "64"}
+    done = subprocess.run(
+        ["/bin/bash", STATE / f"{number}.sh"],
+        cwd=home,
+        env=environment | {"PBS_JOBID": f"{number}.head", "PBS_JOBNAME": name},
+        umask=0o077,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    if Path(output).parent.is_dir():
+        Path(output).write_bytes(done.stdout)
+    (STATE / f"{number}.pid").unlink(missing_ok=True)
+    save(number, job_state="F", Exit_status=done.returncode)
+
+
+def qstat(arguments):
+    if (STATE / "down").exists():
+        fail(255, "Connection refused\nqstat: cannot connect to server head (errno=15010)")
+    if "-x" in arguments and not PLAN["history"]:
+        fail(1, "qstat: PBS is not configured to maintain job history")
+    status = 0
+    for job_id in (argument for argument in arguments if not argument.startswith("-")):
+        job = json.loads((STATE / f"{job_id.partition('.')[0]}.job").read_text())
+        if job["job_state"] != "F" or "-x" in arguments:
+            print(f"Job Id: {job_id}.example.org")
+            for name, value in job.items():
+                if value is not None:
+                    print("\n\t".join(re.findall(".{1,40}", f"    {name} = {value}")))
+            print()
+        elif PLAN["history"]:
+            print(f"qstat: {job_id} Job has finished, use -x or -H", file=sys.stderr)
+            status = 35
+        else:
+            print(f"qstat: Unknown Job Id {job_id}", file=sys.stderr)
+            status = 153
+    sys.exit(status)
+
+
+def qdel(arguments):
+    if (STATE / "down").exists():
+        fail(162, "qdel: cannot connect to server head (errno=15010)")
+    for number in (job_id.partition(".")[0] for job_id in arguments):
+        if (pid := STATE / f"{number}.pid").exists():
+            os.killpg(int(pid.read_text()), signal.SIGKILL)
+            pid.unlink()
+        save(number, job_state="F", Exit_status=271)
+
+
+if __name__ == "__main__":
+    if sys.argv[2] != "mom":
+        with (STATE / "calls").open("a") as file:
+            file.write(json.dumps(sys.argv[2:]) + "\n")
+    {"qsub": qsub, "qstat": qstat, "qdel": qdel, "mom": mom}[sys.argv[2]](sys.argv[3:])
