@@ -51,9 +51,7 @@ def nodes(folder: Path) -> None:
         seconds[count] = min(
             _timed(lambda: rebatch.convert(folder / "m.onnx", folder / "b.onnx")) for _ in range(2)
         )
-    print(
-        f"  {seconds[2_000]:.2f} s and {seconds[20_000]:.2f} s: {seconds[20_000] / seconds[2_000]:.1f}x"
-    )
+    _show_growth(*seconds.values())
 
 
 def planning(folder: Path) -> None:
@@ -77,9 +75,7 @@ def planning(folder: Path) -> None:
         seconds[count] = _timed(
             partial(subprocess.run, command, cwd=folder, check=True, capture_output=True)
         )
-    print(
-        f"  {seconds[100]:.1f} s and {seconds[1_000]:.1f} s: {seconds[1_000] / seconds[100]:.1f}x"
-    )
+    _show_growth(*seconds.values())
 
 
 def large(folder: Path) -> None:
@@ -110,10 +106,14 @@ def large(folder: Path) -> None:
         "rebatch.convert('m.onnx', 'b.onnx')",
         "assert rebatch.verify('m.onnx', 'b.onnx').passed",
     ):
-        code = f"import rebatch; {call}; from rebatch.benchmark.peak import own_peak; print(own_peak())"
+        code = f"import rebatch.benchmark.peak as peak, rebatch; {call}; print(peak.own_peak())"
         started = time.perf_counter()
         peak = int(subprocess.check_output([sys.executable, "-c", code], cwd=folder))
         print(f"  {call}: {time.perf_counter() - started:.1f} s, {peak / 2**20:,.0f} MiB")
+
+
+def _show_growth(small: float, large: float) -> None:
+    print(f"  {small:.2f} s and {large:.2f} s: {large / small:.1f}x")
 
 
 def _timed(call: Callable[[], object]) -> float:

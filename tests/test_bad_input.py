@@ -130,7 +130,8 @@ def test_limits(tmp_path, refused):
     body = "y0 = Relu(x)"
     for k in range(18):
         other = f"e{k} () => (float[1] z{k}) {{ z{k} = Neg(x) }}"
-        body = f"y{k + 1} = If<then_branch = t{k} () => (float[1] y{k}) {{ {body} }}, else_branch = {other}>(c)"
+        inner = f"t{k} () => (float[1] y{k}) {{ {body} }}"
+        body = f"y{k + 1} = If<then_branch = {inner}, else_branch = {other}>(c)"
     write_model(tmp_path / "deep.onnx", f"m (float[1] x, bool c) => (float[1] y18) {{ {body} }}")
     refused(["convert", "deep.onnx"], "nested more than 16")
 

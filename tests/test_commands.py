@@ -146,7 +146,8 @@ def test_bench_converts_an_original_and_refuses_a_wrong_file(tmp_path, capsys):
     "code", ["from rebatch.cli import main; main(['--help'])", "import rebatch.pipeline.session"]
 )
 def test_help_and_planning_do_not_import_onnx(code):
-    report = "import atexit, sys; atexit.register(lambda: print('heavy:', sorted(set(sys.modules) & {'onnx', 'onnxruntime', 'torch', 'matplotlib'})))"
+    heavy = "sorted(set(sys.modules) & {'onnx', 'onnxruntime', 'torch', 'matplotlib'})"
+    report = f"import atexit, sys; atexit.register(lambda: print('heavy:', {heavy}))"
     out = subprocess.run(
         [sys.executable, "-c", f"{report}\n{code}"], capture_output=True, text=True, check=True
     ).stdout

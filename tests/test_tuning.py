@@ -24,7 +24,8 @@ def build(source, form, **settings):
 def test_tiles_take_any_batch_on_any_axis(tmp_path, opset):
     text = """m (float[1, 3] x, float[2, 1, 3] past, float step, float gain) =>
                 (float[2, 1, 3] present, float later, float doubled, float[1, 3] x) {
-        scaled = Mul(x, gain)  present = Add(past, scaled)  later = Neg(step)  doubled = Add(gain, gain)
+        scaled = Mul(x, gain)  present = Add(past, scaled)
+        later = Neg(step)  doubled = Add(gain, gain)
     }"""
     source = write_model(tmp_path / "m.onnx", text, opset)
     check = rebatch.verify(source, build(source, Form(tile=4), axes={"gain": "shared"}))
@@ -35,13 +36,15 @@ def test_tiles_take_any_batch_on_any_axis(tmp_path, opset):
 STACK = "a = MatMul(x, w0)  b = MatMul(x, w1)  stack = Concat<axis = 0>(a, b)"
 ONE_HOT = "hot = OneHot(mode, two, values)"
 SELECTIONS = {
-    "weighted sum": f"{STACK} {ONE_HOT} gate = Transpose(hot)  p = Mul(stack, gate)  y = ReduceSum(p, zero)",
+    "weighted sum": f"{STACK} {ONE_HOT} gate = Transpose(hot)  "
+    "p = Mul(stack, gate)  y = ReduceSum(p, zero)",
     "product": f"{STACK} {ONE_HOT} y = MatMul(hot, stack)",
     "gather": f"{STACK} y = Gather(stack, mode)",
     "where": f"{STACK} c = Equal(mode, zero)  y = Where(c, a, b)".replace(
         "stack = Concat<axis = 0>(a, b)", ""
     ),
-    "gates": f"a = MatMul(x, w0)  b = MatMul(x, w1)  {ONE_HOT} g, h = Split<axis = 1>(hot)  p = Mul(a, g)  q = Mul(h, b)  y = Add(p, q)",
+    "gates": f"a = MatMul(x, w0)  b = MatMul(x, w1)  {ONE_HOT} "
+    "g, h = Split<axis = 1>(hot)  p = Mul(a, g)  q = Mul(h, b)  y = Add(p, q)",
 }
 
 
@@ -102,7 +105,8 @@ def test_a_winner_that_fails_verification_gives_way(tmp_path, monkeypatch):
     )
     body = body.replace(
         "y = ReduceSum(p, zero)",
-        "s = ReduceSum(p, zero)  bad = IsNaN(s)  f = Cast<to = 1>(bad)  v = MatMul(x, w0)  y = Add(f, v)",
+        "s = ReduceSum(p, zero)  bad = IsNaN(s)  f = Cast<to = 1>(bad)  "
+        "v = MatMul(x, w0)  y = Add(f, v)",
     )
     source = selecting(tmp_path / "m.onnx", body)
     monkeypatch.setattr(

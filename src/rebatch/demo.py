@@ -10,13 +10,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from rebatch.engine.assemble import Assembly
-from rebatch.engine.builder import Builder, typed
+from rebatch.engine.builder import Builder
 from rebatch.files.save import save
 
 MODES = 3
@@ -31,10 +30,10 @@ class _Network:
             np.random.default_rng(seed),
             shrink,
         )
-        self.rows: Any = "batch" if dynamic else 1
+        self.rows = ir.SymbolicDim("batch") if dynamic else 1
         self.open = -1 if dynamic else 1
-        self.obs = self.builder.input(_FLOAT, (self.rows, width))
-        self.obs.name = "obs_dict"
+        self.obs = ir.val("obs_dict", _FLOAT, ir.Shape([self.rows, width]))
+        self.builder.inputs.append(self.obs)
 
     def mlp(self, x: ir.Value, inputs: int, hidden: Sequence[int], outputs: int) -> ir.Value:
         b = self.builder
@@ -51,8 +50,8 @@ class _Network:
         return x
 
     def model(self, result: ir.Value, name: str, width: int) -> ir.Model:
-        result.name = name
-        self.builder.outputs.append(typed(result, _FLOAT, (self.rows, width)))
+        result.name, result.dtype, result.shape = name, _FLOAT, ir.Shape([self.rows, width])
+        self.builder.outputs.append(result)
         graph = Assembly(self.builder).graph
         graph.opset_imports[""] = 13
         about = "Synthetic: shaped like the SONIC controller, with seeded random weights."

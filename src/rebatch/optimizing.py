@@ -41,7 +41,7 @@ def optimize(
     runtime: RuntimeSettings,
     data: DataMode = "auto",
 ) -> Optimization:
-    """Write `portable`, and `tied` too if the runtime's graph is not portable. Neither is verified."""
+    """Write `portable`, and `tied` if the runtime's graph is not portable. Neither is verified."""
     result = Optimization(tied_to=tied_to(options, runtime))
     model = load(source).model
 

@@ -31,7 +31,7 @@ _LEVELS = {
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
 # onnxruntime's exceptions have no common base, and its Python layer raises built-in ones.
-_ERRORS = (
+_ERRORS: tuple[type[Exception], ...] = (
     *(e for e in vars(_state).values() if isinstance(e, type) and issubclass(e, Exception)),
     RuntimeError,
     ValueError,

@@ -23,7 +23,7 @@ def measure(
     budget: float,
     clock: Clock = time.perf_counter,
 ) -> Timing:
-    """Time `calls` in turn, each of which handles `rows` rows, for at most about `budget` seconds."""
+    """Time `calls` in turn, each on `rows` rows, for at most about `budget` seconds."""
     turn = 0
 
     def window(seconds: float, fewest: int) -> list[float]:

@@ -28,9 +28,7 @@ def bench(arguments: Namespace) -> int:
         if original is model:
             loaded = load(model)
             if names_its_batch(Ports.of(loaded.model)):
-                notes = [
-                    "The loop calls this same file with one row. Give --original to time that instead."
-                ]
+                notes = ["With no --original, the loop calls this same file with one row."]
             else:
                 batched = Path(scratch, layout.batched_name(model.stem))
                 save.write(batch_model(loaded, settings)[0], batched)

@@ -147,7 +147,7 @@ def _write_data(
             offset,
             tensor.nbytes,
             tensor.dtype,
-            shape=ir.Shape(tensor.shape.dims),
+            shape=ir.Shape(tensor.shape.numpy()),
             name=tensor.name or "",
         )
 

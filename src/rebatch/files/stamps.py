@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def stamp(path: Path) -> str:
-    """The change time is part of it, since `rsync -a`, `cp -p` and `mv` keep the modification time."""
+    """With the change time, since `rsync -a`, `cp -p` and `mv` keep the modification time."""
     try:
         status = path.stat()
     except OSError:

@@ -54,7 +54,8 @@ def discover(config: Config) -> list[Found]:
             if other.location != found.location:
                 raise UsageError(
                     f"checkpoints: {quoted([other.location, found.location])} would both be "
-                    f"published as {found.checkpoint}/{layout.batched_name(found.name)}. Rename one."
+                    f"published as {found.checkpoint}/{layout.batched_name(found.name)}. "
+                    "Rename one."
                 )
     if all(found.kind == "missing" for found in models.values()):
         raise UsageError(
@@ -64,7 +65,7 @@ def discover(config: Config) -> list[Found]:
 
 
 def checkpoint_name(label: str, identity: str) -> str:
-    """The hash of the whole path keeps two folders called `export` apart, whatever else is listed."""
+    """The path's hash keeps two folders called `export` apart, whatever else is listed."""
     safe = (
         re.sub(r"[\x00-\x1f/\\]|^\.", "_", label)
         .encode(errors="replace")[:120]

@@ -36,7 +36,7 @@ class Plan(BaseModel):
         """Changes whenever the report would."""
         parts = [(task.key, task.version) for task in (*self.models, *self.chains)]
         earlier = self.config.baseline
-        # A baseline that is this run's own summary is rewritten by it, and is no cause to run again.
+        # A baseline that is this run's own summary is rewritten by it, which is no change.
         is_own = earlier is not None and earlier == self.outdir / "summary.json"
         compared = earlier and (str(earlier), is_own or stamps.stamp(earlier))
         return stamps.short_hash(parts, self.missing, self.warnings, compared, digits=12)
@@ -103,7 +103,8 @@ def _model_task(outdir: Path, found: Found, settings: JobSettings) -> ModelTask:
     for path in named:
         if not path.is_file():
             raise UsageError(
-                f"{path}, which the config names for {found.name!r}, does not exist. Check the path."
+                f"{path}, which the config names for {found.name!r}, does not exist. "
+                "Check the path."
             )
     identity = stamps.short_hash(found, list(map(stamps.stamp, found.files)), digits=12)
     files = list(map(stamps.stamp, named))

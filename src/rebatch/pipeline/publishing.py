@@ -1,4 +1,4 @@
-"""What stands under `<outdir>/<checkpoint>`: verified models, and nothing made from an old source."""
+"""What stands under `<outdir>/<checkpoint>`: verified models, none from an old source."""
 
 from __future__ import annotations
 

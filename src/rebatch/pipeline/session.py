@@ -23,7 +23,7 @@ _LINKS = Path(".snakemake/rebatch")
 
 
 def _link(name: str, target: Path) -> Path:
-    """Rules reach users' folders through a link, since `{x}` and `<x>` mean something in a pattern."""
+    """Rules reach users' folders through a link, since `{x}` and `<x>` are special in a pattern."""
     link = _LINKS / short_hash(str(target)) / name
     link.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
@@ -112,7 +112,7 @@ class Run:
         return self._tasks[key]
 
     def start(self) -> None:
-        """Hand the tasks to the jobs, and take down the report, which is about to be out of date."""
+        """Hand the tasks to the jobs, and take down the report, which is now out of date."""
         work = self.plan.outdir / tasks.WORK
         try:
             work.mkdir(parents=True, exist_ok=True)

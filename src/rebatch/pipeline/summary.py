@@ -71,4 +71,7 @@ def _why_unfinished(task: Task, stage: str) -> str:
         if line.startswith((tasks.CAUSE, "Fatal Python error"))
     ]
     cause = causes[-1] if causes else "It was killed, or the run was stopped."
-    return f"The {stage} job did not finish: {cause.rstrip('.')}. The next run tries again. Its log is {log}."
+    return (
+        f"The {stage} job did not finish: {cause.rstrip('.')}. "
+        f"The next run tries again. Its log is {log}."
+    )

@@ -22,7 +22,8 @@ from rebatch.pipeline.discovery import Found
 from rebatch.results import ModelResult, Source
 
 WORK = ".rebatch"
-CAUSE = "Cause: "  # starts the line of a log that says why its job failed; the PBS plugin writes one too
+# Starts the line of a log that says why its job failed. The PBS plugin writes such lines too.
+CAUSE = "Cause: "
 M = TypeVar("M", bound=BaseModel)
 
 

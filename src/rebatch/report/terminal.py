@@ -91,18 +91,15 @@ def show_verification(check: Verification) -> None:
         sizes = ", ".join(str(size.batch) for size in check.sizes)
         say(f"Compared {check.rows} distinct rows at the batch sizes {sizes}.")
     if check.rollout_steps:
-        say(
-            f"Rolled out for {check.rollout_steps} steps: {', '.join(f'{a} -> {b}' for a, b in check.state.items())}."
-        )
+        pairs = ", ".join(f"{output} -> {name}" for output, name in check.state.items())
+        say(f"Rolled out for {check.rollout_steps} steps: {pairs}.")
     for output in check.outputs:
         if output.status != "checked":
             say(f"Output {output.name!r} is {output.status}: {output.note}.")
     if check.boundary_flips:
         say(f"Accepted {check.boundary_flips} flips of values that sit on a rounding boundary.")
     if check.ill_conditioned_rows:
-        say(
-            f"Accepted {check.ill_conditioned_rows} rows that rounding moves as far in the original."
-        )
+        say(f"Accepted {check.ill_conditioned_rows} rows as ill-conditioned in the original.")
     for note in check.notes:
         say(f"Note: {note}")
     if check.mismatch and check.mismatch.first_node:
@@ -154,7 +151,8 @@ def show_benchmark(benchmark: Benchmark) -> None:
     say(f"Per-row loop: {number(benchmark.loop.rows_per_s)} rows/s")
     say(f"Best batch: {wording.best(recommendation) or 'none'}")
     say(
-        f"Largest batch within {recommendation.deadline_ms:g} ms: {wording.within_deadline(recommendation)}"
+        f"Largest batch within {recommendation.deadline_ms:g} ms: "
+        f"{wording.within_deadline(recommendation)}"
     )
 
 

@@ -46,8 +46,9 @@ def export(
     with atomic.staging(destination) as staged, evaluating(net):
         exported = staged.parent / "exported" / "model.onnx"
         exported.parent.mkdir()
+        quietly: dict[str, Any] = {"verbose": False, **options}
         # Copies, since a module may write to its inputs.
-        torch.onnx.export(net, _copied(arguments), str(exported), **({"verbose": False} | options))
+        torch.onnx.export(net, _copied(arguments), str(exported), **quietly)
         loaded = load(exported)
         save.write(loaded.model, staged, "single" if options.get("external_data") else "auto")
         try:
@@ -90,7 +91,7 @@ def evaluating(net: object) -> Iterator[None]:
 
 
 def leaves(tree: Any) -> list[Any]:
-    """What nested tuples, lists and dicts hold, in the order in which the exporters flatten them."""
+    """What nested tuples, lists and dicts hold, in the order of the exporters."""
     if isinstance(tree, Mapping | tuple | list):
         items = tree.values() if isinstance(tree, Mapping) else tree
         return [leaf for item in items for leaf in leaves(item)]
@@ -150,14 +151,16 @@ def _validate(
     expected = list(map(as_array, leaves(returned)))
     if len(expected) != len(session.outputs):
         raise MismatchError(
-            f"The module returns {len(expected)} tensors, and {session.label} {len(session.outputs)}."
+            f"The module returns {len(expected)} tensors, "
+            f"and {session.label} {len(session.outputs)}."
         )
     for output, want in zip(session.outputs, expected, strict=True):
         got = results[output.name]
         problem = f"The output {output.name!r} of {session.label} differs from the module's"
         if got.shape != want.shape or (want.ndim and got.dtype != want.dtype):
             raise MismatchError(
-                f"{problem}: it is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}."
+                f"{problem}: it is {got.dtype}{list(got.shape)}, "
+                f"not {want.dtype}{list(want.shape)}."
             )
         left, right = got.astype(np.float64), want.astype(np.float64)
         exact = want.dtype.kind in "iub"
@@ -167,5 +170,6 @@ def _validate(
             else np.allclose(left, right, rtol, atol, equal_nan=True)
         ):
             raise MismatchError(
-                f"{problem} by up to {np.abs(left - right).max():.2e} (rtol {rtol:g}, atol {atol:g})."
+                f"{problem} by up to {np.abs(left - right).max():.2e} "
+                f"(rtol {rtol:g}, atol {atol:g})."
             )

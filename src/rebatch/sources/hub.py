@@ -38,7 +38,9 @@ def _client() -> Any:
 
 @contextlib.contextmanager
 def _asking(about: str) -> Iterator[None]:
-    errors = _client().errors
+    _client()
+    from huggingface_hub import errors
+
     try:
         yield
     except (
