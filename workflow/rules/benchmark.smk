@@ -14,7 +14,7 @@ rule benchmark:
         runtime=RUN.minutes("benchmark"),
         gpu=RUN.gpus,
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/stage.py"
 
@@ -35,6 +35,6 @@ rule chain:
         runtime=RUN.minutes("chain"),
         gpu=RUN.gpus,
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/stage.py"

@@ -6,6 +6,11 @@ with stopping():
 ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"
 
 
+def library(wildcards):
+    """A function, since Snakemake would read braces in a plain path as wildcards."""
+    return RUN.library
+
+
 wildcard_constraints:
     key=r"\w*-[0-9a-f]+",
     version=r"[0-9a-f]+",

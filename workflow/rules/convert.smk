@@ -13,6 +13,6 @@ rule convert:
         mem_mb=RUN.memory("convert"),
         runtime=RUN.minutes("convert"),
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/stage.py"

@@ -14,6 +14,6 @@ rule optimize:
         runtime=RUN.minutes("optimize"),
         gpu=RUN.gpus,
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/stage.py"

@@ -11,6 +11,6 @@ rule publish:
         ENVIRONMENT
     threads: 1
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/stage.py"

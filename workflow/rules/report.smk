@@ -12,6 +12,6 @@ rule report:
     conda:
         ENVIRONMENT
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/report.py"

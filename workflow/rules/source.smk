@@ -13,7 +13,7 @@ rule source:
         mem_mb=RUN.memory("source"),
         runtime=RUN.minutes("source"),
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/stage.py"
 
@@ -31,6 +31,6 @@ rule fetch:
         ENVIRONMENT
     threads: 1
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/stage.py"

@@ -14,6 +14,6 @@ rule tune:
         runtime=RUN.minutes("tune"),
         gpu=RUN.gpus,
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/stage.py"

@@ -14,6 +14,6 @@ rule verify:
         runtime=RUN.minutes("verify"),
         gpu=RUN.gpus,
     params:
-        library=RUN.library,
+        library=library,
     script:
         "../scripts/stage.py"
