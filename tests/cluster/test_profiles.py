@@ -1,0 +1,66 @@
+"""The pipeline through a real scheduler, with each shipped profile."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from pbs.server import AWKWARD, PATIENCE, ROOT
+from pbs.tiny import write_project
+
+# Slurm gives % and backslashes a meaning in a job's output path, which starts with the folder's.
+FOLDERS = {"pbs": AWKWARD.replace("\\n", "").replace("%", ""), "slurm": "plain"}
+# Shorter waits, and no sacct, since this Slurm has no accounting.
+OVERRIDES = {
+    "pbs": ["--pbs-poll-seconds=1"],
+    "slurm": [
+        "--slurm-status-command=squeue",
+        "--slurm-no-account",
+        "--slurm-init-seconds-before-status-checks=2",
+        "--seconds-between-status-checks=1",
+        "--slurm-keep-successful-logs",
+    ],
+}
+THREADS = min(2, os.cpu_count())  # the default of 8 may not fit this node
+
+
+@pytest.mark.parametrize("profile", OVERRIDES)
+def test_pipeline(tmp_path, profile):
+    (work := tmp_path / FOLDERS[profile]).mkdir()
+    write_project(work, threads=THREADS)
+    jobs = _passed_jobs(work, profile)
+    assert jobs["convert"]["cpus_granted"] == _threads_per_core()
+    assert jobs["convert"]["threads"] == 1
+    assert jobs["benchmark"]["cpus_granted"] >= THREADS
+    assert not list(tmp_path.rglob("hit"))
+
+
+def test_a_job_granted_one_core_uses_one_thread_whatever_the_config_asks(tmp_path):
+    write_project(tmp_path, threads=8)
+    torque = "--pbs-resources=nodes=1:ppn=1,mem={mem_gb}gb,walltime={walltime}"
+    jobs = _passed_jobs(tmp_path, "pbs", torque).values()
+    assert {(job["cpus_granted"], job["threads"]) for job in jobs} == {(_threads_per_core(), 1)}
+
+
+def _passed_jobs(work, profile, *arguments):
+    """Run the pipeline, check what holds for every run, and return the cluster jobs by stage."""
+    command = [sys.executable, "-m", "snakemake", "--snakefile", ROOT / "Snakefile", "--retries=0"]
+    command += ["--profile", ROOT / "profiles" / profile, *OVERRIDES[profile], *arguments]
+    done = subprocess.run(command, cwd=work, capture_output=True, text=True, timeout=PATIENCE)
+    logs = [path for pattern in ("*.log", "*.out") for path in work.rglob(pattern)]
+    printed = done.stderr + "".join(path.read_text() for path in logs)
+    assert done.returncode == 0, printed
+    assert "affinity" not in printed.lower()
+
+    [model] = json.loads((work / "results/summary.json").read_text())["models"]
+    assert model["status"] == "pass"
+    jobs = {job["stage"]: job for job in model["jobs"]}
+    assert jobs.pop("publish")["job_id"] is None
+    assert len({job["job_id"] for job in jobs.values()} - {None}) == len(jobs) >= 3
+    return jobs
+
+
+def _threads_per_core():
+    """Slurm grants whole cores, so where a core has two hardware threads one CPU comes as two."""
+    return int(subprocess.check_output(["sinfo", "--noheader", "--format=%Z"]))
