@@ -55,8 +55,8 @@ class Input:
     high: float = 2
     rows: list | None = None  # taken in turn, instead of draws
 
-    def draw(self, rng, row):
-        shape = [OPEN_SIZES.get(size, size) for size in self.shape]
+    def draw(self, rng, row, open_sizes):
+        shape = [open_sizes.get(size, size) for size in self.shape]
         if self.rows is not None:
             return np.array(self.rows[row % len(self.rows)], self.dtype).reshape(shape)
         if self.dtype is object:
@@ -158,9 +158,12 @@ class Case:
             output.CopyFrom(describe(output.name, _element(result.dtype), shape))
         return model
 
-    def rows(self, count, axes):
+    def rows(self, count, axes, **sizes):
         rng = np.random.default_rng(count)
-        rows = [{k: v.draw(rng, row) for k, v in self.inputs.items()} for row in range(count)]
+        rows = [
+            {k: v.draw(rng, row, OPEN_SIZES | sizes) for k, v in self.inputs.items()}
+            for row in range(count)
+        ]
         shared = {k: v for k, v in rows[0].items() if axes.get(k) == "shared"}
         return [row | shared for row in rows]
 

@@ -7,6 +7,28 @@ INT32 = {"dtype": np.int32}
 
 
 @table(
+    Case(
+        "y = Attention<q_num_heads=2, kv_num_heads=2>(q, q, v)",
+        (23,),
+        q=F(1, 3, 4),
+        v=F(1, 3, "seq"),
+    ),
+    Case(
+        "y, y1, y2, y3 = Attention(q, q, q, m, p, p)",
+        (23,),
+        q=F(1, 2, 1, 4),
+        m=W(1, 5),
+        p=F(1, 2, "seq", 4),
+    ),
+    Case(
+        f"{GQA}(q, k, k, p, p, n, t)",
+        shared="t",
+        q=F(1, 1, 16),
+        k=F(1, 1, 8),
+        p=F(1, 1, 3, 8),
+        n=Rows([3], **INT32),
+        t=Rows(4, **INT32),
+    ),
     Case("y = Attention<is_causal=1>(q, k, k)", (23,), q=F(1, 2, 3, 4), k=F(1, 1, 3, 4)),
     Case(
         "y, y1, y2 = Attention(q, q, q, m, p, p)",

@@ -1,5 +1,5 @@
 import numpy as np
-from engine.oracle import NEWEST, Bool, Case, F, Int, Rows, W, table
+from engine.oracle import NEWEST, Batched, Bool, Case, F, Int, Rows, W, session, table
 
 
 def loop(call, nodes, carried="h", results="h2", condition="go2 = Identity(go)"):
@@ -115,3 +115,18 @@ def test_a_row_that_has_stopped_is_not_run_again():
     """A second step of the first row would read at the index 9."""
     text = loop('y = Loop(n, "", z)', "h2 = Gather(x, h)")
     Case(text, n=Rows(1, 2), x=Rows([9, 0], [1, 0]), z=0).check(placements=[{}])
+
+
+def test_a_scan_keeps_its_ranks_behind_an_operator_that_nothing_knows():
+    case = Case(
+        "y, y1 = Scan(z, x) <num_scan_inputs = 1, body = g (h, e) => (float[2] h2, float[2] o)"
+        "{ s = Add(h, e); h2 = custom.Step(s); o = custom.Step(e) }>",
+        functions='<domain: "custom", opset_import: ["": 18]> Step (p) => (q) { q = Softmax(p) }',
+        z=F(2),
+        x=F(3, 2),
+    )
+    model, unknown = case.model(), case.model()
+    del unknown.functions[:]
+    batched = Batched(unknown, functions=model.functions)
+    assert batched.looped == {"Step"}
+    batched.compare(session(model), case.rows(3, {}))

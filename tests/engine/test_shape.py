@@ -1,5 +1,20 @@
 import numpy as np
-from engine.oracle import EVERY, NEWEST, U8, Bool, Case, F, Half, Int, Rows, Str, W, table
+from engine.oracle import (
+    EVERY,
+    NEWEST,
+    U8,
+    Batched,
+    Bool,
+    Case,
+    F,
+    Half,
+    Int,
+    Rows,
+    Str,
+    W,
+    session,
+    table,
+)
 
 U8_POINT = {"s": 0.1, "p": np.uint8(120)}
 
@@ -62,3 +77,20 @@ U8_POINT = {"s": 0.1, "p": np.uint8(120)}
 )
 def test_rows_match(case, opset):
     case.check(opset)
+
+
+@table(
+    Case("y = Concat<axis=1>(x, z)", (13, 18), x=F(1, "seq", 3), z=F(1, 1, 3)),
+    Case("y = Flatten<axis=2>(x)", (13, 18), x=F(2, "seq", 3)),
+    Case("y = Gather(x, i)", (13, 18), x=F(2, "seq"), i=Int(1, high=2)),
+    Case(
+        "y = If(c) <then_branch = g () => (a) { a = Neg(x) },"
+        "else_branch = g () => (b) { b = Abs(x) }>",
+        (13, 18),
+        c=Rows(True, False),
+        x=F(1, "seq"),
+    ),
+)
+def test_an_open_size_may_be_zero(case, opset):
+    model = case.model(opset)
+    Batched(model).compare(session(model), case.rows(3, {}, seq=0))

@@ -171,6 +171,10 @@ def choose_outputs(
         isinstance(c.axis, int) and (declared[v] or [])[c.axis] != 1 for v, c in inputs.items()
     )
 
+    def keeps_unit(state: ir.Value, axis: int, size: int | None) -> bool:
+        """An open size is taken to be 1, unless the state grows along that axis."""
+        return size == 1 or (size is None and not trace.misused & trace.arrivals[state][axis])
+
     def choose(value: ir.Value) -> AxisChoice:
         name, shape = value.name or "", shapes[value] or ()
         if not graphs.is_tensor(value) and value in batched:
@@ -185,7 +189,7 @@ def choose_outputs(
             return checked(name, given[name], shapes[value])
         if (state := states.get(value)) is not None:
             axis = inputs[state].axis
-            if (isinstance(axis, int) and shape[axis] in (1, None)) or axis == "new":
+            if axis == "new" or (isinstance(axis, int) and keeps_unit(state, axis, shape[axis])):
                 return AxisChoice(axis=axis, reason=f"it is the next state of {state.name!r}")
         if value not in batched and has_shared_input and value.const_value is None:
             return AxisChoice(axis="shared", reason="it depends on shared inputs only")

@@ -13,6 +13,10 @@ from rebatch.engine.builder import Builder
 from rebatch.engine.values import STACKED, Batched, Decline, Layout, Shared, Value
 from rebatch.graphs import Dims
 
+# Before this opset a 0 in a Reshape's target copies the input's size at that place. An open size
+# may be 0, as that of an empty cache is, so such a Reshape has to keep the rank.
+_ALLOWS_ZERO = 14
+
 
 def view(builder: Builder, x: Value, layout: Layout) -> ir.Value:
     """The tensor that holds all rows of `x`. A shared value is repeated for each."""
@@ -166,9 +170,10 @@ def _merge(builder: Builder, stacked: ir.Value, shape: Dims | None, axis: int) -
     if (fixed := graphs.static(shape)) is not None and 0 not in fixed:
         return builder.op("Reshape", moved, _open_shape(fixed, axis))
     merged = builder.op("Mul", builder.batch, builder.sizes(moved, axis + 1, axis + 2))
-    return builder.reshape(
-        moved, builder.sizes(moved, 0, axis), merged, builder.sizes(moved, axis + 2)
-    )
+    before, after = builder.sizes(moved, 0, axis), builder.sizes(moved, axis + 2)
+    if builder.opset >= _ALLOWS_ZERO:
+        return builder.reshape(moved, before, merged, after)
+    return builder.squeeze(builder.reshape(moved, before, [1], merged, after), axis)
 
 
 def _split(builder: Builder, merged: ir.Value, shape: Dims | None, axis: int) -> ir.Value:
@@ -182,6 +187,8 @@ def _split(builder: Builder, merged: ir.Value, shape: Dims | None, axis: int) ->
     else:
         own = builder.op("Div", builder.sizes(merged, axis, axis + 1), builder.batch)
         before, after = builder.sizes(merged, 0, axis), builder.sizes(merged, axis + 1)
+        if builder.opset < _ALLOWS_ZERO:
+            merged = builder.unsqueeze(merged, axis)
         split = builder.reshape(merged, before, builder.batch, own, after)
     return builder.move_axis(split, len(shape or ()) + 1, axis, 0)
 

@@ -15,6 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from rebatch import graphs
+from rebatch.engine.analysis import einsum
 from rebatch.engine.analysis.single import SingleNodes
 from rebatch.engine.analysis.symbols import Size, Symbols, sizes
 from rebatch.engine.analysis.windows import assumed_sizes, proven_sizes
@@ -82,6 +83,7 @@ class Analysis:
                 case _:
                     self._infer(node)
                     self._complete(node)
+                    self._doubt(node)
                     if not node.domain:
                         self._refine(node)
                         self._fold(node)
@@ -108,6 +110,22 @@ class Analysis:
             for value, shape in zip(outputs, self._single.probe_shapes(node) or (), strict=False):
                 self.set_sizes(value, shape)
 
+    def _doubt(self, node: ir.Node) -> None:
+        """Inference for the fused attention operators reads an open size as 0, and sums it up."""
+        if not node.op_type.endswith("Attention"):
+            return
+        inputs = [graphs.static(graphs.dims(value)) for value in node.inputs if value is not None]
+        # GroupQueryAttention's cache grows to the total length, which may be given at run time.
+        grows = node.op_type == "GroupQueryAttention" and graphs.constant(node.inputs[6]) is None
+        if None not in inputs and not grows:
+            return
+        for index, value in enumerate(node.outputs):
+            if shape := sizes(value):
+                trusted = [size or None for size in shape]
+                if index:  # the length of a cache, or the number of keys in the attention weights
+                    trusted[-1 if index == 3 else -2] = None
+                self.set_sizes(value, trusted)
+
     def _refine(self, node: ir.Node) -> None:
         output = node.outputs[0]
         self.assumed.pop(node, None)
@@ -118,6 +136,8 @@ class Analysis:
                     self.set_sizes(value, probed[k])
                 elif shape := sizes(value):
                     self.set_sizes(value, [*shape[:2], *[None] * len(shape[2:])])
+        elif node.op_type == "Einsum":
+            self.set_sizes(output, einsum.output_sizes(node))
         elif graphs.static(graphs.dims(output)) is None:
             better = self._symbols.output_sizes(node) or _untouched_sizes(node)
             if better is not None:
@@ -175,7 +195,14 @@ class Analysis:
                 length = shape.pop(scan_axis(node, "input", k))
             step.type = step.type or (whole and whole.type)
             self.set_sizes(step, shape)
-        self._settle(body, node.inputs[:carried], body.inputs, body.outputs, node.outputs)
+        # The runtime needs the ranks of the body's results. Where inference fails, as it does
+        # behind a custom operator, a state still keeps its shape and the rest has the file's rank.
+        states = node.inputs[:carried]
+        promised = [*map(sizes, states), *map(_rank_only, body.outputs[carried:])]
+        self._settle(body, states, body.inputs, body.inputs, node.outputs)
+        for value, fallback in zip(body.outputs, promised, strict=True):
+            if value.shape is None:
+                self.set_sizes(value, fallback)
         for k, (value, step) in enumerate(
             zip(node.outputs[carried:], body.outputs[carried:], strict=True)
         ):
@@ -210,14 +237,18 @@ class Analysis:
     def _annotate_opaque(self, node: ir.Node) -> None:
         for graph in graphs.subgraphs(node):
             for value in graph.inputs:
-                shape = graphs.dims(value)
-                self.set_sizes(value, None if shape is None else [None] * len(shape))
+                self.set_sizes(value, _rank_only(value))
             self.annotate_graph(graph)
 
 
 def scan_axis(node: ir.Node, side: str, index: int) -> int:
     axes = attribute(node, f"scan_{side}_axes")
     return axes[index] if axes else 0
+
+
+def _rank_only(value: ir.Value) -> Sizes:
+    shape = graphs.dims(value)
+    return None if shape is None else [None] * len(shape)
 
 
 def _never_breaks(loop: ir.Node, body: ir.Graph) -> bool:

@@ -141,15 +141,16 @@ class Symbols:
         return self._names[number - _FIRST_STAND_IN] if self._is_open(number) else number
 
 
-def _broadcast(source: list[Size], target: list[Size | None]) -> list[Size | None]:
-    def one(have: Size | None, want: Size | None) -> Size | None:
-        if have == 1 or want == 1 or have == want:
-            return want if have == 1 else have
-        return next((size for size in (have, want) if isinstance(size, int)), None)
+def broadcast_size(first: Size | None, second: Size | None) -> Size | None:
+    if first == 1 or second == 1 or first == second:
+        return second if first == 1 else first
+    return next((size for size in (first, second) if isinstance(size, int)), None)
 
+
+def _broadcast(source: list[Size], target: list[Size | None]) -> list[Size | None]:
     rank = max(len(source), len(target))
     left, right = ([*[1] * (rank - len(shape)), *shape] for shape in (source, target))
-    return [one(have, want) for have, want in zip(left, right, strict=True)]
+    return [broadcast_size(have, want) for have, want in zip(left, right, strict=True)]
 
 
 def _reshaped(

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from rebatch import graphs
+from rebatch.engine.analysis.einsum import subscripts
 from rebatch.graphs import Dims, attribute
 
 Link = tuple[int, int, int, int]  # input, its axis, output, its axis
@@ -146,7 +147,7 @@ def _links(node: ir.Node) -> Iterable[Link]:
     if op == "Gather":
         return _gather_links(node, len(source), len(result))
     if op == "Einsum":
-        return _einsum_links(attribute(node, "equation"))
+        return _einsum_links(node)
     if len(result) < len(source) and op.startswith(("Squeeze", "Reduce", "ArgM")):
         gone = graphs.integers(node, "axes", 1) or [attribute(node, "axis", 0)]
         kept = [k for k in range(len(source)) if k not in {axis % len(source) for axis in gone}]
@@ -185,9 +186,10 @@ def _gather_links(node: ir.Node, rank: int, result_rank: int) -> list[Link]:
     return [*data, *((1, k, 0, axis + k) for k in range(added))]
 
 
-def _einsum_links(equation: str) -> Iterator[Link]:
-    left, _, right = equation.replace(" ", "").replace("...", ".").partition("->")
-    for index, term in enumerate(left.split(",")):
+def _einsum_links(node: ir.Node) -> Iterator[Link]:
+    terms, output = subscripts(node)
+    right = output.replace("...", ".")
+    for index, term in enumerate(term.replace("...", ".") for term in terms):
         yield from ((index, k, 0, right.index(c)) for k, c in enumerate(term) if c in right)
 
 

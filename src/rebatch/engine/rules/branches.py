@@ -130,8 +130,8 @@ def _on_rows(
 def _join(builder: Builder, parts: Sequence[ir.Value], row: Value) -> ir.Value:
     if None not in row.dims:
         return builder.concat(*parts)
-    # A skipped branch cannot know the open sizes, so both parts are joined flat.
+    # A skipped branch cannot know the open sizes, and gets them from the other one.
     shapes = [builder.cast(builder.sizes(part, 1), ir.DataType.DOUBLE) for part in parts]
     shape = builder.cast(builder.op("Max", *shapes), ir.DataType.INT64)
-    flat = builder.concat(*(builder.op("Reshape", part, [-1]) for part in parts))
-    return builder.reshape(flat, builder.batch, shape)
+    target = builder.concat([0], shape)
+    return builder.concat(*(builder.op("Reshape", part, target) for part in parts))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from rebatch.engine import views
+from rebatch.engine.analysis.einsum import subscripts
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
@@ -97,12 +98,7 @@ def of_matrices(context: Context, call: Call) -> list[Batched]:
 
 @rule("Einsum")
 def einsum(context: Context, call: Call) -> Batched:
-    equation = call.attribute("equation").replace(" ", "")
-    left, arrow, output = equation.partition("->")
-    terms = left.split(",")
-    if not arrow:  # the output is implied: the letters that occur once, in order
-        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
-        output = "..." * ("..." in left) + "".join(once)
+    equation, (terms, output) = call.attribute("equation"), subscripts(call.node)
     letter = next((free for free in string.ascii_letters if free not in equation), None)
     if letter is None:
         raise Decline("its equation uses every letter")

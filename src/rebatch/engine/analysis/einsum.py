@@ -1,0 +1,38 @@
+"""Read an Einsum equation."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from rebatch.engine.analysis.symbols import Size, broadcast_size, sizes
+from rebatch.graphs import attribute
+
+
+def subscripts(node: ir.Node) -> tuple[list[str], str]:
+    """The subscripts of each input, and those of the output."""
+    left, arrow, output = attribute(node, "equation").replace(" ", "").partition("->")
+    if not arrow:  # the output is implied: the letters that occur once, in order
+        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+        output = "..." * ("..." in left) + "".join(once)
+    return left.split(","), output
+
+
+def output_sizes(node: ir.Node) -> list[Size | None] | None:
+    """onnx can take a size of 1 for the result's, although it is broadcast against another."""
+    inputs, output = subscripts(node)
+    found: dict[Hashable, Size | None] = {}
+    for term, value in zip(inputs, node.inputs, strict=False):
+        if (shape := sizes(value)) is None:
+            return None
+        for label, size in zip(_labels(term, len(shape) - len(term) + 3), shape, strict=False):
+            found[label] = broadcast_size(found.get(label, 1), size)
+    unnamed = sum(isinstance(label, int) for label in found)
+    return [found.get(label) for label in _labels(output, unnamed)]
+
+
+def _labels(term: str, unnamed: int) -> list[Hashable]:
+    """A label for each axis. Those under an ellipsis are numbered from the back."""
+    before, ellipsis, after = term.partition("...")
+    return [*before, *range(-unnamed if ellipsis else 0, 0), *after]
