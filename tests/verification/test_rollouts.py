@@ -59,6 +59,16 @@ def test_a_filter_has_no_state(tmp_path):
     assert rebatch.verify(case.original(tmp_path), case.twin(tmp_path)).state == {}
 
 
+@pytest.mark.parametrize("rate", [8000, 16000])
+def test_each_sample_rate_is_rolled_out(rate, tmp_path):
+    signature = "(float[B,4] x, float[B,4] h, int64 sr) => (float[B,4] hn)"
+    body = "wide = Equal(sr, high)\n v = Where(wide, x, half)\n s = Add(h, v)\n"
+    drift = "hit = Equal(sr, rate)\n gain = Where(hit, off, one)\n hn = Mul(s, gain)"
+    constants = {"high": np.int64(16000), "rate": np.int64(rate), "off": 1.00001}
+    case = Case(signature, body + "hn = Identity(s)", body + drift, constants)
+    assert rebatch.verify(case.original(tmp_path), case.changed(tmp_path)).mismatch.step > 1
+
+
 def positioned(rows):
     body = "position_out = Add(position_in, i1)\n p = Gather(w, position_in)\n y = Add(x, p)"
     signature = "(float[B,4] x, int64[B] position_in) => (float[B,4] y, int64[B] position_out)"

@@ -87,6 +87,18 @@ def test_a_flip_does_not_excuse_another_error_in_its_row(tmp_path):
     assert not verify(case, tmp_path).passed
 
 
+@pytest.mark.usefixtures("few_rows")
+def test_a_flip_is_accepted_that_the_last_bits_ahead_of_an_earlier_step_cause(tmp_path):
+    tail = "top, order = TopK(level, v4)\n picked = Mul(top, top)\n y = ArgMax<axis=1>(picked)"
+    w = weights(16, 4) * np.float32([1, 1, 0.01, 0.02])
+    w[:, 1] = -w[:, 0] * (1 + 2e-7 * np.sign(weights(16)))
+    signature = "(float[B,16] x) => (int64[B,1] y)"
+    case = Case(signature, f"level = MatMul(x, w)\n {tail}", REORDERED + tail, {"w": w})
+    check = verify(case, tmp_path)
+    assert check.mismatch is None
+    assert check.boundary_flips > 0
+
+
 def cancelling(tail="y = Identity(level)", **constants):
     """A single score, which in some rows is far smaller than the terms that it sums."""
     signature, w = "(float[B,512] x) => (float[B,1] y)", weights(512, 1)

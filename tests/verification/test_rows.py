@@ -117,6 +117,15 @@ def test_a_shared_switch_takes_the_value_that_is_tested_for(seed, tmp_path):
     assert {int(scenario.shared["mode"]) == 3 for scenario in scenarios} == {True, False}
 
 
+def test_a_rate_that_needs_a_longer_window_gets_it(tmp_path):
+    body = RATES.replace("a = Tanh(x)", "a = Reshape(x, framed)")
+    constants = {"rate": np.int64(16000), "framed": np.array([0, -1, 128])}
+    case = Case("(float[B,samples] x, int64 sr) => (float[] y)", body, constants=constants)
+    _, scenarios = opened(case, tmp_path)
+    found = {(int(scenario.shared["sr"]), scenario.inputs[0].shape[1]) for scenario in scenarios}
+    assert {(8000, 12), (16000, 128)} <= found
+
+
 def test_an_open_size_is_one_that_the_model_accepts(tmp_path):
     case = Case(
         "(float[B,samples] x) => (float[B,frames,64] y)",

@@ -25,6 +25,7 @@ from rebatch.settings import Axis, InputSpec, ModelSettings
 _TRIAL_ROWS = 8
 _GOOD_SHARE = 0.7
 _MAX_SHARED_VARIANTS = 6
+_MAX_SIZES = 12
 _SMALL = 64  # elements: a larger shared input is a weight, and not a switch
 
 
@@ -43,6 +44,10 @@ class Scenario:
         return sum(
             math.prod(x.shape) * x.dtype.itemsize for x in self.inputs if x.name not in self.shared
         )
+
+    @property
+    def outcomes(self) -> tuple[bytes, ...]:
+        return _outcomes([x for x in self.inputs if x.name in self.shared], self.shared)
 
     def check_batch(self, batch: int) -> None:
         if batch * self.row_bytes > limits.MAX_INPUT_BYTES:
@@ -91,18 +96,26 @@ class Sampler:
     def scenarios(self, original: Session, varied: bool = True) -> list[Scenario]:
         """The main scenario and, if `varied`, other shared values and a second set of sizes."""
         found: list[Scenario] = []
-        best: tuple[float, list[Scenario]] = (0, [])
+        fallback: tuple[float, list[Scenario]] = (0, [])
+        good_sizes = 0
         for shapes in sizes.candidates(self._declared):
-            for score, variants in self._attempts(original, shapes):
-                if score >= _GOOD_SHARE:
-                    found += variants[:1] if found else variants
-                    if len(found) > len(variants) or not varied:
-                        self.annotate({x.name: x.shape for x in found[0].inputs})
-                        return found if varied else found[:1]
+            for scored in self._attempts(original, shapes):
+                best, variants = scored[0][0], [scenario for score, scenario in scored if score]
+                if best >= _GOOD_SHARE:
                     break
-                if score > best[0]:
-                    best = score, variants
-        if not (found := found or best[1]):
+                fallback = max(fallback, (best, variants), key=lambda pair: pair[0])
+            else:
+                continue
+            # A branch may need sizes of its own, as each sample rate has its window.
+            met = {scenario.outcomes for scenario in found}
+            new = [scenario for scenario in variants if scenario.outcomes not in met]
+            good_sizes += 1
+            found += new or variants[: good_sizes <= 2]
+            met |= {scenario.outcomes for scenario in new}
+            is_complete = all(scenario.outcomes in met for _, scenario in scored)
+            if not varied or good_sizes >= (2 if is_complete else _MAX_SIZES):
+                break
+        if not (found := found or fallback[1]):
             raise self._no_valid_row(original)
         self.annotate({x.name: x.shape for x in found[0].inputs})
         return found if varied else found[:1]
@@ -168,7 +181,8 @@ class Sampler:
 
     def _attempts(
         self, original: Session, shapes: sizes.Shapes
-    ) -> Iterator[tuple[float, list[Scenario]]]:
+    ) -> Iterator[list[tuple[float, Scenario]]]:
+        """For each style, its scenarios with their scores, the best first."""
         elements = sum(math.prod(shape) for shape in shapes.values())
         if elements * 8 * _TRIAL_ROWS > limits.MAX_INPUT_BYTES:
             if all(isinstance(size, int) for shape in self._declared.values() for size in shape):
@@ -193,8 +207,7 @@ class Sampler:
             scored = [
                 self._score(original, s) for s in self._shared_variants(Scenario(inputs, style))
             ]
-            scored.sort(key=lambda pair: -pair[0])
-            yield scored[0][0], [scenario for score, scenario in scored if score]
+            yield sorted(scored, key=lambda pair: -pair[0])
 
     def _shared_variants(self, scenario: Scenario) -> list[Scenario]:
         shared = [x for x in scenario.inputs if self._axes[x.name] == "shared"]

@@ -101,9 +101,13 @@ class Explainer:
             for step in self._probe.steps
             if step.ahead in seen and seen[step.ahead].shape == base[step.key].shape
         }
-        if theirs and (flips := self._flips_shown(row, theirs, reach)):
-            gap = distance(self._probe.run(row, theirs))
-            if gap.used <= 1:
+        if theirs:
+            # With all of their values held, the original shows what it has ahead of each step
+            # given the same earlier flips. That also passes on their last bits, which can hide a
+            # first flip, so then the plain run is what they are compared with.
+            forced = self._probe.run(row, theirs)
+            flips = self._flips(forced, theirs, reach) or self._flips(base, theirs, reach)
+            if flips and (gap := distance(forced)).used <= 1:
                 return Explanation(gap, flips)
         # Showing those values changes the runtime's fusions, so they stand for the real run's
         # only if they led to its results. Where they do not, or have no name, search.
@@ -128,11 +132,10 @@ class Explainer:
                         return Explanation(best, found)
         return None
 
-    def _flips_shown(self, row: Row, theirs: Row, reach: Mapping[str, Array]) -> int:
+    def _flips(self, ours: Row, theirs: Row, reach: Mapping[str, Array]) -> int:
         """The flips that the batched model's values ahead of the steps cause, or 0 if any of those
-        values is wrong. With all of them held, the original shows what it has ahead of each step
-        given the same earlier flips."""
-        ours, flips = self._probe.run(row, theirs), 0
+        values is wrong."""
+        flips = 0
         for step in self._probe.steps:
             if (value := theirs.get(step.key)) is None:
                 continue

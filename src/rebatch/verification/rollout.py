@@ -54,8 +54,9 @@ def _form(array: Array) -> str:
 def roll(
     subject: Subject, original: Session, steps: Iterable[Sequence[Row]], state: Mapping[str, str]
 ) -> Trial:
-    """Run the original along each stream, until it fails or overflows after the second step.
+    """Run the original along each stream, as far as it goes.
 
+    It may fail from the third step on, and overflow once the rollout is long enough.
     Only the first step's states are taken from `steps`.
     """
     trial = Trial("in a rollout", [], [], dict(state))

@@ -162,13 +162,19 @@ class _Verifier:
         else:
             planned = trials.batches(pool, trials.sweep(subject, main, pool[0][1]), sampler.rng)
             planned += trials.independence(original, main, pool)
+        planned += self._rollouts(original, main, pool)
+        rolled = {main.outcomes}
         for scenario in others:
             side = sampler.valid_rows(
                 original, scenario, min(_SIDE_ROWS, trials.pool_size(subject, scenario))
             )
             planned += trials.batches(side, [1] if subject.one_row else _SIDE_SIZES, sampler.rng)
             result.rows += len(side)
-        return planned + self._rollouts(original, main, pool)
+            if scenario.outcomes not in rolled:  # another branch has another recurrence
+                rolled.add(scenario.outcomes)
+                planned += self._rollouts(original, scenario, side)
+        result.notes = list(dict.fromkeys(result.notes))
+        return planned
 
     def _rollouts(self, original: Session, scenario: Scenario, pool: Sequence[Pair]) -> list[Trial]:
         subject, result = self._subject, self._result
@@ -189,11 +195,9 @@ class _Verifier:
                 f"No rollout was made: fed its own {quoted(result.state)}, the original fails."
             )
             return []
-        result.rollout_steps = len(streams.steps)
-        if result.rollout_steps < rollout.STEPS:
-            result.notes.append(
-                f"The original fails after {result.rollout_steps} steps of a rollout."
-            )
+        if (steps := len(streams.steps)) < rollout.STEPS:
+            result.notes.append(f"The original fails after {steps} steps of a rollout.")
+        result.rollout_steps = max(result.rollout_steps, steps)
         return streams.row_by_row() if subject.one_row else [streams]
 
     def _replan(self, saved: replay.Saved) -> list[Trial]:
