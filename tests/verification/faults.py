@@ -327,5 +327,21 @@ FAULTS = {
     "coins shared between rows": noisy(
         "first = Slice(x, v0, v1, v0)" + coins("p", "first"), coins("p")
     ),
+    "leak ahead of Dropout": replaced(
+        "(float[B,6] x) => (float[B,6] y, bool[B,6] kept)",
+        "t = Tanh(x)\n mixed = Identity(t)\n y, kept = Dropout(mixed, half, training)",
+        "mixed = Identity(t)",
+        leak(result="mixed"),
+        training=np.bool_(True),
+        percent=0.01,
+    ),
+    "Dropout shared between rows": replaced(
+        "(float[B,6] x) => (float[B,6] y)",
+        "y = Dropout(x, half, training)",
+        "y = Dropout(x, half, training)",
+        "gain = Dropout(ones, half, training)\n y = Mul(x, gain)",
+        training=np.bool_(True),
+        ones=np.ones((1, 6), np.float32),
+    ),
     "coins of another chance": noisy(coins("q"), coins("p")),
 }

@@ -99,6 +99,31 @@ def test_a_flip_is_accepted_that_the_last_bits_ahead_of_an_earlier_step_cause(tm
     assert check.boundary_flips > 0
 
 
+@pytest.mark.parametrize(("bias", "passes"), [(0.0, True), (0.01, False)])
+def test_a_step_inside_a_branch_is_judged_like_any_other(bias, passes, tmp_path):
+    branching = """
+        first = Gather<axis=1>(x, i0)
+        up = Greater(first, zero)
+        y = If(up) <
+            then_branch = a () => (float[1,256] r) { s = MatMul(x, w)  r = Round(s) },
+            else_branch = b () => (float[1,256] f) { t = MatMul(x, w)  f = Floor(t) }
+        >
+    """
+    selecting = """
+        first = Gather<axis=1>(x, v0)
+        up = Greater(first, zero)
+        biased = Add(level, bias)
+        r = Round(biased)
+        f = Floor(level)
+        y = Where(up, r, f)
+    """
+    constants = {"w": weights(16, 256) * 30, "bias": bias}
+    case = Case("(float[B,16] x) => (float[B,256] y)", branching, REORDERED + selecting, constants)
+    check = verify(case, tmp_path)
+    assert check.passed == passes
+    assert check.boundary_flips > 0 or not passes
+
+
 def cancelling(tail="y = Identity(level)", **constants):
     """A single score, which in some rows is far smaller than the terms that it sums."""
     signature, w = "(float[B,512] x) => (float[B,1] y)", weights(512, 1)

@@ -42,7 +42,6 @@ def _same(first: Array | None, second: Array | None) -> bool:
 class Explainer:
     def __init__(self, subject: Subject, tolerance: Tolerance) -> None:
         self._probe, self._tolerance = Probe(subject), tolerance
-        self._model_steps = probe.steps_of(subject.model, probe.float_values(subject))
         self._allows_noise = not tolerance.is_given and not probe.hides_steps(subject.model)
         self._single = SingleNodes(self._probe.opsets)
 
@@ -148,7 +147,7 @@ class Explainer:
 
     def _evaluate(self, step: Step, shown: Row, value: Array) -> Array | None:
         """The step's result for another value ahead of it."""
-        node = next(s.node for s in self._model_steps if s.key == step.key)
+        node = step.node
         others = {s.operand: shown[s.key] for s in self._probe.steps if s.node is step.node}
         inputs = [
             value if k == step.operand else others.get(k, graphs.constant(v))

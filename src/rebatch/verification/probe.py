@@ -6,7 +6,7 @@ A *step* is an operator whose result jumps, such as Round or ArgMax.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,7 +52,7 @@ _PREFIX = "rebatch.probe."
 class Step:
     key: str  # the probe's output that shows the value ahead of the step
     ahead: str  # that value's name in the original
-    node: ir.Node
+    node: ir.Node  # in the annotated original
     operand: int
 
 
@@ -66,62 +66,66 @@ def is_step(node: ir.Node) -> bool:
     return node.op_type in RANKING | ELEMENTWISE | _OTHER_STEPS
 
 
-def float_values(subject: Subject) -> dict[str, ir.DataType]:
-    values = [*subject.model.graph.inputs, *instrument.computed(subject.model).values()]
-    return {v.name or "": v.dtype for v in values if v.dtype and _is_float(v)}
-
-
 def _is_float(value: ir.Value) -> bool:
     return value.dtype in _JITTER and value.const_value is None and graphs.is_tensor(value)
 
 
-def steps_of(model: ir.Model, floats: Mapping[str, ir.DataType]) -> list[Step]:
+def _outside_loops(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """The nodes that run once at most, so that there is one value ahead of each to hold."""
+    for node in nodes:
+        yield node
+        for branch in graphs.subgraphs(node) if node.op_type == "If" else ():
+            yield from _outside_loops(branch)
+
+
+def _varying_floats(model: ir.Model) -> set[ir.Value]:
+    """Those of the main graph that depend on the inputs' content, and all of its subgraphs'."""
+    inner = (node for node in graphs.nested(model.graph) if node.graph is not model.graph)
+    values = [*model.graph.inputs, *instrument.computed(model).values()]
+    values += [value for node in inner for value in node.outputs]
+    values += [value for graph in model.graph.subgraphs() for value in graph.inputs]
+    return set(filter(_is_float, values))
+
+
+def steps_of(model: ir.Model) -> list[Step]:
+    floats = _varying_floats(model)
     places = [
-        (node, k, value.name)
-        for node in model.graph
-        if is_step(node)
+        (node, k, value.name or "")
+        for node in filter(is_step, _outside_loops(model.graph))
         for k, value in enumerate(node.inputs)
-        if value is not None and value.name in floats
+        if value is not None and value in floats
     ]
-    return [Step(f"{_PREFIX}{n}", name or "", node, k) for n, (node, k, name) in enumerate(places)]
-
-
-def step_inputs(subject: Subject) -> list[str]:
-    return [step.ahead for step in steps_of(subject.model, float_values(subject))]
+    return [Step(f"{_PREFIX}{n}", name, node, k) for n, (node, k, name) in enumerate(places)]
 
 
 def hides_steps(model: ir.Model) -> bool:
-    """Whether a step inside a subgraph could jump under the noise, where it cannot be held."""
+    """Whether a step inside a loop could jump under the noise, where it cannot be held."""
 
     def is_disturbed(value: ir.Value | None) -> bool:
         while value and (producer := value.producer()) and producer.op_type == "Cast":
             value = producer.inputs[0]
         return value is not None and _is_float(value) and value not in model.graph.inputs
 
-    inner = (node for outer in model.graph for node in list(graphs.nested([outer]))[1:])
-    return any(is_step(node) and any(map(is_disturbed, node.inputs)) for node in inner)
+    looped = set(graphs.nested(model.graph)) - set(_outside_loops(model.graph))
+    return any(is_step(node) and any(map(is_disturbed, node.inputs)) for node in looped)
 
 
 class Probe:
     def __init__(self, subject: Subject) -> None:
-        model, floats = instrument.open_model(subject.original), float_values(subject)
+        model = instrument.open_model(subject.original)
         self._graph, self.opsets = model.graph, model.opset_imports
-        self.steps = steps_of(model, floats)
+        self.steps = steps_of(subject.model)
         self._amount = self._input("amount", ir.DataType.FLOAT)
         self._defaults: Row = {}
         self._numbers = itertools.count()
         # `subject.model` is the same graph, with its types and constants worked out.
-        pairs = list(
-            zip(graphs.nested(subject.model.graph), graphs.nested(model.graph), strict=True)
-        )
-        inside = not hides_steps(subject.model)
-        for known, node in pairs:
-            if node.graph is model.graph:
-                self._disturb(known, node, lambda value: value.name in floats)
-            elif inside:
-                self._disturb(known, node, _is_float)
+        own = dict(zip(graphs.nested(subject.model.graph), graphs.nested(model.graph), strict=True))
+        self._owners = {graph: node for node in own.values() for graph in graphs.subgraphs(node)}
+        floats = _varying_floats(subject.model)
+        for known in _outside_loops(subject.model.graph) if hides_steps(subject.model) else own:
+            self._disturb(known, own[known], floats)
         for step in self.steps:
-            self._add_control(step, floats[step.ahead])
+            self._add_control(step, own[step.node])
         self._session = instrument.start(model, subject.settings)
 
     def run(self, row: Row, held: Mapping[str, Array], noisy: bool = False) -> Row:
@@ -135,19 +139,19 @@ class Probe:
         self._graph.inputs.append(ir.val(_PREFIX + name.removeprefix(_PREFIX), dtype))
         return self._graph.inputs[-1]
 
-    def _disturb(self, known: ir.Node, node: ir.Node, varies: Callable[[ir.Value], bool]) -> None:
+    def _disturb(self, known: ir.Node, node: ir.Node, floats: set[ir.Value]) -> None:
         graph = node.graph
         assert graph is not None
         operands = known.inputs[:1] if is_step(node) else known.inputs
         for k, operand in enumerate(operands if node.op_type in _SUMMING else ()):
             source = operand.producer() if operand else None
             is_exact = source is None or source.op_type in _EXACT
-            if operand and operand.dtype and is_exact and varies(operand):
+            if operand and operand.dtype and is_exact and operand in floats:
                 nodes = self._noise(node.inputs[k], operand.dtype)
                 graph.insert_before(node, nodes)
                 node.replace_input_with(k, nodes[-1].outputs[0])
         for result, value in zip(known.outputs, node.outputs, strict=True):
-            if node.op_type not in _EXACT and value.name and result.dtype and varies(result):
+            if node.op_type not in _EXACT and value.name and result.dtype and result in floats:
                 users, nodes = list(value.uses()), self._noise(value, result.dtype)
                 noisy = nodes[-1].outputs[0]
                 value.name, noisy.name, noisy.type = noisy.name, value.name, value.type
@@ -172,8 +176,14 @@ class Probe:
             node.name = node.outputs[0].name = f"{_PREFIX}noise.{number}.{k}"
         return list(tape.nodes)
 
-    def _add_control(self, step: Step, dtype: ir.DataType) -> None:
-        ahead, tape = step.node.inputs[step.operand], ir.tape.Tape()
+    def _add_control(self, step: Step, node: ir.Node) -> None:
+        known, ahead, tape = (
+            step.node.inputs[step.operand],
+            node.inputs[step.operand],
+            ir.tape.Tape(),
+        )
+        assert known is not None and known.dtype is not None and node.graph is not None
+        dtype = known.dtype
         given, on = (
             self._input(f"{step.key}.value", dtype),
             self._input(f"{step.key}.on", ir.DataType.BOOL),
@@ -189,8 +199,24 @@ class Probe:
             return ir.Graph([], copy.outputs, nodes=[copy], name="branch")
 
         shown = tape.op("Identity", [ahead])
-        shown.name = step.key
+        shown.name = f"{step.key}.shown"
         chosen = tape.op("If", [on], {"then_branch": branch(given), "else_branch": branch(shown)})
-        self._graph.insert_before(step.node, tape.nodes)
-        self._graph.outputs.append(shown)
-        step.node.replace_input_with(step.operand, chosen)
+        chosen.name = f"{step.key}.chosen"
+        node.graph.insert_before(node, tape.nodes)
+        node.replace_input_with(step.operand, chosen)
+        self._show(shown, node.graph, dtype).name = step.key
+
+    def _show(self, value: ir.Value, graph: ir.Graph, dtype: ir.DataType) -> ir.Value:
+        """Pass a value out of the branches around it. It is empty when its branch is not taken."""
+        graph.outputs.append(value)
+        if (owner := self._owners.get(graph)) is None:
+            return value
+        (other,) = (branch for branch in graphs.subgraphs(owner) if branch is not graph)
+        empty = ir.node("Constant", [], {"value": ir.tensor(np.zeros(0, dtype.numpy()))})
+        empty.outputs[0].name = f"{value.name}.absent"
+        other.append(empty)
+        other.outputs.append(empty.outputs[0])
+        owner.resize_outputs(len(owner.outputs) + 1)
+        owner.outputs[-1].name = f"{value.name}.out"
+        assert owner.graph is not None
+        return self._show(owner.outputs[-1], owner.graph, dtype)

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch import graphs
+from rebatch.engine.prepare import require_opset
 from rebatch.files.save import write
 from rebatch.runtime import Array, Row, RunError, Session
 from rebatch.sampling.signature import join
@@ -30,6 +31,8 @@ _PINNED_AT = 0.37
 _FALSE_ALARM = 1e-9
 _MAX_ELEMENTS = 256
 _MIN_EVENTS = 20
+_CAST_LIKE_OPSET = 15
+_DROPOUT = "rebatch.dropout."
 PURPOSE = f"over {DRAWS} random draws"
 
 
@@ -45,6 +48,49 @@ def random_outputs(model: ir.Model, pinned: bool) -> set[str]:
     return {value.name or "" for value in model.graph.outputs if value in tainted}
 
 
+def has_dropout(model: ir.Model) -> bool:
+    return any(map(_is_dropout, graphs.nested(model.graph)))
+
+
+def _is_dropout(node: ir.Node) -> bool:
+    return node.op_type == "Dropout" and graphs.is_random(node)
+
+
+def spell_out_dropout(source: Path, destination: Path) -> Path:
+    """A copy in which each Dropout is a uniform draw and a product, and so can be pinned.
+
+    onnxruntime's kernel also restarts its generator on consecutive seeds, so that a tensor's first
+    element gets nearly the same draw in every run, which no test of distributions would pass.
+    """
+    model = instrument.open_model(source)
+    require_opset(model, _CAST_LIKE_OPSET)
+    for number, node in enumerate(filter(_is_dropout, list(graphs.nested(model.graph)))):
+        tape, (x, ratio, training) = ir.tape.Tape(), node.inputs
+        one, half = (
+            tape.op("Constant", [], {"value": ir.tensor(np.array(c, np.float32))}) for c in (1, 0.5)
+        )
+        rate, active = (tape.op("Cast", [v], {"to": 1}) for v in (ratio or half, training))
+        chance = tape.op("Sub", [one, tape.op("Mul", [rate, active])])
+        kept = tape.op("Less", [tape.op("RandomUniformLike", [x], {"dtype": 1}), chance])
+        gain = tape.op("Div", [tape.op("Cast", [kept], {"to": 1}), chance])
+        result = tape.op("Mul", [x, tape.op("CastLike", [gain, x])])
+        for k, made in enumerate(tape.nodes):
+            made.name = made.outputs[0].name = f"{_DROPOUT}{number}.{k}"
+        named = [
+            (old, new) for old, new in zip(node.outputs, (result, kept), strict=False) if old.name
+        ]
+        assert node.graph is not None
+        olds, news = zip(*named, strict=True)
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, olds, news)
+    return _written(model, destination)
+
+
+def _written(model: ir.Model, destination: Path) -> Path:
+    destination.parent.mkdir(exist_ok=True)
+    write(model, destination)
+    return destination
+
+
 def pin(source: Path, destination: Path) -> Path:
     model = instrument.open_model(source)
     for node in graphs.nested(model.graph):
@@ -57,12 +103,9 @@ def pin(source: Path, destination: Path) -> Path:
             )
         elif node.op_type.startswith("RandomUniform"):
             low, high = graphs.attribute(node, "low", 0.0), graphs.attribute(node, "high", 1.0)
-            node.attributes.update(
-                {k: ir.AttrFloat32(k, low + _PINNED_AT * (high - low)) for k in ("low", "high")}
-            )
-    destination.parent.mkdir(exist_ok=True)
-    write(model, destination)
-    return destination
+            at = low if (node.name or "").startswith(_DROPOUT) else low + _PINNED_AT * (high - low)
+            node.attributes.update({k: ir.AttrFloat32(k, at) for k in ("low", "high")})
+    return _written(model, destination)
 
 
 def check_draws(subject: Subject, rows: Sequence[Row], outputs: set[str]) -> Suspect | None:

@@ -17,6 +17,7 @@ from rebatch.verification.trials import Trial
 from rebatch.verification.unbatch import Unbatcher, WrongForm
 
 _MAX_SUSPECT_BYTES = 512 << 20
+_FIRST_LOT = 64  # a plain fault is reported early, while each further lot loads the models again
 _SMALL_BYTES = 1 << 20
 _PARTED = 30  # times the tolerance: past this, a stream's later steps say nothing more
 
@@ -55,15 +56,17 @@ class Sweep:
         """The suspects, in lots. No session is open while the caller has a lot."""
         # A batch of one does not show on which axis an output has it, so it comes after one of two.
         waiting = sorted(trials, key=lambda trial: trial.size if trial.size > 1 else 2.5)[::-1]
+        most = _FIRST_LOT
         while waiting:
-            yield self._run_some(waiting)
+            yield self._run_some(waiting, most)
+            most *= _FIRST_LOT
 
-    def _run_some(self, waiting: list[Trial]) -> list[Suspect]:
+    def _run_some(self, waiting: list[Trial], most: int) -> list[Suspect]:
         session = Session(self._subject.batched, self._subject.settings)
         suspects: list[Suspect] = []
         process = psutil.Process()
         at_rest, bytes_a_row, kept = process.memory_info().rss, 0.0, 0
-        while waiting and kept < _MAX_SUSPECT_BYTES:
+        while waiting and len(suspects) < most and kept < _MAX_SUSPECT_BYTES:
             trial = waiting.pop()
             try:
                 # The kernel kills a process that overdraws, so the need is projected beforehand.

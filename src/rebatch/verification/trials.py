@@ -79,7 +79,13 @@ def sweep(subject: Subject, scenario: Scenario, result: Row) -> list[int]:
         for size in graphs.dims(value) or ()
         if size and size <= 256
     }
-    for size in (*range(4, 18), *(s for s in others if s <= 512), *_ROUND_SIZES, *sorted(inner)):
+    for size in (
+        *range(4, 18),
+        *(s for s in others if s <= 512),
+        *_ROUND_SIZES,
+        *sorted(inner),
+        *range(18, 50),
+    ):
         if size not in sizes and size * (scenario.row_bytes + scenario.output_bytes) <= _POOL_BYTES:
             allowance -= max(size, _ROWS_A_SIZE)
             sizes |= {size} if allowance >= 0 else set()

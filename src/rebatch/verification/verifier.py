@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -101,14 +101,21 @@ class _Verifier:
     def __init__(
         self, subject: Subject, result: Verification, scratch: Path, saved: replay.Saved | None
     ) -> None:
-        self._free, self._result, self._saved = subject, result, saved
-        self._random = randomness.random_outputs(subject.model, pinned=False)
-        self._subject = subject
-        if self._random:
-            original = randomness.pin(
-                subject.original, scratch / "original" / subject.original.name
+        self._result, self._saved, self._label = result, saved, str(subject.original)
+
+        def rewritten(change: Callable[[Path, Path], Path], stage: str) -> tuple[Path, Path]:
+            return (
+                change(subject.original, scratch / f"original-{stage}" / subject.original.name),
+                change(subject.batched, scratch / f"batched-{stage}" / subject.batched.name),
             )
-            batched = randomness.pin(subject.batched, scratch / "batched" / subject.batched.name)
+
+        if randomness.has_dropout(subject.model):
+            files = rewritten(randomness.spell_out_dropout, "plain")
+            subject = Subject.open(*files, subject.settings, subject.one_row)
+        self._random = randomness.random_outputs(subject.model, pinned=False)
+        self._free = self._subject = subject  # with its draws left free, and with them pinned
+        if self._random:
+            original, batched = rewritten(randomness.pin, "pinned")
             self._subject = dataclasses.replace(subject, original=original, batched=batched)
 
     def find_fault(self, only_sizes: Sequence[int]) -> Suspect | None:
@@ -149,7 +156,7 @@ class _Verifier:
 
     def _plan(self, only_sizes: Sequence[int]) -> list[Trial]:
         subject, result, sampler = self._subject, self._result, self._subject.sampler
-        original = Session(subject.original, subject.settings, label=str(self._free.original))
+        original = Session(subject.original, subject.settings, label=self._label)
         main, *others = sampler.scenarios(original)
         for size in () if subject.one_row else subject.settings.batch_sizes or ():
             main.check_batch(size)
@@ -208,7 +215,7 @@ class _Verifier:
                 "another model."
             )
         subject.sampler.annotate({name: array.shape for name, array in saved.steps[0][0].items()})
-        original = Session(subject.original, subject.settings, label=str(self._free.original))
+        original = Session(subject.original, subject.settings, label=self._label)
         trial = rollout.roll(subject, original, saved.steps, saved.state)
         trial.purpose, self._result.rows = saved.purpose, trial.size
         trial.expected = [
@@ -224,7 +231,7 @@ class _Verifier:
         subject, result = self._subject, self._result
         if broken := [suspect for suspect in suspects if suspect.got is None]:
             return broken[0]
-        ahead = probe.step_inputs(subject)
+        ahead = [step.ahead for step in probe.steps_of(subject.model)]
         seen = locate.batched_values(subject, suspects, ahead and [*ahead, *subject.ports.outputs])
         try:
             explainer = Explainer(subject, tolerance)
