@@ -1,13 +1,13 @@
 # For --sdm conda, when every provider is a CPU one.
 # A job imports the controller's rebatch, so this holds only what rebatch and Snakemake's script
-# preamble import.
+# preamble import. For PyTorch checkpoints, add torch, safetensors and the model's own packages.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - pip
   - pip:
+      - huggingface-hub==2.8.0
       - jinja2==3.1.6
       - matplotlib==3.11.2
       - ml-dtypes==0.7.0

@@ -179,12 +179,15 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     def _write_script(self, entry: _Entry) -> None:
         # The job has to import what the controller imported.
         environment = {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}
+        prologue = list(self._site.prologue)
+        if conda := self.workflow.conda_base_path:  # the job's Snakemake looks for it on PATH
+            prologue.append(f'export PATH="$PATH":{shlex.quote(f"{conda}/bin")}')
         script = request.job_script(
             entry.command,
             workdir=Path(self.workflow.workdir_init),
             umask=self._umask,
             environment=environment | self.envvars(),
-            prologue=self._site.prologue,
+            prologue=prologue,
             marker=entry.ticket.file("exit"),
             void=entry.ticket.file("void"),
         )

@@ -79,6 +79,8 @@ def qsub(arguments):
 
 def mom(arguments):
     number, fate, name, output = arguments
+    while not (STATE / f"{number}.pid").exists():  # or the file would outlive this process
+        time.sleep(0.01)
     if fate == "late":  # the server has forgotten the job some polls before its files show
         save(number, job_state="F")
         seen = len(calls("qstat"))
