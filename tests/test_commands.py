@@ -24,6 +24,7 @@ def test_convert_writes_beside_the_original(tmp_path, capsys):
     assert re.fullmatch(r"OK: worst max abs diff \d\.\de[+-]\d\d", out.splitlines()[-1])
     assert files_under(tmp_path) == ["модель v1.2.ONNX", "модель v1.2_batch.onnx"]
     assert source.read_bytes() == before
+    assert re.search(r"batch sizes 1-\d+, .*101", out)
     assert_batches(source, tmp_path / "модель v1.2_batch.onnx", (4, 8))
 
 

@@ -88,7 +88,7 @@ def show_optimization(optimization: Optimization) -> None:
 
 def show_verification(check: Verification) -> None:
     if check.sizes:
-        sizes = ", ".join(str(size.batch) for size in check.sizes)
+        sizes = wording.ranges([size.batch for size in check.sizes])
         say(f"Compared {check.rows} distinct rows at the batch sizes {sizes}.")
     if check.rollout_steps:
         pairs = ", ".join(f"{output} -> {name}" for output, name in check.state.items())

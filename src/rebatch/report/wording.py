@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
+from collections.abc import Sequence
 
 from rebatch.results import Point, Recommendation
 
@@ -24,6 +26,13 @@ def number(value: float | None) -> str:
     if not value or not math.isfinite(value):
         return f"{value:g}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Ascending numbers with their runs joined, as in `1-3, 8`."""
+    grouped = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[value for _, value in run] for _, run in grouped]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def best(recommendation: Recommendation | None) -> str:
