@@ -24,6 +24,10 @@ GRU = 'y, y1 = GRU<hidden_size=2>(x, w, r, "", "", h)'
             Case("y = Neg(x); y1 = Concat<axis=0>(h, x)", x=F("seq", 3), h=F(1, 3)),
             {"x": "new", "h": 0, "y": "new", "y1": "new"},
         ),
+        (
+            Case("y = Neg(x); y1 = Add(h, x)", x=F("seq", 3), h=F(1, 3)),
+            {"x": "new", "h": 0, "y": "new", "y1": "new"},
+        ),
         (Case("y = Add(x, t)", x=F(1, 3), t=F()), {"x": 0, "t": "new", "y": 0}),
         (Case("y = Gather(w, i)", w=W(5, 3), i=Int(1, "seq", high=5)), {"i": 0, "y": 0}),
         (

@@ -1,5 +1,5 @@
 import numpy as np
-from engine.oracle import EVERY, NEWEST, U8, Bool, Case, F, Half, Int, Pos, Str, W, table
+from engine.oracle import EVERY, NEWEST, U8, Bool, Case, F, Half, Int, Pos, Rows, Str, W, table
 
 U8_POINT = {"s": 0.1, "z": np.uint8(120)}
 
@@ -33,6 +33,12 @@ U8_POINT = {"s": 0.1, "z": np.uint8(120)}
     Case("y = Identity(x); y1 = Identity(x); y2 = Neg(w)", x=F(1, 3), w=W(2)),
     Case("y = Relu(x)", x=F(1, 0, 3)),
     Case("y = com.microsoft.QLinearAdd(x, s, z, b, s, z, s, z)", x=U8(1, 3), b=U8(3), **U8_POINT),
+    Case(
+        "y = Clip(x, a, b)",
+        x=Rows([np.nan, 1], [2.0, 3]),
+        a=Rows(0.0, np.nan, 1),
+        b=Rows(2.5, 1, np.nan),
+    ),
 )
 def test_rows_match(case, opset):
     case.check(opset)

@@ -59,6 +59,17 @@ AXIS = Rows(0, 1, 1)  # an axis for each row is something that no rule takes
         x=Int(2, 3, high=2),
         i=AXIS,
     ),
+    Case(
+        "y = Reshape(x, s)",
+        declared={"y": [2, 3]},
+        loops="Reshape",
+        when="s",
+        x=F(1, 6),
+        s=Rows([2, 3], [-1, 3]),
+    ),
+    Case(
+        "o = Optional(x); y = OptionalGetElement(o)", loops="Optional OptionalGetElement", x=F(1, 2)
+    ),
 )
 def test_rows_match(case, opset):
     case.check(opset)

@@ -24,6 +24,8 @@ EQUATIONS = [
 @table(
     Case("y = MatMul(x, z)", EVERY, x=F(1, 3), z=F(3, 2)),
     *(Case("y = MatMul(x, z)", x=F(*a), z=F(*b)) for a, b in SHAPES),
+    Case("t = Transpose(x); y = MatMul(t, w)", x=F("seq", 3), w=W(4)),
+    Case("y = MatMul(x, w)", x=F(2, 3, 1), w=W(1)),
     Case("y = MatMul(x, z)", x=Half(1, 3), z=Half(3, 2)),
     Case("y = MatMul(x, z)", x=Int(1, 3, high=9), z=Int(3, 2, high=9)),
     Case("y = Gemm<transB=1, alpha=0.5, beta=2.0>(x, z, c)", (7, 13), x=F(1, 3), z=F(2, 3), c=F(2)),

@@ -1,5 +1,6 @@
 """Small random graphs. They reach the layouts that one operator leaves for the next."""
 
+import itertools
 import math
 
 import numpy as np
@@ -16,6 +17,7 @@ class Graph:
     def __init__(self, rng):
         self.rng, self.opset = rng, rng.choice([9, 11, 13, 18])
         self.lines, self.values, self.shapes = [], {}, {}
+        self.numbers, self.depth, self.may_loop = itertools.count(), 0, False
         for _ in range(rng.randint(1, 2)):
             self.input([rng.choice([1, 1, 1, 2, 3, 4]) for _ in range(rng.randint(0, 4))])
 
@@ -45,7 +47,10 @@ class Graph:
         if since and self.opset >= since:
             lists = [name for name, value in attributes.items() if isinstance(value, list)]
             inputs = [*inputs, *(self.constant(attributes.pop(name)) for name in lists)]
-        name, listed = f"v{len(self.lines)}", ", ".join(f"{k}={v}" for k, v in attributes.items())
+        name, listed = (
+            f"v{next(self.numbers)}",
+            ", ".join(f"{k}={v}" for k, v in attributes.items()),
+        )
         self.lines.append(f"{name} = {op_type}{listed and f'<{listed}>'}({', '.join(inputs)})")
         if shape is not None and len(shape) <= MAX_RANK and math.prod(shape) <= MAX_SIZE:
             self.shapes[name] = list(shape)
@@ -56,6 +61,22 @@ class Graph:
         shape = self.shapes[x]
         step = self.rng.choice(ANY_RANK + WITH_AXIS * bool(shape))
         step(self, x, shape, self.rng.randrange(len(shape) or 1))
+
+    def body(self, x, shape):
+        """The nodes of a subgraph that starts from `x`, and its result of the same shape."""
+        outer = self.lines, self.shapes
+        self.lines, self.shapes, self.depth = [], self.shapes | {x: shape}, self.depth + 1
+        for _ in range(self.rng.randint(1, 3) * (self.depth < 3)):
+            self.grow()
+        last = self.add("Sigmoid", [list(self.shapes)[-1]], None)
+        weights = self.add("Softmax", [self.add("Flatten", [last], None, axis=0)], None)
+        result = self.add("Sub", [x, self.add("ReduceMax", [weights], None, keepdims=0)], None)
+        nodes = "; ".join(self.lines)
+        (self.lines, self.shapes), self.depth = outer, self.depth - 1
+        return nodes, result
+
+    def is_negative(self, x):
+        return self.add("Less", [x, self.constant(np.zeros((), np.float32))], None)
 
     def signed(self, axis, rank):
         return axis - rank * (self.opset >= 11 and self.rng.random() < 0.4)
@@ -187,24 +208,47 @@ def pad(g, x, shape, axis):
 
 
 def branch(g, x, shape, _):
-    flag = g.add(
-        "Less", [g.input(g.rng.choice([[], [1]])), g.constant(np.zeros((), np.float32))], None
-    )
-    k, other = len(g.lines), g.operand(shape)
-    then, otherwise = (
-        f"g () => (a{k}) {{ a{k} = Sub({x}, {other}) }}",
-        f"g () => (b{k}) {{ b{k} = Neg({x}) }}",
-    )
+    decided = g.rng.random() < 0.3
+    flag = g.is_negative((g.operand if decided else g.input)(g.rng.choice([[], [1]])))
+    then, otherwise = ("g () => ({1}) {{ {0} }}".format(*g.body(x, shape)) for _ in range(2))
+    g.may_loop = True  # if the branches cannot be shown to agree in shape
     g.add("If", [flag], shape, then_branch=then, else_branch=otherwise)
 
 
-def without_rule(g, x, shape, _):
-    """A way through the per-row loop."""
+def repeat(g, x, shape, _):
+    trips, k = g.add("ArgMax", [g.operand([3])], None, keepdims=0), next(g.numbers)
+    nodes, result = g.body(f"h{k}", shape)
+    signature = f"(int64 k{k}, bool go{k}, h{k}) => (bool on{k}, {result})"
+    g.may_loop = True
+    g.add(
+        "Loop",
+        [trips, '""', x],
+        shape,
+        body=f"g {signature} {{ on{k} = Identity(go{k}); {nodes} }}",
+    )
+
+
+def identity(g, x, shape, _):
+    g.add("Identity", [x], shape)
+
+
+def through_sequence(g, x, shape, _):
     if g.opset >= 11:
-        g.add("SequenceAt", [g.add("SequenceConstruct", [x], None), g.constant(0)], shape)
+        g.may_loop = True
+        joined = g.add("SequenceAt", [g.add("SequenceConstruct", [x], None), g.constant(0)], None)
+        g.add("Reshape", [joined, g.add("Shape", [x], None)], shape)
 
 
-ANY_RANK = [reshape, reshape, reshape_back, unsqueeze, binary, binary, expand, branch, without_rule]
+def through_ragged(g, x, shape, _):
+    """Other nodes come between the ragged value and its use."""
+    found = g.add("NonZero", [g.is_negative(g.input([3]))], None)
+    g.may_loop = True
+    g.grow()
+    g.add("Add", [x, g.add("Cast", [g.add("Size", [found], None)], None, to=1)], shape)
+
+
+ANY_RANK = [reshape, reshape, reshape_back, unsqueeze, binary, binary, expand, identity]
+ANY_RANK += [branch, repeat, through_sequence, through_ragged]
 WITH_AXIS = [flatten, transpose, transpose, squeeze, tile, concat, reduce, softmax, matmul]
 WITH_AXIS += [gather, gather_by_content, slice_, pad]
 
@@ -221,7 +265,7 @@ def check_random_graph(rng):
     batched, original = Batched(model, axes), session(model, optimise=False)
     for size in case.batch_sizes():
         batched.compare(original, case.rows(size, axes))
-    if "If" not in case.text and "Sequence" not in case.text:
+    if not graph.may_loop:
         assert not batched.looped, batched.conversion.looped
 
 

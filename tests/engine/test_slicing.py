@@ -56,6 +56,7 @@ SHIFT = "r = Sub(n, t); p = Concat<axis=0>(zero, t, zero, r);"
     Case(
         "y = CenterCropPad(x, s); y1 = CenterCropPad<axes=[-1]>(x, t)", x=F(1, 5), s=[3, 2], t=[8]
     ),
+    Case("y = Slice(x, s, e, a, d); y1 = Shape(y)", x=F(1, 4), s=[3], e=[END], a=[1], d=[-1]),
 )
 def test_rows_match(case, opset):
     case.check(opset)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
@@ -165,15 +165,18 @@ def choose_outputs(
 ) -> dict[ir.Value, AxisChoice]:
     """`shapes` has each output's row shape, and `batched` the outputs that differ between rows."""
     trace = Trace(graph, [(v, c.axis) for v, c in inputs.items() if isinstance(c.axis, int)])
-    states = _state_inputs(graph, shapes)
+    states, named = (_state_inputs(graph, shapes, pair) for pair in (pair_states, pair_by_name))
     has_shared_input = any(choice.axis == "shared" for choice in inputs.values())
     open_batch = any(
         isinstance(c.axis, int) and (declared[v] or [])[c.axis] != 1 for v, c in inputs.items()
     )
 
-    def keeps_unit(state: ir.Value, axis: int, size: int | None) -> bool:
-        """An open size is taken to be 1, unless the state grows along that axis."""
-        return size == 1 or (size is None and not trace.misused & trace.arrivals[state][axis])
+    def keeps_unit(value: ir.Value, state: ir.Value, axis: int) -> bool:
+        """An open size fits any state, so it takes more than the order to call it the batch."""
+        if (size := (shapes[value] or ())[axis]) is not None:
+            return size == 1
+        grows_there = trace.misused & trace.arrivals[state][axis]
+        return not grows_there and (value in named or (declared[state] or [])[axis] != 1)
 
     def choose(value: ir.Value) -> AxisChoice:
         name, shape = value.name or "", shapes[value] or ()
@@ -189,7 +192,7 @@ def choose_outputs(
             return checked(name, given[name], shapes[value])
         if (state := states.get(value)) is not None:
             axis = inputs[state].axis
-            if axis == "new" or (isinstance(axis, int) and keeps_unit(state, axis, shape[axis])):
+            if axis == "new" or (isinstance(axis, int) and keeps_unit(value, state, axis)):
                 return AxisChoice(axis=axis, reason=f"it is the next state of {state.name!r}")
         if value not in batched and has_shared_input and value.const_value is None:
             return AxisChoice(axis="shared", reason="it depends on shared inputs only")
@@ -212,7 +215,7 @@ def choose_outputs(
 
 
 def _state_inputs(
-    graph: ir.Graph, shapes: Mapping[ir.Value, Dims | None]
+    graph: ir.Graph, shapes: Mapping[ir.Value, Dims | None], pair: Callable[..., dict[str, str]]
 ) -> dict[ir.Value, ir.Value]:
     inputs = {value.name or "": value for value in graph.inputs}
     outputs = {value.name or "": value for value in graph.outputs}
@@ -223,16 +226,5 @@ def _state_inputs(
             return False
         return graphs.compatible(after, before)
 
-    def agrees(output: str, state: str) -> bool:
-        """Open sizes fit anything, which is too little to go on where the names say nothing."""
-        after, before = shapes[outputs[output]] or (), graphs.dims(inputs[state]) or ()
-        alike = [a for a, b in zip(after, before, strict=False) if a == b]
-        return fits(output, state) and (after == before or bool(set(alike) - {1, None}))
-
-    named = pair_by_name(list(inputs), list(outputs), fits)
-    pairs = pair_states(
-        list(inputs),
-        list(outputs),
-        lambda out, state: named.get(out) == state or agrees(out, state),
-    )
+    pairs = pair(list(inputs), list(outputs), fits)
     return {outputs[output]: inputs[state] for output, state in pairs.items()}

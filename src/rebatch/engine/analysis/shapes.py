@@ -136,6 +136,12 @@ class Analysis:
                     self.set_sizes(value, probed[k])
                 elif shape := sizes(value):
                     self.set_sizes(value, [*shape[:2], *[None] * len(shape[2:])])
+        elif node.op_type == "Squeeze" and graphs.integers(node, "axes", 1) == []:
+            # To onnxruntime an empty list of axes means all unit axes, and to onnx none.
+            fixed = graphs.static(graphs.dims(node.inputs[0]))
+            self.set_sizes(output, None if fixed is None else [size for size in fixed if size != 1])
+        elif _runs_back_to_the_end(node):
+            self.set_sizes(output, _untouched_sizes(node))
         elif node.op_type == "Einsum":
             self.set_sizes(output, einsum.output_sizes(node))
         elif graphs.static(graphs.dims(output)) is None:
@@ -313,6 +319,15 @@ def _kernel_may_differ(node: ir.Node) -> bool:
             pads_itself and "dilations" in node.attributes
         )
     return node.op_type == "ConvTranspose" and (pads_itself or "output_shape" in node.attributes)
+
+
+def _runs_back_to_the_end(node: ir.Node) -> bool:
+    """onnxruntime reads the largest integer as "to the end" for a negative step too."""
+    if node.op_type != "Slice":
+        return False
+    ends, steps = graphs.integers(node, "ends", 2), graphs.integers(node, "steps", 4)
+    bounds = zip(ends or (), steps or (), strict=False)
+    return any(step < 0 and end in (2**31 - 1, 2**63 - 1) for end, step in bounds)
 
 
 def _untouched_sizes(node: ir.Node) -> list[Size | None] | None:

@@ -64,9 +64,14 @@ def clip(context: Context, call: Call) -> Value | list[Batched]:
     if not call.is_batched(1, 2):
         return on_first(context, call, call.batched().home)
     x = call[0]
-    for op_type, bound in (("Max", call.optional(1)), ("Min", call.optional(2))):
-        if bound is not None:
-            x = context.apply(op_type, x, reshape(context, bound, []))
+    for op_type, beyond, index in (("Max", "Less", 1), ("Min", "Greater", 2)):
+        if call.optional(index) is None:
+            continue
+        bound = reshape(context, call[index], [])
+        if x.type.is_floating_point():  # Clip ignores a bound that is NaN, and Max would return it
+            x = context.apply("Where", context.apply(beyond, x, bound), bound, x)
+        else:
+            x = context.apply(op_type, x, bound)
     return x
 
 

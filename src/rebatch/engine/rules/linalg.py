@@ -13,7 +13,7 @@ from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import broadcast, off_axes, on_first
-from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value
+from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value, shifted
 
 
 def product(
@@ -27,7 +27,11 @@ def product(
     builder = context.builder
     if isinstance(b, Shared) and b.rank <= 2:  # weights: the rows make one tall matrix
         layout = off_axes(a, [-1])
-        return call.result(emit(context.view(a, layout), b.value), layout)
+        if b.rank == 2:
+            return call.result(emit(context.view(a, layout), b.value), layout)
+        # onnxruntime fuses a Transpose into a product with a vector, and then computes it wrongly.
+        column = emit(context.view(a, layout), builder.unsqueeze(b.value, 1))
+        return call.result(builder.squeeze(column, shifted(a.rank - 1, layout)), layout)
     # A vector is a matrix of one row on the left, and of one column on the right.
     left = views.unsqueezed(builder, a, [0] * (a.rank == 1))
     right = views.unsqueezed(builder, b, [1] * (b.rank == 1))
