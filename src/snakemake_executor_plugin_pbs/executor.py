@@ -173,6 +173,9 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         if reply.server_down or reply.queue_full:
             pause = self._queues[queue].lengthen(self._site.poll_seconds)
             self.logger.warning(f"qsub will be tried again in {pause:g} s: {reply.words}")
+            # To the back, since a limit that stops this job may let a smaller one through.
+            self._entries.remove(entry)
+            self._entries.append(entry)
         else:
             self._fail(entry, f"PBS refused the job: {reply.words}", retry=False)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 AWKWARD = "a 'b' \"c\" $(touch hit) `touch hit` {d} $HOME;\\n:%j"
-PATIENCE = 300
+PATIENCE = 240
 
 
 def wait_for(condition):

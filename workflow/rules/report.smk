@@ -7,8 +7,8 @@ rule report:
         RUN.reports,
     log:
         RUN.report_log,
-    localrule: True
     retries: 0  # a cluster profile's retries cannot change the verdict
+    localrule: True
     conda:
         ENVIRONMENT
     params:
