@@ -1,5 +1,5 @@
 import numpy as np
-from engine.oracle import NEWEST, Case, F, Int, Rows, W, table
+from engine.oracle import NEWEST, Batched, Case, F, Int, Rows, W, session, table
 
 MS = "com.microsoft"
 GQA = f"y, y1, y2 = {MS}.GroupQueryAttention<num_heads=2, kv_num_heads=1>"
@@ -113,3 +113,11 @@ INT32 = {"dtype": np.int32}
 )
 def test_rows_match(case, opset):
     case.check(opset)
+
+
+def test_a_query_of_unknown_rank_gives_results_of_no_made_up_rank():
+    text = 'y, y1, y2, y3 = Attention(q, q, q, "", p, p)'
+    case = Case(text, q=F(1, 2, 1, 4), p=F(1, 2, "seq", 4))
+    model, axes = case.model(23), {"q": "shared"}
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    Batched(model, axes).compare(session(model), case.rows(3, axes))

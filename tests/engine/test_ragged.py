@@ -80,3 +80,13 @@ def test_rows_that_break_a_declared_shape_fail_the_run():
     batched.compare(session(case.model()), case.rows(2, {}))
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         batched.run_whole(case.rows(3, {}))
+
+
+@pytest.mark.parametrize("opset", [9, 11])
+def test_raising_the_opset_for_padding_keeps_what_operators_mean(opset):
+    """Softmax flattens before opset 13, and Squeeze's axes become an input there."""
+    case = Case("y = NonZero(x); s = Softmax(x); y1 = Squeeze<axes=[0]>(s)", x=F(1, 2, 3))
+    model, rows = case.model(opset), case.rows(3, {})
+    found, original = Batched(model, pad_ragged=True).run(rows)["y1"], session(model)
+    for row, result in zip(rows, found, strict=True):
+        assert_same(result, original.run(["y1"], row)[0])

@@ -120,7 +120,9 @@ class Analysis:
         if None not in inputs and not grows:
             return
         for index, value in enumerate(node.outputs):
-            if shape := sizes(value):
+            if sizes(node.inputs[0]) is None:  # a rank that comes out then is made up too
+                value.shape = None
+            elif shape := sizes(value):
                 trusted = [size or None for size in shape]
                 if index:  # the length of a cache, or the number of keys in the attention weights
                     trusted[-1 if index == 3 else -2] = None
