@@ -115,9 +115,11 @@ def test_rows_match(case, opset):
     case.check(opset)
 
 
-def test_a_query_of_unknown_rank_gives_results_of_no_made_up_rank():
+def test_a_query_of_unknown_rank_loops():
     text = 'y, y1, y2, y3 = Attention(q, q, q, "", p, p)'
     case = Case(text, q=F(1, 2, 1, 4), p=F(1, 2, "seq", 4))
     model, axes = case.model(23), {"q": "shared"}
     model.graph.input[0].type.tensor_type.ClearField("shape")
-    Batched(model, axes).compare(session(model), case.rows(3, axes))
+    batched = Batched(model, axes)
+    assert batched.looped == {"Attention"}
+    batched.compare(session(model), case.rows(3, axes))

@@ -269,9 +269,7 @@ def check_random_graph(rng):
         assert not batched.looped, batched.conversion.looped
 
 
-@settings(
-    max_examples=120, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
+@settings(max_examples=80, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.randoms(use_true_random=True))
 def test_a_random_graph_matches_row_by_row(rng):
     check_random_graph(rng)

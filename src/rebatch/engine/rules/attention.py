@@ -32,6 +32,8 @@ def _by_sample(context: Context, call: Call, positions: Sequence[int], bias: int
 
 @rule("Attention")
 def attention(context: Context, call: Call) -> list[Batched]:
+    if call[0].shape is None:  # the runtime makes up the results' ranks then, and folds on them
+        raise Decline("the rank of its query is not known")
     return as_samples(context, call, _by_sample(context, call, (0, 1, 2, 4, 5, 6), bias=3))
 
 
