@@ -99,6 +99,7 @@ def test_a_flip_is_accepted_that_the_last_bits_ahead_of_an_earlier_step_cause(tm
     assert check.boundary_flips > 0
 
 
+@pytest.mark.usefixtures("few_rows")
 @pytest.mark.parametrize(("bias", "passes"), [(0.0, True), (0.01, False)])
 def test_a_step_inside_a_branch_is_judged_like_any_other(bias, passes, tmp_path):
     branching = """
@@ -119,7 +120,10 @@ def test_a_step_inside_a_branch_is_judged_like_any_other(bias, passes, tmp_path)
     """
     constants = {"w": weights(16, 256) * 30, "bias": bias}
     case = Case("(float[B,16] x) => (float[B,256] y)", branching, REORDERED + selecting, constants)
-    check = verify(case, tmp_path)
+    rows = weights(64, 16).astype(float)
+    rows *= np.resize([2.5, 3], (64, 1)) / (rows @ constants["w"][:, :1])  # onto the boundaries
+    np.savez(tmp_path / "rows.npz", x=rows.astype(np.float32))
+    check = verify(case, tmp_path, inputs=tmp_path / "rows.npz")
     assert check.passed == passes
     assert check.boundary_flips > 0 or not passes
 
