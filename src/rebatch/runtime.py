@@ -180,6 +180,8 @@ def _providers(settings: RuntimeSettings, exact: bool) -> list[tuple[str, dict[s
                 f"The provider {provider!r} is missing: this onnxruntime has only "
                 f"{quoted(ort.get_available_providers())}. Install onnxruntime-gpu, or use 'cpu'."
             )
+        if kind == "cuda":
+            ort.preload_dlls()  # finds CUDA and cuDNN where pip has put them
         cuda = {"device_id": device or "0", "use_tf32": "0" if exact else "1"}
         chosen.append((name, cuda if kind == "cuda" else {}))
     return chosen
