@@ -203,4 +203,6 @@ def _as_array(result: Any) -> Array:
         return np.frombuffer(data, dtype).reshape(result.shape())
     if isinstance(result, list) and result and isinstance(result[0], dict):  # ZipMap: a map a row
         return np.array([[scores[key] for key in sorted(scores)] for scores in result], np.float32)
+    if isinstance(result, list) and len({np.shape(item) for item in result}) > 1:
+        raise ModelError("An output is a sequence of unequal tensors, which cannot be compared.")
     return np.asarray(result)

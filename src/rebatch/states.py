@@ -45,7 +45,9 @@ def _stem(name: str) -> str:
     words = re.sub(r"([a-z])([A-Z])", r"\1_\2", name).lower()
     words = re.sub(rf"(?<![a-z])({_WORDS}|{_ENDS})(?![a-z])", "", words)
     stem = re.sub(r"[^a-z0-9]", "", words)
-    return "" if stem.isdigit() and not re.search("past|present", name) else stem
+    if re.search("past|present", name.lower()):
+        return stem or "cache"
+    return "" if stem.isdigit() else stem
 
 
 def _loose_stem(name: str) -> str:

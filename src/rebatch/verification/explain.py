@@ -95,6 +95,12 @@ class Explainer:
             return self._tolerance.worst(got, result, allowance)
 
         base = self._probe.run(row, {})
+        # The probe is the original without the runtime's fusions. If it gives the batched result,
+        # it is the fused original that went over a boundary.
+        if (gap := distance(base)).used <= 1:
+            crossings = (self._crossings(s, base, reach[s.key]) for s in self._probe.steps)
+            if any(next(found, None) for found in crossings):
+                return Explanation(gap, 1)
         theirs = {
             step.key: seen[step.ahead]
             for step in self._probe.steps

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import onnx_ir as ir
 
 from rebatch import graphs
 from rebatch.errors import RebatchError
@@ -18,17 +20,34 @@ from rebatch.verification.compare import Tolerance
 from rebatch.verification.sweep import Suspect
 
 _MAX_BYTES = 1 << 30
+_RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 
 
 def _showing(subject: Subject, path: Path, names: Collection[str]) -> Callable[[Row], Row]:
     """A function that runs a model and returns those of the named values that it has."""
     model = instrument.open_model(path)
-    values = {n: v for n, v in instrument.computed(model).items() if n in names}
-    if not values:
+    known, own = instrument.computed(subject.model), instrument.computed(model)
+    found = {name: next((n for n in _same_elements(known, name) if n in own), "") for name in names}
+    shown = {name: source for name, source in found.items() if source}
+    if not shown:
         return lambda feed: {}
-    instrument.expose(model, values.values())
+    instrument.expose(model, [own[source] for source in shown.values()])
     session = instrument.start(model, subject.settings)
-    return lambda feed: {name: a for name, a in session.run(feed).items() if name in values}
+
+    def run(feed: Row) -> Row:
+        results = session.run(feed)
+        return {name: results[source] for name, source in shown.items()}
+
+    return run
+
+
+def _same_elements(known: Mapping[str, ir.Value], name: str) -> Iterator[str]:
+    """A name, and those of the values that it is a reshape of. Batching merges such chains."""
+    value = known.get(name)
+    while value is not None:
+        yield value.name or ""
+        node = value.producer()
+        value = node.inputs[0] if node is not None and node.op_type in _RESHAPES else None
 
 
 def _own_row(whole: Array, shape: tuple[int, ...], suspect: Suspect) -> Array | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import psutil
@@ -36,6 +36,12 @@ class Suspect:
     @property
     def stream(self) -> tuple[int, int | None]:
         return id(self.trial), self.row
+
+    @property
+    def case(self) -> Hashable:
+        """Equal for one row with one result, in however many batches it turns up."""
+        history = tuple(id(rows[self.row or 0]) for rows in self.trial.steps[: self.step + 1])
+        return history, tuple((a.shape, a.tobytes()) for a in (self.got or {}).values())
 
 
 class Sweep:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,13 @@ from rebatch.sampling.subject import Subject
 from rebatch.settings import VerifySettings
 from rebatch.verification import locate, probe, randomness, replay, rollout, trials
 from rebatch.verification.compare import Tolerance, is_float, precisions
-from rebatch.verification.explain import Explainer
+from rebatch.verification.explain import Explainer, Explanation
 from rebatch.verification.sweep import Suspect, Sweep
 from rebatch.verification.trials import Pair, Trial
 
 _SIDE_SIZES = [2, 3, 7]  # for the scenarios after the first
 _SIDE_ROWS = 32
+_CASES_AT_ONCE = 64
 _RANDOM_ROWS = 3
 
 
@@ -228,20 +229,18 @@ class _Verifier:
         self, suspects: Sequence[Suspect], sweep: Sweep, tolerance: Tolerance
     ) -> Suspect | None:
         """The first suspect that rounding does not explain."""
-        subject, result = self._subject, self._result
+        result = self._result
         if broken := [suspect for suspect in suspects if suspect.got is None]:
             return broken[0]
-        ahead = [step.ahead for step in probe.steps_of(subject.model)]
-        seen = locate.batched_values(subject, suspects, ahead and [*ahead, *subject.ports.outputs])
-        try:
-            explainer = Explainer(subject, tolerance)
-        except RunError:
-            explainer = None
+        explained: dict[Hashable, Explanation | None] = {}
         judged: dict[tuple[int, int | None], int] = {}
-        for suspect, values in zip(suspects, seen, strict=True):
+        for position, suspect in enumerate(suspects):
             if judged.get(suspect.stream):  # after a flip, the two streams go their own ways
                 continue
-            found = explainer and explainer.explain(suspect, values)
+            if suspect.case not in explained:
+                waiting = (s for s in suspects[position:] if not judged.get(s.stream))
+                explained |= self._explain_some(waiting, explained, tolerance)
+            found = explained[suspect.case]
             sweep.record(suspect.trial.size, found.gap if found else suspect.gap)
             if not found:
                 return suspect
@@ -249,6 +248,30 @@ class _Verifier:
             result.ill_conditioned_rows += not found.flips and suspect.stream not in judged
             judged[suspect.stream] = found.flips
         return None
+
+    def _explain_some(
+        self, suspects: Iterable[Suspect], done: Container[Hashable], tolerance: Tolerance
+    ) -> dict[Hashable, Explanation | None]:
+        """The next few new cases, up to the first without an explanation. In a quantised network
+        most rows have a flip, and the values ahead of the steps would not fit for all of them."""
+        subject = self._subject
+        cases: dict[Hashable, Suspect] = {}
+        for suspect in suspects:
+            if len(cases) < _CASES_AT_ONCE and suspect.case not in done:
+                cases[suspect.case] = cases.get(suspect.case, suspect)
+        ahead = [step.ahead for step in probe.steps_of(subject.model)]
+        names = ahead and [*ahead, *subject.ports.outputs]
+        seen = locate.batched_values(subject, list(cases.values()), names)
+        try:
+            explainer = Explainer(subject, tolerance)
+        except RunError:
+            return dict.fromkeys(cases)
+        found: dict[Hashable, Explanation | None] = {}
+        for (case, suspect), values in zip(cases.items(), seen, strict=True):
+            found[case] = explainer.explain(suspect, values)
+            if found[case] is None:
+                break
+        return found
 
     def _status(self, name: str, results: Sequence[Row]) -> OutputCheck:
         arrays = [result[name] for result in results]
