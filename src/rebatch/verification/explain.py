@@ -109,11 +109,13 @@ class Explainer:
         if theirs:
             # With all of their values held, the original shows what it has ahead of each step
             # given the same earlier flips. That also passes on their last bits, which can hide a
-            # first flip, so then the plain run is what they are compared with.
+            # first flip. It then shows against the plain run, which goes its own way after it.
             forced = self._probe.run(row, theirs)
-            flips = self._flips(forced, theirs, reach) or self._flips(base, theirs, reach)
-            if flips and (gap := distance(forced)).used <= 1:
-                return Explanation(gap, flips)
+            counts = list(self._flips(forced, theirs, reach))
+            if None not in counts and (gap := distance(forced)).used <= 1:
+                first = (count for count in self._flips(base, theirs, reach) if count != 0)
+                if flips := sum(filter(None, counts)) or next(first, None):
+                    return Explanation(gap, flips)
         # Showing those values changes the runtime's fusions, so they stand for the real run's
         # only if they led to its results. Where they do not, or have no name, search.
         is_faithful = got.keys() <= seen.keys() and distance(dict(seen)).used <= 1
@@ -137,19 +139,14 @@ class Explainer:
                         return Explanation(best, found)
         return None
 
-    def _flips(self, ours: Row, theirs: Row, reach: Mapping[str, Array]) -> int:
-        """The flips that the batched model's values ahead of the steps cause, or 0 if any of those
-        values is wrong."""
-        flips = 0
+    def _flips(self, ours: Row, theirs: Row, reach: Mapping[str, Array]) -> Iterator[int | None]:
+        """For each step, the flips that the batched model's value ahead of it causes, or None if
+        that value is wrong."""
         for step in self._probe.steps:
-            if (value := theirs.get(step.key)) is None:
-                continue
-            if self._tolerance.gap(step.ahead, value, ours[step.key], reach[step.key]).used > 1:
-                return 0
-            if (count := self._count_flips(step, ours, value, reach[step.key])) is None:
-                return 0
-            flips += count
-        return flips
+            if (value := theirs.get(step.key)) is not None:
+                gap = self._tolerance.gap(step.ahead, value, ours[step.key], reach[step.key])
+                is_wrong = gap.used > 1
+                yield None if is_wrong else self._count_flips(step, ours, value, reach[step.key])
 
     def _evaluate(self, step: Step, shown: Row, value: Array) -> Array | None:
         """The step's result for another value ahead of it."""
