@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from support import constant_output, files_under, policy, run_model, weights, write_model
 
@@ -8,6 +9,7 @@ import rebatch
 from rebatch import demo
 from rebatch.cli import main
 from rebatch.files.save import save
+from rebatch.runtime import Saving, Session
 from rebatch.settings import ConvertSettings
 from rebatch.tuning import tuner
 from rebatch.tuning.variants import Form, Variants
@@ -31,6 +33,16 @@ def test_tiles_take_any_batch_on_any_axis(tmp_path, opset):
     check = rebatch.verify(source, build(source, Form(tile=4), axes={"gain": "shared"}))
     assert check.passed
     assert [check.axes[name] for name in ("present", "later", "doubled")] == [1, "new", "shared"]
+
+
+def test_the_runtime_fuses_inside_a_tile(tmp_path):
+    text = """m (float[1, 5, 4] x) => (float[1, 5, 4] y) {
+        a = Add(x, bias)  y = com.microsoft.Gelu(a)
+    }"""
+    source = write_model(tmp_path / "m.onnx", text, 13, bias=weights(4))
+    Session(build(source, Form(tile=4)), saving=Saving(tmp_path / "fused.onnx"))
+    nodes = ir.load(tmp_path / "fused.onnx").graph.all_nodes()
+    assert "BiasGelu" in {node.op_type for node in nodes}
 
 
 STACK = "a = MatMul(x, w0)  b = MatMul(x, w1)  stack = Concat<axis = 0>(a, b)"

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from rebatch.engine import views
+from rebatch.engine.builder import typed
 from rebatch.engine.driver import Context
 from rebatch.engine.fallback import open_loop
 from rebatch.engine.interface import layout_of
@@ -43,6 +44,8 @@ class Tiles:
         def selected(x: Batched) -> Batched:
             _require_numbers(x.dtype)
             value = body.op("Gather", outer.view(x, x.home), numbers, axis=x.home or 0)
+            # Inference loses the rank here, and without it the runtime skips fusions in the body.
+            typed(value, x.dtype, views.view_shape(x.shape, x.home))
             return Batched(x.shape, x.dtype, body, x.home, {x.home: value})
 
         self.context = outer.child(body, selected)

@@ -103,6 +103,12 @@ def of_matrices(context: Context, call: Call) -> list[Batched]:
 @rule("Einsum")
 def einsum(context: Context, call: Call) -> Batched:
     equation, (terms, output) = call.attribute("equation"), subscripts(call.node)
+    if label := _carrying_label(call, terms, output):
+        merged = [
+            context.view(call[k], term.index(label)) if label in term else call.shared(k)
+            for k, term in enumerate(terms)
+        ]
+        return call.result(call.emit(merged)[0], output.index(label))
     letter = next((free for free in string.ascii_letters if free not in equation), None)
     if letter is None:
         raise Decline("its equation uses every letter")
@@ -113,3 +119,18 @@ def einsum(context: Context, call: Call) -> Batched:
         inputs.append(context.view(call[k], STACKED) if call.is_batched(k) else call.shared(k))
     batched = f"{','.join(terms)}->{letter}{output}"
     return call.result(call.emit(inputs, equation=batched)[0], STACKED)
+
+
+def _carrying_label(call: Call, terms: list[str], output: str) -> str | None:
+    """The label of the axis that has the batch, if the equation keeps its positions apart."""
+    batched = [(x, t) for x, t in zip(call.inputs, terms, strict=True) if isinstance(x, Batched)]
+    first, term = batched[0]
+    if first.home is STACKED or "." in "".join(terms):
+        return None
+    label = term[first.home]
+    if label not in output or any(
+        t.count(label) != call.is_batched(k) for k, t in enumerate(terms)
+    ):
+        return None
+    sizes = {x.dims[t.index(label)] for x, t in batched}  # a size of 1 may be broadcast
+    return label if len(batched) == 1 or (len(sizes) == 1 and None not in sizes) else None
