@@ -1,5 +1,5 @@
 # snakemake --profile profiles/slurm
-# Needs the official plugin: pip install "onnx-rebatch[slurm]". See docs/cluster.md.
+# Needs the official plugin: pip install ".[slurm]". See docs/cluster.md.
 executor: slurm
 jobs: 100 # queued or running at once
 retries: 2 # each doubles the job's memory and walltime
