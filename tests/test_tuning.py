@@ -22,15 +22,15 @@ def build(source, form, **settings):
     return built and source.with_name("variant.onnx")
 
 
-@pytest.mark.parametrize("opset", [8, 11, 18])
-def test_tiles_take_any_batch_on_any_axis(tmp_path, opset):
+@pytest.mark.parametrize(("opset", "tile"), [(8, 4), (11, 4), (18, 4), (18, 1)])
+def test_tiles_take_any_batch_on_any_axis(tmp_path, opset, tile):
     text = """m (float[1, 3] x, float[2, 1, 3] past, float step, float gain) =>
                 (float[2, 1, 3] present, float later, float doubled, float[1, 3] x) {
         scaled = Mul(x, gain)  present = Add(past, scaled)
         later = Neg(step)  doubled = Add(gain, gain)
     }"""
     source = write_model(tmp_path / "m.onnx", text, opset)
-    check = rebatch.verify(source, build(source, Form(tile=4), axes={"gain": "shared"}))
+    check = rebatch.verify(source, build(source, Form(tile=tile), axes={"gain": "shared"}))
     assert check.passed
     assert [check.axes[name] for name in ("present", "later", "doubled")] == [1, "new", "shared"]
 
@@ -43,6 +43,43 @@ def test_the_runtime_fuses_inside_a_tile(tmp_path):
     Session(build(source, Form(tile=4)), saving=Saving(tmp_path / "fused.onnx"))
     nodes = ir.load(tmp_path / "fused.onnx").graph.all_nodes()
     assert "BiasGelu" in {node.op_type for node in nodes}
+
+
+HALF = """m (float16[1, 6] x, float[1, 4] bias) =>
+            (float16[1, 4] y, float16[1, 4] hidden, float[1, 4] wide, float16[1, 6] x) {
+    hidden = MatMul(x, w)  narrow = Cast<to = 10>(bias)
+    y = Add(hidden, narrow)  wide = Cast<to = 1>(y)
+}"""
+
+
+@pytest.mark.parametrize("tile", [None, 4])
+def test_a_float16_model_computed_in_float32_keeps_its_interface(tmp_path, tile):
+    source = write_model(tmp_path / "m.onnx", HALF, w=weights(6, 4).astype(np.float16))
+    variant = build(source, Form(widened=True, tile=tile))
+    assert rebatch.verify(source, variant).passed
+    model = ir.load(variant)
+    assert [(v.name, v.dtype) for v in model.graph.outputs] == [
+        (v.name, v.dtype) for v in ir.load(source).graph.outputs
+    ]
+    product = next(node for node in model.graph.all_nodes() if node.op_type == "MatMul")
+    assert product.inputs[1].dtype == ir.DataType.FLOAT
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "m (float[1, 3] x) => (float[1, 3] y) { y = Relu(x) }",
+        "m (float16[1, 3] x) => (float16[1, 3] y) { y = RandomNormalLike<dtype = 10>(x) }",
+        """m (float16[1, 3] x, bool c) => (float16[1, 3] y) {
+            n = Neg(x)
+            y = If(c) <then_branch = a () => (float16[1, 3] p) { p = Abs(n) },
+                       else_branch = b () => (float16[1, 3] q) { q = Neg(n) }>
+        }""",
+    ],
+    ids=["float32", "a named type", "a subgraph"],
+)
+def test_models_without_a_float32_variant(tmp_path, text):
+    assert build(write_model(tmp_path / "m.onnx", text), Form(widened=True)) is None
 
 
 STACK = "a = MatMul(x, w0)  b = MatMul(x, w1)  stack = Concat<axis = 0>(a, b)"

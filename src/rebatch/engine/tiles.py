@@ -11,7 +11,7 @@ from rebatch.engine.builder import typed
 from rebatch.engine.driver import Context
 from rebatch.engine.fallback import open_loop
 from rebatch.engine.interface import layout_of
-from rebatch.engine.values import Batched, Decline
+from rebatch.engine.values import STACKED, Batched, Decline
 from rebatch.graphs import Dims
 from rebatch.settings import Axis
 
@@ -38,14 +38,16 @@ class Tiles:
         every = builder.op("Where", is_real, every, builder.op("Sub", builder.batch, [1]))
         table = builder.reshape(every, self._count, rows)
         body, tile = open_loop(builder)
-        body.batch = rows
+        # Tiles of one row have fixed shapes, and so get every fusion that the original gets.
+        body.batch = builder.constant([1]) if size == 1 else rows
         numbers = body.op("Gather", table, tile)
 
         def selected(x: Batched) -> Batched:
             _require_numbers(x.dtype)
             value = body.op("Gather", outer.view(x, x.home), numbers, axis=x.home or 0)
             # Inference loses the rank here, and without it the runtime skips fusions in the body.
-            typed(value, x.dtype, views.view_shape(x.shape, x.home))
+            single = x.shape if x.shape is None or x.home is not STACKED else (1, *x.shape)
+            typed(value, x.dtype, single if size == 1 else views.view_shape(x.shape, x.home))
             return Batched(x.shape, x.dtype, body, x.home, {x.home: value})
 
         self.context = outer.child(body, selected)

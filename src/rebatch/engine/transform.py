@@ -43,7 +43,8 @@ class Transform:
 
     def analyse_again(self, least_opset: int = 1) -> None:
         """For after the graph has been rewritten."""
-        for value, shape in self._declared.items():
+        for value in [*self.model.graph.inputs, *self.model.graph.outputs]:
+            shape = self._declared_by_name[value.name]
             value.shape = None if shape is None else ir.Shape(shape)
         prepare.require_opset(self.model, least_opset)
         self._analyse()
@@ -53,6 +54,7 @@ class Transform:
         ends = [*graph.inputs, *graph.outputs]
         require_known(given, (value.name or "" for value in ends), "axes", "inputs and outputs")
         self._declared = {value: axes.declared_sizes(value) for value in ends}
+        self._declared_by_name = {value.name: shape for value, shape in self._declared.items()}
         promised = {v: s for v in graph.outputs if (s := graphs.dims(v)) is not None}
         self.analysis = Analysis(self.model.opset_imports, promised)
         self.inputs = axes.choose_inputs(graph, self._declared, given, self.analysis)

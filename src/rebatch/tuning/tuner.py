@@ -151,9 +151,12 @@ class _Race:
 
     def _forms(self, batch: int) -> Iterator[Form]:
         yield Form()
-        yield Form(routed=True)
+        if self._settings.providers == ["cpu"]:
+            yield Form(widened=True)
+        widened = Form(widened=True) in self.seconds
+        yield Form(routed=True, widened=widened)
         routed = self._ranked()[0].routed
-        yield from (Form(routed, tile) for tile in _TILES if tile < batch)
+        yield from (Form(routed, tile, widened) for tile in _TILES if tile < batch)
 
     def _write(self, form: Form) -> bool:
         if (built := self._variants.build(form)) is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,40 +15,47 @@ from rebatch.files.load import load
 from rebatch.results import Conversion
 from rebatch.settings import ConvertSettings
 from rebatch.tuning.routing import route
+from rebatch.tuning.widening import widen
 
 
 @dataclass(frozen=True)
 class Form:
     routed: bool = False
     tile: int | None = None
+    widened: bool = False
 
     def __str__(self) -> str:
-        parts = ["routed"] * self.routed + [f"tiles of {self.tile}"] * bool(self.tile)
-        return ", ".join(parts) or "plain"
+        parts = {"float32": self.widened, "routed": self.routed, f"tiles of {self.tile}": self.tile}
+        return ", ".join(name for name, applies in parts.items() if applies) or "plain"
 
 
 class Variants:
     def __init__(self, source: Path, settings: ConvertSettings) -> None:
         self._source, self._settings = source, settings
-        self._transforms: dict[tuple[bool, int], Transform | None] = {}
+        self._transforms: dict[tuple[Form, int], Transform | None] = {}
 
     def build(self, form: Form) -> tuple[ir.Model, Conversion] | None:
         """None if the model has no such form."""
         with naming(self._source):
-            transform = self._transform(form.routed, 1 if form == Form() else tiles.OPSET)
+            opset = 1 if form == Form() else tiles.OPSET
+            transform = self._transform(replace(form, tile=None), opset)
             try:
                 return None if transform is None else transform.run(form.tile)
             except Decline:
                 return None
 
-    def _transform(self, routed: bool, opset: int) -> Transform | None:
-        plain = self._transforms.get((False, 1))
+    def _transform(self, form: Form, opset: int) -> Transform | None:
+        plain = self._transforms.get((Form(), 1))
         if plain is not None and plain.model.opset_imports[""] >= opset:
             opset = 1
-        if (routed, opset) not in self._transforms:
-            transform = Transform(load(self._source).model, self._settings, opset)
-            applies = not routed or route(transform.model) > 0
-            if routed and applies:
-                transform.analyse_again()
-            self._transforms[routed, opset] = transform if applies else None
-        return self._transforms[routed, opset]
+        if (form, opset) not in self._transforms:
+            self._transforms[form, opset] = self._rewritten(form, opset)
+        return self._transforms[form, opset]
+
+    def _rewritten(self, form: Form, opset: int) -> Transform | None:
+        transform = Transform(load(self._source).model, self._settings, opset)
+        for rewrite in [widen] * form.widened + [route] * form.routed:
+            if not rewrite(transform.model):
+                return None
+            transform.analyse_again()
+        return transform

@@ -1,0 +1,65 @@
+"""Spell out that a float16 model is computed in float32.
+
+The CPU provider does so by itself, but in a loop's body only after its fusions, and it then casts
+the weights and the whole batch again in every iteration.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from rebatch import graphs
+
+_HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_NAME_A_TYPE = {"to", "dtype", "output_dtype"}
+
+
+def widen(model: ir.Model) -> bool:
+    """Rewrite an annotated model, whose inputs and outputs keep their types. False if it is left
+    as it was."""
+    graph = model.graph
+    readers = [node for node in graph if any(map(_is_half, node.inputs))]
+    if not readers or any(map(graphs.subgraphs, graph)) or not all(map(_takes_floats, readers)):
+        return False
+    # These take their type from their operands, and so become float32 with them.
+    following = {v for node in readers if node.op_type != "Cast" for v in node.outputs}
+    following = set(filter(_is_half, following))
+    read = dict.fromkeys(v for node in readers for v in node.inputs if v and _is_half(v))
+    for value in (value for value in read if value not in following):
+        uses, cast = list(value.uses()), _cast(value, _FULL)
+        if maker := value.producer():
+            graph.insert_after(maker, cast)
+        else:
+            graph.insert_before(graph[0], cast)
+        for node, index in uses:
+            node.replace_input_with(index, cast.outputs[0])
+    for value in following:
+        value.dtype = _FULL
+    for value in [value for value in dict.fromkeys(graph.outputs) if value in following]:
+        _narrow_output(graph, value)
+    return True
+
+
+def _is_half(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == _HALF
+
+
+def _takes_floats(node: ir.Node) -> bool:
+    """Whether the node computes the same from float32 operands."""
+    values = [value for value in (*node.inputs, *node.outputs) if value and value.name != ""]
+    known = all(isinstance(value.type, ir.TensorType) for value in values)
+    return known and (node.op_type == "Cast" or _NAME_A_TYPE.isdisjoint(node.attributes))
+
+
+def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    return ir.node("Cast", [value], {"to": int(dtype)})
+
+
+def _narrow_output(graph: ir.Graph, value: ir.Value) -> None:
+    cast = _cast(value, _HALF)
+    graph.append(cast)
+    output = cast.outputs[0]
+    output.name, value.name = value.name, output.name
+    output.type, output.doc_string = ir.TensorType(_HALF), value.doc_string
+    output.metadata_props.update(value.metadata_props)
+    graph.outputs[:] = [output if other is value else other for other in graph.outputs]
