@@ -81,10 +81,12 @@ def planning(folder: Path) -> None:
 def large(folder: Path) -> None:
     """time and peak resident memory for a model of 3 GiB"""
     width, layers = 8192, 12
-    block = (np.random.default_rng(0).standard_normal((width, width), np.float32) / 90).tobytes()
+    rng = np.random.default_rng(0)
     weights = []
     with (folder / "weights.bin").open("wb") as file:
         for k in range(layers):
+            # Distinct, since the runtime keeps equal weights only once.
+            block = (rng.standard_normal((width, width), np.float32) / 90).tobytes()
             weights.append(
                 onnx.TensorProto(
                     name=f"w{k}",
