@@ -11,8 +11,8 @@ import rebatch
 from rebatch import host
 from rebatch.benchmark import search, sweep
 from rebatch.benchmark.exclusive import own_cpus
-from rebatch.benchmark.timing import measure
-from rebatch.results import Point
+from rebatch.benchmark.timing import confirmed, measure
+from rebatch.results import Point, Timing
 from rebatch.settings import BenchSettings
 
 
@@ -39,6 +39,24 @@ def test_a_drifting_call_is_marked_when_the_budget_ends():
 def test_rare_slow_calls_show_in_p99_only():
     timing, _ = simulated(itertools.cycle([0.001] * 29 + [0.004]))
     assert (timing.p50_ms, timing.p95_ms, timing.p99_ms) == pytest.approx((1, 1, 4))
+
+
+@pytest.mark.parametrize(
+    ("timings", "stands", "taken"),
+    [
+        ([(5, 40, False), (5, 30, False), (5, 8, True)], 2, 3),  # a stall
+        ([(5, 25, False), (5, 60, True), (5, 8, True)], 1, 2),  # settled stands, though worse
+        ([(5, 40, False), (5, 8, False), (5, 9, False)], 0, 3),  # luck does not
+        ([(5, 40, True), (5, 8, True)], 0, 1),
+        ([(5, 8, False), (5, 8, True)], 0, 1),
+        ([(30, 40, False), (5, 8, True)], 0, 1),
+    ],
+)
+def test_an_unsettled_miss_by_the_tail_is_timed_again(timings, stands, taken):
+    timings = [Timing(p50_ms=p50, p99_ms=p99, settled=settled) for p50, p99, settled in timings]
+    left = iter(timings)
+    assert confirmed(lambda: next(left), deadline_ms=20) is timings[stands]
+    assert len(list(left)) == len(timings) - taken
 
 
 def linear(batch, fits=10**9):

@@ -200,7 +200,7 @@ class VerifySettings(ModelSettings, RuntimeSettings):
 
 
 class Measuring(Settings):
-    seconds: Positive = 1.5  # the most that one point is timed for
+    seconds: Positive = 1.5  # the most that one timing of a point takes
     thread_sweep: bool = False
     memory: bool = True
 

@@ -9,7 +9,7 @@ import psutil
 
 from rebatch.benchmark import search
 from rebatch.benchmark.exclusive import own_cpus
-from rebatch.benchmark.timing import measure
+from rebatch.benchmark.timing import confirmed, measure
 from rebatch.benchmark.workload import Workload
 from rebatch.results import Benchmark, Point, Recommendation, Timing, Verification
 from rebatch.runtime import OutOfMemoryError, Session
@@ -33,7 +33,7 @@ class _Timer:
     ) -> None:
         self._workloads, self._threads, self._progress = workloads, threads, progress
         self._runtime = settings.part(RuntimeSettings, threads=threads)
-        self._seconds = settings.benchmark.seconds
+        self._seconds, self._deadline_ms = settings.benchmark.seconds, settings.deadline_ms
         loops = [workload.time_loop(self._runtime, self._seconds) for workload in workloads]
         self.loop = (
             loops[0]
@@ -85,7 +85,7 @@ class _Timer:
             self._largest, self._grown = batch, max(self._grown, process.memory_info().rss - before)
         calls = [session.bind(feed) for session, feed in zip(self._sessions, feeds, strict=True)]
         call = calls[0] if len(calls) == 1 else lambda: [one() for one in calls]
-        return measure([call], batch, self._seconds)
+        return confirmed(lambda: measure([call], batch, self._seconds), self._deadline_ms)
 
 
 def run(

@@ -15,6 +15,16 @@ _WINDOWS = 3
 _WINDOW_SECONDS = 0.08
 _WARM_UP_SECONDS = 0.03
 _SAMPLES_FOR_P99 = 100
+_REPEATS = 2
+
+
+def confirmed(take: Callable[[], Timing], deadline_ms: float) -> Timing:
+    """One stall of the machine must not end the search for the deadline, so an unsettled timing
+    that misses it by its tail alone gives way to a settled one, whatever that one says."""
+    first = take()
+    if first.settled or not first.p50_ms <= deadline_ms < first.p99_ms:
+        return first
+    return next((again for _ in range(_REPEATS) if (again := take()).settled), first)
 
 
 def measure(
