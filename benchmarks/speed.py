@@ -40,7 +40,7 @@ def _compare(traced: Path, native: Path, threads: int, rounds: int) -> dict[str,
     converted, tuned = (traced.with_suffix(f".{kind}.onnx") for kind in ("converted", "tuned"))
     rebatch.convert(traced, converted)
     kept = rebatch.tune(traced, tuned, batch=BATCH, threads=threads).tuning.kept
-    original = _session(traced, threads)
+    original = _session(traced, threads, alone=True)
     (port,) = original.get_inputs()
     rows = np.random.default_rng(0).standard_normal((BATCH, *port.shape[1:]), np.float32)
     if "encoder" in traced.name:

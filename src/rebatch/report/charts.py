@@ -128,6 +128,6 @@ def _finish(panel: Axes) -> None:
 
 
 def _short(value: float, _: object) -> str:
-    if value % 1000 or not value:
+    if value < 1000 or value % 10:  # batch sizes are powers of two, and stay exact
         return f"{value:g}"
     return f"{value / 1e6:g}M" if value >= 1e6 else f"{value / 1e3:g}k"
