@@ -18,9 +18,10 @@ pbs-resources: "select=1:ncpus={threads}:mem={mem_mb}mb{gpu},walltime={walltime}
 pbs-gpu: ":ngpus={gpus}"
 pbs-exclusive: "place=excl"
 #
-# Sites without `select`, which may not take `place` either: then drop pbs_exclusive below.
+# Sites without `select`. PBS refuses `place` beside ncpus=, so no job takes a whole node.
 # pbs-resources: "ncpus={threads},mem={mem_gb}gb{gpu},walltime={walltime},jobfs=10gb"
 # pbs-gpu: ",ngpus={gpus}"
+# pbs-exclusive: ""
 #
 # Torque.
 # pbs-resources: "nodes=1:ppn={threads}{gpu},mem={mem_gb}gb,walltime={walltime}"

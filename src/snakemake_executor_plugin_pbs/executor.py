@@ -299,7 +299,9 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             self._stopping = True
             self._wake.set()
             super().shutdown()
-            self._unwanted += [entry.ticket for entry in self._entries]
+            for entry in self._entries:
+                jobs.write_cause(entry.info.job, "the run was stopped")
+                self._unwanted.append(entry.ticket)
             self._unwanted += (self._adoptable or {}).values()
             self._entries, self._adoptable = [], {}
             self._delete_unwanted()

@@ -1,7 +1,9 @@
 """How a site spells its requests. Each field is a `pbs-...` key of the profile."""
 
 # Snakemake reads these annotations at run time, so they are not postponed.
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from snakemake_interface_executor_plugins.settings import ExecutorSettingsBase
@@ -29,3 +31,16 @@ class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
     )
     poll_seconds: float = _setting(15.0, "Seconds between calls of qstat.")
     timeout_seconds: float = _setting(120.0, "Seconds that qsub, qstat or qdel may take.")
+
+    def __post_init__(self) -> None:
+        # Snakemake joins a profile's value to the profile's folder if that path exists, as it
+        # always does for "".
+        for name, value in vars(self).items():
+            if isinstance(value, str) and _is_profile(value):
+                setattr(self, name, "")
+
+
+def _is_profile(folder: str) -> bool:
+    if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for a long value)
+        return False
+    return any(b"pbs-" in path.read_bytes() for path in Path(folder).glob("config*.yaml"))

@@ -34,6 +34,7 @@ class Server:
             command = shlex.join([*standin, str(self.state), name])
             (self.state / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             (self.state / "bin" / name).chmod(0o755)
+        self.profile = ROOT / "profiles/pbs"
         self.controllers = []
         self.plan()
 
@@ -41,7 +42,7 @@ class Server:
         (self.state / "plan.json").write_text(json.dumps({"history": history, "fates": fates}))
 
     def start(self, *arguments):
-        command = [sys.executable, "-m", "snakemake", "--profile", ROOT / "profiles/pbs"]
+        command = [sys.executable, "-m", "snakemake", "--profile", self.profile]
         path = f"{self.state / 'bin'}{os.pathsep}{os.environ['PATH']}"
         with (self.state / "printed").open("w") as printed:
             controller = subprocess.Popen(

@@ -54,6 +54,8 @@ def qsub(arguments):
         fail(2, "qsub: illegal -N value")
     if given.get("-q", "workq") not in ("workq", "bench"):
         fail(170, "qsub: Unknown queue")
+    if re.search(r"(^|,)ncpus=", given["-l"]) and re.search("place=|select=", given["-l"]):
+        fail(2, 'qsub: "-lresource=" cannot be used with "select" or "place", resource is: ncpus')
     if fate in REFUSALS:
         fail(*REFUSALS[fate])
     number = len(calls("qsub"))

@@ -1,6 +1,7 @@
 """The executor against the stand-in server. Each controller takes seconds to start, so one run
 meets several faults, with a rule for each."""
 
+import re
 import signal
 
 import pytest
@@ -133,6 +134,17 @@ def test_outage_late_marker_and_lost_reply(server):
     assert server.calls("qdel") == []
 
 
+def test_the_profile_edited_for_a_site_without_select(server):
+    """Its empty values must not become the profile's folder."""
+    shipped = (server.profile / "config.yaml").read_text()
+    site = re.search(r"# Sites without `select`.*\n((?:# pbs-.*\n)+)", shipped)[1]
+    server.profile = server.home
+    edited = shipped + site.replace("# ", "") + 'pbs-queue: ""\npbs-extra: ""\n'
+    (server.profile / "config.yaml").write_text(edited)
+    assert server.run(*workflow(server, "benchmark")) == 0, server.printed
+    assert server.requests("benchmark") == ["ncpus=48,mem=1gb,walltime=00:45:00,jobfs=10gb"]
+
+
 def test_ctrl_c_deletes_every_job(server):
     server.plan(a=["held"], b=["held"], c=["full"])
     controller = server.start(*workflow(server, "a", "b", "c"))
@@ -142,6 +154,7 @@ def test_ctrl_c_deletes_every_job(server):
     assert controller.wait(PATIENCE) != 0
     assert [set(call) for call in server.calls("qdel")] == [live]
     assert not server.live()
+    assert causes(server, "a") == causes(server, "c") == ["Cause: the run was stopped"]
 
 
 def test_jobs_that_ctrl_c_cannot_reach_do_no_work(server):
