@@ -10,7 +10,7 @@ import onnxruntime as ort
 import rebatch
 from benchmarks import networks
 from rebatch import demo, host
-from rebatch.benchmark import sweep
+from rebatch.benchmark import points as sweep
 from rebatch.settings import BenchSettings
 
 BATCH = 256

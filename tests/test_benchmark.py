@@ -9,7 +9,8 @@ from support import policy
 
 import rebatch
 from rebatch import host
-from rebatch.benchmark import search, sweep
+from rebatch.benchmark import points as sweep
+from rebatch.benchmark import search
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.results import Point, Timing

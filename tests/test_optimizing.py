@@ -5,8 +5,8 @@ import onnx
 import pytest
 from support import files_under, policy, run_model
 
-from rebatch import optimizing
 from rebatch.cli import main
+from rebatch.transforms import simplifying
 
 WITH_FUNCTIONS = """<ir_version: 9, opset_import: ["" : 18, "local" : 1]>
 m (float[1, 64] x) => (float[1, 64] y, float[1, 64] z) {
@@ -60,7 +60,7 @@ def test_a_step_that_changes_the_results_writes_nothing(tmp_path, monkeypatch):
     def wrong(model):
         model.graph[-1].op_type = "Sigmoid"
 
-    monkeypatch.setattr(optimizing.rewriter, "rewrite", wrong)
+    monkeypatch.setattr(simplifying.rewriter, "rewrite", wrong)
     source = policy(tmp_path / "in/m.onnx")
     assert main(["optimize", str(source), "--save-failure", str(tmp_path / "rows")]) == 1
     assert files_under(source.parent) == ["m.onnx"]

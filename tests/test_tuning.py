@@ -9,7 +9,7 @@ import rebatch
 from rebatch import demo
 from rebatch.cli import main
 from rebatch.files.save import save
-from rebatch.runtime import Saving, Session
+from rebatch.runtime.session import Saving, Session
 from rebatch.settings import ConvertSettings
 from rebatch.tuning import tuner
 from rebatch.tuning.variants import Form, Variants

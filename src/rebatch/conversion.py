@@ -10,11 +10,10 @@ import onnx_ir as ir
 
 from rebatch.engine.transform import Transform
 from rebatch.errors import ModelError
-from rebatch.files.layout import DataMode
 from rebatch.files.load import ModelFile, load
 from rebatch.files.save import check_destination, save
 from rebatch.results import Conversion
-from rebatch.settings import Axis, ConvertSettings
+from rebatch.settings import Axis, ConvertSettings, DataMode
 
 
 def convert(

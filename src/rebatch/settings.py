@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -22,9 +22,10 @@ from pydantic import (
 
 from rebatch import host, limits
 from rebatch.errors import UsageError, quoted, suggestion
-from rebatch.files.layout import DataMode
 
 Axis = int | Literal["new", "shared"]
+DataMode = Literal["auto", "single", "per-tensor"]
+DATA_MODES: tuple[DataMode, ...] = get_args(DataMode)
 S = TypeVar("S", bound="Settings")
 DEFAULT_BATCH_SIZES = (1, 2, 3, 8, 64, 256)
 

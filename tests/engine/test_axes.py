@@ -2,7 +2,7 @@ import pytest
 from engine.oracle import Case, F, Int, W, convert
 
 import rebatch
-from rebatch.states import pair_states
+from rebatch.signature.states import pair_states
 
 GRU = 'y, y1 = GRU<hidden_size=2>(x, w, r, "", "", h)'
 

@@ -10,7 +10,7 @@ from verification.faults import DENSE, FAULTS, LAYER, dense
 from verification.models import Case, weights, write
 
 import rebatch
-from rebatch import runtime
+from rebatch.runtime.session import Session
 from rebatch.settings import VerifySettings
 from rebatch.verification import verifier
 
@@ -144,7 +144,7 @@ def test_a_random_output_says_how_it_was_checked(name, note, tmp_path):
     ],
 )
 def test_one_model_is_loaded_at_a_time(name, tmp_path, monkeypatch):
-    alive, counts, start = weakref.WeakSet(), [], runtime.Session.__init__
+    alive, counts, start = weakref.WeakSet(), [], Session.__init__
 
     def counting(self, model, *args, **options):
         if isinstance(model, Path):  # the others hold a single node
@@ -152,7 +152,7 @@ def test_one_model_is_loaded_at_a_time(name, tmp_path, monkeypatch):
             counts.append(len(alive))
         start(self, model, *args, **options)
 
-    monkeypatch.setattr(runtime.Session, "__init__", counting)
+    monkeypatch.setattr(Session, "__init__", counting)
     case = FAULTS[name]
     assert not rebatch.verify(case.original(tmp_path), case.changed(tmp_path)).passed
     assert set(counts) == {1}

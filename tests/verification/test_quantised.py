@@ -6,7 +6,7 @@ import pytest
 from support import weights, write_model
 
 import rebatch
-from rebatch.states import pair_states
+from rebatch.signature.states import pair_states
 
 
 def quantised_stack(path, layers=4):

@@ -5,8 +5,8 @@ import pytest
 from verification.models import Case, weights
 
 import rebatch
-from rebatch.runtime import Session
-from rebatch.sampling.subject import Subject
+from rebatch.runtime.session import Session
+from rebatch.sampling.pair import Subject
 from rebatch.settings import VerifySettings
 
 pytestmark = pytest.mark.usefixtures("few_rows")

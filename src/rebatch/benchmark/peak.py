@@ -17,7 +17,8 @@ import numpy as np
 
 import rebatch
 from rebatch.errors import SurroundingsError
-from rebatch.runtime import OutOfMemoryError, Row, Session
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import OutOfMemoryError, Session
 from rebatch.settings import Axis, RuntimeSettings
 
 _OUT_OF_MEMORY = 12

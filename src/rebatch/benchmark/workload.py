@@ -9,11 +9,12 @@ from rebatch import host, limits
 from rebatch.benchmark import peak
 from rebatch.benchmark.timing import measure
 from rebatch.results import Timing
-from rebatch.runtime import OutOfMemoryError, Row, Session
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import OutOfMemoryError, Session
+from rebatch.sampling.pair import Subject
 from rebatch.sampling.sampler import Scenario
-from rebatch.sampling.signature import join
-from rebatch.sampling.subject import Subject
 from rebatch.settings import RuntimeSettings
+from rebatch.signature.rows import join
 from rebatch.verification.trials import pool_size
 
 _ROWS = 256

@@ -16,8 +16,8 @@ from rebatch.files.load import load
 from rebatch.pipeline.config import JobSettings
 from rebatch.report import terminal
 from rebatch.results import Verification
-from rebatch.runtime import check_available
-from rebatch.sampling.signature import Ports
+from rebatch.runtime.session import check_available
+from rebatch.signature.interface import Ports
 from rebatch.tuning.tuner import write_fastest
 from rebatch.verification import verifier
 

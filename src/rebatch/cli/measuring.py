@@ -6,14 +6,14 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from rebatch.benchmark import sweep
+from rebatch.benchmark import points as sweep
 from rebatch.cli.checking import show_check
 from rebatch.cli.options import failure_folder, settings_for
 from rebatch.conversion import batch_model
 from rebatch.files import layout, save
 from rebatch.files.load import load
 from rebatch.report import terminal
-from rebatch.sampling.signature import Ports, names_its_batch
+from rebatch.signature.interface import Ports, names_its_batch
 
 
 def bench(arguments: Namespace) -> int:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 
-from rebatch import optimizing
 from rebatch.cli.evidence import keep_evidence
 from rebatch.cli.options import failure_folder, given, settings_for
 from rebatch.files import atomic, layout, save
 from rebatch.files.load import load
 from rebatch.report import terminal
-from rebatch.runtime import check_available
+from rebatch.runtime.session import check_available
 from rebatch.settings import Optimizing
+from rebatch.transforms import simplifying
 from rebatch.verification import verifier
 
 
@@ -25,14 +25,14 @@ def optimize(arguments: Namespace) -> int:
     )
     check_available(settings)
     destinations = [portable]
-    if optimizing.tied_to(options, settings):
+    if simplifying.tied_to(options, settings):
         destinations.append(layout.tied_path(portable, settings.providers[0]))
     for destination in destinations:
         save.check_destination(destination, [source, *load(source).data_files])
     with atomic.staging(portable) as first, failure_folder(arguments) as evidence:
         staged = [first.with_name(destination.name) for destination in destinations]
         with terminal.progress(f"Optimising {source.name}"):
-            result = optimizing.optimize(
+            result = simplifying.optimize(
                 source, staged[0], staged[-1], options, settings, settings.external_data
             )
             for path in staged:

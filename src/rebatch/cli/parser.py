@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import rebatch
-from rebatch.files.layout import DATA_MODES
+from rebatch.settings import DATA_MODES
 
 _EXIT = "Exit status: 0 passed, 1 a model failed, 2 bad input or usage, 3 the machine's fault."
 

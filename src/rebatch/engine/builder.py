@@ -11,9 +11,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rebatch.engine.values import Decline
-from rebatch.graphs import Array, Dims
+from rebatch.engine.decline import Decline
+from rebatch.graph.shapes import Dims
 from rebatch.results import LoopedNode
+from rebatch.runtime.arrays import Array
 
 Operand = ir.Value | Array | Sequence[int] | int | None
 END = np.iinfo(np.int64).max

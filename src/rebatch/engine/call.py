@@ -8,9 +8,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine.builder import Builder, Operand
-from rebatch.engine.values import Batched, Decline, Layout, Shared, Value
+from rebatch.engine.decline import Decline
+from rebatch.engine.values import Batched, Layout, Shared, Value
+from rebatch.graph import queries
+from rebatch.graph.shapes import dims_of
 
 
 @dataclass
@@ -50,18 +52,18 @@ class Call:
         return [self.shared(index) for index in range(start, len(self.inputs))]
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return graphs.attribute(self.node, name, default)
+        return queries.attribute(self.node, name, default)
 
     def integers(self, name: str, index: int) -> list[int]:
         """A list that is an attribute or a constant input, by opset. Empty if it is left out."""
-        if (found := graphs.integers(self.node, name, index)) is None:
+        if (found := queries.integers(self.node, name, index)) is None:
             raise Decline(f"its `{name}` is computed at run time")
         return found
 
     def row(self, index: int = 0) -> Value:
         """What the node returns for one row."""
         output = self.node.outputs[index]
-        return Value(graphs.dims(output), output.dtype if graphs.is_tensor(output) else None)
+        return Value(dims_of(output), output.dtype if queries.is_tensor(output) else None)
 
     def emit(self, inputs: Sequence[Operand], **changes: Any) -> list[ir.Value]:
         """The same operator on other inputs. An attribute that is changed to None is dropped."""

@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine import registry, views
-from rebatch.engine.analysis.shapes import Analysis
+from rebatch.engine import views
 from rebatch.engine.builder import Builder, takes_input, typed
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.fallback import RowLoop
-from rebatch.engine.values import Batched, Decline, Layout, Shared, Value
+from rebatch.engine.values import Batched, Layout, Shared, Value
 from rebatch.errors import ModelError
+from rebatch.graph import queries
+from rebatch.graph.inference import Analysis
+from rebatch.graph.operators import is_random
+from rebatch.graph.shapes import dims_of
+
+Rule = Callable[["Context", Call], Value | Sequence[Value]]
 
 _FOLDED_SIZE = 1024  # a larger constant is left to the runtime to compute, to keep the file small
 
@@ -27,6 +32,7 @@ class Job:
 
     analysis: Analysis
     ragged: dict[ir.Value, ir.Node]
+    find_rule: Callable[[str, str, int], Rule | None]  # by domain, operator and opset
     weights: dict[ir.Value, Shared] = field(default_factory=dict)
 
 
@@ -44,7 +50,7 @@ class Context:
         self.job, self.builder = job, builder
         self._parent, self._adopt, self._single_row = parent, adopt, single_row
         self._values: dict[ir.Value, Value] = {}
-        self.loop = RowLoop(self)
+        self.loop = RowLoop(self, job.ragged)
 
     def child(
         self,
@@ -86,7 +92,7 @@ class Context:
         return [self.lookup(value) for value in graph.outputs]
 
     def step(self, node: ir.Node) -> None:
-        if (branch := graphs.taken_branch(node)) is not None:
+        if (branch := queries.taken_branch(node)) is not None:
             self.bind(node.outputs, self.run(branch))
         else:
             try:
@@ -95,7 +101,7 @@ class Context:
             except Decline as reason:
                 self.loop.add(node, str(reason))
         self.loop.note_aliases(node.outputs)
-        self.loop.visited.update(graphs.nested([node]))
+        self.loop.visited.update(queries.nested([node]))
 
     def dispatch(self, node: ir.Node) -> None:
         """Batch one node without a loop, or raise `Decline`."""
@@ -149,13 +155,15 @@ class Context:
     def _varies(self, node: ir.Node) -> bool:
         if self._single_row:
             return False
-        if any(isinstance(self.lookup(value), Batched) for value in graphs.operands(node)):
+        if any(isinstance(self.lookup(value), Batched) for value in queries.operands(node)):
             return True
-        return any(map(graphs.is_random, graphs.nested([node])))
+        return any(map(is_random, queries.nested([node])))
 
     def _apply_rule(self, call: Call) -> Sequence[Value]:
         node = call.node
-        rule = registry.find(node.domain, node.op_type, self.builder.opsets.get(node.domain, 1))
+        rule = self.job.find_rule(
+            node.domain, node.op_type, self.builder.opsets.get(node.domain, 1)
+        )
         if rule is None:
             raise Decline("the operator has no batching rule")
         results = rule(self, call)
@@ -178,14 +186,14 @@ class Context:
     def _copy_graph(self, graph: ir.Graph) -> Builder:
         body = self.builder.subgraph()
         inputs = []
-        for original in graphs.data_inputs(graph):
-            value = body.input(None, graphs.dims(original))
+        for original in queries.data_inputs(graph):
+            value = body.input(None, dims_of(original))
             value.type = original.type
-            inputs.append(Shared(graphs.dims(original), original.dtype, value))
+            inputs.append(Shared(dims_of(original), original.dtype, value))
         results = self.child(body, single_row=True).run(graph, inputs)
         for original, result in zip(graph.outputs, results, strict=True):
             assert isinstance(result, Shared)
-            if graphs.is_tensor(original):
+            if queries.is_tensor(original):
                 body.output(result.value, original.dtype, result.shape)
             else:
                 body.other_output(result.value, original.type)

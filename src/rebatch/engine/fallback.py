@@ -6,19 +6,34 @@ Unlike `Scan`, it needs no shapes, which custom operators do not have.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Protocol
 
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine import views
 from rebatch.engine.builder import Builder, Draft
-from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value
+from rebatch.engine.decline import Decline
+from rebatch.engine.values import STACKED, Batched, Shared, Value
+from rebatch.graph import queries
+from rebatch.graph.shapes import dims_of
 from rebatch.results import LoopedNode
 
-if TYPE_CHECKING:
-    from rebatch.engine.driver import Context
+
+class Scope(Protocol):
+    """What a per-row loop needs of the graph that is being emitted. The driver provides it."""
+
+    builder: Builder
+
+    @property
+    def sees_batch(self) -> bool: ...
+    def bind(self, originals: Iterable[ir.Value], values: Iterable[Value]) -> None: ...
+    def bound(self, original: ir.Value) -> Value | None: ...
+    def lookup(self, original: ir.Value) -> Value: ...
+    def step(self, node: ir.Node) -> None: ...
+    def child(
+        self, builder: Builder, adopt: Callable[[Batched], Value], single_row: bool
+    ) -> Scope: ...
 
 
 def open_loop(builder: Builder) -> tuple[Builder, ir.Value]:
@@ -40,8 +55,8 @@ def close_loop(builder: Builder, body: Builder, carried: Sequence[ir.Value] = ()
 class RowLoop:
     """The declined nodes of one graph that are not emitted yet."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Scope, ragged: Container[ir.Value]) -> None:
+        self._context, self._ragged = context, ragged
         self.visited: set[ir.Node] = set()
         self._nodes: list[tuple[ir.Node, str]] = []
         self._waiting: dict[ir.Value, Batched] = {}
@@ -53,10 +68,9 @@ class RowLoop:
 
     def decline_if_entangled(self, node: ir.Node) -> None:
         """Keep a node in the loop while a value that cannot leave it is still to be used."""
-        ragged = self._context.job.ragged
-        if any(value in ragged for value in node.outputs) and self._context.sees_batch:
+        if any(value in self._ragged for value in node.outputs) and self._context.sees_batch:
             raise Decline("the shape of its result may differ between rows")
-        if not self._stuck or self._waiting.keys().isdisjoint(graphs.operands(node)):
+        if not self._stuck or self._waiting.keys().isdisjoint(queries.operands(node)):
             return
         if all(value.const_value is not None for value in node.outputs):
             return
@@ -67,8 +81,8 @@ class RowLoop:
     def add(self, node: ir.Node, reason: str) -> None:
         self._nodes.append((node, reason))
         for original in node.outputs:
-            dtype = original.dtype if graphs.is_tensor(original) else None
-            value = Batched(graphs.dims(original), dtype, self._context.builder, STACKED)
+            dtype = original.dtype if queries.is_tensor(original) else None
+            value = Batched(dims_of(original), dtype, self._context.builder, STACKED)
             value.compute = self.close
             self._origins[value] = original
             self._wait_for(original, value)
@@ -115,7 +129,7 @@ class RowLoop:
         loop = close_loop(outer, body, empties)
         results = loop.outputs[1:]
         loop.loops = [
-            LoopedNode(node=graphs.label(node), operator=node.op_type, reason=reason)
+            LoopedNode(node=queries.label(node), operator=node.op_type, reason=reason)
             for node, reason in nodes
         ]
         for value in waiting.values():
@@ -140,7 +154,7 @@ class RowLoop:
             self._stuck.append(original)
 
     def _stacks(self, original: ir.Value) -> bool:
-        return graphs.is_tensor(original) and original not in self._context.job.ragged
+        return queries.is_tensor(original) and original not in self._ragged
 
     def _has_uses_left(self, value: ir.Value) -> bool:
         return value.is_graph_output() or any(u.node not in self.visited for u in value.uses())

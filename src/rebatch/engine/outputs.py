@@ -6,24 +6,27 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine import axes, interface, padding
-from rebatch.engine.analysis.ragged import Raggedness
-from rebatch.engine.axes import Declared
+from rebatch.engine import interface, padding
 from rebatch.engine.builder import Builder
 from rebatch.engine.driver import Context
 from rebatch.engine.tiles import Tiles
 from rebatch.engine.values import STACKED, Batched, Shared
 from rebatch.errors import ModelError
+from rebatch.graph import queries
+from rebatch.graph.ragged import Raggedness
+from rebatch.graph.shapes import Shape, compatible, dims_of, without_names
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis, ConvertSettings
+from rebatch.signature.axes import lengths_name
+from rebatch.signature.choice import choose_outputs
+from rebatch.signature.declaring import declare, output_sizes
 
 
 class Outputs:
     def __init__(
         self,
         graph: ir.Graph,
-        declared: Mapping[ir.Value, Declared | None],
+        declared: Mapping[ir.Value, Shape | None],
         inputs: Mapping[ir.Value, AxisChoice],
         raggedness: Raggedness,
         settings: ConvertSettings,
@@ -45,10 +48,8 @@ class Outputs:
         if promised is not None and all(isinstance(s, int) or s in of_inputs for s in promised):
             return self._settings.pad_ragged and cause.op_type != "If" and bool(promised)
         if cause.op_type == "If":  # its branches could not be shown to agree, which is no proof
-            branches = (map(graphs.dims, body.outputs) for body in graphs.subgraphs(cause))
-            return any(
-                a and b and not graphs.compatible(a, b) for a, b in zip(*branches, strict=True)
-            )
+            branches = (map(dims_of, body.outputs) for body in queries.subgraphs(cause))
+            return any(a and b and not compatible(a, b) for a, b in zip(*branches, strict=True))
         return True
 
     def refuse_ragged(self) -> None:
@@ -56,7 +57,7 @@ class Outputs:
             if not self._settings.pad_ragged:
                 raise ModelError(
                     f"The output {value.name!r} is ragged: the {cause.op_type} node "
-                    f"{graphs.label(cause)!r} gives each row a shape of its own, so there is no "
+                    f"{queries.label(cause)!r} gives each row a shape of its own, so there is no "
                     "batched shape. Pad it with --pad-ragged, or `pad_ragged` in the config."
                 )
 
@@ -65,11 +66,12 @@ class Outputs:
     ) -> dict[str, AxisChoice]:
         graph = self._graph
         values = {value: context.lookup(value) for value in graph.outputs}
-        rows = {v: interface.output_sizes(v, self._declared[v]) for v in values}
+        rows = {v: output_sizes(v, self._declared[v]) for v in values}
         padded = self._pad(context, rows)
-        chosen = axes.choose_outputs(
+        dims = {v: None if shape is None else without_names(shape) for v, shape in rows.items()}
+        chosen = choose_outputs(
             graph,
-            {value: interface.fixed_part(shape) for value, shape in rows.items()},
+            dims,
             self._declared,
             self._settings.axes,
             self._inputs,
@@ -81,9 +83,7 @@ class Outputs:
             if value not in self._inputs
         }
         if tiles:
-            tensors = tiles.join(
-                {v: (t, interface.fixed_part(rows[v]), chosen[v].axis) for v, t in tensors.items()}
-            )
+            tensors = tiles.join({v: (t, dims[v], chosen[v].axis) for v, t in tensors.items()})
         produced = {value for draft in builder.drafts for value in draft.outputs}
         done = dict(zip(self._inputs, builder.inputs, strict=True))
         for value in graph.outputs:
@@ -91,32 +91,26 @@ class Outputs:
                 builder.outputs.append(done[value])
             else:
                 added = interface.add_output(builder, tensors[value], produced)
-                done[value] = interface.declare(added, value, rows[value], chosen[value].axis)
+                done[value] = declare(added, value, rows[value], chosen[value].axis)
         result = {value.name or "": choice for value, choice in chosen.items()}
         for name, pad in padded.items():
-            lengths = ir.val(padding.lengths_name(name), ir.DataType.INT64)
-            shape: Declared = [len(pad.axes)] if len(pad.axes) > 1 else []
-            interface.declare(
-                interface.add_output(builder, pad.lengths, produced), lengths, shape, "new"
-            )
+            lengths = ir.val(lengths_name(name), ir.DataType.INT64)
+            shape: Shape = [len(pad.axes)] if len(pad.axes) > 1 else []
+            declare(interface.add_output(builder, pad.lengths, produced), lengths, shape, "new")
             result[lengths.name or ""] = AxisChoice(axis="new", reason=f"the lengths of {name!r}")
         return result
 
     def _pad(
-        self, context: Context, rows: dict[ir.Value, Declared | None]
+        self, context: Context, rows: dict[ir.Value, Shape | None]
     ) -> dict[str, padding.Padded]:
         padded = {}
         taken = {value.name for value in self._declared}
         for value in self.ragged:
             name, result, shape = value.name or "", context.lookup(value), rows[value]
-            if (
-                shape is None
-                or not isinstance(result, Batched)
-                or padding.lengths_name(name) in taken
-            ):
+            if shape is None or not isinstance(result, Batched) or lengths_name(name) in taken:
                 raise ModelError(
                     f"The ragged output {name!r} cannot be padded: that takes a known rank, and "
-                    f"the name {padding.lengths_name(name)!r} to be free."
+                    f"the name {lengths_name(name)!r} to be free."
                 )
             ragged = self._raggedness.ragged_axes(value) or range(len(shape))
             rows[value] = [
@@ -129,13 +123,13 @@ class Outputs:
 
 
 def _output_tensor(
-    context: Context, original: ir.Value, shape: Declared | None, axis: Axis
+    context: Context, original: ir.Value, shape: Shape | None, axis: Axis
 ) -> ir.Value:
     value = context.lookup(original)
     if axis == "shared":
         assert isinstance(value, Shared)
         return value.value
-    if not graphs.is_tensor(original):
+    if not queries.is_tensor(original):
         if isinstance(value, Batched) and 0 in value.views:  # ZipMap's list has a map for each row
             return value.views[0]
         raise ModelError(

@@ -13,10 +13,6 @@ from rebatch.engine.values import STACKED, Batched
 OPSET = 13  # from here on a Loop can carry a sequence
 
 
-def lengths_name(output: str) -> str:
-    return f"{output}_lengths"
-
-
 class Padded:
     """Receives the rows of a ragged value from the per-row loop, and stacks them."""
 

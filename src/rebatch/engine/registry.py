@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from rebatch.engine.call import Call
-from rebatch.engine.values import Value
+from rebatch.engine.driver import Rule
 
-if TYPE_CHECKING:
-    from rebatch.engine.driver import Context
-
-Rule = Callable[["Context", Call], Value | Sequence[Value]]
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
 NEWEST = 1 << 30

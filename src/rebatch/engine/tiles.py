@@ -8,11 +8,12 @@ import onnx_ir as ir
 
 from rebatch.engine import views
 from rebatch.engine.builder import typed
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.fallback import open_loop
 from rebatch.engine.interface import layout_of
-from rebatch.engine.values import STACKED, Batched, Decline
-from rebatch.graphs import Dims
+from rebatch.engine.values import STACKED, Batched
+from rebatch.graph.shapes import Dims
 from rebatch.settings import Axis
 
 OPSET = 9

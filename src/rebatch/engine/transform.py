@@ -7,19 +7,22 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine import axes, interface, padding, prepare, rules  # noqa: F401 (`rules` fills the registry)
-from rebatch.engine.analysis.ragged import Raggedness
-from rebatch.engine.analysis.shapes import Analysis
+from rebatch.engine import interface, padding, registry
 from rebatch.engine.assemble import Assembly
 from rebatch.engine.builder import Builder
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context, Job
 from rebatch.engine.outputs import Outputs
 from rebatch.engine.tiles import Tiles
-from rebatch.engine.values import Batched, Decline
+from rebatch.engine.values import Batched
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
+from rebatch.graph import prepare, queries
+from rebatch.graph.ragged import Raggedness
+from rebatch.graph.shapes import declared_shape
 from rebatch.results import AxisChoice, Conversion
 from rebatch.settings import ConvertSettings
+from rebatch.signature.axes import row_shape
+from rebatch.signature.choice import analysis_for, choose_inputs
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too
 
@@ -29,7 +32,7 @@ class Transform:
 
     def __init__(self, model: ir.Model, settings: ConvertSettings, least_opset: int = 1) -> None:
         self._started = time.perf_counter()
-        self._nodes_before = graphs.count_nodes(model)
+        self._nodes_before = queries.count_nodes(model)
         self.model, self._settings = model, settings
         self._notes: list[str] = []
         opset = model.opset_imports.get("")
@@ -53,16 +56,15 @@ class Transform:
         graph, given = self.model.graph, self._settings.axes
         ends = [*graph.inputs, *graph.outputs]
         require_known(given, (value.name or "" for value in ends), "axes", "inputs and outputs")
-        self._declared = {value: axes.declared_sizes(value) for value in ends}
+        self._declared = {value: declared_shape(value) for value in ends}
         self._declared_by_name = {value.name: shape for value, shape in self._declared.items()}
-        promised = {v: s for v in graph.outputs if (s := graphs.dims(v)) is not None}
-        self.analysis = Analysis(self.model.opset_imports, promised)
-        self.inputs = axes.choose_inputs(graph, self._declared, given, self.analysis)
+        self.inputs = choose_inputs(self.model, self._declared, given)
         batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
         _check_inputs(self.inputs, batched)
-        for value, choice in self.inputs.items():
-            self.analysis.set_sizes(value, axes.row_sizes(self._declared[value], choice))
-        self.analysis.annotate_graph(graph)
+        self.analysis = analysis_for(self.model, self._declared, given)
+        self.analysis.annotate_for(
+            graph, {v: row_shape(self._declared[v], c.axis) for v, c in self.inputs.items()}
+        )
         self._raggedness = Raggedness(batched, [v for v in graph.inputs if v not in batched])
         self._raggedness.visit(graph)
         self._outputs = Outputs(
@@ -73,7 +75,7 @@ class Transform:
         """With `tile`, the result runs that many rows at a time, or `Decline` is raised."""
         graph = self.model.graph
         builder = Builder(self.model.opset_imports)
-        context = Context(Job(self.analysis, self._raggedness.causes), builder)
+        context = Context(Job(self.analysis, self._raggedness.causes, registry.find), builder)
         inputs = [
             interface.add_input(builder, value, self._declared[value], choice.axis)
             for value, choice in self.inputs.items()
@@ -102,7 +104,7 @@ class Transform:
             looped=assembly.looped,
             notes=[*self._notes, *self._note_traced_batch()],
             nodes_before=self._nodes_before,
-            nodes_after=graphs.count_nodes(batched),
+            nodes_after=queries.count_nodes(batched),
             seconds=time.perf_counter() - self._started,
         )
 
@@ -146,7 +148,7 @@ def _check_inputs(inputs: Mapping[ir.Value, AxisChoice], batched: list[ir.Value]
     if not batched:
         raise UsageError("Every input is 'shared', so there is nothing to batch. Leave one out.")
     for value in batched:
-        if not graphs.is_tensor(value):
+        if not queries.is_tensor(value):
             raise ModelError(
                 f"The input {value.name!r} is a {value.type}, and only tensors have a batched "
                 "form. Mark it as 'shared', or export the model with tensor inputs."

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.graphs import Array, Dims
-
-if TYPE_CHECKING:
-    from rebatch.engine.builder import Builder
+from rebatch.engine.builder import Builder
+from rebatch.engine.decline import Decline
+from rebatch.graph import queries
+from rebatch.graph.shapes import Dims, fully_fixed
+from rebatch.runtime.arrays import Array
 
 # A row of shape S is laid out *stacked*, as [B, *S], or *merged* into an axis k, which then has
 # the size B * S[k]. Merged into a unit axis is what an export with a dynamic batch looks like.
 Layout = int | None
 STACKED: Final = None
-
-
-class Decline(Exception):
-    """A rule cannot batch this node. The driver then runs it once for each row."""
 
 
 @dataclass(eq=False)
@@ -43,7 +39,7 @@ class Value:
 
     @property
     def fixed(self) -> tuple[int, ...]:
-        if (shape := graphs.static(self.shape)) is None:
+        if (shape := fully_fixed(self.shape)) is None:
             raise Decline("the size of an operand is not fixed")
         return shape
 
@@ -72,7 +68,7 @@ class Shared(Value):
     @property
     def constant(self) -> Array | None:
         tensor = self.tensor
-        return None if tensor is None or tensor.size > graphs.MAX_CONSTANT_SIZE else tensor.numpy()
+        return None if tensor is None or tensor.size > queries.MAX_CONSTANT_SIZE else tensor.numpy()
 
 
 @dataclass(eq=False)

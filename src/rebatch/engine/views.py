@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine.builder import Builder
-from rebatch.engine.values import STACKED, Batched, Decline, Layout, Shared, Value
-from rebatch.graphs import Dims
+from rebatch.engine.decline import Decline
+from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
+from rebatch.graph.shapes import Dims, fully_fixed
 
 # Before this opset a 0 in a Reshape's target copies the input's size at that place. An open size
 # may be 0, as that of an empty cache is, so such a Reshape has to keep the rank.
@@ -89,7 +89,7 @@ def unsqueezed(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
     if isinstance(x, Shared):
         return Shared(tuple(shape), x.dtype, builder.unsqueeze(x.value, *axes))
     assert isinstance(x, Batched)
-    if (fixed := graphs.static(tuple(shape))) is not None:
+    if (fixed := fully_fixed(tuple(shape))) is not None:
         on_unit_axis = home is not STACKED and fixed[home] == 1
         return reshaped(x, fixed, home if on_unit_axis else None)
     moved = [axis + (home is STACKED) for axis in axes]
@@ -125,7 +125,7 @@ def _open_shape(shape: tuple[int, ...], layout: Layout) -> list[int]:
 
 def _make_view(x: Batched, layout: Layout) -> ir.Value:
     builder = x.scope
-    shape = graphs.static(x.shape)
+    shape = fully_fixed(x.shape)
     if shape is not None and 0 in shape:  # Reshape can neither infer a size nor take a 0 here
         empty = builder.constant(np.zeros(shape), x.type)
         return _repeated(builder, Shared(shape, x.dtype, empty), layout)
@@ -167,7 +167,7 @@ def _merge(builder: Builder, stacked: ir.Value, shape: Dims | None, axis: int) -
     if shape is not None and shape[axis] == 1:
         return builder.move_axis(builder.squeeze(stacked, axis + 1), len(shape), 0, axis)
     moved = builder.move_axis(stacked, len(shape or ()) + 1, 0, axis)
-    if (fixed := graphs.static(shape)) is not None and 0 not in fixed:
+    if (fixed := fully_fixed(shape)) is not None and 0 not in fixed:
         return builder.op("Reshape", moved, _open_shape(fixed, axis))
     merged = builder.op("Mul", builder.batch, builder.sizes(moved, axis + 1, axis + 2))
     before, after = builder.sizes(moved, 0, axis), builder.sizes(moved, axis + 2)
@@ -182,7 +182,7 @@ def _split(builder: Builder, merged: ir.Value, shape: Dims | None, axis: int) ->
         raise Decline("the rank of an operand is not known")
     if shape is not None and shape[axis] == 1:
         return builder.unsqueeze(builder.move_axis(merged, len(shape), axis, 0), axis + 1)
-    if (fixed := graphs.static(shape)) is not None:
+    if (fixed := fully_fixed(shape)) is not None:
         split = builder.op("Reshape", merged, [*fixed[:axis], -1, *fixed[axis:]])
     else:
         own = builder.op("Div", builder.sizes(merged, axis, axis + 1), builder.batch)

@@ -6,12 +6,9 @@ import glob
 import re
 import shutil
 from pathlib import Path
-from typing import Literal, get_args
 
 from rebatch.errors import ModelError, quoted
 
-DataMode = Literal["auto", "single", "per-tensor"]
-DATA_MODES: tuple[DataMode, ...] = get_args(DataMode)
 BATCH_SUFFIX = "_batch"
 _DIGITS = 12
 

@@ -17,17 +17,11 @@ import onnx_ir as ir
 
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
-from rebatch.files.layout import (
-    DATA_MODES,
-    DataMode,
-    data_entries,
-    data_name,
-    remove_entry,
-    written_files,
-)
+from rebatch.files.layout import data_entries, data_name, remove_entry, written_files
 from rebatch.files.load import SMALL_TENSOR_BYTES
 from rebatch.files.maps import restore_maps
 from rebatch.files.tensors import replace_tensors, stored_tensors
+from rebatch.settings import DATA_MODES, DataMode
 
 _INLINE_LIMIT = 2_000_000_000  # protobuf stops at 2 GiB; the rest is room for the graph
 _STREAMED_FROM = 128 << 20  # inlining takes several times the weights' size in memory

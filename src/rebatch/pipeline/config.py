@@ -13,11 +13,11 @@ import yaml
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from rebatch.errors import UsageError
-from rebatch.files.layout import DataMode
 from rebatch.settings import (
     DEFAULT_BATCH_SIZES,
     BatchSizes,
     BenchSettings,
+    DataMode,
     Measuring,
     ModelSettings,
     Optimize,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rebatch import demo
-from rebatch.benchmark import sweep
+from rebatch.benchmark import points as sweep
 from rebatch.benchmark.workload import Workload
 from rebatch.conversion import batch_model
 from rebatch.errors import MismatchError, ModelError, SurroundingsError
@@ -17,7 +17,7 @@ from rebatch.files.load import load
 from rebatch.pipeline import publishing, tasks
 from rebatch.pipeline.tasks import ChainTask, ModelTask
 from rebatch.results import ChainResult, ModelResult, Recommendation, Verification
-from rebatch.sampling.subject import Subject
+from rebatch.sampling.pair import Subject
 from rebatch.sources import hub
 from rebatch.tuning.tuner import write_fastest
 from rebatch.verification import verifier
@@ -76,12 +76,12 @@ def tune(task: ModelTask, result: ModelResult) -> None:
 
 
 def optimize(task: ModelTask, result: ModelResult) -> None:
-    from rebatch import optimizing  # onnxscript is slow to import
+    from rebatch.transforms import simplifying  # onnxscript is slow to import
 
     settings, path = task.settings, task.made_by("optimize")
     assert settings.optimize is not None
     tied = layout.tied_path(path, settings.providers[0])
-    result.optimization = made = optimizing.optimize(
+    result.optimization = made = simplifying.optimize(
         task.made_by(task.before("optimize")),
         path,
         tied,

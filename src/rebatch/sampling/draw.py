@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rebatch.errors import UsageError
-from rebatch.graphs import Array
+from rebatch.runtime.arrays import Array
 from rebatch.sampling.hints import Hint, is_mask
 from rebatch.settings import Distribution, InputSpec
 

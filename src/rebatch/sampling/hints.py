@@ -10,8 +10,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from rebatch import graphs
-from rebatch.graphs import Array, attribute
+from rebatch.graph import queries
+from rebatch.graph.queries import attribute
+from rebatch.graph.shapes import Dims, dims_of
+from rebatch.runtime.arrays import Array
 from rebatch.sampling.origins import Origins
 
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
@@ -85,35 +87,35 @@ class _Collector:
         if whole:
             self.whole[elements[(np.abs(second - first) == 1) & (first % 1 == 0)]] = True
 
-    def index(self, value: ir.Value | None, sizes: graphs.Dims | Array | int | None) -> None:
+    def index(self, value: ir.Value | None, sizes: Dims | Array | int | None) -> None:
         if None not in np.array(sizes, object).ravel().tolist():
             self.bound(value, 0, np.asarray(sizes, np.float64) - 1, whole=True)
 
     def visit(self, node: ir.Node) -> None:
-        first, second = (graphs.optional_input(node, k) for k in (0, 1))
-        table, op = graphs.dims(first), node.op_type
+        first, second = (queries.optional_input(node, k) for k in (0, 1))
+        table, op = dims_of(first), node.op_type
         if op in ("Gather", "GatherElements", "Scatter", "ScatterElements", "GatherBlockQuantized"):
             self.index(
                 second, table and table[attribute(node, "axis", attribute(node, "gather_axis", 0))]
             )
-        elif op in ("GatherND", "ScatterND") and table and (tuples := graphs.dims(second)):
+        elif op in ("GatherND", "ScatterND") and table and (tuples := dims_of(second)):
             self.index(
                 second,
                 table[attribute(node, "batch_dims", 0) :][: tuples[-1]] if tuples[-1] else None,
             )
         elif op == "OneHot":
-            self.index(first, graphs.constant(second))
+            self.index(first, queries.constant(second))
         elif op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"):
             self.index(second, table and table[1])
         elif op in _COMPARISONS:
             self._compare(node)
         elif op in _DOMAINS:
             self.bound(first, *_DOMAINS[op])
-        elif op == "Pow" and (power := graphs.constant(second)) is not None and (power % 1).any():
+        elif op == "Pow" and (power := queries.constant(second)) is not None and (power % 1).any():
             self.bound(first, 1e-6, np.inf)
         elif (
             op == "Mod"
-            and (period := graphs.constant(second)) is not None
+            and (period := queries.constant(second)) is not None
             and first
             and first.dtype
             and first.dtype.is_integer()
@@ -126,7 +128,7 @@ class _Collector:
             and table
             and (steps := table[attribute(node, "layout", 0)])
         ):
-            self.bound(graphs.optional_input(node, 4), 1, steps, whole=True)
+            self.bound(queries.optional_input(node, 4), 1, steps, whole=True)
         elif op == "Slice":
             self._window(node)
         elif op == "Cast" and attribute(node, "to") == ir.DataType.BOOL:
@@ -136,7 +138,7 @@ class _Collector:
 
     def _compare(self, node: ir.Node) -> None:
         for value, other in (node.inputs, node.inputs[::-1]):
-            number = graphs.constant(other)
+            number = queries.constant(other)
             if number is not None and number.dtype.kind in "OUS":
                 self.words += [_text(word) for word in number.ravel()]
             elif number is not None and (found := self.solve(value, number)):
@@ -144,21 +146,21 @@ class _Collector:
                 listed.append((found[0], found[1][0]))
 
     def _window(self, node: ir.Node) -> None:
-        shape = graphs.dims(node.inputs[0])
-        axes = graphs.integers(node, "axes", 3)
+        shape = dims_of(node.inputs[0])
+        axes = queries.integers(node, "axes", 3)
         if shape and axes is not None and len(node.inputs) > 2:
             sizes = [shape[axis] for axis in axes or [0]]
-            if None not in sizes and graphs.dims(node.inputs[1]) == (len(sizes),):
+            if None not in sizes and dims_of(node.inputs[1]) == (len(sizes),):
                 self.bound(node.inputs[1], 0, np.array(sizes) - 1, whole=True)
                 self.bound(node.inputs[2], 1, np.array(sizes), whole=True)
 
     def _fused(self, node: ir.Node) -> None:
         def rows(index: int, axis: int = 0) -> int | None:
-            shape = graphs.dims(graphs.optional_input(node, index))
+            shape = dims_of(queries.optional_input(node, index))
             return shape[axis] if shape else None
 
         def at(index: int) -> ir.Value | None:
-            return graphs.optional_input(node, index)
+            return queries.optional_input(node, index)
 
         op = node.op_type
         if op.endswith("EmbedLayerNormalization"):
@@ -169,12 +171,12 @@ class _Collector:
         if op == "TensorScatter":
             room = [rows(k, attribute(node, "axis", -2)) for k in (0, 1)]
             self.index(at(2), room[0] and room[1] and room[0] - room[1] + 1)
-        if op in _MASKS and len(graphs.dims(at(_MASKS[op])) or ()) > 1:
+        if op in _MASKS and len(dims_of(at(_MASKS[op])) or ()) > 1:
             self.bound(at(_MASKS[op]), 0, 1, whole=True)
         for name in ("keys_strings", "cats_strings", "pool_strings"):
             self.words += [_text(word) for word in attribute(node, name, ())]
         for name in ("keys_int64s", "cats_int64s", "keys_floats"):
-            keys, shape = attribute(node, name), graphs.dims(at(0))
+            keys, shape = attribute(node, name), dims_of(at(0))
             if not keys or shape is None:
                 continue
             if found := self.solve(at(0), np.reshape(keys[:256], (-1, *[1] * len(shape)))):
@@ -193,7 +195,7 @@ def _text(word: str | bytes) -> str:
 def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
     """`graph` has been annotated for inputs of fixed shapes."""
     found = _Collector(graph, opsets)
-    for node in graphs.nested(graph):
+    for node in queries.nested(graph):
         found.visit(node)
     is_free = np.isinf(found.low[0]) & np.isinf(found.high[0])
     low, high = (np.where(is_free, side[1], side[0]) for side in (found.low, found.high))

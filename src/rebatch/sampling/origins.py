@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine.analysis.single import SingleNodes
-from rebatch.graphs import Array
+from rebatch.graph import queries
+from rebatch.graph.evaluator import SingleNodes
+from rebatch.graph.operators import RESHAPING
+from rebatch.graph.shapes import fixed_shape_of
+from rebatch.runtime.arrays import Array
 
 _MOVERS = {"Slice", "Gather", "Split", "Transpose", "Tile", "Concat"}
-_RESHAPERS = {"Reshape", "Squeeze", "Unsqueeze", "Flatten"}
-_KEEPERS = {"Identity", "Cast", "CastLike", "Round", "Floor", "Ceil"}
+_KEEPERS = {"Cast", "CastLike", "Round", "Floor", "Ceil"}
 _CLAMPS = {"Clip", "Min", "Max", "Abs", "Relu"}
 _MAX_SIZE = 1 << 22
 _MAX_DEPTH = 100
@@ -44,14 +45,14 @@ class Origins:
         self.count = 0
         for value in graph.inputs:
             self.starts[value] = self.count
-            self.count += math.prod(graphs.static(graphs.dims(value)) or ())
+            self.count += math.prod(fixed_shape_of(value) or ())
         self._known: dict[ir.Value, Origin | None] = {}
 
     def of(self, value: ir.Value | None, depth: int = 0) -> Origin | None:
         if value is None or value.const_value is not None or depth > _MAX_DEPTH:
             return None
         if value not in self._known:
-            shape = graphs.static(graphs.dims(value))
+            shape = fixed_shape_of(value)
             small = shape is not None and math.prod(shape) <= _MAX_SIZE
             self._known[value] = self._derive(value, shape or (), depth + 1) if small else None
         return self._known[value]
@@ -67,11 +68,11 @@ class Origins:
             return self._moved(node, value.index() or 0, depth)
         if node.op_type in ("Add", "Sub", "Mul", "Div"):
             return self._affine(node, shape, depth)
-        if node.op_type not in {*_RESHAPERS, *_KEEPERS, *_CLAMPS, "Expand"}:
+        if node.op_type not in {*RESHAPING, *_KEEPERS, *_CLAMPS, "Expand"}:
             return None
         if (source := self.of(node.inputs[0], depth)) is None:
             return None
-        if node.op_type in _RESHAPERS:
+        if node.op_type in RESHAPING:
             return source.arranged(lambda part: part.reshape(shape))
         return replace(
             source.broadcast_to(shape), clamped=source.clamped or node.op_type in _CLAMPS
@@ -79,14 +80,14 @@ class Origins:
 
     def _moved(self, node: ir.Node, index: int, depth: int) -> Origin | None:
         moved = node.inputs if node.op_type == "Concat" else node.inputs[:1]
-        others = [graphs.constant(value) for value in node.inputs[len(moved) :]]
+        others = [queries.constant(value) for value in node.inputs[len(moved) :]]
         if any(
             a is None and v is not None
             for a, v in zip(others, node.inputs[len(moved) :], strict=True)
         ):
             return None
         found = [self.of(value, depth) for value in moved]
-        shapes = [graphs.static(graphs.dims(value)) for value in moved]
+        shapes = [fixed_shape_of(value) for value in moved]
         if not any(found) or None in shapes:
             return None
         parts = []
@@ -102,8 +103,8 @@ class Origins:
         return Origin(element, scale, offset, any(origin.clamped for origin in found if origin))
 
     def _affine(self, node: ir.Node, shape: tuple[int, ...], depth: int) -> Origin | None:
-        flipped = graphs.constant(node.inputs[0]) is not None
-        number = graphs.constant(node.inputs[not flipped])
+        flipped = queries.constant(node.inputs[0]) is not None
+        number = queries.constant(node.inputs[not flipped])
         source = None if number is None else self.of(node.inputs[flipped], depth)
         if source is None or number is None or (flipped and node.op_type == "Div"):
             return None

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from rebatch import limits
-from rebatch.engine.axes import Declared
 from rebatch.errors import UsageError, require_known
-from rebatch.graphs import Array
+from rebatch.graph.shapes import Shape
+from rebatch.runtime.arrays import Array
 from rebatch.settings import Axis
 
 
@@ -32,7 +32,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def read_rows(
-    path: Path, shapes: Mapping[str, Declared | None], axes: Mapping[str, Axis]
+    path: Path, shapes: Mapping[str, Shape | None], axes: Mapping[str, Axis]
 ) -> dict[str, Array]:
     """Each recorded input as [rows, *row shape]."""
     arrays = read_arrays(path)
@@ -49,7 +49,7 @@ def read_rows(
     return rows
 
 
-def _as_rows(path: Path, name: str, array: Array, shape: Declared | None, axis: Axis) -> Array:
+def _as_rows(path: Path, name: str, array: Array, shape: Shape | None, axis: Axis) -> Array:
     """Rows come stacked, or joined as the batched model takes them."""
     if shape is not None and array.ndim == len(shape):
         if isinstance(axis, int):

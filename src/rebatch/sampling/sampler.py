@@ -11,16 +11,18 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs, limits
-from rebatch.engine.analysis.shapes import Analysis
-from rebatch.engine.axes import Declared
+from rebatch import limits
 from rebatch.errors import ModelError, UsageError, require_known
-from rebatch.runtime import Array, Row, RunError, Session
+from rebatch.graph.inference import Analysis
+from rebatch.graph.shapes import Shape, compatible, without_names
+from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.session import RunError, Session
 from rebatch.sampling import recorded, sizes
 from rebatch.sampling.draw import SCALES, STYLES, Input, Style, draw
 from rebatch.sampling.hints import find_hints
-from rebatch.sampling.signature import Ports, row_shape
 from rebatch.settings import Axis, InputSpec, ModelSettings
+from rebatch.signature.axes import row_shape
+from rebatch.signature.interface import Ports
 
 _TRIAL_ROWS = 8
 _GOOD_SHARE = 0.7
@@ -79,14 +81,14 @@ class Sampler:
         """`model` has been prepared for the engine. It is annotated here, for the sizes tried."""
         self._model, self._ports, self._axes = model, ports, axes
         self.rng = np.random.default_rng(seed)
-        declared = {name: row_shape(port, axes[name]) for name, port in ports.inputs.items()}
+        declared = {name: row_shape(port.shape, axes[name]) for name, port in ports.inputs.items()}
         self._specs = {} if isinstance(settings.inputs, Path) else settings.inputs
         require_known(self._specs, ports.inputs, "inputs", "inputs")
         self._recorded: dict[str, Array] = {}
         if isinstance(settings.inputs, Path):
             self._recorded = recorded.read_rows(settings.inputs, declared, axes)
         self._declared = {name: self._known_shape(name, shape) for name, shape in declared.items()}
-        self._annotated: sizes.Shapes | None = None
+        self._annotated: dict[str, tuple[int, ...]] | None = None
         self._last_error = ""
 
     @property
@@ -153,16 +155,15 @@ class Sampler:
             raise self._no_valid_row(original)
         return pairs
 
-    def annotate(self, shapes: sizes.Shapes) -> None:
+    def annotate(self, shapes: dict[str, tuple[int, ...]]) -> None:
         if shapes == self._annotated:
             return
         self._annotated = shapes
-        analysis = Analysis(self._model.opset_imports, {})
-        for value in self._model.graph.inputs:
-            analysis.set_sizes(value, shapes[value.name or ""])
-        analysis.annotate_graph(self._model.graph)
+        graph = self._model.graph
+        by_value = {value: shapes[value.name or ""] for value in graph.inputs}
+        Analysis(self._model.opset_imports).annotate_for(graph, by_value)
 
-    def _known_shape(self, name: str, declared: Declared | None) -> Declared:
+    def _known_shape(self, name: str, declared: Shape | None) -> Shape:
         if name in self._recorded:
             return list(self._recorded[name].shape[1:])
         given = self._specs.get(name, InputSpec()).shape
@@ -171,16 +172,16 @@ class Sampler:
                 f"The input {name!r} has no declared shape. Give one row's in the config, as in "
                 f"`inputs: {{{name}: {{shape: [1, 8]}}}}`."
             )
-        if given is not None and declared is not None:
-            fixed = tuple(size if isinstance(size, int) else None for size in declared)
-            if not graphs.compatible(tuple(given), fixed):
-                raise UsageError(
-                    f"inputs.{name}.shape is {given}, but a row has the shape {declared}."
-                )
+        if (
+            given is not None
+            and declared is not None
+            and not compatible(tuple(given), without_names(declared))
+        ):
+            raise UsageError(f"inputs.{name}.shape is {given}, but a row has the shape {declared}.")
         return list(given) if given is not None else declared or []
 
     def _attempts(
-        self, original: Session, shapes: sizes.Shapes
+        self, original: Session, shapes: dict[str, tuple[int, ...]]
     ) -> Iterator[list[tuple[float, Scenario]]]:
         """For each style, its scenarios with their scores, the best first."""
         elements = sum(math.prod(shape) for shape in shapes.values())

@@ -5,16 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from rebatch.engine.axes import Declared
-
-Shapes = dict[str, tuple[int, ...]]
+from rebatch.graph.shapes import Shape, Size
 
 # Token counts, image sides and audio windows, the cheap ones first.
 _LENGTHS = (12, 32, 5, 64, 128, 224, 256, 288, 512, 576, 640, 1024, 4096, 16000, 3, 2, 1)
 
 
-def candidates(declared: Mapping[str, Declared]) -> Iterator[Shapes]:
-    seen: list[Shapes] = []
+def candidates(declared: Mapping[str, Shape]) -> Iterator[dict[str, tuple[int, ...]]]:
+    seen: list[dict[str, tuple[int, ...]]] = []
     for length in _LENGTHS:
         if length == _LENGTHS[1] and (unequal := _unequal(declared, length)):
             yield unequal
@@ -31,11 +29,11 @@ def candidates(declared: Mapping[str, Declared]) -> Iterator[Shapes]:
                 yield shapes
 
 
-def _unequal(declared: Mapping[str, Declared], length: int) -> Shapes | None:
+def _unequal(declared: Mapping[str, Shape], length: int) -> dict[str, tuple[int, ...]] | None:
     """Sizes that differ between the open dimensions, so that mixing two of them up shows."""
     factors: dict[str | int, int] = {}
 
-    def size_of(size: int | str | None, axis: int, shape: Declared) -> int:
+    def size_of(size: Size, axis: int, shape: Shape) -> int:
         usual = _size(size, axis, shape, length, length, 3, declared)
         if isinstance(size, int) or usual != length:
             return usual
@@ -48,18 +46,18 @@ def _unequal(declared: Mapping[str, Declared], length: int) -> Shapes | None:
     return shapes if len(factors) > 1 and not _has_cache(declared) else None
 
 
-def _has_cache(declared: Mapping[str, Declared]) -> bool:
+def _has_cache(declared: Mapping[str, Shape]) -> bool:
     return any("past" in str(size).lower() for shape in declared.values() for size in shape)
 
 
 def _size(
-    size: int | str | None,
+    size: Size,
     axis: int,
-    shape: Declared,
+    shape: Shape,
     length: int,
     tokens: int,
     channels: int,
-    declared: Mapping[str, Declared],
+    declared: Mapping[str, Shape],
 ) -> int:
     if isinstance(size, int):
         return size

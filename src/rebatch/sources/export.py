@@ -12,11 +12,12 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from rebatch import graphs
 from rebatch.errors import MismatchError, ModelError, UsageError
 from rebatch.files import atomic, save
 from rebatch.files.load import load
-from rebatch.runtime import Array, Session
+from rebatch.graph import queries
+from rebatch.runtime.arrays import Array
+from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
 
 try:
@@ -59,7 +60,7 @@ def export(
             ) from error
         try:
             if validate_output:
-                names = [value.name or "" for value in graphs.data_inputs(loaded.model.graph)]
+                names = [value.name or "" for value in queries.data_inputs(loaded.model.graph)]
                 _validate(
                     net,
                     arguments,

@@ -17,7 +17,7 @@ from rebatch.benchmark.workload import Workload
 from rebatch.errors import ModelError, RebatchError
 from rebatch.pipeline.config import Factory
 from rebatch.results import Point
-from rebatch.runtime import Array, Row
+from rebatch.runtime.arrays import Array, Row
 from rebatch.sources.export import export, leaves, torch
 
 

@@ -15,8 +15,9 @@ from rebatch.errors import LoopError, MismatchError, ModelError
 from rebatch.files import atomic, save
 from rebatch.files.load import load
 from rebatch.results import Conversion, Tuned, Tuning, Variant
-from rebatch.runtime import Row, Session, check_available
-from rebatch.sampling.subject import Subject
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import Session, check_available
+from rebatch.sampling.pair import Subject
 from rebatch.settings import Axis, TuneSettings
 from rebatch.tuning.variants import Form, Variants
 from rebatch.verification import verifier

@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from rebatch.conversion import naming
 from rebatch.engine import tiles
+from rebatch.engine.decline import Decline
 from rebatch.engine.transform import Transform
-from rebatch.engine.values import Decline
 from rebatch.files.load import load
 from rebatch.results import Conversion
 from rebatch.settings import ConvertSettings
-from rebatch.tuning.routing import route
-from rebatch.tuning.widening import widen
+from rebatch.transforms.routing import route
+from rebatch.transforms.widening import widen
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,9 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.runtime import Array, Row
+from rebatch.graph import queries
+from rebatch.graph.dependence import dependents
+from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import ModelSettings
 
 # A share of the scale, by the coarsest type that a result was computed in.
@@ -41,17 +43,16 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def precisions(graph: ir.Graph) -> dict[str, float]:
     """Each value's relative tolerance: that of the coarsest type on the way to it."""
-    found: dict[ir.Value, float] = {}
-    for node in graph:
-        inner = (value for n in graphs.nested([node]) for value in n.outputs)
-        own = [
-            RTOL.get(value.dtype, 0.0)
-            for value in inner
-            if value.dtype and value.const_value is None
-        ]
-        fed = [found.get(value, 0.0) for value in graphs.operands(node)]
-        found.update(dict.fromkeys(node.outputs, max([*own, *fed], default=0.0)))
-    return {value.name or "": rtol for value, rtol in found.items()}
+    found: dict[str, float] = {}
+    for dtype, rtol in sorted(RTOL.items(), key=lambda item: item[1]):
+        reached = dependents(graph, is_source=functools.partial(_computes_in, dtype))
+        found |= {value.name or "": rtol for value in reached}
+    return found
+
+
+def _computes_in(dtype: ir.DataType, node: ir.Node) -> bool:
+    results = (value for inner in queries.nested([node]) for value in inner.outputs)
+    return any(value.dtype == dtype and value.const_value is None for value in results)
 
 
 def _magnitudes(array: Array) -> Array:

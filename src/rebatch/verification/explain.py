@@ -13,10 +13,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rebatch import graphs
-from rebatch.engine.analysis.single import SingleNodes
-from rebatch.runtime import Array, Row, RunError
-from rebatch.sampling.subject import Subject
+from rebatch.graph import queries
+from rebatch.graph.evaluator import SingleNodes
+from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.session import RunError
+from rebatch.sampling.pair import Subject
 from rebatch.verification import probe
 from rebatch.verification.compare import Gap, Tolerance, is_float
 from rebatch.verification.probe import Probe, Step
@@ -153,7 +154,7 @@ class Explainer:
         node = step.node
         others = {s.operand: shown[s.key] for s in self._probe.steps if s.node is step.node}
         inputs = [
-            value if k == step.operand else others.get(k, graphs.constant(v))
+            value if k == step.operand else others.get(k, queries.constant(v))
             for k, v in enumerate(node.inputs)
         ]
         results = self._single.evaluate(node, inputs, remember=False)
@@ -178,7 +179,7 @@ class Explainer:
         if not reach.any():
             return
         if step.node.op_type in probe.RANKING:
-            axis = graphs.attribute(
+            axis = queries.attribute(
                 step.node, "axis", 0 if step.node.op_type.startswith("Arg") else -1
             )
             index = np.arange(value.size).reshape(value.shape)

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine.prepare import prepare
 from rebatch.files.load import load
 from rebatch.files.save import write
-from rebatch.runtime import Session
+from rebatch.graph import queries
+from rebatch.graph.dependence import dependents
+from rebatch.graph.prepare import prepare
+from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
+
+_NOT_TENSORS = ("Sequence", "SplitToSequence", "Optional", "ZipMap")
 
 
 def open_model(path: Path) -> ir.Model:
@@ -24,16 +27,11 @@ def open_model(path: Path) -> ir.Model:
 
 def computed(model: ir.Model) -> dict[str, ir.Value]:
     """The main graph's tensors that depend on its inputs' content, in the order they are made."""
-    differing = set(model.graph.inputs)
-    found: dict[str, ir.Value] = {}
-    for node in model.graph:
-        if node.op_type not in ("Shape", "Size") and not differing.isdisjoint(
-            graphs.operands(node)
-        ):
-            differing.update(node.outputs)
-            if not node.op_type.startswith(("Sequence", "SplitToSequence", "Optional", "ZipMap")):
-                found |= {value.name: value for value in node.outputs if value.name}
-    return found
+    return {
+        value.name: value
+        for value in dependents(model.graph, model.graph.inputs)
+        if value.name and (node := value.producer()) and not node.op_type.startswith(_NOT_TENSORS)
+    }
 
 
 def expose(model: ir.Model, values: Iterable[ir.Value]) -> None:
@@ -44,7 +42,7 @@ def expose(model: ir.Model, values: Iterable[ir.Value]) -> None:
 
 def start(model: ir.Model, settings: RuntimeSettings) -> Session:
     """A session for a model in memory, whose shapes are left to the runtime to find."""
-    for node in graphs.nested(model.graph):
+    for node in queries.nested(model.graph):
         for value in node.outputs:
             if value.graph is model.graph:
                 value.shape = None

@@ -10,17 +10,18 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.errors import RebatchError
-from rebatch.runtime import Array, Row
-from rebatch.sampling.signature import find_axis, split
-from rebatch.sampling.subject import Subject
+from rebatch.graph import queries
+from rebatch.graph.operators import RESHAPING
+from rebatch.graph.shapes import fixed_shape_of
+from rebatch.runtime.arrays import Array, Row
+from rebatch.sampling.pair import Subject
+from rebatch.signature.rows import find_axis, split
 from rebatch.verification import instrument
 from rebatch.verification.compare import Tolerance
 from rebatch.verification.sweep import Suspect
 
 _MAX_BYTES = 1 << 30
-_RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 
 
 def _showing(subject: Subject, path: Path, names: Collection[str]) -> Callable[[Row], Row]:
@@ -47,7 +48,7 @@ def _same_elements(known: Mapping[str, ir.Value], name: str) -> Iterator[str]:
     while value is not None:
         yield value.name or ""
         node = value.producer()
-        value = node.inputs[0] if node is not None and node.op_type in _RESHAPES else None
+        value = node.inputs[0] if node is not None and node.op_type in RESHAPING else None
 
 
 def _own_row(whole: Array, shape: tuple[int, ...], suspect: Suspect) -> Array | None:
@@ -71,7 +72,7 @@ def batched_values(
         for _, group in itertools.groupby(suspects, lambda suspect: id(suspect.feed)):
             batch = list(group)
             _annotate_for(subject, batch[0])
-            sizes = {name: graphs.static(graphs.dims(known[name])) for name in names}
+            sizes = {name: fixed_shape_of(known[name]) for name in names}
             shapes = {name: shape for name, shape in sizes.items() if shape is not None}
             row_bytes = 4 * sum(map(math.prod, shapes.values()))
             if run is None or row_bytes * (batch[0].trial.size + len(suspects)) > _MAX_BYTES:
@@ -97,7 +98,7 @@ def first_parting(subject: Subject, suspect: Suspect, tolerance: Tolerance) -> s
     known = instrument.computed(subject.model)
     room, names = _MAX_BYTES // suspect.trial.size, set()
     for name, value in known.items():
-        room -= 4 * math.prod(graphs.static(graphs.dims(value)) or ())
+        room -= 4 * math.prod(fixed_shape_of(value) or ())
         names |= {name} if room > 0 else set()
     try:
         theirs = _showing(subject, subject.batched, names)(suspect.feed)
@@ -110,5 +111,5 @@ def first_parting(subject: Subject, suspect: Suspect, tolerance: Tolerance) -> s
         if node is not None and name in ours and ours[name].dtype == theirs[name].dtype:
             got = _own_row(theirs[name], ours[name].shape, suspect)
             if got is not None and tolerance.gap(name, got, ours[name]).used > 1:
-                return f"{graphs.label(node)} ({node.op_type})"
+                return f"{queries.label(node)} ({node.op_type})"
     return None

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.runtime import Array, Row
-from rebatch.sampling.subject import Subject
+from rebatch.graph import queries
+from rebatch.graph.operators import RESHAPING
+from rebatch.runtime.arrays import Array, Row
+from rebatch.sampling.pair import Subject
 from rebatch.verification import instrument
 
 RANKING = {"ArgMax", "ArgMin", "TopK", "Hardmax"}
@@ -29,7 +30,8 @@ _OTHER_STEPS = {
 }
 # These copy or select, so no order of summation can change their result.
 _EXACT = {
-    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"),
+    *RESHAPING,
+    *("Cast", "Transpose", "Slice"),
     *("Concat", "Split", "Gather", "GatherElements", "GatherND", "ScatterND", "Expand", "Tile"),
     *("Pad", "Where", "Relu", "Abs", "Neg", "Max", "Min", "Clip", "MaxPool", "ReduceMax"),
     *("ReduceMin", "OneHot", "Dropout", "DequantizeLinear", *RANKING, *ELEMENTWISE),
@@ -58,29 +60,29 @@ class Step:
 
 def is_step(node: ir.Node) -> bool:
     if node.op_type == "Cast":
-        return not ir.DataType(graphs.attribute(node, "to")).is_floating_point()
+        return not ir.DataType(queries.attribute(node, "to")).is_floating_point()
     if node.op_type == "GridSample":
-        return graphs.attribute(node, "mode") == "nearest"
+        return queries.attribute(node, "mode") == "nearest"
     if node.op_type == "MaxPool":
         return len(node.outputs) > 1
     return node.op_type in RANKING | ELEMENTWISE | _OTHER_STEPS
 
 
 def _is_float(value: ir.Value) -> bool:
-    return value.dtype in _JITTER and value.const_value is None and graphs.is_tensor(value)
+    return value.dtype in _JITTER and value.const_value is None and queries.is_tensor(value)
 
 
 def _outside_loops(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """The nodes that run once at most, so that there is one value ahead of each to hold."""
     for node in nodes:
         yield node
-        for branch in graphs.subgraphs(node) if node.op_type == "If" else ():
+        for branch in queries.subgraphs(node) if node.op_type == "If" else ():
             yield from _outside_loops(branch)
 
 
 def _varying_floats(model: ir.Model) -> set[ir.Value]:
     """Those of the main graph that depend on the inputs' content, and all of its subgraphs'."""
-    inner = (node for node in graphs.nested(model.graph) if node.graph is not model.graph)
+    inner = (node for node in queries.nested(model.graph) if node.graph is not model.graph)
     values = [*model.graph.inputs, *instrument.computed(model).values()]
     values += [value for node in inner for value in node.outputs]
     values += [value for graph in model.graph.subgraphs() for value in graph.inputs]
@@ -106,7 +108,7 @@ def hides_steps(model: ir.Model) -> bool:
             value = producer.inputs[0]
         return value is not None and _is_float(value) and value not in model.graph.inputs
 
-    looped = set(graphs.nested(model.graph)) - set(_outside_loops(model.graph))
+    looped = set(queries.nested(model.graph)) - set(_outside_loops(model.graph))
     return any(is_step(node) and any(map(is_disturbed, node.inputs)) for node in looped)
 
 
@@ -119,8 +121,10 @@ class Probe:
         self._defaults: Row = {}
         self._numbers = itertools.count()
         # `subject.model` is the same graph, with its types and constants worked out.
-        own = dict(zip(graphs.nested(subject.model.graph), graphs.nested(model.graph), strict=True))
-        self._owners = {graph: node for node in own.values() for graph in graphs.subgraphs(node)}
+        own = dict(
+            zip(queries.nested(subject.model.graph), queries.nested(model.graph), strict=True)
+        )
+        self._owners = {graph: node for node in own.values() for graph in queries.subgraphs(node)}
         floats = _varying_floats(subject.model)
         for known in _outside_loops(subject.model.graph) if hides_steps(subject.model) else own:
             self._disturb(known, own[known], floats)
@@ -211,7 +215,7 @@ class Probe:
         graph.outputs.append(value)
         if (owner := self._owners.get(graph)) is None:
             return value
-        (other,) = (branch for branch in graphs.subgraphs(owner) if branch is not graph)
+        (other,) = (branch for branch in queries.subgraphs(owner) if branch is not graph)
         empty = ir.node("Constant", [], {"value": ir.tensor(np.zeros(0, dtype.numpy()))})
         empty.outputs[0].name = f"{value.name}.absent"
         other.append(empty)

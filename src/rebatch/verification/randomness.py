@@ -14,17 +14,20 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine.prepare import require_opset
 from rebatch.files.save import write
-from rebatch.runtime import Array, Row, RunError, Session
-from rebatch.sampling.signature import join
-from rebatch.sampling.subject import Subject
+from rebatch.graph import queries
+from rebatch.graph.dependence import dependents
+from rebatch.graph.operators import is_random
+from rebatch.graph.prepare import require_opset
+from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.session import RunError, Session
+from rebatch.sampling.pair import Subject
+from rebatch.signature.rows import join
+from rebatch.signature.unbatch import WrongForm
 from rebatch.verification import instrument
 from rebatch.verification.compare import Gap
 from rebatch.verification.sweep import Suspect
 from rebatch.verification.trials import Trial
-from rebatch.verification.unbatch import Unbatcher, WrongForm
 
 DRAWS = 400
 _PINNED_AT = 0.37
@@ -38,22 +41,21 @@ PURPOSE = f"over {DRAWS} random draws"
 
 def random_outputs(model: ir.Model, pinned: bool) -> set[str]:
     """The outputs that depend on a draw, or on one that cannot be pinned."""
-    tainted: set[ir.Value] = set()
-    for node in model.graph:
-        draws = (n for n in graphs.nested([node]) if graphs.is_random(n))
-        if any(not (pinned and n.op_type.startswith("Random")) for n in draws) or (
-            node.op_type not in ("Shape", "Size") and not tainted.isdisjoint(graphs.operands(node))
-        ):
-            tainted.update(node.outputs)
+
+    def draws(node: ir.Node) -> bool:
+        random = filter(is_random, queries.nested([node]))
+        return any(not (pinned and n.op_type.startswith("Random")) for n in random)
+
+    tainted = set(dependents(model.graph, is_source=draws))
     return {value.name or "" for value in model.graph.outputs if value in tainted}
 
 
 def has_dropout(model: ir.Model) -> bool:
-    return any(map(_is_dropout, graphs.nested(model.graph)))
+    return any(map(_is_dropout, queries.nested(model.graph)))
 
 
 def _is_dropout(node: ir.Node) -> bool:
-    return node.op_type == "Dropout" and graphs.is_random(node)
+    return node.op_type == "Dropout" and is_random(node)
 
 
 def spell_out_dropout(source: Path, destination: Path) -> Path:
@@ -64,7 +66,7 @@ def spell_out_dropout(source: Path, destination: Path) -> Path:
     """
     model = instrument.open_model(source)
     require_opset(model, _CAST_LIKE_OPSET)
-    for number, node in enumerate(filter(_is_dropout, list(graphs.nested(model.graph)))):
+    for number, node in enumerate(filter(_is_dropout, list(queries.nested(model.graph)))):
         tape, (x, ratio, training) = ir.tape.Tape(), node.inputs
         one, half = (
             tape.op("Constant", [], {"value": ir.tensor(np.array(c, np.float32))}) for c in (1, 0.5)
@@ -93,16 +95,16 @@ def _written(model: ir.Model, destination: Path) -> Path:
 
 def pin(source: Path, destination: Path) -> Path:
     model = instrument.open_model(source)
-    for node in graphs.nested(model.graph):
+    for node in queries.nested(model.graph):
         if node.op_type.startswith("RandomNormal"):
-            at = graphs.attribute(node, "mean", 0.0) + _PINNED_AT * graphs.attribute(
+            at = queries.attribute(node, "mean", 0.0) + _PINNED_AT * queries.attribute(
                 node, "scale", 1.0
             )
             node.attributes.update(
                 {"mean": ir.AttrFloat32("mean", at), "scale": ir.AttrFloat32("scale", 1e-30)}
             )
         elif node.op_type.startswith("RandomUniform"):
-            low, high = graphs.attribute(node, "low", 0.0), graphs.attribute(node, "high", 1.0)
+            low, high = queries.attribute(node, "low", 0.0), queries.attribute(node, "high", 1.0)
             at = low if (node.name or "").startswith(_DROPOUT) else low + _PINNED_AT * (high - low)
             node.attributes.update({k: ir.AttrFloat32(k, at) for k in ("low", "high")})
     return _written(model, destination)
@@ -126,7 +128,7 @@ def check_draws(subject: Subject, rows: Sequence[Row], outputs: set[str]) -> Sus
     trial = Trial.of(PURPOSE, [*zip(rows, first, strict=True)] * (1 if subject.one_row else 2))
     del session
     session, feed = Session(subject.batched, subject.settings), join(trial.steps[0], subject.axes)
-    unbatcher = Unbatcher(subject)
+    unbatcher = subject.unbatcher()
     try:
         runs = [unbatcher.rows(session.run(feed), trial.expected[0]) for _ in range(DRAWS)]
     except (RunError, WrongForm) as error:

@@ -12,9 +12,9 @@ import numpy as np
 
 from rebatch.errors import UsageError
 from rebatch.files import atomic
-from rebatch.runtime import Array, Row
+from rebatch.runtime.arrays import Array, Row
+from rebatch.sampling.pair import Subject
 from rebatch.sampling.recorded import read_arrays
-from rebatch.sampling.subject import Subject
 from rebatch.verification.sweep import Suspect
 
 FORMAT = 1

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rebatch import graphs
 from rebatch.errors import UsageError, require_known
-from rebatch.runtime import Array, Row, RunError, Session
+from rebatch.graph.shapes import compatible, without_names
+from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.session import RunError, Session
+from rebatch.sampling.pair import Subject
 from rebatch.sampling.sampler import Scenario
-from rebatch.sampling.subject import Subject
-from rebatch.states import pair_states
+from rebatch.signature.states import pair_states
 from rebatch.verification.compare import is_float
 from rebatch.verification.trials import Pair, Trial
 
@@ -27,11 +28,9 @@ def find_state(subject: Subject, sample: Pair) -> dict[str, str]:
     row, result = sample
 
     def fits(output: str, name: str) -> bool:
-        declared = subject.ports.inputs[name].shape or row[name].shape
-        room = tuple(size if isinstance(size, int) else None for size in declared)
-        return result[output].dtype == row[name].dtype and graphs.compatible(
-            result[output].shape, room
-        )
+        declared = subject.ports.inputs[name].shape
+        room = without_names(declared) if declared else row[name].shape
+        return result[output].dtype == row[name].dtype and compatible(result[output].shape, room)
 
     given = subject.settings.state
     require_known(given, result, "state", "outputs")

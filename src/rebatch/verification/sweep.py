@@ -9,12 +9,13 @@ import psutil
 
 from rebatch import host
 from rebatch.results import SizeCheck
-from rebatch.runtime import OutOfMemoryError, Row, RunError, Session
-from rebatch.sampling.signature import join
-from rebatch.sampling.subject import Subject
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import OutOfMemoryError, RunError, Session
+from rebatch.sampling.pair import Subject
+from rebatch.signature.rows import join
+from rebatch.signature.unbatch import WrongForm
 from rebatch.verification.compare import Gap, Tolerance
 from rebatch.verification.trials import Trial
-from rebatch.verification.unbatch import Unbatcher, WrongForm
 
 _MAX_SUSPECT_BYTES = 512 << 20
 _FIRST_LOT = 64  # a plain fault is reported early, while each further lot loads the models again
@@ -48,7 +49,7 @@ class Sweep:
     def __init__(self, subject: Subject, tolerance: Tolerance, random: Collection[str]) -> None:
         """The values of the `random` outputs are not compared."""
         self._subject, self._tolerance, self._random = subject, tolerance, random
-        self.unbatcher = Unbatcher(subject)
+        self.unbatcher = subject.unbatcher()
         self.sizes: dict[int, SizeCheck] = {}
         self.too_large: set[int] = set()
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rebatch import graphs, limits
-from rebatch.runtime import Row, RunError, Session
+from rebatch import limits
+from rebatch.graph.shapes import dims_of
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import RunError, Session
+from rebatch.sampling.pair import Subject
 from rebatch.sampling.sampler import Scenario
-from rebatch.sampling.subject import Subject
 from rebatch.verification import instrument
 
 Pair = tuple[Row, Row]
@@ -76,7 +78,7 @@ def sweep(subject: Subject, scenario: Scenario, result: Row) -> list[int]:
     inner = {
         size
         for value in instrument.computed(subject.model).values()
-        for size in graphs.dims(value) or ()
+        for size in dims_of(value) or ()
         if size and size <= 256
     }
     for size in (

@@ -14,11 +14,12 @@ import numpy as np
 from rebatch.errors import MismatchError, UsageError, quoted
 from rebatch.files.load import load
 from rebatch.results import Mismatch, OutputCheck, Verification
-from rebatch.runtime import Row, RunError, Session, seed_draws
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import RunError, Session, seed_draws
+from rebatch.sampling.pair import Subject
 from rebatch.sampling.sampler import Scenario
-from rebatch.sampling.signature import Ports, names_its_batch
-from rebatch.sampling.subject import Subject
 from rebatch.settings import VerifySettings
+from rebatch.signature.interface import Ports, names_its_batch
 from rebatch.verification import locate, probe, randomness, replay, rollout, trials
 from rebatch.verification.compare import Tolerance, is_float, precisions
 from rebatch.verification.explain import Explainer, Explanation

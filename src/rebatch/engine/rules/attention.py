@@ -8,10 +8,11 @@ import numpy as np
 
 from rebatch.engine import views
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import as_samples
-from rebatch.engine.values import Batched, Decline, Shared
+from rebatch.engine.values import Batched, Shared
 
 
 def _by_sample(context: Context, call: Call, positions: Sequence[int], bias: int) -> dict[int, int]:

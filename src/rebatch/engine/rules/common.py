@@ -8,12 +8,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine import views
-from rebatch.engine.analysis.single import find_schema, node_proto, type_proto
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
-from rebatch.engine.values import STACKED, Batched, Decline, Layout, Shared, Value
+from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
+from rebatch.graph import queries
+from rebatch.graph.evaluator import find_schema, node_proto, type_proto
+from rebatch.graph.shapes import fully_fixed
 
 _WITHOUT_WHERE = {
     ir.DataType[name] for name in ("BOOL", "INT8", "INT16", "UINT16", "UINT32", "UINT64")
@@ -105,7 +107,7 @@ def select(context: Context, condition: Value, chosen: Value, other: Value) -> V
 
 
 def expand_like(context: Context, x: Value, like: Value) -> Value:
-    if x.shape == like.shape and graphs.static(x.shape) is not None:
+    if x.shape == like.shape and fully_fixed(x.shape) is not None:
         return x
     return context.apply("Expand", x, context.apply("Shape", like))
 
@@ -148,7 +150,7 @@ def _definition(schema: Any, node: ir.Node, opset: int) -> bytes:
 
 
 def _resolve_attributes(function: ir.Function, given: Mapping[str, ir.Attr]) -> None:
-    for node in graphs.nested(function):
+    for node in queries.nested(function):
         for name, found in list(node.attributes.items()):
             if found.ref_attr_name is not None:
                 del node.attributes[name]

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from rebatch.engine import views
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import as_samples, reshape
-from rebatch.engine.values import STACKED, Batched, Decline, Value
-from rebatch.graphs import Array
+from rebatch.engine.values import STACKED, Batched, Value
+from rebatch.runtime.arrays import Array
 
 
 @rule("AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "LRN")

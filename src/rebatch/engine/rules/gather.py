@@ -5,13 +5,14 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine import views
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import batch_in_front, off_axes, on_first
-from rebatch.engine.values import STACKED, Batched, Decline, Value, shifted
+from rebatch.engine.values import STACKED, Batched, Value, shifted
+from rebatch.graph.shapes import fully_fixed
 
 
 @rule("Gather")
@@ -42,12 +43,12 @@ def _look_up(context: Context, call: Call, axis: int) -> Batched:
 
 def _pick_alike(context: Context, call: Call, axis: int) -> Batched:
     x, indices = call.batched(), call[1]
-    fixed, known = graphs.static(call.row().shape), indices.constant
+    fixed, known = fully_fixed(call.row().shape), indices.constant
     is_only_one = known is not None and known.size == 1 and known.item() in (0, -1)
     if (
         is_only_one
         and fixed is not None
-        and graphs.static(x.shape) is not None
+        and fully_fixed(x.shape) is not None
         and x.fixed[axis] == 1
     ):
         return views.reshaped(x, fixed)

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine import views
 from rebatch.engine.builder import Operand
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import as_samples
-from rebatch.engine.values import STACKED, Batched, Decline
+from rebatch.engine.values import STACKED, Batched
+from rebatch.graph.shapes import fully_fixed
 
 _SHIFTING_MODES = ("tf_crop_and_resize", "tf_half_pixel_for_nn")
 
@@ -128,7 +129,7 @@ def _resize_to_sizes(context: Context, call: Call) -> Batched:
 
 def _whole_scales(call: Call) -> list[int] | None:
     """Sizes that are whole multiples, as scales. The runtime's blocked layouts need constants."""
-    before, after = graphs.static(call[0].shape), graphs.static(call.row().shape)
+    before, after = fully_fixed(call[0].shape), fully_fixed(call.row().shape)
     if (
         before is None
         or after is None

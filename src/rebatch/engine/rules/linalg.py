@@ -8,12 +8,13 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from rebatch.engine import views
-from rebatch.engine.analysis.einsum import subscripts
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import broadcast, off_axes, on_first
-from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value, shifted
+from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
+from rebatch.graph.einsum import subscripts
 
 
 def product(

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine import views
-from rebatch.engine.analysis.shapes import scan_axis
-from rebatch.engine.analysis.symbols import sizes
 from rebatch.engine.builder import Builder
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
 from rebatch.engine.rules.branches import (
@@ -24,14 +22,17 @@ from rebatch.engine.rules.branches import (
     route,
 )
 from rebatch.engine.rules.common import batch_in_front, reshape
-from rebatch.engine.values import STACKED, Batched, Decline, Shared, Value, shifted
+from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
+from rebatch.graph import queries
+from rebatch.graph.inference import scan_axis
+from rebatch.graph.shapes import dims_of, shape_of
 
 _BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
 
 
 def _formal(body: Builder, original: ir.Value, placement: Placement) -> Value:
-    shape = graphs.dims(original)
-    if not graphs.is_tensor(original):
+    shape = dims_of(original)
+    if not queries.is_tensor(original):
         raise Decline("it carries a sequence")
     if placement == SHARED:
         return Shared(shape, original.dtype, body.input(original.dtype, shape))
@@ -41,7 +42,7 @@ def _formal(body: Builder, original: ir.Value, placement: Placement) -> Value:
 
 def _placements(originals: Sequence[ir.Value], batched: Sequence[bool]) -> list[Placement]:
     return [
-        placed(flag, views.usual_layout(graphs.dims(v)))
+        placed(flag, views.usual_layout(dims_of(v)))
         for v, flag in zip(originals, batched, strict=False)
     ]
 
@@ -110,9 +111,11 @@ def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Seq
     graph, trips = call.attribute("body"), call.optional(0)
     if len(call.node.outputs) > len(start):
         raise Decline("it collects results, and its rows stop at different iterations")
-    rows = [Value(graphs.dims(value), value.dtype) for value in graph.inputs[2:]]
+    rows = [Value(dims_of(value), value.dtype) for value in graph.inputs[2:]]
     carried = zip(graph.inputs[2:], call.node.inputs[2:], strict=True)
-    if any(sizes(inner) is None or sizes(inner) != sizes(first) for inner, first in carried):
+    if any(
+        shape_of(inner) is None or shape_of(inner) != shape_of(first) for inner, first in carried
+    ):
         raise Decline("a carried value may grow, and its rows stop at different iterations")
 
     def is_going(scope: Context, flag: Value, iteration: Value) -> Value:
@@ -135,7 +138,7 @@ def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Seq
     def advance(scope: Context) -> Sequence[Value]:
         # The body may take these two as scalars or with the shape [1].
         number, running = (
-            reshape(scope, value, [1] * len(graphs.dims(formal) or ()))
+            reshape(scope, value, [1] * len(dims_of(formal) or ()))
             for value, formal in zip(
                 (iteration, scope.constant(True, _BOOL)), graph.inputs[:2], strict=True
             )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from rebatch.engine import views
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import ML, rule
 from rebatch.engine.rules.common import on_first
-from rebatch.engine.values import STACKED, Batched, Decline
+from rebatch.engine.values import STACKED, Batched
 
 
 @rule("Scaler", "Normalizer", "Imputer", domain=ML)

@@ -8,11 +8,12 @@ import numpy as np
 
 from rebatch.engine import views
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import as_samples, expand_like, reshape
 from rebatch.engine.rules.reduction import from_axis_on
-from rebatch.engine.values import Batched, Decline, Value
+from rebatch.engine.values import Batched, Value
 
 
 def _without_affine(context: Context, call: Call, shape: Sequence[int]) -> list[Value]:

@@ -8,11 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import as_samples, off_axes, on_first, reshape
 from rebatch.engine.rules.linalg import product
-from rebatch.engine.values import Batched, Decline, Value, shifted
+from rebatch.engine.values import Batched, Value, shifted
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 

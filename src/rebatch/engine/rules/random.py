@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine import views
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
 from rebatch.engine.rules.common import as_samples
 from rebatch.engine.values import Batched, Value
+from rebatch.graph.operators import is_random
 
 
 @rule("RandomNormal", "RandomUniform")
@@ -26,11 +26,7 @@ def draw(context: Context, call: Call) -> Batched:
 @rule("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Dropout")
 def draw_like(context: Context, call: Call) -> Value | list[Batched]:
     x = call[0]
-    if (
-        call.op_type == "Dropout"
-        and len(call.node.outputs) == 1
-        and not graphs.is_random(call.node)
-    ):
+    if call.op_type == "Dropout" and len(call.node.outputs) == 1 and not is_random(call.node):
         return x
     layout = x.home if isinstance(x, Batched) else views.usual_layout(x.shape)
     return call.results(call.emit([context.view(x, layout), *call.shared_from(1)]), layout)

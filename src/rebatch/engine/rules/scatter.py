@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from rebatch import graphs
 from rebatch.engine import views
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
@@ -14,6 +13,7 @@ from rebatch.engine.registry import rule
 from rebatch.engine.rules.common import as_samples, reshape
 from rebatch.engine.rules.gather import with_row_numbers
 from rebatch.engine.values import STACKED, Batched, Value, shifted
+from rebatch.graph.shapes import fully_fixed
 
 
 @rule("ScatterElements", "Scatter")
@@ -36,7 +36,7 @@ def scatter_nd(context: Context, call: Call) -> Value:
 
 def _written_box(call: Call) -> list[range] | None:
     """The slices that were assigned to, if this is a traced `x[a:b, c:d] = y`."""
-    indices, shape = call[1].constant, graphs.static(call[0].shape)
+    indices, shape = call[1].constant, fully_fixed(call[0].shape)
     if indices is None or not indices.size or shape is None or not math.prod(shape):
         return None
     if call.attribute("reduction", "none") != "none":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine import views
 from rebatch.engine.builder import END
 from rebatch.engine.call import Call
@@ -13,6 +12,7 @@ from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import off_axes, on_first, select
 from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
+from rebatch.graph.shapes import fully_fixed
 
 
 def _row_shape(context: Context, x: Batched) -> ir.Value:
@@ -46,7 +46,7 @@ def eye_like(context: Context, call: Call) -> Shared:
 
 def _fixed_result(call: Call) -> tuple[int, ...] | None:
     """The result's shape, if it and the input's are both fixed."""
-    return None if graphs.static(call[0].shape) is None else graphs.static(call.row().shape)
+    return None if fully_fixed(call[0].shape) is None else fully_fixed(call.row().shape)
 
 
 @rule("Reshape")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
 from rebatch.engine.rules.common import off_axes, on_first, reshape, select
-from rebatch.engine.values import STACKED, Batched, Decline, Value, shifted
+from rebatch.engine.values import STACKED, Batched, Value, shifted
+from rebatch.graph import queries
 
 _TO_THE_END = 2**31 - 1
 
@@ -21,8 +22,8 @@ def slice_(context: Context, call: Call) -> Value:
     if call.is_batched(1, 2):
         return _slice_each_row(context, call, axes)
     x = call.batched()
-    starts, ends = (graphs.integers(call.node, *place) for place in (("starts", 1), ("ends", 2)))
-    steps = graphs.integers(call.node, "steps", 4)
+    starts, ends = (queries.integers(call.node, *place) for place in (("starts", 1), ("ends", 2)))
+    steps = queries.integers(call.node, "steps", 4)
     if starts is None or ends is None or steps is None:
         layout = off_axes(x, axes)
         moved = np.array([shifted(axis, layout) for axis in axes], call[1].type.numpy())
@@ -98,7 +99,7 @@ def pad(context: Context, call: Call) -> Value | list[Batched]:
         moved = [shifted(axis, layout) for axis in axes]
         inputs = [context.view(x, layout), call.shared(1), call.shared(2), moved]
         return call.results(call.emit(inputs), layout)
-    if (pads := graphs.integers(call.node, "pads", 1)) is None:
+    if (pads := queries.integers(call.node, "pads", 1)) is None:
         halves = builder.op("Reshape", call.shared(1), [2, -1])
         widened = builder.concat(np.zeros((2, 1), np.int64), halves, axis=1)
         inputs = [context.view(x, STACKED), builder.op("Reshape", widened, [-1]), call.shared(2)]

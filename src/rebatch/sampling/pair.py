@@ -7,15 +7,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine import axes as axis_finding
-from rebatch.engine.analysis.shapes import Analysis
-from rebatch.engine.prepare import prepare
 from rebatch.errors import ModelError, require_known
 from rebatch.files.load import load
+from rebatch.graph import queries
+from rebatch.graph.prepare import prepare
+from rebatch.graph.shapes import declared_shape
 from rebatch.sampling.sampler import Sampler
-from rebatch.sampling.signature import Port, Ports, check_ports, check_same_shapes, input_axes
 from rebatch.settings import Axis, VerifySettings
+from rebatch.signature.choice import choose_inputs
+from rebatch.signature.interface import Port, Ports, check_ports, check_same_shapes, input_axes
+from rebatch.signature.unbatch import Unbatcher
 
 
 @dataclass
@@ -44,14 +45,13 @@ class Subject:
         except ModelError as error:
             raise ModelError(f"Cannot use {original}. {error}") from error
         for value in model.graph.inputs:
-            if not graphs.is_tensor(value):
+            if not queries.is_tensor(value):
                 raise ModelError(
                     f"{original} has the input {value.name!r}, which is no tensor, so no rows can "
                     "be drawn for it."
                 )
-        declared = {value: axis_finding.declared_sizes(value) for value in model.graph.inputs}
-        analysis = Analysis(model.opset_imports, {})
-        chosen = axis_finding.choose_inputs(model.graph, declared, settings.axes, analysis)
+        declared = {value: declared_shape(value) for value in model.graph.inputs}
+        chosen = choose_inputs(model, declared, settings.axes)
         guessed = {value.name or "": choice.axis for value, choice in chosen.items()}
         if one_row:
             check_same_shapes(ports, batched_ports)
@@ -62,6 +62,9 @@ class Subject:
             drawn = axes = input_axes(ports, batched_ports, guessed)
         sampler = Sampler(model, ports, drawn, settings, settings.seed)
         return cls(original, batched, settings, model, ports, batched_ports, axes, sampler, one_row)
+
+    def unbatcher(self) -> Unbatcher:
+        return Unbatcher(self.ports, self.batched_ports, self.axes, self.one_row)
 
 
 def _if_fixed(port: Port, axis: Axis) -> Axis:

@@ -11,9 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine.analysis.einsum import subscripts
-from rebatch.graphs import Dims, attribute
+from rebatch.graph import queries
+from rebatch.graph.einsum import subscripts
+from rebatch.graph.queries import attribute
+from rebatch.graph.shapes import Dims, dims_of
 
 Link = tuple[int, int, int, int]  # input, its axis, output, its axis
 
@@ -46,8 +47,8 @@ class Trace:
 
     def _visit(self, graph: ir.Graph) -> None:
         for node in graph:
-            if bodies := graphs.subgraphs(node):
-                taken = graphs.taken_branch(node)
+            if bodies := queries.subgraphs(node):
+                taken = queries.taken_branch(node)
                 for body in bodies if taken is None else [taken]:
                     self._visit_body(node, body)
             elif any(value in self.arrivals for value in node.inputs):
@@ -77,7 +78,7 @@ class Trace:
         return self.arrivals.get(value, {}).get(axis, 0) if value else 0
 
     def _send(self, bits: int, value: ir.Value, axis: int) -> None:
-        shape = graphs.dims(value)
+        shape = dims_of(value)
         if not bits or axis < 0:
             return
         if shape is not None and (axis >= len(shape) or shape[axis] not in (1, None)):
@@ -90,19 +91,19 @@ class Trace:
 
     def _weigh(self, node: ir.Node) -> None:
         for index, wanted in _batch_axes(node).items():
-            value = graphs.optional_input(node, index)
+            value = queries.optional_input(node, index)
             axes = self.arrivals.get(value, {}) if value else {}
             self.required |= axes.get(wanted, 0)
             for bits in axes.values():
                 self.misused |= bits & ~axes.get(wanted, 0)
-        result = graphs.dims(node.outputs[0]) or ()
+        result = dims_of(node.outputs[0]) or ()
         operands = [value for value in node.inputs if value in self.arrivals]
         if node.op_type == "Concat" and result and len(node.inputs) > 1:
             for value in operands:
                 self.misused |= self._bits(value, attribute(node, "axis") % len(result))
         if node.op_type in ("Add", "Sub", "Mul", "Div") and len(operands) == 2:
             for value in operands:
-                offset = len(result) - len(graphs.dims(value) or ())
+                offset = len(result) - len(dims_of(value) or ())
                 for axis, size in enumerate(result[max(offset, 0) :]):
                     if size not in (1, None):
                         self.stretched |= self._bits(value, axis)
@@ -119,7 +120,7 @@ def _batch_axes(node: ir.Node) -> dict[int, int]:
 
 def _links(node: ir.Node) -> Iterable[Link]:
     op = node.op_type
-    source, result = graphs.dims(node.inputs[0]), graphs.dims(node.outputs[0])
+    source, result = dims_of(node.inputs[0]), dims_of(node.outputs[0])
     if op in _RECURRENT:
         axis = _batch_axes(node)[0]
         return [
@@ -140,7 +141,7 @@ def _links(node: ir.Node) -> Iterable[Link]:
         order = attribute(node, "perm") or range(len(source))[::-1]
         return [(0, axis, 0, place) for place, axis in enumerate(order)]
     if op == "Unsqueeze":
-        added = {axis % len(result) for axis in graphs.integers(node, "axes", 1) or ()}
+        added = {axis % len(result) for axis in queries.integers(node, "axes", 1) or ()}
         return _in_order(0, range(len(source)), [k for k in range(len(result)) if k not in added])
     if op in ("Reshape", "Flatten"):
         return _reshape_links(source, result)
@@ -149,7 +150,7 @@ def _links(node: ir.Node) -> Iterable[Link]:
     if op == "Einsum":
         return _einsum_links(node)
     if len(result) < len(source) and op.startswith(("Squeeze", "Reduce", "ArgM")):
-        gone = graphs.integers(node, "axes", 1) or [attribute(node, "axis", 0)]
+        gone = queries.integers(node, "axes", 1) or [attribute(node, "axis", 0)]
         kept = [k for k in range(len(source)) if k not in {axis % len(source) for axis in gone}]
         return _in_order(0, kept, range(len(result))) if len(kept) == len(result) else []
     if op in _MATMULS:
@@ -161,7 +162,7 @@ def _links(node: ir.Node) -> Iterable[Link]:
     if op in ("OneHot", "GatherND"):
         index = int(op == "GatherND")
         return _in_order(
-            index, range(len(graphs.dims(node.inputs[index]) or ()) - index), range(len(result))
+            index, range(len(dims_of(node.inputs[index]) or ()) - index), range(len(result))
         )
     if op == "ScatterND":
         return _broadcast_links(node, (0, 2))
@@ -174,9 +175,9 @@ def _in_order(index: int, axes: Iterable[int], places: Iterable[int]) -> list[Li
 
 def _broadcast_links(node: ir.Node, indices: Iterable[int]) -> Iterator[Link]:
     for index in indices:
-        rank = len(graphs.dims(node.inputs[index]) or ())
+        rank = len(dims_of(node.inputs[index]) or ())
         for out, value in enumerate(node.outputs):
-            offset = len(graphs.dims(value) or ()) - rank
+            offset = len(dims_of(value) or ()) - rank
             yield from ((index, axis, out, axis + offset) for axis in range(rank))
 
 

@@ -8,9 +8,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from rebatch import graphs, limits
-from rebatch.engine.analysis.single import find_schema
+from rebatch import limits
 from rebatch.errors import ModelError
+from rebatch.graph import queries
+from rebatch.graph.evaluator import find_schema
 
 OLDEST_OPSET = 7
 _OPSET_IF_NONE = 13
@@ -32,7 +33,7 @@ def prepare(model: ir.Model) -> None:
             _check_inlined_size(model)
             passes.InlinePass()(model)
         for graph in model.graphs():
-            graph.inputs[:] = graphs.data_inputs(graph)
+            graph.inputs[:] = queries.data_inputs(graph)
         if not _is_sorted(model.graph, set()):
             model.graph.sort()
     except (ValueError, ir.passes.PassError) as error:
@@ -48,7 +49,7 @@ def require_opset(model: ir.Model, opset: int) -> None:
         return
 
     def versions(at: int) -> list[int | None]:
-        nodes = (node for node in graphs.nested(model.graph) if not node.domain)
+        nodes = (node for node in queries.nested(model.graph) if not node.domain)
         schemas = (find_schema(node, {"": at}) for node in nodes)
         return [None if schema is None else schema.since_version for schema in schemas]
 
@@ -69,7 +70,7 @@ def require_opset(model: ir.Model, opset: int) -> None:
 def _is_sorted(graph: ir.Graph, done: set[ir.Node]) -> bool:
     for node in graph:
         producers = {value.producer() for value in node.inputs if value is not None} - {None}
-        if not producers <= done or not all(_is_sorted(g, done) for g in graphs.subgraphs(node)):
+        if not producers <= done or not all(_is_sorted(g, done) for g in queries.subgraphs(node)):
             return False
         done.add(node)
     return True
@@ -80,7 +81,7 @@ def _check_inlined_size(model: ir.Model) -> None:
 
     @functools.cache
     def size(body: ir.Graph) -> int:
-        called = (model.functions.get(node.op_identifier()) for node in graphs.nested(body))
+        called = (model.functions.get(node.op_identifier()) for node in queries.nested(body))
         return sum(1 if function is None else size(function.graph) for function in called)
 
     try:

@@ -12,28 +12,24 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine.analysis.single import SingleNodes
-from rebatch.graphs import Array, attribute
+from rebatch.graph import queries
+from rebatch.graph.evaluator import SingleNodes
+from rebatch.graph.operators import RESHAPING
+from rebatch.graph.queries import attribute
+from rebatch.graph.shapes import Shape, Size, fixed_shape_of, shape_of
+from rebatch.runtime.arrays import Array
 
-Size = int | str
 _FIRST_STAND_IN = 3 << 60
 _MAX_LENGTH = 16
 # Operators that move their inputs' elements, and which inputs those are.
 _MOVERS = {
-    **dict.fromkeys(["Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity"], range(1)),
+    **dict.fromkeys(["Gather", "Slice", *RESHAPING], range(1)),
     "Cast": range(1),
     "Split": range(1),
     "Concat": range(1 << 30),
     "Where": range(1, 3),
 }
 GENERATED = "rebatch_size_"
-
-
-def sizes(value: ir.Value | None) -> list[Size] | None:
-    if value is None or value.shape is None or not graphs.is_tensor(value):
-        return None
-    return [dim if isinstance(dim, int) else str(dim.value) for dim in value.shape]
 
 
 class Symbols:
@@ -51,7 +47,7 @@ class Symbols:
     def forget(self, value: ir.Value) -> None:
         self._contents.pop(value, None)
 
-    def content(self, value: ir.Value | None) -> list[Size | None] | None:
+    def content(self, value: ir.Value | None) -> Shape | None:
         """The elements of a short integer tensor, as far as they are known."""
         array = None if value is None else self._encoded(value)
         return None if array is None else [self._decode(int(item)) for item in array.ravel()]
@@ -67,39 +63,36 @@ class Symbols:
             constants.append(None if is_open else array)
         return constants
 
-    def output_sizes(self, node: ir.Node) -> list[Size | None] | None:
+    def output_sizes(self, node: ir.Node) -> Shape | None:
         """The first output's shape, for the operators that are given it as a tensor."""
-        source = sizes(node.inputs[0]) if node.inputs else None
+        source = shape_of(node.inputs[0]) if node.inputs else None
         match node.op_type:
             case "ConstantOfShape":
                 return self.content(node.inputs[0])
             case "Resize" if not {"axes", "keep_aspect_ratio_policy"} & set(node.attributes):
-                return self.content(graphs.optional_input(node, 3)) or None
+                return self.content(queries.optional_input(node, 3)) or None
             case "Expand" if source is not None:
                 target = self.content(node.inputs[1])
                 return None if target is None else _broadcast(source, target)
-            case "Reshape" if (target := self.content(graphs.optional_input(node, 1))) is not None:
+            case "Reshape" if (target := self.content(queries.optional_input(node, 1))) is not None:
                 return _reshaped(source, target, bool(attribute(node, "allowzero")))
         return None
 
     def _results(self, node: ir.Node) -> list[Array]:
-        if node.op_type == "Shape" and (shape := sizes(node.inputs[0])) is not None:
+        if node.op_type == "Shape" and (shape := shape_of(node.inputs[0])) is not None:
             part = shape[attribute(node, "start", 0) : attribute(node, "end")]
             return [np.array([self._encode(size) for size in part], np.int64)]
-        if (
-            node.op_type == "Size"
-            and (fixed := graphs.static(graphs.dims(node.inputs[0]))) is not None
-        ):
+        if node.op_type == "Size" and (fixed := fixed_shape_of(node.inputs[0])) is not None:
             return [np.array(math.prod(fixed), np.int64)]
         if node.op_type == "Equal":
             return self._compare(node)
         moved = _MOVERS.get(node.op_type)
         if moved is None or node.outputs[0].dtype != ir.DataType.INT64:
             return []
-        if not any(v in self._contents or graphs.constant(v) is not None for v in node.inputs):
+        if not any(v in self._contents or queries.constant(v) is not None for v in node.inputs):
             return []
         inputs = [
-            self._encoded(value) if value is not None and k in moved else graphs.constant(value)
+            self._encoded(value) if value is not None and k in moved else queries.constant(value)
             for k, value in enumerate(node.inputs)
         ]
         if any(a is None and v is not None for a, v in zip(inputs, node.inputs, strict=True)):
@@ -112,16 +105,16 @@ class Symbols:
         """PyTorch asks of each size in `expand` whether it is -1, which no real size is."""
         first = node.inputs[0]
         left = None if first is None else self._contents.get(first)
-        right = graphs.constant(node.inputs[1])
+        right = queries.constant(node.inputs[1])
         if left is None or right is None or (left == _FIRST_STAND_IN).any() or (right >= 0).any():
             return []
         return [np.asarray(left == right)]
 
     def _encoded(self, value: ir.Value) -> Array | None:
-        shape = graphs.static(graphs.dims(value))
+        shape = fixed_shape_of(value)
         if value.dtype != ir.DataType.INT64 or shape is None or math.prod(shape) > _MAX_LENGTH:
             return None
-        known = graphs.constant(value)
+        known = queries.constant(value)
         if known is None:
             return self._contents.get(value, np.full(shape, _FIRST_STAND_IN))
         return known
@@ -130,6 +123,8 @@ class Symbols:
         return 0 <= number - _FIRST_STAND_IN < len(self._names)
 
     def _encode(self, size: Size) -> int:
+        if size is None:
+            return _FIRST_STAND_IN
         if isinstance(size, int):
             return size
         if size not in self._stand_ins:
@@ -137,25 +132,23 @@ class Symbols:
             self._names.append(size)
         return self._stand_ins[size]
 
-    def _decode(self, number: int) -> Size | None:
+    def _decode(self, number: int) -> Size:
         return self._names[number - _FIRST_STAND_IN] if self._is_open(number) else number
 
 
-def broadcast_size(first: Size | None, second: Size | None) -> Size | None:
+def broadcast_size(first: Size, second: Size) -> Size:
     if first == 1 or second == 1 or first == second:
         return second if first == 1 else first
     return next((size for size in (first, second) if isinstance(size, int)), None)
 
 
-def _broadcast(source: list[Size], target: list[Size | None]) -> list[Size | None]:
+def _broadcast(source: Shape, target: Shape) -> Shape:
     rank = max(len(source), len(target))
     left, right = ([*[1] * (rank - len(shape)), *shape] for shape in (source, target))
     return [broadcast_size(have, want) for have, want in zip(left, right, strict=True)]
 
 
-def _reshaped(
-    source: list[Size] | None, target: list[Size | None], allow_zero: bool
-) -> list[Size | None]:
+def _reshaped(source: Shape | None, target: Shape, allow_zero: bool) -> Shape:
     result = [
         (source[k] if source and k < len(source) else None)
         if size == 0 and not allow_zero
@@ -169,7 +162,7 @@ def _reshaped(
     return [missing if size == -1 else size for size in result]
 
 
-def _quotient(whole: list[Size], part: list[Size | None]) -> Size | None:
+def _quotient(whole: Shape, part: Shape) -> Size:
     names = collections.Counter(size for size in whole if isinstance(size, str))
     names.subtract(size for size in part if isinstance(size, str))
     above, below = (math.prod(s for s in side if isinstance(s, int)) for side in (whole, part))

@@ -2,78 +2,40 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine.analysis.shapes import Analysis
-from rebatch.engine.analysis.trace import Trace
 from rebatch.errors import UsageError
-from rebatch.graphs import Dims
+from rebatch.graph import queries
+from rebatch.graph.inference import Analysis
+from rebatch.graph.shapes import Dims, Shape, compatible, dims_of, without_names
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis
-from rebatch.states import pair_by_name, pair_states
-
-Declared = list[int | str | None]
-
-_BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz|nb|num_?envs?|n_?envs?)$", re.I)
-_OTHER_NAME = re.compile(
-    r"seq|time|len|frame|sample|token|step|past|height|width|channel|feat|^[tlshwc]$", re.I
-)
-_GIVEN = "given"
+from rebatch.signature.axes import batch_candidates, checked, is_batch_name, row_shape
+from rebatch.signature.states import pair_by_name, pair_states
+from rebatch.signature.trace import Trace
 
 
-def declared_sizes(value: ir.Value) -> Declared | None:
-    """A shape as the file has it. A size of -1 is one that was left open."""
-    if value.shape is None:
-        return None
-    return [(d if d >= 0 else None) if isinstance(d, int) else d.value for d in value.shape]
-
-
-def is_batch_name(size: int | str | None) -> bool:
-    return isinstance(size, str) and bool(_BATCH_NAME.search(size))
-
-
-def batch_candidates(shape: Declared) -> list[int]:
-    """The axes that could be the batch, the likelier ones first."""
-    named = [k for k, size in enumerate(shape) if is_batch_name(size)]
-    units = [k for k, size in enumerate(shape) if size == 1]
-    open_ = [
-        k
-        for k, size in enumerate(shape)
-        if size is None or (isinstance(size, str) and not _OTHER_NAME.search(size))
-    ]
-    return named[:1] or [*open_[: open_[:1] == [0]], *units, *open_[open_[:1] == [0] :]]
-
-
-def checked(name: str, axis: Axis, shape: Declared | Dims | None) -> AxisChoice:
-    """An axis that the user gave, counted from the front."""
-    if isinstance(axis, str):
-        return AxisChoice(axis=axis, reason=_GIVEN)
-    if shape is None:
-        raise UsageError(f"The rank of {name!r} is not known, so its axis can only be 'new'.")
-    if not -len(shape) <= axis < len(shape):
-        raise UsageError(
-            f"Axis {axis} is out of range for {name!r}, which has the shape {list(shape)}. "
-            "Give one of its axes, 'new' or 'shared'."
-        )
-    if isinstance(size := shape[axis], int) and size != 1:
-        raise UsageError(
-            f"Axis {axis} of {name!r} has the size {size}, and a batch axis has the size 1 in a "
-            f"row. Use 'new' to batch whole rows of the shape {list(shape)}."
-        )
-    return AxisChoice(axis=axis % len(shape), reason=_GIVEN)
+def analysis_for(
+    model: ir.Model, declared: Mapping[ir.Value, Shape | None], given: Mapping[str, Axis]
+) -> Analysis:
+    """A shape analysis that knows what the file declares and which inputs the user shares."""
+    graph = model.graph
+    promised = {
+        value: without_names(shape)
+        for value in graph.outputs
+        if (shape := declared.get(value)) is not None and queries.is_tensor(value)
+    }
+    per_row = {value for value in graph.inputs if given.get(value.name or "") != "shared"}
+    return Analysis(model.opset_imports, promised, per_row)
 
 
 def choose_inputs(
-    graph: ir.Graph,
-    declared: Mapping[ir.Value, Declared | None],
-    given: Mapping[str, Axis],
-    analysis: Analysis,
+    model: ir.Model, declared: Mapping[ir.Value, Shape | None], given: Mapping[str, Axis]
 ) -> dict[ir.Value, AxisChoice]:
-    analysis.per_row_inputs = {v for v in graph.inputs if given.get(v.name or "") != "shared"}
+    """Where the shapes alone do not decide, this annotates the graph and asks its operators."""
+    graph = model.graph
     chosen: dict[ir.Value, AxisChoice] = {}
     options: dict[ir.Value, list[int]] = {}
     for value in graph.inputs:
@@ -87,27 +49,20 @@ def choose_inputs(
         else:
             options[value] = found
     if options:
-        for value in graph.inputs:
-            analysis.set_sizes(value, row_sizes(declared[value], chosen.get(value)))
-        analysis.annotate_graph(graph)
+        rows = dict(declared) | {v: row_shape(declared[v], c.axis) for v, c in chosen.items()}
+        analysis_for(model, declared, given).annotate_for(graph, rows)
         chosen |= _by_consumers(graph, declared, options, chosen)
     return {value: chosen[value] for value in graph.inputs}
 
 
-def row_sizes(shape: Declared | None, choice: AxisChoice | None) -> Declared | None:
-    if shape is None or choice is None:
-        return shape
-    return [1 if k == choice.axis else size for k, size in enumerate(shape)]
-
-
-def _only_choice(shape: Declared, axis: int) -> AxisChoice:
+def _only_choice(shape: Shape, axis: int) -> AxisChoice:
     reason = "its only axis of size 1" if shape[axis] == 1 else "already declared as open"
     return AxisChoice(axis=axis, reason=reason)
 
 
 def _by_consumers(
     graph: ir.Graph,
-    declared: Mapping[ir.Value, Declared | None],
+    declared: Mapping[ir.Value, Shape | None],
     options: Mapping[ir.Value, list[int]],
     chosen: Mapping[ir.Value, AxisChoice],
 ) -> dict[ir.Value, AxisChoice]:
@@ -158,7 +113,7 @@ def _by_consumers(
 def choose_outputs(
     graph: ir.Graph,
     shapes: Mapping[ir.Value, Dims | None],
-    declared: Mapping[ir.Value, Declared | None],
+    declared: Mapping[ir.Value, Shape | None],
     given: Mapping[str, Axis],
     inputs: Mapping[ir.Value, AxisChoice],
     batched: set[ir.Value],
@@ -180,7 +135,7 @@ def choose_outputs(
 
     def choose(value: ir.Value) -> AxisChoice:
         name, shape = value.name or "", shapes[value] or ()
-        if not graphs.is_tensor(value) and value in batched:
+        if not queries.is_tensor(value) and value in batched:
             return AxisChoice(axis=0, reason="it lists one item for each row")
         if value in inputs:
             return AxisChoice(axis=inputs[value].axis, reason="it is an input too")
@@ -221,10 +176,10 @@ def _state_inputs(
     outputs = {value.name or "": value for value in graph.outputs}
 
     def fits(output: str, state: str) -> bool:
-        after, before = shapes[outputs[output]], graphs.dims(inputs[state])
+        after, before = shapes[outputs[output]], dims_of(inputs[state])
         if after is None or before is None or outputs[output].dtype != inputs[state].dtype:
             return False
-        return graphs.compatible(after, before)
+        return compatible(after, before)
 
     pairs = pair(list(inputs), list(outputs), fits)
     return {outputs[output]: inputs[state] for output, state in pairs.items()}

@@ -1,26 +1,23 @@
-"""How rows are joined into a batch and taken out of one, read from the two files alone."""
+"""A model's inputs and outputs, and the batch axes that two files' declarations show."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine.axes import Declared, declared_sizes, is_batch_name, row_sizes
-from rebatch.engine.padding import lengths_name
 from rebatch.errors import MismatchError, quoted
-from rebatch.results import AxisChoice
-from rebatch.runtime import Array, Row
+from rebatch.graph import queries
+from rebatch.graph.shapes import Shape, compatible, shape_of, without_names
 from rebatch.settings import Axis
+from rebatch.signature.axes import is_batch_name, lengths_name
 
 
 @dataclass(frozen=True)
 class Port:
     dtype: ir.DataType | None
-    shape: Declared | None
+    shape: Shape | None
 
 
 @dataclass(frozen=True)
@@ -33,12 +30,9 @@ class Ports:
     @classmethod
     def of(cls, model: ir.Model) -> Ports:
         def read(values: Sequence[ir.Value]) -> dict[str, Port]:
-            return {
-                v.name or "": Port(v.dtype, declared_sizes(v) if graphs.is_tensor(v) else None)
-                for v in values
-            }
+            return {v.name or "": Port(v.dtype, shape_of(v)) for v in values}
 
-        return cls(read(graphs.data_inputs(model.graph)), read(model.graph.outputs))
+        return cls(read(queries.data_inputs(model.graph)), read(model.graph.outputs))
 
 
 def check_ports(original: Ports, batched: Ports) -> None:
@@ -63,7 +57,7 @@ def check_ports(original: Ports, batched: Ports) -> None:
 def check_same_shapes(original: Ports, changed: Ports) -> None:
     for name, port in original.inputs.items():
         want, have = port.shape, changed.inputs[name].shape
-        if want is not None and have is not None and _fixed(want) != _fixed(have):
+        if want is not None and have is not None and without_names(want) != without_names(have):
             raise MismatchError(f"its input {name!r} has the shape {have}, not {want}")
 
 
@@ -84,12 +78,14 @@ def input_axes(original: Ports, batched: Ports, guessed: Mapping[str, Axis]) -> 
     return axes
 
 
-def _input_axis(name: str, row: Declared | None, batch: Declared | None, guessed: Axis) -> Axis:
+def _input_axis(name: str, row: Shape | None, batch: Shape | None, guessed: Axis) -> Axis:
     if row is None or batch is None:
         return guessed
     is_open = [k for k, size in enumerate(batch) if not isinstance(size, int)]
     kept = batch[len(batch) - len(row) :]
-    if len(batch) - len(row) not in (0, 1) or not graphs.compatible(_fixed(kept), _fixed(row)):
+    if len(batch) - len(row) not in (0, 1) or not compatible(
+        without_names(kept), without_names(row)
+    ):
         raise MismatchError(f"its input {name!r} has the shape {batch}, which is no batch of {row}")
     if len(batch) > len(row):
         return "new"
@@ -108,48 +104,5 @@ def _input_axis(name: str, row: Declared | None, batch: Declared | None, guessed
     return "shared"
 
 
-def _fixed(shape: Declared) -> graphs.Dims:
-    return tuple(size if isinstance(size, int) else None for size in shape)
-
-
-def row_shape(port: Port, axis: Axis) -> Declared | None:
-    """An input's shape for one row: an open batch axis is 1 there."""
-    if port.shape is not None and isinstance(axis, int) and isinstance(port.shape[axis], int):
-        return port.shape
-    return row_sizes(port.shape, AxisChoice(axis=axis, reason=""))
-
-
 def names_its_batch(ports: Ports) -> bool:
     return any(is_batch_name(size) for port in ports.inputs.values() for size in port.shape or ())
-
-
-def join(rows: Sequence[Row], axes: Mapping[str, Axis]) -> Row:
-    def one(name: str) -> Array:
-        values, axis = [row[name] for row in rows], axes[name]
-        if axis == "shared":
-            return values[0]
-        return np.stack(values) if axis == "new" else np.concatenate(values, axis)
-
-    return {name: one(name) for name in rows[0]}
-
-
-def split(whole: Array, axis: Axis, count: int) -> list[Array]:
-    if axis == "shared":
-        return [whole] * count
-    if axis == "new":
-        return [whole[k, ...] for k in range(count)]
-    return np.split(whole, count, axis)
-
-
-def find_axis(row: tuple[int, ...], whole: tuple[int, ...], count: int) -> Axis | None:
-    """Where a batch of `count` rows, more than one, lies in a result of this shape."""
-    if whole == row:
-        return "shared"
-    axes: list[Axis] = ["new", *range(len(row))]
-    return next((axis for axis in axes if batch_shape(row, axis, count) == whole), None)
-
-
-def batch_shape(row: tuple[int, ...], axis: Axis, count: int) -> tuple[int, ...]:
-    if isinstance(axis, int):
-        return (*row[:axis], row[axis] * count, *row[axis + 1 :])
-    return (count, *row) if axis == "new" else row

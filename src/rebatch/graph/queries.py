@@ -8,14 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-Array = np.ndarray[Any, np.dtype[Any]]
-Dims = tuple[int | None, ...]
+from rebatch.runtime.arrays import Array
 
 MAX_CONSTANT_SIZE = 1 << 20
-_RANDOM = {
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    *("Multinomial", "Bernoulli"),
-}
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -71,26 +66,8 @@ def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
     return None if known is None else [int(item) for item in known.ravel()]
 
 
-def dims(value: ir.Value | None) -> Dims | None:
-    """A tensor's sizes, None standing for one that is not fixed."""
-    if value is None or value.shape is None or not is_tensor(value):
-        return None
-    return tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape)
-
-
-def static(shape: Dims | None) -> tuple[int, ...] | None:
-    return None if shape is None or None in shape else tuple(dim or 0 for dim in shape)
-
-
 def is_tensor(value: ir.Value) -> bool:
     return value.type is None or isinstance(value.type, ir.TensorType)
-
-
-def is_random(node: ir.Node) -> bool:
-    if node.op_type == "Dropout" and (training := optional_input(node, 2)) is not None:
-        mode, ratio = constant(training), constant(optional_input(node, 1))
-        return (mode is None or bool(mode)) and (ratio is None or bool(ratio))
-    return node.op_type in _RANDOM and not node.domain
 
 
 def taken_branch(node: ir.Node) -> ir.Graph | None:
@@ -112,10 +89,3 @@ def label(node: ir.Node) -> str:
 
 def count_nodes(model: ir.Model) -> int:
     return sum(1 for body in (model.graph, *model.functions.values()) for _ in nested(body))
-
-
-def compatible(first: Dims, second: Dims) -> bool:
-    """Whether two shapes can be equal."""
-    return len(first) == len(second) and all(
-        a == b or None in (a, b) for a, b in zip(first, second, strict=True)
-    )

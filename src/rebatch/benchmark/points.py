@@ -12,8 +12,8 @@ from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.benchmark.workload import Workload
 from rebatch.results import Benchmark, Point, Recommendation, Timing, Verification
-from rebatch.runtime import OutOfMemoryError, Session
-from rebatch.sampling.subject import Subject
+from rebatch.runtime.session import OutOfMemoryError, Session
+from rebatch.sampling.pair import Subject
 from rebatch.settings import DEFAULT_BATCH_SIZES, BenchSettings, RuntimeSettings, VerifySettings
 from rebatch.verification import verifier
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from rebatch import graphs
+from rebatch.graph import queries
 
 _HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _NAME_A_TYPE = {"to", "dtype", "output_dtype"}
@@ -19,7 +19,7 @@ def widen(model: ir.Model) -> bool:
     as it was."""
     graph = model.graph
     readers = [node for node in graph if any(map(_is_half, node.inputs))]
-    if not readers or any(map(graphs.subgraphs, graph)) or not all(map(_takes_floats, readers)):
+    if not readers or any(map(queries.subgraphs, graph)) or not all(map(_takes_floats, readers)):
         return False
     # These take their type from their operands, and so become float32 with them.
     following = {v for node in readers if node.op_type != "Cast" for v in node.outputs}

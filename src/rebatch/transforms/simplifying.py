@@ -12,14 +12,15 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 from onnxscript import optimizer, rewriter
 
-from rebatch import graphs, host
+from rebatch import host
 from rebatch.errors import ModelError
 from rebatch.files import save
-from rebatch.files.layout import DataMode
 from rebatch.files.load import load
+from rebatch.graph import queries
+from rebatch.graph.operators import is_random
 from rebatch.results import Optimization, OptimizationStep
-from rebatch.runtime import Saving, Session
-from rebatch.settings import Optimizing, RuntimeSettings
+from rebatch.runtime.session import Saving, Session
+from rebatch.settings import DataMode, Optimizing, RuntimeSettings
 
 TIED_KEY = "rebatch.tied_to"
 _HIDDEN = "rebatch.hidden"
@@ -46,14 +47,14 @@ def optimize(
     model = load(source).model
 
     def step(name: str, work: Callable[[], object]) -> None:
-        started, before = time.perf_counter(), graphs.count_nodes(model)
+        started, before = time.perf_counter(), queries.count_nodes(model)
         try:
             work()
         except ir.passes.PassError as error:
             raise ModelError(
                 f"Cannot optimise {source}: the step '{name}' failed: {error.__cause__ or error}"
             ) from error
-        seconds, after = time.perf_counter() - started, graphs.count_nodes(model)
+        seconds, after = time.perf_counter() - started, queries.count_nodes(model)
         result.steps.append(
             OptimizationStep(name=name, seconds=seconds, nodes_before=before, nodes_after=after)
         )
@@ -93,23 +94,23 @@ def _random_operators_hidden(model: ir.Model) -> Iterator[None]:
     """
     bodies = [model.graph, *(function.graph for function in model.functions.values())]
     opset = model.opset_imports.get("", 1)
-    nodes = [node for body in bodies for node in graphs.nested(body)]
+    nodes = [node for body in bodies for node in queries.nested(body)]
 
     def draws(node: ir.Node) -> bool:
         called = model.functions.get(node.op_identifier())
-        inner = [*(n for graph in graphs.subgraphs(node) for n in graph), *(called or ())]
-        return graphs.is_random(node) or any(map(draws, inner))
+        inner = [*(n for graph in queries.subgraphs(node) for n in graph), *(called or ())]
+        return is_random(node) or any(map(draws, inner))
 
     for number, node in enumerate(node for node in nodes if draws(node)):
         node.attributes[_HIDDEN] = ir.AttrInt64(_HIDDEN, number)
-        if graphs.is_random(node):
+        if is_random(node):
             node.domain = _HIDDEN
     for body in bodies:
         body.opset_imports[_HIDDEN] = 1
     yield
     for body in [model.graph, *(function.graph for function in model.functions.values())]:
         body.opset_imports.pop(_HIDDEN, None)
-        for node in graphs.nested(body):
+        for node in queries.nested(body):
             node.attributes.pop(_HIDDEN, None)
             if node.domain == _HIDDEN:
                 node.domain = ""
@@ -119,6 +120,6 @@ def _random_operators_hidden(model: ir.Model) -> Iterator[None]:
 def _drop_unused_opsets(model: ir.Model) -> None:
     """onnxruntime imports all of its domains, which another runtime would refuse."""
     bodies = [model.graph, *model.functions.values()]
-    used = {"", *(node.domain for body in bodies for node in graphs.nested(body))}
+    used = {"", *(node.domain for body in bodies for node in queries.nested(body))}
     for domain in set(model.opset_imports) - used:
         del model.opset_imports[domain]

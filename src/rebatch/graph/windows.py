@@ -8,18 +8,20 @@ from collections.abc import Container, Hashable, Iterator, Mapping
 
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.graphs import Dims, attribute
+from rebatch.graph import queries
+from rebatch.graph.dependence import depends_on
+from rebatch.graph.operators import RESHAPING
+from rebatch.graph.queries import attribute
+from rebatch.graph.shapes import Dims, dims_of, fixed_shape_of, fully_fixed
 
 Form = collections.Counter[Hashable]  # a sum of unknowns with factors; the key 1 holds the constant
-_SAME_ELEMENTS = {"Unsqueeze", "Squeeze", "Reshape", "Identity"}
 _INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 _KEEPS_SIZES = {
-    *("Identity", "Cast", "Transpose", "Unsqueeze", "Squeeze", "Flatten", "Concat", "Reshape"),
+    *RESHAPING,
+    *("Cast", "Transpose", "Concat"),
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Tanh", "Sigmoid", "Clip", "Exp"),
     *("MatMul", "Gemm"),
 }
-_READS_NO_CONTENT = {"Shape", "Size", "EyeLike"}
 _MAX_DEPTH = 12
 
 
@@ -44,9 +46,9 @@ def assumed_sizes(
     Shared bounds need no assumption: whatever size they give is the same for all rows.
     """
     shape = _windowed_shape(node)
-    if not shape or not _reads(_bounds(node), per_row_inputs):
+    if not shape or not depends_on(_bounds(node), per_row_inputs):
         return {}
-    promised = graphs.static(declared.get(node.outputs[0]))
+    promised = fully_fixed(declared.get(node.outputs[0]))
     if promised is not None and len(promised) == len(shape):
         return dict(enumerate(promised))
     if node.op_type == "Pad" or not _needs_full_window(node, declared):
@@ -66,26 +68,11 @@ def _bounds(node: ir.Node) -> list[ir.Value]:
 def _windowed_shape(node: ir.Node) -> Dims | None:
     """The input's shape, if this is a Slice or Pad with a bound that is computed."""
     is_computed = any(value.const_value is None for value in _bounds(node))
-    return graphs.dims(node.inputs[0]) if is_computed else None
-
-
-def _reads(values: list[ir.Value], inputs: Container[ir.Value]) -> bool:
-    """Whether the content of one of these inputs goes into one of the values."""
-    pending, seen = list(values), set(values)
-    while pending:
-        value = pending.pop()
-        if value in inputs:
-            return True
-        node = value.producer()
-        if node is not None and value.const_value is None and node.op_type not in _READS_NO_CONTENT:
-            sources = set(graphs.operands(node)) - seen
-            pending += sources
-            seen |= sources
-    return False
+    return dims_of(node.inputs[0]) if is_computed else None
 
 
 def _padded(node: ir.Node, shape: Dims) -> dict[int, int]:
-    pads, axes = _forms(node.inputs[1]), graphs.integers(node, "axes", 3)
+    pads, axes = _forms(node.inputs[1]), queries.integers(node, "axes", 3)
     if pads is None or axes is None:
         return {}
     axes = [axis % len(shape) for axis in axes] or list(range(len(shape)))
@@ -100,7 +87,7 @@ def _padded(node: ir.Node, shape: Dims) -> dict[int, int]:
 def _cuts(node: ir.Node, shape: Dims) -> Iterator[tuple[int, int, Form, Form, int]]:
     """The axis, its size, the start, the end and the step of each forward cut of a fixed axis."""
     starts, ends = _forms(node.inputs[1]), _forms(node.inputs[2])
-    axes, steps = graphs.integers(node, "axes", 3), graphs.integers(node, "steps", 4)
+    axes, steps = queries.integers(node, "axes", 3), queries.integers(node, "steps", 4)
     if starts is None or ends is None or axes is None or steps is None:
         return
     for k, (start, end) in enumerate(zip(starts, ends, strict=False)):
@@ -122,16 +109,16 @@ def _needs_full_window(node: ir.Node, outputs: Mapping[ir.Value, Dims]) -> bool:
 
 
 def _fixes_sizes(node: ir.Node) -> bool:
-    target = graphs.constant(node.inputs[1]) if node.op_type == "Reshape" else None
+    target = queries.constant(node.inputs[1]) if node.op_type == "Reshape" else None
     return target is not None and bool((target > 0).all())
 
 
 def _forms(value: ir.Value | None, depth: int = 0) -> list[Form] | None:
     """Each element of a short integer tensor as a sum of unknowns."""
-    shape = graphs.static(graphs.dims(value))
+    shape = fixed_shape_of(value)
     if value is None or shape is None or math.prod(shape) > 16:
         return None
-    if (known := graphs.constant(value)) is not None:
+    if (known := queries.constant(value)) is not None:
         return [Form({1: int(item)}) for item in known.ravel()]
     node = value.producer()
     derived = _derived(node, depth + 1) if node and depth < _MAX_DEPTH else None
@@ -144,17 +131,15 @@ def _derived(node: ir.Node, depth: int) -> list[Form] | None:
     first = node.inputs[0] if node.inputs else None
     if first is None or first.dtype not in _INTEGERS:
         return None
-    if node.op_type in _SAME_ELEMENTS or (
-        node.op_type == "Cast" and attribute(node, "to") in _INTEGERS
-    ):
+    if node.op_type in RESHAPING or (node.op_type == "Cast" and attribute(node, "to") in _INTEGERS):
         return _forms(first, depth)
-    if node.op_type not in ("Concat", "Add", "Sub", "Neg") or len(graphs.dims(first) or ()) > 2:
+    if node.op_type not in ("Concat", "Add", "Sub", "Neg") or len(dims_of(first) or ()) > 2:
         return None
     parts = [part for value in node.inputs if (part := _forms(value, depth))]
     if len(parts) < len(node.inputs):
         return None
     if node.op_type == "Concat":
-        return [f for part in parts for f in part] if len(graphs.dims(first) or ()) == 1 else None
+        return [f for part in parts for f in part] if len(dims_of(first) or ()) == 1 else None
     left, right = parts if len(parts) == 2 else ([Form()], parts[0])
     count, sign = max(len(left), len(right)), 1 if node.op_type == "Add" else -1
     return [_sum(left[k % len(left)], right[k % len(right)], sign) for k in range(count)]

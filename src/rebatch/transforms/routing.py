@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from rebatch import graphs
+from rebatch.graph import queries
+from rebatch.graph.operators import RESHAPING, is_random
+from rebatch.graph.shapes import fixed_shape_of
 
 Tape = ir.tape.Tape
 Condition = Callable[[Tape], ir.Value]
@@ -30,7 +32,6 @@ _HEAVY = {
     "LSTM",
     "GRU",
 }
-_RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten"}
 
 
 def route(model: ir.Model) -> int:
@@ -40,7 +41,7 @@ def route(model: ir.Model) -> int:
     for node in list(graph):
         for reader, index, condition in list(_branches(node)) if node.graph is graph else ():
             cone = _exclusive_cone(reader, index, order)
-            if any(n.op_type in _HEAVY for n in cone) and not any(map(graphs.is_random, cone)):
+            if any(n.op_type in _HEAVY for n in cone) and not any(map(is_random, cone)):
                 _put_behind_if(reader, index, cone, condition, routed)
                 routed += 1
     if routed:
@@ -49,7 +50,7 @@ def route(model: ir.Model) -> int:
 
 
 def _shape(value: ir.Value | None) -> tuple[int, ...] | None:
-    return graphs.static(graphs.dims(value))
+    return fixed_shape_of(value)
 
 
 def _is_one_number(value: ir.Value | None) -> bool:
@@ -91,11 +92,11 @@ def _picks(choice: ir.Value | None, index: int, count: int) -> Condition:
 def _stack(value: ir.Value | None) -> tuple[ir.Node, int] | None:
     """The Concat that stacks branches into `value`, and the axis of `value` that counts them."""
     shape, node = _shape(value), value and value.producer()
-    while node and _has_one_use(node.outputs[0]) and node.op_type in _RESHAPES:
+    while node and _has_one_use(node.outputs[0]) and node.op_type in RESHAPING:
         node = node.inputs[0] and node.inputs[0].producer()
     if not node or not shape or node.op_type != "Concat" or not _has_one_use(node.outputs[0]):
         return None
-    joined, axis = _shape(node.outputs[0]), graphs.attribute(node, "axis")
+    joined, axis = _shape(node.outputs[0]), queries.attribute(node, "axis")
     if not joined or len({_shape(part) for part in node.inputs}) > 1:
         return None
     lead, count = math.prod(joined[:axis]), len(node.inputs)
@@ -121,7 +122,7 @@ def _branches(node: ir.Node) -> Iterator[Branch]:
         elif (
             (found := _stack(value))
             and (sizes := _shape(gate)) is not None
-            and graphs.constant(gate) is None
+            and queries.constant(gate) is None
         ):
             stack, axis = found
             count, back = len(stack.inputs), axis - len(_shape(value) or ())
@@ -129,7 +130,7 @@ def _branches(node: ir.Node) -> Iterator[Branch]:
                 if (
                     side == 0
                     and _is_one_number(gate)
-                    and graphs.attribute(node, "axis", 0) in (axis, back)
+                    and queries.attribute(node, "axis", 0) in (axis, back)
                 ):
                     yield from ((stack, k, _picks(gate, k, count)) for k in range(count))
             elif math.prod(sizes) == count and _weighs_axis(node, side, sizes, back, count):
@@ -158,7 +159,7 @@ def _exclusive_cone(reader: ir.Node, index: int, order: dict[ir.Node, int]) -> l
             or node in cone
             or node not in order
             or node.graph is not reader.graph
-            or graphs.subgraphs(node)
+            or queries.subgraphs(node)
         ):
             continue
         others = [v for v in node.outputs if v is not value]

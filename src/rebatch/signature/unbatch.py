@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rebatch.engine.padding import lengths_name
-from rebatch.runtime import Array, Row
-from rebatch.sampling.signature import batch_shape, find_axis, split
-from rebatch.sampling.subject import Subject
+from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import Axis
+from rebatch.signature.axes import lengths_name
+from rebatch.signature.interface import Ports
+from rebatch.signature.rows import batch_shape, find_axis, split
 
 
 class WrongForm(Exception):
@@ -23,20 +23,20 @@ class WrongForm(Exception):
 class Unbatcher:
     """Learns each output's batch axis from the first batch of several rows, and holds it to it."""
 
-    def __init__(self, subject: Subject) -> None:
-        original, batched = subject.ports, subject.batched_ports
+    def __init__(
+        self, original: Ports, batched: Ports, input_axes: Mapping[str, Axis], one_row: bool
+    ) -> None:
+        """With `one_row` both models return a single row, so nothing is split."""
         self._declared = batched.outputs
         self._padded = {
             name
             for name in original.outputs
             if lengths_name(name) in batched.outputs and lengths_name(name) not in original.outputs
         }
-        self.axes: dict[str, Axis] = dict.fromkeys(
-            original.outputs if subject.one_row else (), "shared"
-        )
+        self.axes: dict[str, Axis] = dict.fromkeys(original.outputs if one_row else (), "shared")
         self._merges_inputs = any(
             isinstance(axis, int) and isinstance(size := shape[axis], int) and size > 1
-            for name, axis in subject.axes.items()
+            for name, axis in input_axes.items()
             if (shape := original.inputs[name].shape)
         )
 

@@ -8,27 +8,28 @@ structure is left alone, which lets a loop body be annotated again under wider a
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine.analysis import einsum
-from rebatch.engine.analysis.single import SingleNodes
-from rebatch.engine.analysis.symbols import Size, Symbols, sizes
-from rebatch.engine.analysis.windows import assumed_sizes, proven_sizes
-from rebatch.graphs import Array, Dims, attribute
-
-Sizes = Sequence[Size | None] | None
+from rebatch.graph import einsum, queries
+from rebatch.graph.evaluator import SingleNodes
+from rebatch.graph.operators import RESHAPING
+from rebatch.graph.queries import attribute
+from rebatch.graph.shapes import Dims, Shape, Size, dims_of, fixed_shape_of, shape_of
+from rebatch.graph.symbols import Symbols
+from rebatch.graph.windows import assumed_sizes, proven_sizes
+from rebatch.runtime.arrays import Array
 
 # What shape and index arithmetic is made of. DequantizeLinear is left out on purpose: folding it
 # would take a quantised model off its integer kernels.
 _FOLDED = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max", "Sqrt", "Floor", "Ceil"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Not", "And", "Or", "Where"),
-    *("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Concat"),
+    *RESHAPING,
+    *("Cast", "Transpose", "Concat"),
     *("Slice", "Split", "Gather", "Expand", "Tile", "Range", "ConstantOfShape", "ReduceProd"),
     *("Pad", "ScatterND", "Clip", "Pow", "Reciprocal"),
 }
@@ -37,16 +38,21 @@ _CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float":
 
 
 class Analysis:
-    def __init__(self, opsets: Mapping[str, int], declared: Mapping[ir.Value, Dims]) -> None:
-        """`declared` has the shapes that the file promises for its outputs."""
-        self.opsets, self._declared = opsets, declared
-        self.per_row_inputs: set[ir.Value] = set()
+    def __init__(
+        self,
+        opsets: Mapping[str, int],
+        declared: Mapping[ir.Value, Dims] | None = None,
+        per_row_inputs: Collection[ir.Value] = (),
+    ) -> None:
+        """`declared` has the shapes that the file promises for its outputs, and `per_row_inputs`
+        the inputs whose content differs between rows."""
+        self.opsets, self._declared, self._per_row_inputs = opsets, declared or {}, per_row_inputs
         # Sizes, by axis, that were taken as fixed without proof. The batched graph checks them.
         self.assumed: dict[ir.Node, dict[int, int]] = {}
         self._single = SingleNodes(opsets)
         self._symbols = Symbols(self._single)
 
-    def set_sizes(self, value: ir.Value, shape: Sizes) -> None:
+    def set_sizes(self, value: ir.Value, shape: Sequence[Size] | None) -> None:
         """Every open size gets a name, so that two of them can be told to be equal."""
         if shape is None:
             value.shape = None
@@ -55,6 +61,14 @@ class Analysis:
             value.shape = ir.Shape(
                 [self._symbols.fresh() if o else s for o, s in zip(is_open, shape, strict=True)]
             )
+
+    def annotate_for(
+        self, graph: ir.Graph, shapes: Mapping[ir.Value, Sequence[Size] | None]
+    ) -> None:
+        """Annotate a graph whose inputs have these shapes."""
+        for value in graph.inputs:
+            self.set_sizes(value, shapes[value])
+        self.annotate_graph(graph)
 
     def annotate_graph(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
@@ -78,7 +92,7 @@ class Analysis:
                     self._annotate_loop(node)
                 case ("", "Scan") if self.opsets[""] >= 9:
                     self._annotate_scan(node)
-                case _ if graphs.subgraphs(node):
+                case _ if queries.subgraphs(node):
                     self._annotate_opaque(node)
                 case _:
                     self._infer(node)
@@ -89,7 +103,7 @@ class Analysis:
                         self._fold(node)
 
     def _infer(self, node: ir.Node) -> None:
-        known = {size for value in node.inputs for size in sizes(value) or ()}
+        known = {size for value in node.inputs for size in shape_of(value) or ()}
         for value, proto in zip(node.outputs, self._single.output_types(node), strict=True):
             if proto is None or not proto.WhichOneof("value"):
                 continue
@@ -103,10 +117,8 @@ class Analysis:
         outputs = [value for value in node.outputs if value.name != ""]
         if node.op_type in ("RNN", "GRU", "LSTM"):
             for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
-                self.set_sizes(value, sizes(value) or [None] * rank)
-        elif node.domain == "ai.onnx.ml" and any(
-            graphs.static(graphs.dims(v)) is None for v in outputs
-        ):
+                self.set_sizes(value, shape_of(value) or [None] * rank)
+        elif node.domain == "ai.onnx.ml" and any(fixed_shape_of(v) is None for v in outputs):
             for value, shape in zip(outputs, self._single.probe_shapes(node) or (), strict=False):
                 self.set_sizes(value, shape)
 
@@ -114,15 +126,15 @@ class Analysis:
         """Inference for the fused attention operators reads an open size as 0, and sums it up."""
         if not node.op_type.endswith("Attention"):
             return
-        inputs = [graphs.static(graphs.dims(value)) for value in node.inputs if value is not None]
+        inputs = [fixed_shape_of(value) for value in node.inputs if value is not None]
         # GroupQueryAttention's cache grows to the total length, which may be given at run time.
-        grows = node.op_type == "GroupQueryAttention" and graphs.constant(node.inputs[6]) is None
+        grows = node.op_type == "GroupQueryAttention" and queries.constant(node.inputs[6]) is None
         if None not in inputs and not grows:
             return
         for index, value in enumerate(node.outputs):
-            if sizes(node.inputs[0]) is None:  # a rank that comes out then is made up too
+            if shape_of(node.inputs[0]) is None:  # a rank that comes out then is made up too
                 value.shape = None
-            elif shape := sizes(value):
+            elif shape := shape_of(value):
                 trusted = [size or None for size in shape]
                 if index:  # the length of a cache, or the number of keys in the attention weights
                     trusted[-1 if index == 3 else -2] = None
@@ -136,30 +148,30 @@ class Analysis:
             for k, value in enumerate(v for v in node.outputs if v.name != ""):
                 if probed:
                     self.set_sizes(value, probed[k])
-                elif shape := sizes(value):
+                elif shape := shape_of(value):
                     self.set_sizes(value, [*shape[:2], *[None] * len(shape[2:])])
-        elif node.op_type == "Squeeze" and graphs.integers(node, "axes", 1) == []:
+        elif node.op_type == "Squeeze" and queries.integers(node, "axes", 1) == []:
             # To onnxruntime an empty list of axes means all unit axes, and to onnx none.
-            fixed = graphs.static(graphs.dims(node.inputs[0]))
+            fixed = fixed_shape_of(node.inputs[0])
             self.set_sizes(output, None if fixed is None else [size for size in fixed if size != 1])
         elif _runs_back_to_the_end(node):
             self.set_sizes(output, _untouched_sizes(node))
         elif node.op_type == "Einsum":
             self.set_sizes(output, einsum.output_sizes(node))
-        elif graphs.static(graphs.dims(output)) is None:
+        elif fixed_shape_of(output) is None:
             better = self._symbols.output_sizes(node) or _untouched_sizes(node)
             if better is not None:
-                if assumed := assumed_sizes(node, self._declared, self.per_row_inputs):
+                if assumed := assumed_sizes(node, self._declared, self._per_row_inputs):
                     self.assumed[node] = assumed
                 for axis, size in (assumed | proven_sizes(node)).items():
                     better[axis] = size
-                self.set_sizes(output, _most_known(better, sizes(output)))
+                self.set_sizes(output, _most_known(better, shape_of(output)))
 
     def _fold(self, node: ir.Node) -> None:
         results: Sequence[Array | None] = ()
         if node.op_type in _FOLDED and all(v is None or _is_foldable(v) for v in node.inputs):
             if all(map(_is_small, node.outputs)):
-                inputs = [graphs.constant(value) for value in node.inputs]
+                inputs = [queries.constant(value) for value in node.inputs]
                 results = self._single.evaluate(node, inputs) or ()
         else:
             results = self._symbols.propagate(node)
@@ -168,45 +180,45 @@ class Analysis:
                 _set_constant(value, ir.Tensor(array))
 
     def _annotate_if(self, node: ir.Node) -> None:
-        taken = graphs.taken_branch(node)
-        branches = graphs.subgraphs(node) if taken is None else [taken]
+        taken = queries.taken_branch(node)
+        branches = queries.subgraphs(node) if taken is None else [taken]
         for branch in branches:
             self.annotate_graph(branch)
         for k, value in enumerate(node.outputs):
             first, last = branches[0].outputs[k], branches[-1].outputs[k]
             value.type = first.type or last.type or value.type
             value.const_value = None if taken is None else first.const_value
-            self.set_sizes(value, _common(sizes(first), sizes(last)))
+            self.set_sizes(value, _common(shape_of(first), shape_of(last)))
 
     def _annotate_loop(self, node: ir.Node) -> None:
         body = attribute(node, "body")
         for value, source in zip(body.inputs, (None, node.inputs[1]), strict=False):
-            self.set_sizes(value, sizes(source) or sizes(value) or [])
+            self.set_sizes(value, shape_of(source) or shape_of(value) or [])
         carried = len(node.inputs) - 2
         self._settle(body, node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs)
-        trips = graphs.constant(node.inputs[0])
+        trips = queries.constant(node.inputs[0])
         runs_out = trips is not None and trips.item() > 0 and _never_breaks(node, body)
         length = int(trips.item()) if trips is not None and runs_out else self._symbols.fresh()
         for value, step in zip(node.outputs[carried:], body.outputs[1 + carried :], strict=False):
-            shape = sizes(step)
+            shape = shape_of(step)
             value.type = step.type or value.type
             self.set_sizes(value, None if shape is None else [length, *shape])
 
     def _annotate_scan(self, node: ir.Node) -> None:
         body = attribute(node, "body")
         carried = len(node.inputs) - attribute(node, "num_scan_inputs")
-        length: Size | None = None
+        length: Size = None
         for k, (whole, step) in enumerate(
             zip(node.inputs[carried:], body.inputs[carried:], strict=True)
         ):
-            if shape := sizes(whole):
+            if shape := shape_of(whole):
                 length = shape.pop(scan_axis(node, "input", k))
             step.type = step.type or (whole and whole.type)
             self.set_sizes(step, shape)
         # The runtime needs the ranks of the body's results. Where inference fails, as it does
         # behind a custom operator, a state still keeps its shape and the rest has the file's rank.
         states = node.inputs[:carried]
-        promised = [*map(sizes, states), *map(_rank_only, body.outputs[carried:])]
+        promised = [*map(shape_of, states), *map(_rank_only, body.outputs[carried:])]
         self._settle(body, states, body.inputs, body.inputs, node.outputs)
         for value, fallback in zip(body.outputs, promised, strict=True):
             if value.shape is None:
@@ -215,7 +227,7 @@ class Analysis:
             zip(node.outputs[carried:], body.outputs[carried:], strict=True)
         ):
             value.type = step.type or value.type
-            if (shape := sizes(step)) is not None:
+            if (shape := shape_of(step)) is not None:
                 axis = scan_axis(node, "output", k) % (len(shape) + 1)
                 self.set_sizes(value, [*shape[:axis], length, *shape[axis:]])
 
@@ -228,13 +240,13 @@ class Analysis:
         final: Sequence[ir.Value],
     ) -> None:
         """Widen the carried shapes until an iteration keeps them."""
-        assumed: list[Sizes] = [sizes(value) for value in initial]
+        assumed: list[Shape | None] = [shape_of(value) for value in initial]
         while True:
             for value, start, shape in zip(before, initial, assumed, strict=False):
                 value.type = (start and start.type) or value.type
                 self.set_sizes(value, shape)
             self.annotate_graph(body)
-            widened = [_common(a, sizes(v)) for a, v in zip(assumed, after, strict=False)]
+            widened = [_common(a, shape_of(v)) for a, v in zip(assumed, after, strict=False)]
             if widened == assumed:
                 break
             assumed = widened
@@ -243,7 +255,7 @@ class Analysis:
             self.set_sizes(value, shape)
 
     def _annotate_opaque(self, node: ir.Node) -> None:
-        for graph in graphs.subgraphs(node):
+        for graph in queries.subgraphs(node):
             for value in graph.inputs:
                 self.set_sizes(value, _rank_only(value))
             self.annotate_graph(graph)
@@ -254,8 +266,8 @@ def scan_axis(node: ir.Node, side: str, index: int) -> int:
     return axes[index] if axes else 0
 
 
-def _rank_only(value: ir.Value) -> Sizes:
-    shape = graphs.dims(value)
+def _rank_only(value: ir.Value) -> Shape | None:
+    shape = dims_of(value)
     return None if shape is None else [None] * len(shape)
 
 
@@ -263,7 +275,7 @@ def _never_breaks(loop: ir.Node, body: ir.Graph) -> bool:
     """onnxruntime heeds the body's condition even if the node is given none."""
 
     def is_true(value: ir.Value) -> bool:
-        known = graphs.constant(value)
+        known = queries.constant(value)
         return known is not None and bool(known.all())
 
     start, goes_on = loop.inputs[1], body.outputs[0]
@@ -278,7 +290,7 @@ def _type_of(proto: onnx.TypeProto) -> ir.TypeProtocol | None:
     return ir.serde.deserialize_type_proto_for_type(proto)
 
 
-def _size(dim: onnx.TensorShapeProto.Dimension, known: set[Size]) -> Size | None:
+def _size(dim: onnx.TensorShapeProto.Dimension, known: set[Size]) -> Size:
     if dim.HasField("dim_value"):
         return dim.dim_value
     return dim.dim_param if dim.dim_param in known else None
@@ -299,10 +311,10 @@ def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
 
 
 def _is_small(value: ir.Value) -> bool:
-    shape, dtype = graphs.static(graphs.dims(value)), value.dtype
+    shape, dtype = fixed_shape_of(value), value.dtype
     if shape is None or dtype is None or dtype == ir.DataType.STRING:
         return False
-    limit = _MAX_FLOAT_SIZE if dtype.is_floating_point() else graphs.MAX_CONSTANT_SIZE
+    limit = _MAX_FLOAT_SIZE if dtype.is_floating_point() else queries.MAX_CONSTANT_SIZE
     return math.prod(shape) <= limit and dtype.numpy().isbuiltin == 1
 
 
@@ -313,7 +325,7 @@ def _is_foldable(value: ir.Value) -> bool:
 def _kernel_may_differ(node: ir.Node) -> bool:
     """Where onnx's inference and onnxruntime's kernels round a spatial size differently."""
     if node.op_type in ("Resize", "Upsample"):
-        scales = graphs.constant(graphs.optional_input(node, min(2, len(node.inputs) - 1)))
+        scales = queries.constant(queries.optional_input(node, min(2, len(node.inputs) - 1)))
         return scales is not None and bool((scales % 1).any())
     pads_itself = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
     if node.op_type.endswith("Pool"):
@@ -327,34 +339,34 @@ def _runs_back_to_the_end(node: ir.Node) -> bool:
     """onnxruntime reads the largest integer as "to the end" for a negative step too."""
     if node.op_type != "Slice":
         return False
-    ends, steps = graphs.integers(node, "ends", 2), graphs.integers(node, "steps", 4)
+    ends, steps = queries.integers(node, "ends", 2), queries.integers(node, "steps", 4)
     bounds = zip(ends or (), steps or (), strict=False)
     return any(step < 0 and end in (2**31 - 1, 2**63 - 1) for end, step in bounds)
 
 
-def _untouched_sizes(node: ir.Node) -> list[Size | None] | None:
+def _untouched_sizes(node: ir.Node) -> Shape | None:
     """onnx gives up on every axis of a Slice, Pad or Tile once one bound is computed."""
-    shape = sizes(node.inputs[0]) if node.op_type in ("Slice", "Pad", "Tile") else None
+    shape = shape_of(node.inputs[0]) if node.op_type in ("Slice", "Pad", "Tile") else None
     if not shape:
         return None
-    axes = graphs.integers(node, "axes", 3)
+    axes = queries.integers(node, "axes", 3)
     if (
         axes == []
         and node.op_type == "Slice"
-        and (starts := graphs.static(graphs.dims(graphs.optional_input(node, 1))))
+        and (starts := fixed_shape_of(queries.optional_input(node, 1)))
     ):
         axes = list(range(starts[0]))
     touched = {axis % len(shape) for axis in axes} if axes else range(len(shape))
     return [None if axis in touched else size for axis, size in enumerate(shape)]
 
 
-def _most_known(first: list[Size | None], second: Sizes) -> list[Size | None]:
+def _most_known(first: Shape, second: Shape | None) -> Shape:
     if second is None or len(second) != len(first):
         return first
     return [b if isinstance(b, int) or a is None else a for a, b in zip(first, second, strict=True)]
 
 
-def _common(first: Sizes, second: Sizes) -> Sizes:
+def _common(first: Shape | None, second: Shape | None) -> Shape | None:
     if first is None or second is None or len(first) != len(second):
         return None
     return [a if a == b else None for a, b in zip(first, second, strict=True)]

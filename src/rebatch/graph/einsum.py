@@ -6,8 +6,9 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from rebatch.engine.analysis.symbols import Size, broadcast_size, sizes
-from rebatch.graphs import attribute
+from rebatch.graph.queries import attribute
+from rebatch.graph.shapes import Shape, Size, shape_of
+from rebatch.graph.symbols import broadcast_size
 
 
 def subscripts(node: ir.Node) -> tuple[list[str], str]:
@@ -19,12 +20,12 @@ def subscripts(node: ir.Node) -> tuple[list[str], str]:
     return left.split(","), output
 
 
-def output_sizes(node: ir.Node) -> list[Size | None] | None:
+def output_sizes(node: ir.Node) -> Shape | None:
     """onnx can take a size of 1 for the result's, although it is broadcast against another."""
     inputs, output = subscripts(node)
-    found: dict[Hashable, Size | None] = {}
+    found: dict[Hashable, Size] = {}
     for term, value in zip(inputs, node.inputs, strict=False):
-        if (shape := sizes(value)) is None:
+        if (shape := shape_of(value)) is None:
             return None
         for label, size in zip(_labels(term, len(shape) - len(term) + 3), shape, strict=False):
             found[label] = broadcast_size(found.get(label, 1), size)

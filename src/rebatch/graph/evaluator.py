@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rebatch import graphs
 from rebatch.errors import RebatchError
-from rebatch.graphs import Array
-from rebatch.runtime import Session
+from rebatch.graph.shapes import fixed_shape_of
+from rebatch.runtime.arrays import Array
+from rebatch.runtime.session import Session
 
 _INFERENCE_DATA_SIZE = 1024  # larger inputs are weights, whose content decides no shape
 _IR_VERSION = 10
@@ -97,7 +97,7 @@ class SingleNodes:
         feed = {}
         for k, value in enumerate(node.inputs):
             if value is not None and f"i{k}" not in _small_constants(node):
-                shape = graphs.static(graphs.dims(value))
+                shape = fixed_shape_of(value)
                 if shape is None or value.dtype is None or np.prod(shape) > 1 << 23:
                     return None
                 feed[f"i{k}"] = np.zeros(shape, value.dtype.numpy())

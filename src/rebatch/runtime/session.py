@@ -13,14 +13,13 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from rebatch.errors import ModelError, SurroundingsError, UsageError, quoted
+from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import RuntimeSettings
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as _state
 
-Array = np.ndarray[Any, np.dtype[Any]]
-Row = dict[str, Array]
 Level = Literal["none", "basic", "extended", "all"]
 T = TypeVar("T")
 

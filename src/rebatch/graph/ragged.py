@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from rebatch import graphs
-from rebatch.engine.analysis.symbols import sizes
+from rebatch.graph import queries
+from rebatch.graph.operators import SHAPE_READING, is_random
+from rebatch.graph.shapes import shape_of
 
 # The inputs whose content, not just their shape, decides an output's shape.
 _SIZING_INPUTS = {
@@ -30,11 +31,11 @@ _SIZING_INPUTS = {
 def sized_by_rows(node: ir.Node, differs: Callable[[ir.Value], bool]) -> bool:
     """Whether the content of a value that `differs` between rows decides a shape in this node."""
     positions = _SIZING_INPUTS.get(node.op_type, (1,) if node.op_type.startswith("Reduce") else ())
-    deciding = [graphs.optional_input(node, position) for position in positions]
+    deciding = [queries.optional_input(node, position) for position in positions]
     if node.op_type == "If" and not node.domain:  # the branches' shapes may differ
         deciding = [node.inputs[0]]
     if node.op_type == "Loop" and not node.domain:
-        deciding = [*node.inputs[:2], graphs.subgraphs(node)[0].outputs[0]]
+        deciding = [*node.inputs[:2], queries.subgraphs(node)[0].outputs[0]]
     return any(value is not None and differs(value) for value in deciding)
 
 
@@ -45,21 +46,23 @@ class Raggedness:
         self.causes: dict[ir.Value, ir.Node] = {}
         self._differing = set(batched)
         # In the order in which they were found, so that the latest can be taken back.
-        self._common_sizes = dict.fromkeys(s for v in (*batched, *shared) for s in sizes(v) or ())
+        self._common_sizes = dict.fromkeys(
+            s for v in (*batched, *shared) for s in shape_of(v) or ()
+        )
 
     def visit(self, graph: ir.Graph) -> None:
         for node in graph:
-            taken = graphs.taken_branch(node)
-            bodies = graphs.subgraphs(node) if taken is None else [taken]
+            taken = queries.taken_branch(node)
+            bodies = queries.subgraphs(node) if taken is None else [taken]
             read = [value for value in node.inputs if value is not None]
             for body in bodies:
                 read += self._visit_body(node, body, read)
             cause = next((self.causes[value] for value in read if value in self.causes), None)
             if cause is None and sized_by_rows(node, self._differing.__contains__):
                 cause = node
-            differs = graphs.is_random(node) or not self._differing.isdisjoint(read)
+            differs = is_random(node) or not self._differing.isdisjoint(read)
             # The shape of a value that is not ragged is the same for all rows.
-            if differs and (cause or node.op_type not in ("Shape", "Size")):
+            if differs and (cause or node.op_type not in SHAPE_READING):
                 self._differing.update(v for v in node.outputs if v.const_value is None)
             for value in node.outputs:
                 self._judge(value, cause)
@@ -68,7 +71,7 @@ class Raggedness:
         """Pass what is known of the carried values round the body until nothing is added."""
         skipped = 1 if node.op_type == "Loop" else 0  # the iteration number is the same for all
         inputs = list(body.inputs)[skipped:]
-        carried = len(inputs) - graphs.attribute(node, "num_scan_inputs", 0)
+        carried = len(inputs) - queries.attribute(node, "num_scan_inputs", 0)
         sources = list(zip(inputs, node.inputs[skipped:], strict=False))
         sources += zip(inputs[:carried], body.outputs, strict=False)
         known = len(self._common_sizes)
@@ -87,13 +90,13 @@ class Raggedness:
                 return list(body.outputs)
 
     def ragged_axes(self, value: ir.Value) -> list[int]:
-        shape = sizes(value) or ()
+        shape = shape_of(value) or ()
         return [
             k for k, s in enumerate(shape) if isinstance(s, str) and s not in self._common_sizes
         ]
 
     def _judge(self, value: ir.Value, cause: ir.Node | None) -> None:
         if cause is None:
-            self._common_sizes.update(dict.fromkeys(sizes(value) or ()))
-        elif sizes(value) is None or self.ragged_axes(value):
+            self._common_sizes.update(dict.fromkeys(shape_of(value) or ()))
+        elif shape_of(value) is None or self.ragged_axes(value):
             self.causes[value] = cause

@@ -1,1 +1,0 @@
-"""What can be known about one row's graph without running it."""

@@ -1,0 +1,1 @@
+"""Facts about a graph: its shapes, what depends on what, and classes of operators."""

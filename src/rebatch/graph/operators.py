@@ -1,0 +1,23 @@
+"""Classes of operators that several parts of rebatch treat alike."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from rebatch.graph.queries import constant, optional_input
+
+# These return their first input's elements in the same order, and change at most its shape.
+RESHAPING = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
+# These read their input's shape and none of its elements.
+SHAPE_READING = frozenset({"Shape", "Size", "EyeLike"})
+_RANDOM = {
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Multinomial", "Bernoulli"),
+}
+
+
+def is_random(node: ir.Node) -> bool:
+    if node.op_type == "Dropout" and (training := optional_input(node, 2)) is not None:
+        mode, ratio = constant(training), constant(optional_input(node, 1))
+        return (mode is None or bool(mode)) and (ratio is None or bool(ratio))
+    return node.op_type in _RANDOM and not node.domain

@@ -1,0 +1,1 @@
+"""Sessions and providers: all that runs a model."""

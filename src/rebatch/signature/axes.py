@@ -1,0 +1,67 @@
+"""What a declared shape says about the batch axis, and the names that rebatch gives to it."""
+
+from __future__ import annotations
+
+import re
+
+from rebatch.errors import UsageError
+from rebatch.graph.shapes import Dims, Shape, Size
+from rebatch.results import AxisChoice
+from rebatch.settings import Axis
+
+BATCH = "batch"
+_BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz|nb|num_?envs?|n_?envs?)$", re.I)
+
+
+_OTHER_NAME = re.compile(
+    r"seq|time|len|frame|sample|token|step|past|height|width|channel|feat|^[tlshwc]$", re.I
+)
+
+
+_GIVEN = "given"
+
+
+def is_batch_name(size: Size) -> bool:
+    return isinstance(size, str) and bool(_BATCH_NAME.search(size))
+
+
+def batch_candidates(shape: Shape) -> list[int]:
+    """The axes that could be the batch, the likelier ones first."""
+    named = [k for k, size in enumerate(shape) if is_batch_name(size)]
+    units = [k for k, size in enumerate(shape) if size == 1]
+    open_ = [
+        k
+        for k, size in enumerate(shape)
+        if size is None or (isinstance(size, str) and not _OTHER_NAME.search(size))
+    ]
+    return named[:1] or [*open_[: open_[:1] == [0]], *units, *open_[open_[:1] == [0] :]]
+
+
+def checked(name: str, axis: Axis, shape: Shape | Dims | None) -> AxisChoice:
+    """An axis that the user gave, counted from the front."""
+    if isinstance(axis, str):
+        return AxisChoice(axis=axis, reason=_GIVEN)
+    if shape is None:
+        raise UsageError(f"The rank of {name!r} is not known, so its axis can only be 'new'.")
+    if not -len(shape) <= axis < len(shape):
+        raise UsageError(
+            f"Axis {axis} is out of range for {name!r}, which has the shape {list(shape)}. "
+            "Give one of its axes, 'new' or 'shared'."
+        )
+    if isinstance(size := shape[axis], int) and size != 1:
+        raise UsageError(
+            f"Axis {axis} of {name!r} has the size {size}, and a batch axis has the size 1 in a "
+            f"row. Use 'new' to batch whole rows of the shape {list(shape)}."
+        )
+    return AxisChoice(axis=axis % len(shape), reason=_GIVEN)
+
+
+def lengths_name(output: str) -> str:
+    return f"{output}_lengths"
+
+
+def row_shape(shape: Shape | None, axis: Axis | None) -> Shape | None:
+    """The shape of one row, in which an open batch axis has the size 1."""
+    if shape is None:
+        return None
+    return [1 if k == axis and not isinstance(size, int) else size for k, size in enumerate(shape)]

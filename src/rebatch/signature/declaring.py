@@ -1,0 +1,39 @@
+"""How a batched model declares its inputs and outputs."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from rebatch.graph import queries
+from rebatch.graph.shapes import Shape, shape_of
+from rebatch.graph.symbols import GENERATED
+from rebatch.settings import Axis
+from rebatch.signature.axes import BATCH
+
+
+def output_sizes(value: ir.Value, declared: Shape | None) -> Shape | None:
+    """What is inferred for one row, and what the file declares where that is more."""
+    inferred = shape_of(value)
+    if inferred is None:
+        return declared or None
+    if declared is None or len(declared) != len(inferred):
+        declared = [None] * len(inferred)
+    return [
+        size
+        if isinstance(size, int)
+        else promise or (None if str(size).startswith(GENERATED) else size)
+        for size, promise in zip(inferred, declared, strict=True)
+    ]
+
+
+def declare(value: ir.Value, original: ir.Value, shape: Shape | None, axis: Axis) -> ir.Value:
+    value.name, value.type, value.doc_string = original.name, original.type, original.doc_string
+    value.metadata_props.update(original.metadata_props)
+    value.shape = None
+    if shape is not None and queries.is_tensor(original):
+        # Only the batch may carry its name, or the runtime takes two sizes for one.
+        own: Shape = [f"{BATCH}_in_row" if size == BATCH else size for size in shape]
+        if isinstance(axis, int):
+            own[axis] = BATCH
+        value.shape = ir.Shape([BATCH, *own] if axis == "new" else own)
+    return value

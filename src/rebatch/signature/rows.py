@@ -1,0 +1,42 @@
+"""Join rows into a batch, and split a batch into its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from rebatch.runtime.arrays import Array, Row
+from rebatch.settings import Axis
+
+
+def join(rows: Sequence[Row], axes: Mapping[str, Axis]) -> Row:
+    def one(name: str) -> Array:
+        values, axis = [row[name] for row in rows], axes[name]
+        if axis == "shared":
+            return values[0]
+        return np.stack(values) if axis == "new" else np.concatenate(values, axis)
+
+    return {name: one(name) for name in rows[0]}
+
+
+def split(whole: Array, axis: Axis, count: int) -> list[Array]:
+    if axis == "shared":
+        return [whole] * count
+    if axis == "new":
+        return [whole[k, ...] for k in range(count)]
+    return np.split(whole, count, axis)
+
+
+def find_axis(row: tuple[int, ...], whole: tuple[int, ...], count: int) -> Axis | None:
+    """Where a batch of `count` rows, more than one, lies in a result of this shape."""
+    if whole == row:
+        return "shared"
+    axes: list[Axis] = ["new", *range(len(row))]
+    return next((axis for axis in axes if batch_shape(row, axis, count) == whole), None)
+
+
+def batch_shape(row: tuple[int, ...], axis: Axis, count: int) -> tuple[int, ...]:
+    if isinstance(axis, int):
+        return (*row[:axis], row[axis] * count, *row[axis + 1 :])
+    return (count, *row) if axis == "new" else row
