@@ -10,8 +10,7 @@ import onnxruntime as ort
 import rebatch
 from benchmarks import networks
 from rebatch import demo, host
-from rebatch.benchmark import points as sweep
-from rebatch.settings import BenchSettings
+from rebatch.benchmark.timing import best_times
 
 BATCH = 256
 THREADS = host.usable_threads(2)
@@ -22,18 +21,6 @@ def _session(path: Path, threads: int, alone: bool = False) -> ort.InferenceSess
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
     return ort.InferenceSession(path, options)
-
-
-def _fastest(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Each contender's best time, taking turns so that the machine's drift meets all alike."""
-    best = dict.fromkeys(calls, float("inf"))
-    for _ in range(rounds):
-        for name, call in calls.items():
-            call()
-            started = time.perf_counter()
-            call()
-            best[name] = min(best[name], time.perf_counter() - started)
-    return best
 
 
 def _compare(traced: Path, native: Path, threads: int, rounds: int) -> dict[str, float]:
@@ -50,10 +37,10 @@ def _compare(traced: Path, native: Path, threads: int, rounds: int) -> dict[str,
         session = _session(path, threads)
         return lambda: session.run(None, {port.name: rows})
 
-    seconds = _fastest(
+    seconds = best_times(
         {"native": call(native), "converted": call(converted), "tuned": call(tuned)}, rounds
     )
-    seconds |= _fastest(
+    seconds |= best_times(
         {"loop": lambda: [original.run(None, {port.name: r[None]}) for r in rows]}, 2
     )
     _show(traced.stem, seconds, kept)
@@ -95,15 +82,14 @@ def reported(folder: Path) -> None:
     """rebatch's own throughput figure against a bare timing loop, for the demo's encoder"""
     source, batched = demo.write("model_encoder", folder / "m.onnx"), folder / "m_batch.onnx"
     rebatch.convert(source, batched)
-    settings = BenchSettings.of(
-        {
-            "batch_sizes": [8, 64, 256],
-            "threads": THREADS,
-            "deadline_ms": 0.001,
-            "benchmark": {"memory": False},
-        }
-    )
-    points = sweep.run([(source, batched, settings)], settings).points
+    points = rebatch.bench(
+        batched,
+        source,
+        batch_sizes=[8, 64, 256],
+        threads=THREADS,
+        deadline_ms=0.001,
+        benchmark={"memory": False},
+    ).points
     session = _session(batched, THREADS, alone=True)
     for point in points:
         feed = {"obs_dict": np.random.default_rng(0).random((point.batch, 1751), np.float32)}

@@ -9,12 +9,10 @@ from support import policy
 
 import rebatch
 from rebatch import host
-from rebatch.benchmark import points as sweep
 from rebatch.benchmark import search
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.results import Point, Timing
-from rebatch.settings import BenchSettings
 
 
 def simulated(durations, rows=10, budget=2.0):
@@ -89,8 +87,7 @@ def test_a_batch_that_does_not_fit_is_a_marked_point(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 10_000)
     monkeypatch.setattr(host, "usable_threads", lambda requested: requested or 2)
     measuring = {"seconds": 0.02, "memory": False, "thread_sweep": True}
-    settings = BenchSettings.of({"batch_sizes": [2, 4096], "benchmark": measuring})
-    result = sweep.run([(source, batched, settings)], settings)
+    result = rebatch.bench(batched, source, batch_sizes=[2, 4096], benchmark=measuring)
     assert [point.status for point in result.points] == ["ok", "out of memory"]
     assert result.points[0].gain == result.points[0].rows_per_s / result.loop.rows_per_s
     assert [(p.threads, p.batch) for p in result.thread_sweep] == [

@@ -15,21 +15,25 @@ from rebatch.errors import (
 )
 
 if TYPE_CHECKING:
-    from rebatch.conversion import convert, inspect
-    from rebatch.sources.export import export
-    from rebatch.tuning.tuner import tune
-    from rebatch.verification.verifier import verify
+    from rebatch.api.bench import bench
+    from rebatch.api.convert import convert, inspect
+    from rebatch.api.export import export
+    from rebatch.api.optimize import optimize
+    from rebatch.api.tune import tune
+    from rebatch.api.verify import verify
 
 __version__ = "0.1.0"
 
 # Importing onnx takes seconds on a shared file system, and neither planning a pipeline nor
 # `rebatch --help` needs it, so these names load on first use.
 _MODULES = {
-    "convert": "rebatch.conversion",
-    "inspect": "rebatch.conversion",
-    "verify": "rebatch.verification.verifier",
-    "tune": "rebatch.tuning.tuner",
-    "export": "rebatch.sources.export",
+    "bench": "rebatch.api.bench",
+    "convert": "rebatch.api.convert",
+    "export": "rebatch.api.export",
+    "inspect": "rebatch.api.convert",
+    "optimize": "rebatch.api.optimize",
+    "tune": "rebatch.api.tune",
+    "verify": "rebatch.api.verify",
 }
 
 __all__ = [
@@ -39,9 +43,11 @@ __all__ = [
     "RebatchError",
     "SurroundingsError",
     "UsageError",
+    "bench",
     "convert",
     "export",
     "inspect",
+    "optimize",
     "tune",
     "verify",
 ]
@@ -51,3 +57,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'rebatch' has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -24,6 +25,15 @@ class ModelError(RebatchError, ValueError):
         """`files` are the data files at fault."""
         super().__init__(message)
         self.files = list(files)
+
+
+@contextlib.contextmanager
+def prefixed(context: str) -> Iterator[None]:
+    """Put a sentence, such as one that names the file, in front of a `ModelError`'s message."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{context} {error}", error.files) from error
 
 
 class MismatchError(RebatchError):

@@ -91,6 +91,10 @@ class Verification(Result):
         return max((size.max_abs_diff for size in self.sizes), default=0.0)
 
 
+class VerifiedConversion(Conversion):
+    verification: Verification
+
+
 class Variant(Result):
     name: str
     rows_per_s: float
@@ -125,6 +129,12 @@ class Optimization(Result):
     tied_sha256: str | None = None
 
 
+class Optimized(Result):
+    written: list[str]  # the portable model, and then the tied one if there is one
+    optimization: Optimization
+    verification: Verification
+
+
 class Timing(Result):
     """One call timed many times. `spread` is how far the last windows' rates lay apart."""
 
@@ -152,6 +162,10 @@ class Recommendation(Result):
     best: Point | None = None
     within_deadline: Point | None = None
     at_search_limit: bool = False  # a larger batch might have met the deadline too
+
+    @property
+    def points(self) -> list[Point]:
+        return [point for point in (self.best, self.within_deadline) if point]
 
 
 class Benchmark(Result):

@@ -235,3 +235,27 @@ Optimize = Annotated[Optimizing | None, BeforeValidator(_switch)]
 class TuneSettings(VerifySettings):
     tune: Tune = None
     external_data: DataMode = "auto"
+
+
+class OptimizeSettings(VerifySettings):
+    optimize: Optimize = None
+    external_data: DataMode = "auto"
+
+
+class JobSettings(BenchSettings, TuneSettings, OptimizeSettings):
+    """All that decides one model's results."""
+
+
+class Factory(Settings):
+    """A function that returns a PyTorch module and its example inputs for one row."""
+
+    factory: Annotated[str, Field(pattern=r"^.+:\w+$")]  # `nets.py:build` or `package.nets:build`
+    weights: UserPath | None = None
+    name: Annotated[str, Field(pattern=r"^[^/\\.][^/\\]*$")] | None = None
+    arguments: dict[str, Any] = {}
+    export: dict[str, Any] = {}
+
+    @property
+    def file(self) -> Path | None:
+        where = self.factory.rpartition(":")[0]
+        return Path(where) if where.endswith(".py") else None

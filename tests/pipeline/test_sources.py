@@ -23,7 +23,7 @@ from support import (
 )
 
 from rebatch import ModelError
-from rebatch.pipeline.config import Factory
+from rebatch.settings import Factory
 from rebatch.sources.pytorch import Module
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import psutil
 
@@ -11,13 +10,11 @@ from rebatch.benchmark import search
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.benchmark.workload import Workload
-from rebatch.results import Benchmark, Point, Recommendation, Timing, Verification
+from rebatch.progress import Progress, silent
+from rebatch.results import Benchmark, Point, Timing
 from rebatch.runtime.session import OutOfMemoryError, Session
-from rebatch.sampling.pair import Subject
-from rebatch.settings import DEFAULT_BATCH_SIZES, BenchSettings, RuntimeSettings, VerifySettings
-from rebatch.verification import verifier
+from rebatch.settings import DEFAULT_BATCH_SIZES, BenchSettings, RuntimeSettings
 
-Progress = Callable[[str], None]
 _LARGE_BYTES = 1 << 30
 
 
@@ -89,12 +86,11 @@ class _Timer:
 
 
 def run(
-    pairs: Sequence[tuple[Path, Path, VerifySettings]],
+    workloads: Sequence[Workload],
     settings: BenchSettings,
-    progress: Progress = lambda _: None,
+    progress: Progress = silent,
 ) -> Benchmark:
-    """`pairs` has each model's original, its batched form and its own settings."""
-    workloads = [Workload.of(Subject.open(*pair)) for pair in pairs]
+    """Time the configured batch sizes, and search for the ones to recommend."""
     sizes = settings.batch_sizes or DEFAULT_BATCH_SIZES
     memory, granted = settings.benchmark.memory and len(workloads) == 1, settings.granted_threads
     with own_cpus():
@@ -111,23 +107,7 @@ def run(
                 result.thread_sweep += [timer.point(batch) for batch in sizes]
                 del timer
             result.thread_sweep += points
-    for point in recommended(recommendation) if memory else ():
+    for point in recommendation.points if memory else ():
         workloads[0].check_fit(point.batch, measured=True)
         point.peak_memory_mib = workloads[0].peaks[point.batch] / 2**20
     return result
-
-
-def recommended(recommendation: Recommendation) -> list[Point]:
-    return [point for point in (recommendation.best, recommendation.within_deadline) if point]
-
-
-def verify_sizes(
-    points: Sequence[Point],
-    original: Path,
-    batched: Path,
-    settings: VerifySettings,
-    save_rows: Path | None,
-) -> Verification:
-    """A size that the search found has not been through the sweep of verification."""
-    sizes = sorted({2, *(point.batch for point in points)})
-    return verifier.run(original, batched, settings, save_rows, only_sizes=sizes)

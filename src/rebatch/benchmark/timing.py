@@ -2,20 +2,48 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from rebatch.results import Timing
 
 Clock = Callable[[], float]
+Key = TypeVar("Key")
 AGREEMENT = 0.10
 _WINDOWS = 3
 _WINDOW_SECONDS = 0.08
 _WARM_UP_SECONDS = 0.03
 _SAMPLES_FOR_P99 = 100
 _REPEATS = 2
+
+
+def _duration(call: Callable[[], object], clock: Clock) -> float:
+    started = clock()
+    call()
+    return clock() - started
+
+
+def best_times(
+    calls: Mapping[Key, Callable[[], object]],
+    rounds: int,
+    seconds: float = 0.0,
+    clock: Clock = time.perf_counter,
+) -> dict[Key, float]:
+    """Each call's shortest duration in seconds, which a busy machine disturbs least.
+
+    The calls take turns, so that a drift in the machine's speed affects all alike. They do so for
+    at least `rounds` rounds, and until `seconds` have passed.
+    """
+    best = dict.fromkeys(calls, math.inf)
+    end = clock() + seconds
+    while (rounds := rounds - 1) >= 0 or clock() < end:
+        for key, call in calls.items():
+            best[key] = min(best[key], _duration(call, clock))
+    return best
 
 
 def confirmed(take: Callable[[], Timing], deadline_ms: float) -> Timing:
@@ -39,12 +67,10 @@ def measure(
     def window(seconds: float, fewest: int) -> list[float]:
         nonlocal turn
         durations: list[float] = []
-        end = (now := clock()) + seconds
-        while now < end or len(durations) < fewest:
-            call, turn = calls[turn % len(calls)], turn + 1
-            started = clock()
-            call()
-            durations.append((now := clock()) - started)
+        end = clock() + seconds
+        while clock() < end or len(durations) < fewest:
+            durations.append(_duration(calls[turn % len(calls)], clock))
+            turn += 1
         return durations
 
     # The first call at a size allocates, and the second plans its memory.

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from rebatch.api import evidence
+from rebatch.api.convert import inspect_file
+from rebatch.api.verify import replay_failure, verify_file
 from rebatch.cli.options import failure_folder, settings_for
-from rebatch.conversion import batch_model
-from rebatch.files.load import load
 from rebatch.report import terminal
 from rebatch.results import Verification
 from rebatch.settings import VerifySettings
-from rebatch.verification import replay, verifier
 
 
 def verify(arguments: Namespace) -> int:
     original, batched = arguments.original, arguments.batched
     settings = settings_for(arguments, original).part(VerifySettings)
-    saved = replay.read(arguments.replay) if arguments.replay else None
-    if saved:
-        settings = VerifySettings.of(saved.settings | settings.model_dump(exclude_defaults=True))
     with failure_folder(arguments) as folder, terminal.progress(f"Verifying {batched.name}"):
-        rows = None if saved else folder / f"{original.stem}_failing_rows.npz"
-        check = verifier.run(original, batched, settings, rows, saved)
+        if arguments.replay:
+            check = replay_failure(original, batched, arguments.replay, settings)
+        else:
+            check = verify_file(original, batched, settings, evidence.rows_file(folder, original))
     return show_check(arguments, check)
 
 
@@ -36,7 +35,7 @@ def show_check(arguments: Namespace, check: Verification) -> int:
 
 def inspect(arguments: Namespace) -> int:
     settings = settings_for(arguments, arguments.model)
-    _, conversion = batch_model(load(arguments.model), settings)
+    conversion = inspect_file(arguments.model, settings)
     if arguments.json:
         print(conversion.model_dump_json(indent=1))
     else:

@@ -7,19 +7,14 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from rebatch.cli.evidence import keep_evidence
+from rebatch.api.convert import convert_verified, tensor_names
+from rebatch.api.tune import tune_verified
 from rebatch.cli.options import failure_folder, settings_for
-from rebatch.conversion import batch_model
 from rebatch.errors import RebatchError, SurroundingsError, UsageError, require_known
-from rebatch.files import atomic, layout, save
-from rebatch.files.load import load
-from rebatch.pipeline.config import JobSettings
+from rebatch.files import layout
 from rebatch.report import terminal
-from rebatch.results import Verification
-from rebatch.runtime.session import check_available
-from rebatch.signature.interface import Ports
-from rebatch.tuning.tuner import write_fastest
-from rebatch.verification import verifier
+from rebatch.results import Conversion, Verification
+from rebatch.settings import JobSettings
 
 
 def convert(arguments: Namespace) -> int:
@@ -79,8 +74,7 @@ def _with_own_axes(
     jobs: list[tuple[Path, Path, JobSettings]], named: list[str]
 ) -> list[tuple[Path, Path, JobSettings]]:
     """In a folder, an `--axis` applies to the models that have its name."""
-    ports = [Ports.of(load(source).model) for source, _, _ in jobs]
-    names = [[*port.inputs, *port.outputs] for port in ports]
+    names = [tensor_names(source) for source, _, _ in jobs]
     require_known(named, (name for own in names for name in own), "--axis", "inputs and outputs")
     return [
         (
@@ -98,25 +92,16 @@ def _with_own_axes(
 def _convert_one(
     source: Path, destination: Path, settings: JobSettings, evidence: Path, quiet: bool
 ) -> dict[str, Any]:
-    check_available(settings)
-    loaded = load(source)
-    save.check_destination(destination, [source, *loaded.data_files])
-    made: dict[str, Any] = {}
-    with atomic.staging(destination) as staged, terminal.progress(source.name) as update:
-        rows = evidence / f"{source.stem}_failing_rows.npz"
+    """The parts of the result, under the keys that `--json` prints."""
+    made: dict[str, Any]
+    with terminal.progress(source.name) as update:
         if settings.tune:
-            del loaded
-            made = dict(write_fastest(source, staged, settings, rows, update))
+            made = dict(tune_verified(source, destination, settings, evidence, update))
         else:
-            update("converting")
-            model, made["conversion"] = batch_model(loaded, settings)
-            save.write(model, staged, settings.external_data)
-            del model, loaded
-            update("verifying")
-            made["verification"] = verifier.run(source, staged, settings, rows)
-        keep_evidence(source, staged, made["verification"])
-        if made["verification"].passed:
-            save.install(staged, destination)
+            data = settings.external_data
+            fields = dict(convert_verified(source, destination, settings, data, evidence, update))
+            check = fields.pop("verification")
+            made = {"conversion": Conversion(**fields), "verification": check}
     if not quiet:
         terminal.say(str(source))
         terminal.show_conversion(made["conversion"])

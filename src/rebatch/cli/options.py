@@ -11,7 +11,8 @@ from typing import Any
 
 from rebatch.errors import UsageError
 from rebatch.pipeline import config
-from rebatch.pipeline.config import Config, JobSettings
+from rebatch.pipeline.config import Config
+from rebatch.settings import JobSettings
 
 
 def given(arguments: Namespace, names: Any) -> dict[str, Any]:

@@ -17,6 +17,10 @@ def batched_name(stem: str) -> str:
     return f"{stem}{BATCH_SUFFIX}.onnx"
 
 
+def optimized_path(source: Path) -> Path:
+    return source.with_name(f"{source.stem}.optimized.onnx")
+
+
 def tied_path(portable: Path, provider: str) -> Path:
     """Where a graph that needs one provider goes: beside the portable model, never in its place."""
     return portable.with_name(f"{portable.stem}.{provider.partition(':')[0]}.onnx")

@@ -26,6 +26,10 @@ class ModelFile:
     model: ir.Model
     data_files: list[Path]
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, *self.data_files]
+
 
 def load(path: Path) -> ModelFile:
     model = _deserialize(path)

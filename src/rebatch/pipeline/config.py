@@ -16,18 +16,17 @@ from rebatch.errors import UsageError
 from rebatch.settings import (
     DEFAULT_BATCH_SIZES,
     BatchSizes,
-    BenchSettings,
     DataMode,
+    Factory,
+    JobSettings,
     Measuring,
     ModelSettings,
     Optimize,
     Positive,
     RuntimeSettings,
     Seed,
-    Settings,
     Threads,
     Tune,
-    TuneSettings,
     UserPath,
     listed,
 )
@@ -43,21 +42,6 @@ def _as_text(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 
 
-class Factory(Settings):
-    """A function that returns a PyTorch module and its example inputs for one row."""
-
-    factory: Annotated[str, Field(pattern=r"^.+:\w+$")]  # `nets.py:build` or `package.nets:build`
-    weights: UserPath | None = None
-    name: Annotated[str, Field(pattern=r"^[^/\\.][^/\\]*$")] | None = None
-    arguments: dict[str, Any] = {}
-    export: dict[str, Any] = {}
-
-    @property
-    def file(self) -> Path | None:
-        where = self.factory.rpartition(":")[0]
-        return Path(where) if where.endswith(".py") else None
-
-
 def _is_mapping(value: Any) -> bool:
     return isinstance(value, dict) and "factory" not in value
 
@@ -71,12 +55,6 @@ Checkpoints = Annotated[
     | Annotated[dict[Text, Entry], Field(min_length=1), Tag("by name")],
     Discriminator(lambda value: "by name" if _is_mapping(value) else "file"),
 ]
-
-
-class JobSettings(BenchSettings, TuneSettings):
-    """All that decides one model's results."""
-
-    optimize: Optimize = None
 
 
 class Config(RuntimeSettings):

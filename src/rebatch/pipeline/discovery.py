@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from rebatch.api.sources import HUB_SCHEME, HubFile, list_on_hub
 from rebatch.errors import ModelError, SurroundingsError, UsageError, quoted
 from rebatch.files import layout
 from rebatch.files.stamps import short_hash
-from rebatch.pipeline.config import DEMO, Config, Entry, Factory, absolute, is_pattern
-from rebatch.sources import hub
+from rebatch.pipeline.config import DEMO, Config, Entry, absolute, is_pattern
+from rebatch.settings import Factory
 
 Kind = Literal["file", "demo", "hub", "pytorch", "missing"]
 DEMO_BYTES = {"model_encoder": 50 << 20, "model_decoder": 150 << 20}
@@ -30,7 +31,7 @@ class Found:
     size: int = 0
     problem: str | None = None
     factory: Factory | None = None
-    hub_file: hub.HubFile | None = None
+    hub_file: HubFile | None = None
 
     @property
     def files(self) -> list[Path]:
@@ -78,7 +79,7 @@ def _expand(entry: Entry, name: str | None) -> Iterator[Found]:
     if isinstance(entry, Factory):
         yield _built(entry, name)
         return
-    if entry.startswith(hub.SCHEME):
+    if entry.startswith(HUB_SCHEME):
         yield from _on_hub(entry, name)
         return
     if entry == DEMO:
@@ -112,7 +113,7 @@ def _on_hub(address: str, name: str | None) -> list[Found]:
     repository = re.split("[/@]", f"{address}/")[3]
     checkpoint = name or checkpoint_name(repository, address)
     try:
-        files = hub.resolve(address)
+        files = list_on_hub(address)
     except (ModelError, SurroundingsError) as error:
         return [Found(checkpoint, repository, "missing", address, problem=str(error))]
     return [
@@ -120,7 +121,7 @@ def _on_hub(address: str, name: str | None) -> list[Found]:
             checkpoint,
             Path(f.path).stem,
             "hub",
-            f"{hub.SCHEME}{f.repo}@{f.commit}/{f.path}",
+            f"{HUB_SCHEME}{f.repo}@{f.commit}/{f.path}",
             f.size,
             hub_file=f,
         )

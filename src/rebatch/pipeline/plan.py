@@ -14,12 +14,13 @@ import rebatch
 from rebatch.errors import UsageError
 from rebatch.files import stamps
 from rebatch.pipeline import tasks
-from rebatch.pipeline.config import Config, JobSettings
+from rebatch.pipeline.config import Config
 from rebatch.pipeline.discovery import Found, discover
 from rebatch.pipeline.publishing import is_intact
 from rebatch.pipeline.tasks import ChainTask, ModelTask
 from rebatch.report import baseline
 from rebatch.results import ModelResult, Summary
+from rebatch.settings import JobSettings
 
 
 class Plan(BaseModel):

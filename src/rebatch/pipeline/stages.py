@@ -5,32 +5,25 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from rebatch import demo
-from rebatch.benchmark import points as sweep
-from rebatch.benchmark.workload import Workload
-from rebatch.conversion import batch_model
+from rebatch.api import sources
+from rebatch.api.bench import time_eager, time_models
+from rebatch.api.convert import convert_file
+from rebatch.api.tune import tune_file
+from rebatch.api.verify import verify_file, verify_points
 from rebatch.errors import MismatchError, ModelError, SurroundingsError
-from rebatch.files import layout, save, stamps
+from rebatch.files import layout, stamps
 from rebatch.files.load import load
 from rebatch.pipeline import publishing, tasks
 from rebatch.pipeline.tasks import ChainTask, ModelTask
 from rebatch.results import ChainResult, ModelResult, Recommendation, Verification
-from rebatch.sampling.pair import Subject
-from rebatch.sources import hub
-from rebatch.tuning.tuner import write_fastest
-from rebatch.verification import verifier
-
-if TYPE_CHECKING:
-    from rebatch.sources.pytorch import Module
 
 _log = logging.getLogger("rebatch")
 
 
 def fetch(task: ModelTask, result: ModelResult) -> None:
     assert task.found.hub_file is not None
-    result.source.path = str(hub.fetch(task.found.hub_file))
+    result.source.path = str(sources.fetch_from_hub(task.found.hub_file))
     result.source.exported_from = task.found.location
 
 
@@ -38,17 +31,11 @@ def source(task: ModelTask, result: ModelResult) -> None:
     """Make the ONNX file of a checkpoint that is not one yet."""
     path = task.folder / "source" / f"{task.found.name}.onnx"
     if task.found.kind == "demo":
-        demo.write(task.found.name, path, task.settings.seed)
+        sources.write_demo(task.found.name, path, task.settings.seed)
     else:
-        _module(task).export(path)
+        sources.export_pytorch(task.found.location, task.found.factory, path)
         result.source.exported_from = task.found.location
     result.source.path = str(path)
-
-
-def _module(task: ModelTask) -> Module:
-    from rebatch.sources.pytorch import Module
-
-    return Module.load(task.found.location, task.found.factory)
 
 
 def convert(task: ModelTask, result: ModelResult) -> None:
@@ -60,38 +47,31 @@ def convert(task: ModelTask, result: ModelResult) -> None:
         # Noted so that the model is tried again once the data file is there.
         origin.stamps |= {str(file): stamps.stamp(file) for file in error.files}
         raise
-    files = [path, *loaded.data_files]
+    files = loaded.files
     origin.stamps |= {str(file): stamps.stamp(file) for file in loaded.data_files}
     origin.sha256, origin.bytes = stamps.sha256(files), sum(file.stat().st_size for file in files)
-    model, result.conversion = batch_model(loaded, task.settings)
-    save.save(model, task.made_by("convert"), task.settings.external_data)
+    settings, destination = task.settings, task.made_by("convert")
+    result.conversion = convert_file(loaded, destination, settings, settings.external_data)
 
 
 def tune(task: ModelTask, result: ModelResult) -> None:
     """A winner that fails its check gives way to the plain conversion, for `verify` to judge."""
     path = task.made_by("tune")
-    path.parent.mkdir(exist_ok=True)
-    tuned = write_fastest(Path(result.source.path), path, task.settings, progress=_log.info)
+    tuned = tune_file(Path(result.source.path), path, task.settings, progress=_log.info)
     result.conversion, result.tuning = tuned.conversion, tuned.tuning
 
 
 def optimize(task: ModelTask, result: ModelResult) -> None:
-    from rebatch.transforms import simplifying  # onnxscript is slow to import
+    from rebatch.api.optimize import optimize_file  # onnxscript is slow to import
 
     settings, path = task.settings, task.made_by("optimize")
-    assert settings.optimize is not None
     tied = layout.tied_path(path, settings.providers[0])
-    result.optimization = made = simplifying.optimize(
-        task.made_by(task.before("optimize")),
-        path,
-        tied,
-        settings.optimize,
-        settings,
-        settings.external_data,
+    result.optimization = made = optimize_file(
+        task.made_by(task.before("optimize")), path, settings
     )
     if made.tied_to:  # checked here, since the next job may run on another kind of CPU
         made.tied_file, made.tied_sha256 = tied.name, stamps.sha256(layout.written_files(tied))
-        check = verifier.run(
+        check = verify_file(
             Path(result.source.path), tied, settings, task.folder / "failing_rows.npz"
         )
         result.verification = None if check.passed else check
@@ -101,9 +81,7 @@ def optimize(task: ModelTask, result: ModelResult) -> None:
 def verify(task: ModelTask, result: ModelResult) -> None:
     result.batched_sha256 = stamps.sha256(layout.written_files(task.candidate))
     rows = task.folder / "failing_rows.npz"
-    result.verification = verifier.run(
-        Path(result.source.path), task.candidate, task.settings, rows
-    )
+    result.verification = verify_file(Path(result.source.path), task.candidate, task.settings, rows)
     _require_pass(result.verification)
 
 
@@ -122,14 +100,14 @@ def publish(task: ModelTask, result: ModelResult) -> None:
 
 
 def benchmark(task: ModelTask, result: ModelResult) -> None:
-    measured = sweep.run(
+    measured = time_models(
         [(Path(result.source.path), task.candidate, task.settings)], task.settings, _log.info
     )
     _verify_recommended(task, result, measured.recommendation)
     if task.found.kind == "pytorch":
-        subject = Subject.open(Path(result.source.path), task.candidate, task.settings)
-        _module(task).add_eager_rates(
-            Workload.of(subject), measured.points, task.settings.benchmark.seconds
+        found, original = task.found, Path(result.source.path)
+        time_eager(
+            found.location, found.factory, original, task.candidate, task.settings, measured.points
         )
     result.benchmark, result.search, result.loop = measured.points, measured.search, measured.loop
     result.thread_sweep, result.recommendation = measured.thread_sweep, measured.recommendation
@@ -143,7 +121,7 @@ def chain(task: ChainTask, result: ChainResult) -> None:
     pairs = [
         (Path(record.source.path), member.candidate, member.settings) for member, record in members
     ]
-    measured = sweep.run(pairs, task.settings, _log.info)
+    measured = time_models(pairs, task.settings, _log.info)
     for member, record in members:
         try:
             _verify_recommended(member, record, measured.recommendation)
@@ -160,9 +138,7 @@ def _verify_recommended(
     task: ModelTask, result: ModelResult, recommendation: Recommendation
 ) -> None:
     original, rows = Path(result.source.path), task.folder / "failing_rows.npz"
-    check = sweep.verify_sizes(
-        sweep.recommended(recommendation), original, task.candidate, task.settings, rows
-    )
+    check = verify_points(recommendation.points, original, task.candidate, task.settings, rows)
     if (earlier := result.verification) is not None:
         sizes = {size.batch: size for size in (*check.sizes, *earlier.sizes)}
         earlier.sizes, earlier.mismatch = [sizes[batch] for batch in sorted(sizes)], check.mismatch

@@ -17,9 +17,9 @@ from pydantic import BaseModel, ValidationError
 
 from rebatch.errors import SurroundingsError
 from rebatch.files import atomic, layout
-from rebatch.pipeline.config import JobSettings
 from rebatch.pipeline.discovery import Found
 from rebatch.results import ModelResult, Source
+from rebatch.settings import JobSettings
 
 WORK = ".rebatch"
 # Starts the line of a log that says why its job failed. The PBS plugin writes such lines too.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rebatch.errors import ModelError, require_known
+from rebatch.errors import ModelError, prefixed, require_known
 from rebatch.files.load import load
 from rebatch.graph import queries
 from rebatch.graph.prepare import prepare
@@ -40,10 +40,8 @@ class Subject:
         ports = Ports.of(model)
         require_known(settings.axes, [*ports.inputs, *ports.outputs], "axes", "inputs and outputs")
         check_ports(ports, batched_ports)
-        try:
+        with prefixed(f"Cannot use {original}."):
             prepare(model)
-        except ModelError as error:
-            raise ModelError(f"Cannot use {original}. {error}") from error
         for value in model.graph.inputs:
             if not queries.is_tensor(value):
                 raise ModelError(

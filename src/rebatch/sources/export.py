@@ -26,23 +26,17 @@ except ModuleNotFoundError as error:
     raise UsageError("This needs PyTorch. Install rebatch with its `torch` extra.") from error
 
 
-def export(
+def export_module(
     net: torch.nn.Module | torch.export.ExportedProgram,
     args: torch.Tensor | tuple[Any, ...],
-    path: str | Path,
-    validate_output: bool = False,
-    save_on_validation_fail: bool = True,
+    destination: Path,
+    options: Mapping[str, Any],
+    validate_output: bool = True,
+    save_on_validation_fail: bool = False,
     rtol: float = 1e-3,
     atol: float = 1e-5,
-    **torch_onnx_export_kwargs: Any,
 ) -> None:
-    """Export `net`, in eval mode, for the example `args`, and run the ONNX checker on the file.
-
-    With `validate_output` the file's results for `args` are compared with the module's, and
-    `MismatchError` is raised if they differ, or `ModelError` if the runtime cannot compute them.
-    The file is then still written unless `save_on_validation_fail` is false.
-    """
-    destination, options = Path(path).expanduser(), torch_onnx_export_kwargs
+    """`options` go to `torch.onnx.export`. `rebatch.export` describes the other arguments."""
     arguments = args if isinstance(args, tuple) else (args,)
     with atomic.staging(destination) as staged, evaluating(net):
         exported = staged.parent / "exported" / "model.onnx"

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rebatch.benchmark.exclusive import own_cpus
-from rebatch.benchmark.timing import measure
-from rebatch.benchmark.workload import Workload
 from rebatch.errors import ModelError, RebatchError
-from rebatch.pipeline.config import Factory
-from rebatch.results import Point
 from rebatch.runtime.arrays import Array, Row
-from rebatch.sources.export import export, leaves, torch
+from rebatch.settings import Factory
+from rebatch.sources.export import export_module, leaves, torch
 
 
 @dataclass
@@ -38,24 +35,23 @@ class Module:
 
     def export(self, path: Path) -> None:
         try:
-            export(self.net, self.example, path, True, False, **self.options)
+            options = dict(self.options)
+            tolerances = {key: options.pop(key) for key in ("rtol", "atol") if key in options}
+            export_module(self.net, self.example, path, options, **tolerances)
         except (RebatchError, MemoryError):
             raise
         except Exception as error:
             raise ModelError(f"PyTorch cannot export it: {str(error)[:600]}") from error
 
-    def add_eager_rates(self, workload: Workload, points: Sequence[Point], seconds: float) -> None:
-        with own_cpus():
-            for point in points:
-                if point.status == "ok":
-                    torch.set_num_threads(point.threads)
-                    feed = workload.feed(point.batch)
-                    point.eager_rows_per_s = self._eager_rate(
-                        workload.rows, feed, point.batch, seconds
-                    )
+    @contextlib.contextmanager
+    def eager_calls(
+        self, rows: Sequence[Row], feed: Row, batch: int, threads: int
+    ) -> Iterator[tuple[list[Callable[[], Any]], int]]:
+        """Calls to time, and the number of rows in each.
 
-    def _eager_rate(self, rows: Sequence[Row], feed: Row, batch: int, seconds: float) -> float:
-        """Rows a second, in one call if the module takes this batch, and else in a call a row."""
+        That is one call on `feed` if the module takes this batch, or else a call for each row.
+        """
+        torch.set_num_threads(threads)
         net = self.net.module() if isinstance(self.net, torch.export.ExportedProgram) else self.net
 
         def bound(arrays: Row) -> Callable[[], Any]:
@@ -72,7 +68,7 @@ class Module:
             except (RuntimeError, AssertionError, ValueError, IndexError, TypeError):
                 takes_batch = False
             calls = [bound(feed)] if takes_batch else list(map(bound, rows))
-            return measure(calls, batch if takes_batch else 1, seconds).rows_per_s
+            yield calls, batch if takes_batch else 1
 
 
 def _as_tensor(array: Array) -> torch.Tensor:

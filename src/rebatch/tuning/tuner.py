@@ -5,20 +5,20 @@ from __future__ import annotations
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rebatch.benchmark.exclusive import own_cpus
+from rebatch.benchmark.timing import best_times
 from rebatch.benchmark.workload import Workload
-from rebatch.errors import LoopError, MismatchError, ModelError
-from rebatch.files import atomic, save
-from rebatch.files.load import load
+from rebatch.errors import LoopError, ModelError
+from rebatch.files import save
+from rebatch.progress import Progress, silent
 from rebatch.results import Conversion, Tuned, Tuning, Variant
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import Session, check_available
 from rebatch.sampling.pair import Subject
-from rebatch.settings import Axis, TuneSettings
+from rebatch.settings import TuneSettings
 from rebatch.tuning.variants import Form, Variants
 from rebatch.verification import verifier
 
@@ -30,39 +30,12 @@ _FINALISTS = 3
 _HELD_TOGETHER_BYTES = 1 << 30
 
 
-def tune(
-    src: str | Path,
-    dst: str | Path,
-    axes: Mapping[str, Axis] | None = None,
-    batch: int = 256,
-    threads: int | None = None,
-    *,
-    seconds: float = 15.0,
-    **settings: Any,
-) -> Tuned:
-    """Convert `src`, and write the variant that is fastest here at this batch and thread count.
-
-    The winner is verified first. If even the plain conversion fails, `MismatchError` is raised and
-    nothing is written. The other keywords are those of `verify`, and `external_data`.
-    """
-    given = {"axes": axes, "threads": threads, "tune": {"batch": batch, "seconds": seconds}}
-    chosen = TuneSettings.of(settings | given)
-    source, destination = Path(src).expanduser(), Path(dst).expanduser()
-    save.check_destination(destination, [source, *load(source).data_files])
-    with atomic.staging(destination) as staged:
-        tuned = write_fastest(source, staged, chosen)
-        if tuned.verification.mismatch is not None:
-            raise MismatchError(f"{source}: {tuned.verification.mismatch.cause}.")
-        save.install(staged, destination)
-    return tuned
-
-
 def write_fastest(
     source: Path,
     path: Path,
     settings: TuneSettings,
     save_rows: Path | None = None,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: Progress = silent,
 ) -> Tuned:
     """Write the winner to `path`, or the plain conversion if the winner fails verification."""
     assert settings.tune is not None
@@ -98,7 +71,7 @@ def write_fastest(
 
 class _Race:
     def __init__(
-        self, source: Path, scratch: Path, settings: TuneSettings, progress: Callable[[str], None]
+        self, source: Path, scratch: Path, settings: TuneSettings, progress: Progress
     ) -> None:
         self._source, self._scratch, self._settings, self._progress = (
             source,
@@ -172,12 +145,5 @@ class _Race:
         sessions = {form: Session(self.path(form), self._settings, exact=False) for form in forms}
         for session in sessions.values():
             session.run(feed)
-        best = dict.fromkeys(forms, float("inf"))
-        end = time.perf_counter() + seconds
-        while (rounds := rounds - 1) >= 0 or time.perf_counter() < end:
-            for form, session in sessions.items():
-                call = session.bind(feed)
-                started = time.perf_counter()
-                call()
-                best[form] = min(best[form], time.perf_counter() - started)
-        self.seconds |= best
+        calls = {form: session.bind(feed) for form, session in sessions.items()}
+        self.seconds |= best_times(calls, rounds, seconds)

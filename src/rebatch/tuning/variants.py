@@ -7,10 +7,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rebatch.conversion import naming
 from rebatch.engine import tiles
 from rebatch.engine.decline import Decline
 from rebatch.engine.transform import Transform
+from rebatch.errors import prefixed
 from rebatch.files.load import load
 from rebatch.results import Conversion
 from rebatch.settings import ConvertSettings
@@ -36,7 +36,7 @@ class Variants:
 
     def build(self, form: Form) -> tuple[ir.Model, Conversion] | None:
         """None if the model has no such form."""
-        with naming(self._source):
+        with prefixed(f"Cannot convert {self._source}."):
             opset = 1 if form == Form() else tiles.OPSET
             transform = self._transform(replace(form, tile=None), opset)
             try:

@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -30,22 +29,6 @@ _SIDE_SIZES = [2, 3, 7]  # for the scenarios after the first
 _SIDE_ROWS = 32
 _CASES_AT_ONCE = 64
 _RANDOM_ROWS = 3
-
-
-def verify(
-    original: str | Path,
-    batched: str | Path,
-    *,
-    save_rows: str | Path | None = None,
-    **settings: Any,
-) -> Verification:
-    """Check that row i of `batched` is what `original` returns for row i alone.
-
-    The keywords are those of `VerifySettings`. A mismatch is returned, not raised, and its rows
-    are saved to the file `save_rows` if that is given.
-    """
-    paths = Path(original).expanduser(), Path(batched).expanduser()
-    return run(*paths, VerifySettings.of(settings), None if save_rows is None else Path(save_rows))
 
 
 def run(

@@ -1,0 +1,105 @@
+"""Convert a model file to a dynamic batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from rebatch.api import evidence
+from rebatch.engine.transform import Transform
+from rebatch.errors import UsageError, prefixed, quoted
+from rebatch.files import atomic, save
+from rebatch.files.load import ModelFile, load
+from rebatch.progress import Progress, silent
+from rebatch.results import Conversion, VerifiedConversion
+from rebatch.runtime.session import check_available
+from rebatch.settings import Axis, ConvertSettings, DataMode, VerifySettings
+from rebatch.signature.interface import Ports
+from rebatch.verification import verifier
+
+
+def convert(
+    src: str | Path,
+    dst: str | Path,
+    axes: Mapping[str, Axis] | None = None,
+    *,
+    pad_ragged: bool = False,
+    forbid_loops: bool = False,
+    external_data: DataMode = "auto",
+    verify: bool = False,
+    **settings: Any,
+) -> Conversion:
+    """Write `src` with a dynamic batch to `dst`.
+
+    With `verify`, the result is checked first and written only if it passes. Otherwise
+    `MismatchError` is raised. The other keywords are then those of `rebatch.verify`, and the
+    returned object also has the `verification`.
+    """
+    given = {"axes": axes, "pad_ragged": pad_ragged, "forbid_loops": forbid_loops}
+    chosen = VerifySettings.of(settings | given)
+    source, destination = Path(src).expanduser(), Path(dst).expanduser()
+    if verify:
+        converted = convert_verified(source, destination, chosen, external_data)
+        evidence.require_pass(source, converted.verification)
+        return converted
+    if settings:
+        raise UsageError(f"{quoted(settings)} only affect verification. Pass verify=True too.")
+    return convert_file(load(source), destination, chosen, external_data)
+
+
+def inspect(
+    src: str | Path, axes: Mapping[str, Axis] | None = None, *, pad_ragged: bool = False
+) -> Conversion:
+    """Say which axes `convert` would choose and which nodes would loop. Nothing is written."""
+    settings = ConvertSettings.of({"axes": axes, "pad_ragged": pad_ragged})
+    return inspect_file(Path(src).expanduser(), settings)
+
+
+def inspect_file(source: Path, settings: ConvertSettings) -> Conversion:
+    return _batched(load(source), settings)[1]
+
+
+def tensor_names(source: Path) -> list[str]:
+    """The names of a model's inputs and outputs."""
+    ports = Ports.of(load(source).model)
+    return [*ports.inputs, *ports.outputs]
+
+
+def convert_file(
+    source: ModelFile, destination: Path, settings: ConvertSettings, data: DataMode = "auto"
+) -> Conversion:
+    """Convert and save without verifying. `source.model` is changed, and cannot be used again."""
+    save.check_destination(destination, source.files)
+    model, conversion = _batched(source, settings)
+    save.save(model, destination, data)
+    return conversion
+
+
+def convert_verified(
+    source: Path,
+    destination: Path,
+    settings: VerifySettings,
+    data: DataMode = "auto",
+    evidence_folder: Path | None = None,
+    progress: Progress = silent,
+) -> VerifiedConversion:
+    """Convert, verify, and write the result only if it passes. A mismatch is returned."""
+    check_available(settings)
+    loaded = load(source)
+    save.check_destination(destination, loaded.files)
+    with atomic.staging(destination) as staged:
+        progress("converting")
+        conversion = convert_file(loaded, staged, settings, data)
+        del loaded  # verification needs the memory
+        progress("verifying")
+        check = verifier.run(source, staged, settings, evidence.rows_file(evidence_folder, source))
+        evidence.install_if_passed(source, staged, destination, check)
+    return VerifiedConversion(**dict(conversion), verification=check)
+
+
+def _batched(source: ModelFile, settings: ConvertSettings) -> tuple[ir.Model, Conversion]:
+    with prefixed(f"Cannot convert {source.path}."):
+        return Transform(source.model, settings).run()

@@ -1,0 +1,36 @@
+"""What a failed verification leaves behind, so that it can be replayed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rebatch.errors import MismatchError
+from rebatch.files import save
+from rebatch.results import Verification
+from rebatch.verification import replay
+
+
+def rows_file(evidence: Path | None, original: Path) -> Path | None:
+    """Where the failing rows of a model go, if there is a folder for evidence."""
+    return None if evidence is None else evidence / f"{original.stem}_failing_rows.npz"
+
+
+def keep_rejected(original: Path, rejected: Path, check: Verification) -> None:
+    """A model that fails is not written to its destination, so it goes beside its saved rows."""
+    if check.mismatch is not None and check.mismatch.saved_rows:
+        rows = Path(check.mismatch.saved_rows)
+        copy = rows.parent / "rejected" / rejected.name
+        save.copy(rejected, copy)
+        check.mismatch.replay = replay.command(original, copy, rows)
+
+
+def install_if_passed(original: Path, staged: Path, destination: Path, check: Verification) -> None:
+    if check.passed:
+        save.install(staged, destination)
+    else:
+        keep_rejected(original, staged, check)
+
+
+def require_pass(original: Path, check: Verification) -> None:
+    if check.mismatch is not None:
+        raise MismatchError(f"{original}: {check.mismatch.cause}.")

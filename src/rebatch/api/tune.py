@@ -1,0 +1,66 @@
+"""Convert a model, and keep the variant that is fastest on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rebatch.api import evidence
+from rebatch.files import atomic, save
+from rebatch.files.load import load
+from rebatch.progress import Progress, silent
+from rebatch.results import Tuned
+from rebatch.settings import Axis, TuneSettings
+from rebatch.tuning.tuner import write_fastest
+
+
+def tune(
+    src: str | Path,
+    dst: str | Path,
+    axes: Mapping[str, Axis] | None = None,
+    batch: int = 256,
+    threads: int | None = None,
+    *,
+    seconds: float = 15.0,
+    **settings: Any,
+) -> Tuned:
+    """Convert `src`, and write the variant that is fastest here at this batch and thread count.
+
+    The winner is verified first. If even the plain conversion fails, `MismatchError` is raised and
+    nothing is written. The other keywords are those of `verify`, and `external_data`.
+    """
+    given = {"axes": axes, "threads": threads, "tune": {"batch": batch, "seconds": seconds}}
+    chosen = TuneSettings.of(settings | given)
+    source, destination = Path(src).expanduser(), Path(dst).expanduser()
+    tuned = tune_verified(source, destination, chosen)
+    evidence.require_pass(source, tuned.verification)
+    return tuned
+
+
+def tune_verified(
+    source: Path,
+    destination: Path,
+    settings: TuneSettings,
+    evidence_folder: Path | None = None,
+    progress: Progress = silent,
+) -> Tuned:
+    """Write the fastest variant only if it passes verification. A mismatch is returned."""
+    save.check_destination(destination, load(source).files)
+    with atomic.staging(destination) as staged:
+        rows = evidence.rows_file(evidence_folder, source)
+        tuned = tune_file(source, staged, settings, rows, progress)
+        evidence.install_if_passed(source, staged, destination, tuned.verification)
+    return tuned
+
+
+def tune_file(
+    source: Path,
+    path: Path,
+    settings: TuneSettings,
+    save_rows: Path | None = None,
+    progress: Progress = silent,
+) -> Tuned:
+    """Write the fastest variant that passes to `path`, or the plain conversion if none does."""
+    path.parent.mkdir(exist_ok=True)
+    return write_fastest(source, path, settings, save_rows, progress)
