@@ -12,7 +12,7 @@ from rebatch.files.save import save
 from rebatch.runtime.session import Saving, Session
 from rebatch.settings import ConvertSettings
 from rebatch.tuning import tuner
-from rebatch.tuning.variants import Form, Variants
+from rebatch.tuning.variants import VariantPlan, Variants
 
 
 def build(source, form, **settings):
@@ -30,7 +30,7 @@ def test_tiles_take_any_batch_on_any_axis(tmp_path, opset, tile):
         later = Neg(step)  doubled = Add(gain, gain)
     }"""
     source = write_model(tmp_path / "m.onnx", text, opset)
-    check = rebatch.verify(source, build(source, Form(tile=tile), axes={"gain": "shared"}))
+    check = rebatch.verify(source, build(source, VariantPlan(tile=tile), axes={"gain": "shared"}))
     assert check.passed
     assert [check.axes[name] for name in ("present", "later", "doubled")] == [1, "new", "shared"]
 
@@ -40,7 +40,7 @@ def test_the_runtime_fuses_inside_a_tile(tmp_path):
         a = Add(x, bias)  y = com.microsoft.Gelu(a)
     }"""
     source = write_model(tmp_path / "m.onnx", text, 13, bias=weights(4))
-    Session(build(source, Form(tile=4)), saving=Saving(tmp_path / "fused.onnx"))
+    Session(build(source, VariantPlan(tile=4)), saving=Saving(tmp_path / "fused.onnx"))
     nodes = ir.load(tmp_path / "fused.onnx").graph.all_nodes()
     assert "BiasGelu" in {node.op_type for node in nodes}
 
@@ -55,7 +55,7 @@ HALF = """m (float16[1, 6] x, float[1, 4] bias) =>
 @pytest.mark.parametrize("tile", [None, 4])
 def test_a_float16_model_computed_in_float32_keeps_its_interface(tmp_path, tile):
     source = write_model(tmp_path / "m.onnx", HALF, w=weights(6, 4).astype(np.float16))
-    variant = build(source, Form(widened=True, tile=tile))
+    variant = build(source, VariantPlan(widened=True, tile=tile))
     assert rebatch.verify(source, variant).passed
     model = ir.load(variant)
     assert [(v.name, v.dtype) for v in model.graph.outputs] == [
@@ -79,7 +79,7 @@ def test_a_float16_model_computed_in_float32_keeps_its_interface(tmp_path, tile)
     ids=["float32", "a named type", "a subgraph"],
 )
 def test_models_without_a_float32_variant(tmp_path, text):
-    assert build(write_model(tmp_path / "m.onnx", text), Form(widened=True)) is None
+    assert build(write_model(tmp_path / "m.onnx", text), VariantPlan(widened=True)) is None
 
 
 STACK = "a = MatMul(x, w0)  b = MatMul(x, w1)  stack = Concat<axis = 0>(a, b)"
@@ -113,7 +113,7 @@ def selecting(path, body, second=None):
 def test_routing_keeps_the_results(tmp_path, kind):
     source = selecting(tmp_path / "m.onnx", SELECTIONS[kind])
     assert rebatch.verify(
-        source, build(source, Form(routed=True)), inputs={"mode": {"choices": [0, 1]}}
+        source, build(source, VariantPlan(routed=True)), inputs={"mode": {"choices": [0, 1]}}
     ).passed
 
 
@@ -124,18 +124,20 @@ def test_a_nan_in_a_skipped_branch_no_longer_spreads(tmp_path):
     feed = {"x": np.ones((1, 6), np.float32), "mode": np.array([0])}
     assert np.isnan(run_model(source, **feed)[0]).all()
     np.testing.assert_allclose(
-        run_model(build(source, Form(routed=True)), **feed)[0][0], weights(6, 4).sum(0), rtol=1e-5
+        run_model(build(source, VariantPlan(routed=True)), **feed)[0][0],
+        weights(6, 4).sum(0),
+        rtol=1e-5,
     )
 
 
 def test_a_branch_with_another_user_is_not_routed(tmp_path):
     body = "a = MatMul(x, w0)  g = Cast<to = 1>(mode)  p = Mul(a, g)  y = Add(p, a)"
-    assert build(selecting(tmp_path / "m.onnx", body), Form(routed=True)) is None
+    assert build(selecting(tmp_path / "m.onnx", body), VariantPlan(routed=True)) is None
 
 
 def test_the_encoder_routed_and_tiled(tmp_path):
     source = demo.write("model_encoder", tmp_path / "m.onnx", shrink=64)
-    assert rebatch.verify(source, build(source, Form(routed=True, tile=16))).passed
+    assert rebatch.verify(source, build(source, VariantPlan(routed=True, tile=16))).passed
 
 
 def test_tune_from_the_command(tmp_path, capsys):

@@ -6,7 +6,7 @@ from verification.models import Case, weights
 
 import rebatch
 from rebatch.runtime.session import Session
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
 
 pytestmark = pytest.mark.usefixtures("few_rows")
@@ -26,8 +26,8 @@ LOCKED = Case(
 
 
 def opened(case, folder, **settings):
-    subject = Subject.open(case.original(folder), case.twin(folder), VerifySettings.of(settings))
-    return subject.sampler, subject.sampler.scenarios(Session(subject.original))
+    pair = ModelPair.open(case.original(folder), case.twin(folder), VerifySettings.of(settings))
+    return pair.sampler, pair.sampler.scenarios(Session(pair.original))
 
 
 def drawn(case, folder, **settings):

@@ -17,9 +17,9 @@ from rebatch.files import layout
 from rebatch.files.load import load
 from rebatch.progress import Progress, silent
 from rebatch.results import Benchmark, Point, Verification
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.settings import BenchSettings, Factory, VerifySettings
-from rebatch.signature.interface import Ports, names_its_batch
+from rebatch.signature.interface import Interface, names_its_batch
 
 
 def bench(model: str | Path, original: str | Path | None = None, **settings: Any) -> Benchmark:
@@ -54,7 +54,7 @@ def bench_verified(
     """Verify the file before timing it, and the recommended sizes after. A mismatch is returned."""
     with tempfile.TemporaryDirectory(prefix="rebatch-") as scratch:
         batched, notes = model, []
-        if original == model and names_its_batch(Ports.of(load(model).model)):
+        if original == model and names_its_batch(Interface.of(load(model).model)):
             notes = ["With no --original, the loop calls this same file with one row."]
         elif original == model:
             batched = Path(scratch, layout.batched_name(model.stem))
@@ -75,7 +75,7 @@ def time_models(
     progress: Progress = silent,
 ) -> Benchmark:
     """Time one model, or several in turn. Each has an original, a batched file and settings."""
-    workloads = [Workload.of(Subject.open(*model)) for model in models]
+    workloads = [Workload.of(ModelPair.open(*model)) for model in models]
     return points.run(workloads, settings, progress)
 
 
@@ -90,5 +90,5 @@ def time_eager(
     """Add to each point the rate of the PyTorch module that `original` was exported from."""
     from rebatch.sources.pytorch import Module  # torch is optional
 
-    workload = Workload.of(Subject.open(original, batched, settings))
+    workload = Workload.of(ModelPair.open(original, batched, settings))
     add_eager_rates(Module.load(location, factory), workload, timed, settings.benchmark.seconds)

@@ -17,7 +17,7 @@ from rebatch.progress import Progress, silent
 from rebatch.results import Conversion, VerifiedConversion
 from rebatch.runtime.session import check_available
 from rebatch.settings import Axis, ConvertSettings, DataMode, VerifySettings
-from rebatch.signature.interface import Ports
+from rebatch.signature.interface import Interface
 from rebatch.verification import verifier
 
 
@@ -64,8 +64,8 @@ def inspect_file(source: Path, settings: ConvertSettings) -> Conversion:
 
 def tensor_names(source: Path) -> list[str]:
     """The names of a model's inputs and outputs."""
-    ports = Ports.of(load(source).model)
-    return [*ports.inputs, *ports.outputs]
+    interface = Interface.of(load(source).model)
+    return [*interface.inputs, *interface.outputs]
 
 
 def convert_file(

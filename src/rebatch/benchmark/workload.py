@@ -11,7 +11,7 @@ from rebatch.benchmark.timing import measure
 from rebatch.results import Timing
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, Session
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.settings import RuntimeSettings
 from rebatch.signature.rows import join
@@ -22,27 +22,27 @@ _ROWS = 256
 
 @dataclass
 class Workload:
-    subject: Subject
+    pair: ModelPair
     scenario: Scenario
     rows: list[Row]
     peaks: dict[int, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, subject: Subject) -> Workload:
-        original = Session(subject.original, subject.settings)
-        (scenario,) = subject.sampler.scenarios(original, varied=False)
+    def of(cls, pair: ModelPair) -> Workload:
+        original = Session(pair.original, pair.settings)
+        (scenario,) = pair.sampler.scenarios(original, varied=False)
         # At the usual scale only: tiny values can reach denormal numbers, which are slow.
-        pairs = subject.sampler.valid_rows(
-            original, scenario, min(_ROWS, pool_size(subject, scenario)), mixed_scales=False
+        pairs = pair.sampler.valid_rows(
+            original, scenario, min(_ROWS, pool_size(pair, scenario)), mixed_scales=False
         )
-        return cls(subject, scenario, [row for row, _ in pairs])
+        return cls(pair, scenario, [row for row, _ in pairs])
 
     def feed(self, batch: int) -> Row:
-        return join(list(itertools.islice(itertools.cycle(self.rows), batch)), self.subject.axes)
+        return join(list(itertools.islice(itertools.cycle(self.rows), batch)), self.pair.axes)
 
     def time_loop(self, settings: RuntimeSettings, seconds: float) -> Timing:
         """The original, called once for each row."""
-        session = Session(self.subject.original, settings, exact=False, alone=True)
+        session = Session(self.pair.original, settings, exact=False, alone=True)
         return measure([session.bind(row) for row in self.rows], 1, seconds)
 
     def projected_bytes(self, batch: int) -> float:
@@ -60,7 +60,7 @@ class Workload:
         if too_much_input or self.projected_bytes(batch) > host.available_memory():
             raise OutOfMemoryError(f"A batch of {batch} does not fit in memory.")
         if measured and batch not in self.peaks:
-            subject = self.subject
+            pair = self.pair
             self.peaks[batch] = peak.peak_bytes(
-                subject.batched, subject.settings, self.rows[0], subject.axes, batch
+                pair.batched, pair.settings, self.rows[0], pair.axes, batch
             )

@@ -162,7 +162,7 @@ class Builder:
         """Reshape to sizes that are computed. Where the opset allows, one of them may be 0."""
         return self.op("Reshape", x, self.concat(*parts), allowzero=1 if self.opset >= 14 else None)
 
-    def held_to(self, x: ir.Value, axis: int, size: int) -> ir.Value:
+    def assert_axis_size(self, x: ir.Value, axis: int, size: int) -> ir.Value:
         """`x` itself, if it has this size. Otherwise the run fails."""
         if takes_input("Split", "split", self.opset):
             return self.op("Split", x, [size], axis=axis)

@@ -17,7 +17,7 @@ from rebatch.engine.fallback import RowLoop
 from rebatch.engine.values import Batched, Layout, Shared, Value
 from rebatch.errors import ModelError
 from rebatch.graph import queries
-from rebatch.graph.inference import Analysis
+from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.operators import is_random
 from rebatch.graph.shapes import dims_of
 
@@ -30,7 +30,7 @@ _FOLDED_SIZE = 1024  # a larger constant is left to the runtime to compute, to k
 class Job:
     """What all graphs of one conversion share."""
 
-    analysis: Analysis
+    analysis: ShapeAnalysis
     ragged: dict[ir.Value, ir.Node]
     find_rule: Callable[[str, str, int], Rule | None]  # by domain, operator and opset
     weights: dict[ir.Value, Shared] = field(default_factory=dict)
@@ -180,7 +180,7 @@ class Context:
         }
         outputs = call.emit(call.shared_from(0), **bodies)
         for axis, size in self.job.analysis.assumed.get(call.node, {}).items():
-            outputs = [self.builder.held_to(outputs[0], axis, size)]
+            outputs = [self.builder.assert_axis_size(outputs[0], axis, size)]
         return [call.shared_result(value, index) for index, value in enumerate(outputs)]
 
     def _copy_graph(self, graph: ir.Graph) -> Builder:

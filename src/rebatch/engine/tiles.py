@@ -45,11 +45,11 @@ class Tiles:
 
         def selected(x: Batched) -> Batched:
             _require_numbers(x.dtype)
-            value = body.op("Gather", outer.view(x, x.home), numbers, axis=x.home or 0)
+            value = body.op("Gather", outer.view(x, x.layout), numbers, axis=x.layout or 0)
             # Inference loses the rank here, and without it the runtime skips fusions in the body.
-            single = x.shape if x.shape is None or x.home is not STACKED else (1, *x.shape)
-            typed(value, x.dtype, single if size == 1 else views.view_shape(x.shape, x.home))
-            return Batched(x.shape, x.dtype, body, x.home, {x.home: value})
+            single = x.shape if x.shape is None or x.layout is not STACKED else (1, *x.shape)
+            typed(value, x.dtype, single if size == 1 else views.view_shape(x.shape, x.layout))
+            return Batched(x.shape, x.dtype, body, x.layout, {x.layout: value})
 
         self.context = outer.child(body, selected)
 

@@ -81,8 +81,8 @@ class Transform:
             for value, choice in self.inputs.items()
         ]
         first = next(value for value in inputs if isinstance(value, Batched))
-        axis = first.home or 0
-        builder.batch = builder.sizes(first.views[first.home], axis, axis + 1)
+        axis = first.layout or 0
+        builder.batch = builder.sizes(first.views[first.layout], axis, axis + 1)
         self._outputs.refuse_ragged()
         context.bind(graph.inputs, inputs)
         if tile and self._outputs.ragged:

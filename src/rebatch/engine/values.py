@@ -76,7 +76,7 @@ class Batched(Value):
     """Differs between rows. Each view is made when a rule first asks for it, in `scope`."""
 
     scope: Builder
-    home: Layout  # the layout that costs nothing
+    layout: Layout  # the one that it was computed in, so that its view needs no node
     views: dict[Layout, ir.Value] = field(default_factory=dict)
     reshapes: Batched | None = None  # the value that this one is a reshape of
     compute: Callable[[], None] | None = None  # set while it waits in an unfinished per-row loop

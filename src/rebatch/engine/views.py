@@ -42,7 +42,7 @@ def usual_layout(shape: Dims | None) -> Layout:
 
 def free_layout(operands: Sequence[Value], busy: Collection[int]) -> Layout:
     """A layout for operands of one rank that keeps the batch off the axes an operator works on."""
-    homes = {x.home for x in operands if isinstance(x, Batched)}
+    homes = {x.layout for x in operands if isinstance(x, Batched)}
     # Of several, the outermost is the one that later operators are most likely to want.
     home = STACKED if STACKED in homes else min(h for h in homes if h is not STACKED)
     if home is STACKED or any(x.shape is None for x in operands):
@@ -68,10 +68,10 @@ def reshaped(x: Batched, shape: tuple[int, ...], axis: int | None = None) -> Bat
 
 def _landing(x: Batched, shape: tuple[int, ...]) -> Layout:
     """The layout of a new shape that leaves the elements where they are, if there is one."""
-    places = [k for k in range(len(shape)) if math.prod(shape[:k]) == _lead(x.fixed, x.home)]
+    places = [k for k in range(len(shape)) if math.prod(shape[:k]) == _lead(x.fixed, x.layout)]
     if units := [k for k in places if shape[k] == 1]:
-        return x.home if x.home in units else units[0]
-    if x.home is STACKED or not places or places[0] == len(shape) - 1:
+        return x.layout if x.layout in units else units[0]
+    if x.layout is STACKED or not places or places[0] == len(shape) - 1:
         return usual_layout(shape)
     return places[0]
 
@@ -81,7 +81,7 @@ def unsqueezed(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
     if not axes:
         return x
     shape = list(x.dims)
-    home = x.home if isinstance(x, Batched) else STACKED
+    home = x.layout if isinstance(x, Batched) else STACKED
     for axis in sorted(axes):
         shape.insert(axis, 1)
         if home is not STACKED and axis <= home:
@@ -93,7 +93,7 @@ def unsqueezed(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
         on_unit_axis = home is not STACKED and fixed[home] == 1
         return reshaped(x, fixed, home if on_unit_axis else None)
     moved = [axis + (home is STACKED) for axis in axes]
-    value = builder.unsqueeze(view(builder, x, x.home), *moved)
+    value = builder.unsqueeze(view(builder, x, x.layout), *moved)
     return Batched(tuple(shape), x.dtype, builder, home, {home: value})
 
 

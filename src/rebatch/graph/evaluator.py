@@ -52,7 +52,7 @@ def _small_constants(node: ir.Node) -> dict[str, onnx.TensorProto]:
     }
 
 
-class SingleNodes:
+class NodeEvaluator:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets
         self._imports = [onnx.helper.make_opsetid(*item) for item in opsets.items()]

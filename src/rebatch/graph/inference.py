@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from rebatch.graph import einsum, queries
-from rebatch.graph.evaluator import SingleNodes
+from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RESHAPING
 from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Dims, Shape, Size, dims_of, fixed_shape_of, shape_of
@@ -37,7 +37,7 @@ _MAX_FLOAT_SIZE = 1024
 _CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32}
 
 
-class Analysis:
+class ShapeAnalysis:
     def __init__(
         self,
         opsets: Mapping[str, int],
@@ -49,8 +49,8 @@ class Analysis:
         self.opsets, self._declared, self._per_row_inputs = opsets, declared or {}, per_row_inputs
         # Sizes, by axis, that were taken as fixed without proof. The batched graph checks them.
         self.assumed: dict[ir.Node, dict[int, int]] = {}
-        self._single = SingleNodes(opsets)
-        self._symbols = Symbols(self._single)
+        self._evaluator = NodeEvaluator(opsets)
+        self._symbols = Symbols(self._evaluator)
 
     def set_sizes(self, value: ir.Value, shape: Sequence[Size] | None) -> None:
         """Every open size gets a name, so that two of them can be told to be equal."""
@@ -97,14 +97,14 @@ class Analysis:
                 case _:
                     self._infer(node)
                     self._complete(node)
-                    self._doubt(node)
+                    self._drop_unreliable_attention_sizes(node)
                     if not node.domain:
                         self._refine(node)
                         self._fold(node)
 
     def _infer(self, node: ir.Node) -> None:
         known = {size for value in node.inputs for size in shape_of(value) or ()}
-        for value, proto in zip(node.outputs, self._single.output_types(node), strict=True):
+        for value, proto in zip(node.outputs, self._evaluator.output_types(node), strict=True):
             if proto is None or not proto.WhichOneof("value"):
                 continue
             if not proto.HasField("tensor_type") or proto.tensor_type.elem_type:
@@ -119,10 +119,12 @@ class Analysis:
             for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
                 self.set_sizes(value, shape_of(value) or [None] * rank)
         elif node.domain == "ai.onnx.ml" and any(fixed_shape_of(v) is None for v in outputs):
-            for value, shape in zip(outputs, self._single.probe_shapes(node) or (), strict=False):
+            for value, shape in zip(
+                outputs, self._evaluator.probe_shapes(node) or (), strict=False
+            ):
                 self.set_sizes(value, shape)
 
-    def _doubt(self, node: ir.Node) -> None:
+    def _drop_unreliable_attention_sizes(self, node: ir.Node) -> None:
         """Inference for the fused attention operators reads an open size as 0, and sums it up."""
         if not node.op_type.endswith("Attention"):
             return
@@ -144,7 +146,7 @@ class Analysis:
         output = node.outputs[0]
         self.assumed.pop(node, None)
         if _kernel_may_differ(node):
-            probed = self._single.probe_shapes(node)
+            probed = self._evaluator.probe_shapes(node)
             for k, value in enumerate(v for v in node.outputs if v.name != ""):
                 if probed:
                     self.set_sizes(value, probed[k])
@@ -172,7 +174,7 @@ class Analysis:
         if node.op_type in _FOLDED and all(v is None or _is_foldable(v) for v in node.inputs):
             if all(map(_is_small, node.outputs)):
                 inputs = [queries.constant(value) for value in node.inputs]
-                results = self._single.evaluate(node, inputs) or ()
+                results = self._evaluator.evaluate(node, inputs) or ()
         else:
             results = self._symbols.propagate(node)
         for value, array in zip(node.outputs, results, strict=False):

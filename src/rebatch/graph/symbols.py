@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import queries
-from rebatch.graph.evaluator import SingleNodes
+from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RESHAPING
 from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Shape, Size, fixed_shape_of, shape_of
@@ -33,7 +33,7 @@ GENERATED = "rebatch_size_"
 
 
 class Symbols:
-    def __init__(self, nodes: SingleNodes) -> None:
+    def __init__(self, nodes: NodeEvaluator) -> None:
         self._nodes = nodes
         self._names: list[str | None] = [None]  # None: any number, which may be negative
         self._stand_ins: dict[str, int] = {}

@@ -14,7 +14,9 @@ from rebatch.graph.operators import RESHAPING
 from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Dims, dims_of, fixed_shape_of, fully_fixed
 
-Form = collections.Counter[Hashable]  # a sum of unknowns with factors; the key 1 holds the constant
+LinearSum = collections.Counter[
+    Hashable
+]  # a sum of unknowns with factors; the key 1 holds the constant
 _INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 _KEEPS_SIZES = {
     *RESHAPING,
@@ -72,7 +74,7 @@ def _windowed_shape(node: ir.Node) -> Dims | None:
 
 
 def _padded(node: ir.Node, shape: Dims) -> dict[int, int]:
-    pads, axes = _forms(node.inputs[1]), queries.integers(node, "axes", 3)
+    pads, axes = _linear_sums(node.inputs[1]), queries.integers(node, "axes", 3)
     if pads is None or axes is None:
         return {}
     axes = [axis % len(shape) for axis in axes] or list(range(len(shape)))
@@ -84,9 +86,9 @@ def _padded(node: ir.Node, shape: Dims) -> dict[int, int]:
     return found
 
 
-def _cuts(node: ir.Node, shape: Dims) -> Iterator[tuple[int, int, Form, Form, int]]:
+def _cuts(node: ir.Node, shape: Dims) -> Iterator[tuple[int, int, LinearSum, LinearSum, int]]:
     """The axis, its size, the start, the end and the step of each forward cut of a fixed axis."""
-    starts, ends = _forms(node.inputs[1]), _forms(node.inputs[2])
+    starts, ends = _linear_sums(node.inputs[1]), _linear_sums(node.inputs[2])
     axes, steps = queries.integers(node, "axes", 3), queries.integers(node, "steps", 4)
     if starts is None or ends is None or axes is None or steps is None:
         return
@@ -113,41 +115,41 @@ def _fixes_sizes(node: ir.Node) -> bool:
     return target is not None and bool((target > 0).all())
 
 
-def _forms(value: ir.Value | None, depth: int = 0) -> list[Form] | None:
+def _linear_sums(value: ir.Value | None, depth: int = 0) -> list[LinearSum] | None:
     """Each element of a short integer tensor as a sum of unknowns."""
     shape = fixed_shape_of(value)
     if value is None or shape is None or math.prod(shape) > 16:
         return None
     if (known := queries.constant(value)) is not None:
-        return [Form({1: int(item)}) for item in known.ravel()]
+        return [LinearSum({1: int(item)}) for item in known.ravel()]
     node = value.producer()
     derived = _derived(node, depth + 1) if node and depth < _MAX_DEPTH else None
     if derived is not None and len(derived) == math.prod(shape):
         return derived
-    return [Form({(value, k): 1}) for k in range(math.prod(shape))]
+    return [LinearSum({(value, k): 1}) for k in range(math.prod(shape))]
 
 
-def _derived(node: ir.Node, depth: int) -> list[Form] | None:
+def _derived(node: ir.Node, depth: int) -> list[LinearSum] | None:
     first = node.inputs[0] if node.inputs else None
     if first is None or first.dtype not in _INTEGERS:
         return None
     if node.op_type in RESHAPING or (node.op_type == "Cast" and attribute(node, "to") in _INTEGERS):
-        return _forms(first, depth)
+        return _linear_sums(first, depth)
     if node.op_type not in ("Concat", "Add", "Sub", "Neg") or len(dims_of(first) or ()) > 2:
         return None
-    parts = [part for value in node.inputs if (part := _forms(value, depth))]
+    parts = [part for value in node.inputs if (part := _linear_sums(value, depth))]
     if len(parts) < len(node.inputs):
         return None
     if node.op_type == "Concat":
         return [f for part in parts for f in part] if len(dims_of(first) or ()) == 1 else None
-    left, right = parts if len(parts) == 2 else ([Form()], parts[0])
+    left, right = parts if len(parts) == 2 else ([LinearSum()], parts[0])
     count, sign = max(len(left), len(right)), 1 if node.op_type == "Add" else -1
     return [_sum(left[k % len(left)], right[k % len(right)], sign) for k in range(count)]
 
 
-def _sum(left: Form, right: Form, sign: int) -> Form:
-    return Form({key: left[key] + sign * right[key] for key in {*left, *right}})
+def _sum(left: LinearSum, right: LinearSum, sign: int) -> LinearSum:
+    return LinearSum({key: left[key] + sign * right[key] for key in {*left, *right}})
 
 
-def _number(form: Form) -> int | None:
+def _number(form: LinearSum) -> int | None:
     return None if any(factor for key, factor in form.items() if key != 1) else form[1]

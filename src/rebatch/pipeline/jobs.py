@@ -21,7 +21,7 @@ from rebatch.errors import RebatchError, SurroundingsError
 from rebatch.pipeline import publishing, stages, tasks
 from rebatch.pipeline.plan import Plan, versions
 from rebatch.pipeline.summary import gather
-from rebatch.pipeline.tasks import ChainTask, ModelTask, Task
+from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
 from rebatch.results import ChainResult, Job, ModelResult
 
 _log = logging.getLogger("rebatch")
@@ -30,7 +30,7 @@ _log = logging.getLogger("rebatch")
 def run_stage(stage: str, output: str | Path, threads: int) -> None:
     """`output` is the record to write. The task lies in the folder above its own."""
     described = Path(output).parent.parent / "task.json"
-    task = (ChainTask if stage == "chain" else ModelTask).model_validate_json(
+    task = (InTurnTask if stage == "chain" else ModelTask).model_validate_json(
         described.read_bytes()
     )
     if task.version != Path(output).parent.name:

@@ -17,7 +17,7 @@ from rebatch.pipeline import tasks
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.discovery import Found, discover
 from rebatch.pipeline.publishing import is_intact
-from rebatch.pipeline.tasks import ChainTask, ModelTask
+from rebatch.pipeline.tasks import InTurnTask, ModelTask
 from rebatch.report import baseline
 from rebatch.results import ModelResult, Summary
 from rebatch.settings import JobSettings
@@ -28,7 +28,7 @@ class Plan(BaseModel):
     outdir: Path
     models: list[ModelTask]
     missing: list[Found]
-    chains: list[ChainTask]
+    chains: list[InTurnTask]
     baseline: Summary | None
     warnings: list[str]
 
@@ -144,9 +144,9 @@ def _is_current(task: ModelTask) -> bool:
     return stamps.unchanged(result.source.stamps) and (result.published is None or is_intact(task))
 
 
-def _chain_task(outdir: Path, members: list[ModelTask], config: Config) -> ChainTask:
+def _chain_task(outdir: Path, members: list[ModelTask], config: Config) -> InTurnTask:
     checkpoint = members[0].found.checkpoint
-    return ChainTask(
+    return InTurnTask(
         outdir=outdir,
         key=_key(checkpoint, checkpoint),
         version=stamps.short_hash([(task.key, task.version) for task in members], digits=12),

@@ -16,7 +16,7 @@ from rebatch.pipeline import resources, tasks
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.plan import Plan, make_plan
 from rebatch.pipeline.summary import gather
-from rebatch.pipeline.tasks import ChainTask, ModelTask, Task
+from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
 from rebatch.report import REPORT_FILES
 
 _LINKS = Path(".snakemake/rebatch")
@@ -79,14 +79,14 @@ class Run:
     @property
     def final_records(self) -> list[str]:
         return [
-            self.record("chain" if isinstance(t, ChainTask) else "benchmark", t)
+            self.record("chain" if isinstance(t, InTurnTask) else "benchmark", t)
             for t in self._tasks.values()
         ]
 
     def inputs(self, stage: str) -> Callable[[Any], list[str]]:
         def find(wildcards: Any) -> list[str]:
             task = self._task(stage, wildcards.key)
-            if isinstance(task, ChainTask):
+            if isinstance(task, InTurnTask):
                 return [self.record("benchmark", member) for member in task.members]
             assert isinstance(task, ModelTask)
             return [self.record(before, task)] if (before := task.before(stage)) else []
@@ -106,7 +106,7 @@ class Run:
     def _task(self, stage: str, key: str) -> Task:
         if key not in self._tasks:
             described = self._root / tasks.WORK / key / "task.json"
-            self._tasks[key] = (ChainTask if stage == "chain" else ModelTask).model_validate_json(
+            self._tasks[key] = (InTurnTask if stage == "chain" else ModelTask).model_validate_json(
                 described.read_bytes()
             )
         return self._tasks[key]

@@ -15,7 +15,7 @@ from rebatch.errors import MismatchError, ModelError, SurroundingsError
 from rebatch.files import layout, stamps
 from rebatch.files.load import load
 from rebatch.pipeline import publishing, tasks
-from rebatch.pipeline.tasks import ChainTask, ModelTask
+from rebatch.pipeline.tasks import InTurnTask, ModelTask
 from rebatch.results import ChainResult, ModelResult, Recommendation, Verification
 
 _log = logging.getLogger("rebatch")
@@ -113,7 +113,7 @@ def benchmark(task: ModelTask, result: ModelResult) -> None:
     result.thread_sweep, result.recommendation = measured.thread_sweep, measured.recommendation
 
 
-def chain(task: ChainTask, result: ChainResult) -> None:
+def chain(task: InTurnTask, result: ChainResult) -> None:
     members = [(member, member.latest()[0]) for member in task.members]
     if failed := [record.name for _, record in members if record.status != "pass"]:
         result.cause = f"Not timed together, because {', '.join(failed)} did not pass."

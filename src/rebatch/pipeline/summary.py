@@ -7,7 +7,7 @@ import datetime
 from rebatch.pipeline import publishing, tasks
 from rebatch.pipeline.discovery import Found
 from rebatch.pipeline.plan import Plan
-from rebatch.pipeline.tasks import ChainTask, ModelTask, Task
+from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
 from rebatch.report import baseline
 from rebatch.results import ChainResult, ModelResult, Source, Summary
 
@@ -47,7 +47,7 @@ def _missing(found: Found) -> ModelResult:
     )
 
 
-def _chain(task: ChainTask) -> ChainResult:
+def _chain(task: InTurnTask) -> ChainResult:
     if (result := tasks.read(ChainResult, task.record("chain"))) is not None:
         return result
     result = ChainResult(

@@ -115,6 +115,6 @@ class ModelTask(Task):
         return result, None
 
 
-class ChainTask(Task):
+class InTurnTask(Task):
     checkpoint: str
     members: list[ModelTask]

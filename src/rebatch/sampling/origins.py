@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import queries
-from rebatch.graph.evaluator import SingleNodes
+from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RESHAPING
 from rebatch.graph.shapes import fixed_shape_of
 from rebatch.runtime.arrays import Array
@@ -40,7 +40,7 @@ class Origin:
 
 class Origins:
     def __init__(self, graph: ir.Graph, opsets: Mapping[str, int]) -> None:
-        self._single = SingleNodes(opsets)
+        self._evaluator = NodeEvaluator(opsets)
         self.starts: dict[ir.Value, int] = {}
         self.count = 0
         for value in graph.inputs:
@@ -96,7 +96,7 @@ class Origins:
                 np.array(getattr(origin, field)) if origin else np.full(shape or (), -1.0)
                 for origin, shape in zip(found, shapes, strict=True)
             ]
-            if (results := self._single.evaluate(node, [*arrays, *others])) is None:
+            if (results := self._evaluator.evaluate(node, [*arrays, *others])) is None:
                 return None
             parts.append(results[index])
         element, scale, offset = parts

@@ -15,18 +15,24 @@ from rebatch.graph.shapes import declared_shape
 from rebatch.sampling.sampler import Sampler
 from rebatch.settings import Axis, VerifySettings
 from rebatch.signature.choice import choose_inputs
-from rebatch.signature.interface import Port, Ports, check_ports, check_same_shapes, input_axes
+from rebatch.signature.interface import (
+    Interface,
+    TensorSpec,
+    check_interfaces,
+    check_same_shapes,
+    input_axes,
+)
 from rebatch.signature.unbatch import Unbatcher
 
 
 @dataclass
-class Subject:
+class ModelPair:
     original: Path
     batched: Path
     settings: VerifySettings
     model: ir.Model  # the original, prepared for the engine
-    ports: Ports
-    batched_ports: Ports
+    interface: Interface
+    batched_interface: Interface
     axes: dict[str, Axis]  # of the inputs
     sampler: Sampler
     one_row: bool = False  # `batched` takes what the original does, so it is run row by row too
@@ -34,12 +40,14 @@ class Subject:
     @classmethod
     def open(
         cls, original: Path, batched: Path, settings: VerifySettings, one_row: bool = False
-    ) -> Subject:
+    ) -> ModelPair:
         """Raises `MismatchError` if the two files do not have the same interface."""
-        model, batched_ports = load(original).model, Ports.of(load(batched).model)
-        ports = Ports.of(model)
-        require_known(settings.axes, [*ports.inputs, *ports.outputs], "axes", "inputs and outputs")
-        check_ports(ports, batched_ports)
+        model, batched_interface = load(original).model, Interface.of(load(batched).model)
+        interface = Interface.of(model)
+        require_known(
+            settings.axes, [*interface.inputs, *interface.outputs], "axes", "inputs and outputs"
+        )
+        check_interfaces(interface, batched_interface)
         with prefixed(f"Cannot use {original}."):
             prepare(model)
         for value in model.graph.inputs:
@@ -52,18 +60,22 @@ class Subject:
         chosen = choose_inputs(model, declared, settings.axes)
         guessed = {value.name or "": choice.axis for value, choice in chosen.items()}
         if one_row:
-            check_same_shapes(ports, batched_ports)
+            check_same_shapes(interface, batched_interface)
             # An open axis that is not named as a batch is drawn like any other size.
-            drawn = {name: _if_fixed(ports.inputs[name], axis) for name, axis in guessed.items()}
+            drawn = {
+                name: _if_fixed(interface.inputs[name], axis) for name, axis in guessed.items()
+            }
             axes: dict[str, Axis] = dict.fromkeys(guessed, "shared")
         else:
-            drawn = axes = input_axes(ports, batched_ports, guessed)
-        sampler = Sampler(model, ports, drawn, settings, settings.seed)
-        return cls(original, batched, settings, model, ports, batched_ports, axes, sampler, one_row)
+            drawn = axes = input_axes(interface, batched_interface, guessed)
+        sampler = Sampler(model, interface, drawn, settings, settings.seed)
+        return cls(
+            original, batched, settings, model, interface, batched_interface, axes, sampler, one_row
+        )
 
     def unbatcher(self) -> Unbatcher:
-        return Unbatcher(self.ports, self.batched_ports, self.axes, self.one_row)
+        return Unbatcher(self.interface, self.batched_interface, self.axes, self.one_row)
 
 
-def _if_fixed(port: Port, axis: Axis) -> Axis:
-    return axis if isinstance(axis, int) and port.shape and port.shape[axis] == 1 else "new"
+def _if_fixed(spec: TensorSpec, axis: Axis) -> Axis:
+    return axis if isinstance(axis, int) and spec.shape and spec.shape[axis] == 1 else "new"

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from rebatch import limits
 from rebatch.errors import ModelError, UsageError, require_known
-from rebatch.graph.inference import Analysis
+from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.shapes import Shape, compatible, without_names
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
@@ -22,7 +22,7 @@ from rebatch.sampling.draw import SCALES, STYLES, Input, Style, draw
 from rebatch.sampling.hints import find_hints
 from rebatch.settings import Axis, InputSpec, ModelSettings
 from rebatch.signature.axes import row_shape
-from rebatch.signature.interface import Ports
+from rebatch.signature.interface import Interface
 
 _TRIAL_ROWS = 8
 _GOOD_SHARE = 0.7
@@ -73,17 +73,19 @@ class Sampler:
     def __init__(
         self,
         model: ir.Model,
-        ports: Ports,
+        interface: Interface,
         axes: Mapping[str, Axis],
         settings: ModelSettings,
         seed: int,
     ) -> None:
         """`model` has been prepared for the engine. It is annotated here, for the sizes tried."""
-        self._model, self._ports, self._axes = model, ports, axes
+        self._model, self._interface, self._axes = model, interface, axes
         self.rng = np.random.default_rng(seed)
-        declared = {name: row_shape(port.shape, axes[name]) for name, port in ports.inputs.items()}
+        declared = {
+            name: row_shape(spec.shape, axes[name]) for name, spec in interface.inputs.items()
+        }
         self._specs = {} if isinstance(settings.inputs, Path) else settings.inputs
-        require_known(self._specs, ports.inputs, "inputs", "inputs")
+        require_known(self._specs, interface.inputs, "inputs", "inputs")
         self._recorded: dict[str, Array] = {}
         if isinstance(settings.inputs, Path):
             self._recorded = recorded.read_rows(settings.inputs, declared, axes)
@@ -161,7 +163,7 @@ class Sampler:
         self._annotated = shapes
         graph = self._model.graph
         by_value = {value: shapes[value.name or ""] for value in graph.inputs}
-        Analysis(self._model.opset_imports).annotate_for(graph, by_value)
+        ShapeAnalysis(self._model.opset_imports).annotate_for(graph, by_value)
 
     def _known_shape(self, name: str, declared: Shape | None) -> Shape:
         if name in self._recorded:
@@ -197,12 +199,12 @@ class Sampler:
         inputs = [
             Input(
                 name,
-                (port.dtype or ir.DataType.FLOAT).numpy(),
+                (spec.dtype or ir.DataType.FLOAT).numpy(),
                 shapes[name],
                 hints[name],
                 self._specs.get(name, InputSpec()),
             )
-            for name, port in self._ports.inputs.items()
+            for name, spec in self._interface.inputs.items()
         ]
         for style in STYLES:
             scored = [
@@ -254,7 +256,7 @@ class Sampler:
     def _no_valid_row(self, original: Session) -> ModelError:
         # An input that counts something, or has an open size, is the likeliest to be at fault.
         def suspicion(name: str) -> tuple[bool, bool]:
-            dtype = self._ports.inputs[name].dtype
+            dtype = self._interface.inputs[name].dtype
             is_open = not all(isinstance(size, int) for size in self._declared[name])
             return dtype is not None and dtype.is_integer(), is_open
 

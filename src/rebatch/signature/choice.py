@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from rebatch.errors import UsageError
 from rebatch.graph import queries
-from rebatch.graph.inference import Analysis
+from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.shapes import Dims, Shape, compatible, dims_of, without_names
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis
@@ -19,7 +19,7 @@ from rebatch.signature.trace import Trace
 
 def analysis_for(
     model: ir.Model, declared: Mapping[ir.Value, Shape | None], given: Mapping[str, Axis]
-) -> Analysis:
+) -> ShapeAnalysis:
     """A shape analysis that knows what the file declares and which inputs the user shares."""
     graph = model.graph
     promised = {
@@ -28,7 +28,7 @@ def analysis_for(
         if (shape := declared.get(value)) is not None and queries.is_tensor(value)
     }
     per_row = {value for value in graph.inputs if given.get(value.name or "") != "shared"}
-    return Analysis(model.opset_imports, promised, per_row)
+    return ShapeAnalysis(model.opset_imports, promised, per_row)
 
 
 def choose_inputs(

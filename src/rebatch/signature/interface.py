@@ -15,27 +15,27 @@ from rebatch.signature.axes import is_batch_name, lengths_name
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorSpec:
     dtype: ir.DataType | None
     shape: Shape | None
 
 
 @dataclass(frozen=True)
-class Ports:
+class Interface:
     """A model's inputs and outputs as its file declares them."""
 
-    inputs: dict[str, Port]
-    outputs: dict[str, Port]
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
 
     @classmethod
-    def of(cls, model: ir.Model) -> Ports:
-        def read(values: Sequence[ir.Value]) -> dict[str, Port]:
-            return {v.name or "": Port(v.dtype, shape_of(v)) for v in values}
+    def of(cls, model: ir.Model) -> Interface:
+        def read(values: Sequence[ir.Value]) -> dict[str, TensorSpec]:
+            return {v.name or "": TensorSpec(v.dtype, shape_of(v)) for v in values}
 
         return cls(read(queries.data_inputs(model.graph)), read(model.graph.outputs))
 
 
-def check_ports(original: Ports, batched: Ports) -> None:
+def check_interfaces(original: Interface, batched: Interface) -> None:
     lengths = {lengths_name(name) for name in original.outputs} - set(original.outputs)
     for kind, want, have in (
         ("input", original.inputs, batched.inputs),
@@ -49,32 +49,34 @@ def check_ports(original: Ports, batched: Ports) -> None:
             raise MismatchError(
                 f"its {kind}s are {quoted(have)}, and the original's {quoted(want)}"
             )
-        for name, port in want.items():
-            if have[name].dtype != port.dtype:
-                raise MismatchError(f"its {kind} {name!r} is {have[name].dtype}, not {port.dtype}")
+        for name, spec in want.items():
+            if have[name].dtype != spec.dtype:
+                raise MismatchError(f"its {kind} {name!r} is {have[name].dtype}, not {spec.dtype}")
 
 
-def check_same_shapes(original: Ports, changed: Ports) -> None:
-    for name, port in original.inputs.items():
-        want, have = port.shape, changed.inputs[name].shape
+def check_same_shapes(original: Interface, changed: Interface) -> None:
+    for name, spec in original.inputs.items():
+        want, have = spec.shape, changed.inputs[name].shape
         if want is not None and have is not None and without_names(want) != without_names(have):
             raise MismatchError(f"its input {name!r} has the shape {have}, not {want}")
 
 
-def input_axes(original: Ports, batched: Ports, guessed: Mapping[str, Axis]) -> dict[str, Axis]:
+def input_axes(
+    original: Interface, batched: Interface, guessed: Mapping[str, Axis]
+) -> dict[str, Axis]:
     """`guessed` has the axes found in the original, for where both files leave a size open."""
     axes = {
-        name: _input_axis(name, port.shape, batched.inputs[name].shape, guessed[name])
-        for name, port in original.inputs.items()
+        name: _input_axis(name, spec.shape, batched.inputs[name].shape, guessed[name])
+        for name, spec in original.inputs.items()
     }
     if all(axis == "shared" for axis in axes.values()):
         raise MismatchError("none of its inputs has an open batch axis")
-    if any("batch" in (port.shape or ()) for port in batched.inputs.values()):
-        for name, port in batched.inputs.items():  # the file names its batch, and not in these
-            if port.shape == original.inputs[name].shape and not any(
-                map(is_batch_name, port.shape or ())
+    if any("batch" in (spec.shape or ()) for spec in batched.inputs.values()):
+        for name, spec in batched.inputs.items():  # the file names its batch, and not in these
+            if spec.shape == original.inputs[name].shape and not any(
+                map(is_batch_name, spec.shape or ())
             ):
-                axes[name] = "shared" if port.shape is not None else axes[name]
+                axes[name] = "shared" if spec.shape is not None else axes[name]
     return axes
 
 
@@ -104,5 +106,7 @@ def _input_axis(name: str, row: Shape | None, batch: Shape | None, guessed: Axis
     return "shared"
 
 
-def names_its_batch(ports: Ports) -> bool:
-    return any(is_batch_name(size) for port in ports.inputs.values() for size in port.shape or ())
+def names_its_batch(interface: Interface) -> bool:
+    return any(
+        is_batch_name(size) for spec in interface.inputs.values() for size in spec.shape or ()
+    )

@@ -10,11 +10,11 @@ import numpy as np
 from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import Axis
 from rebatch.signature.axes import lengths_name
-from rebatch.signature.interface import Ports
+from rebatch.signature.interface import Interface
 from rebatch.signature.rows import batch_shape, find_axis, split
 
 
-class WrongForm(Exception):
+class ShapeMismatch(Exception):
     def __init__(self, output: str, what: str) -> None:
         super().__init__(what)
         self.output = output
@@ -24,7 +24,7 @@ class Unbatcher:
     """Learns each output's batch axis from the first batch of several rows, and holds it to it."""
 
     def __init__(
-        self, original: Ports, batched: Ports, input_axes: Mapping[str, Axis], one_row: bool
+        self, original: Interface, batched: Interface, input_axes: Mapping[str, Axis], one_row: bool
     ) -> None:
         """With `one_row` both models return a single row, so nothing is split."""
         self._declared = batched.outputs
@@ -45,7 +45,7 @@ class Unbatcher:
         columns = {}
         for name, want in sample.items():
             if whole[name].dtype != want.dtype:
-                raise WrongForm(name, f"is {whole[name].dtype}, not {want.dtype}")
+                raise ShapeMismatch(name, f"is {whole[name].dtype}, not {want.dtype}")
             wants = [None if result is None else result[name] for result in expected]
             if name in self._padded:
                 columns[name] = self._cropped(name, whole, wants)
@@ -56,14 +56,14 @@ class Unbatcher:
     def _split(self, name: str, whole: Array, wants: Sequence[Array | None]) -> list[Array]:
         count, shapes = len(wants), sorted({want.shape for want in wants if want is not None})
         if len(shapes) > 1:
-            raise WrongForm(
+            raise ShapeMismatch(
                 name,
                 f"is ragged: the original gives {list(shapes[0])} for one row and "
                 f"{list(shapes[1])} for another",
             )
         axis = self.axes.get(name, self._find_axis(shapes[0], whole.shape, count))
         if axis is None or whole.shape != batch_shape(shapes[0], axis, count):
-            raise WrongForm(
+            raise ShapeMismatch(
                 name,
                 f"has the shape {list(whole.shape)}, which is no batch of {count} rows of "
                 f"{list(shapes[0])}",
@@ -74,7 +74,7 @@ class Unbatcher:
         if declared and len(declared) == whole.ndim and axis != "shared":
             promised = declared[0 if axis == "new" else axis]
             if isinstance(promised, int) and promised != whole.shape[0 if axis == "new" else axis]:
-                raise WrongForm(
+                raise ShapeMismatch(
                     name, f"has the shape {list(whole.shape)}, but the file declares {declared}"
                 )
         return split(whole, axis, count)
@@ -99,20 +99,20 @@ class Unbatcher:
         )
         self.axes |= {name: axis, lengths_name(name): "new"}
         if padded.shape[0 if axis == "new" else axis] != len(wants) or len(lengths) != len(wants):
-            raise WrongForm(
+            raise ShapeMismatch(
                 name, f"has the shape {list(padded.shape)}, which is no batch of {len(wants)} rows"
             )
         rows = []
         for row, length, want in zip(split(padded, axis, len(wants)), lengths, wants, strict=True):
             if want is not None:
                 if not _tells_shape(np.ravel(length).tolist(), want.shape, row.shape):
-                    raise WrongForm(
+                    raise ShapeMismatch(
                         lengths_name(name),
                         f"says {length} for a row of the shape {list(want.shape)}",
                     )
                 inside = tuple(map(slice, want.shape))
                 if np.count_nonzero(row) != np.count_nonzero(row[inside]):
-                    raise WrongForm(name, "is padded with values other than zero")
+                    raise ShapeMismatch(name, "is padded with values other than zero")
                 row = row[inside]
             rows.append(row)
         return rows

@@ -17,9 +17,9 @@ from rebatch.progress import Progress, silent
 from rebatch.results import Conversion, Tuned, Tuning, Variant
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import Session, check_available
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.settings import TuneSettings
-from rebatch.tuning.variants import Form, Variants
+from rebatch.tuning.variants import VariantPlan, Variants
 from rebatch.verification import verifier
 
 # Coarse sizes first, so that a short budget still sees the whole range.
@@ -47,26 +47,26 @@ def write_fastest(
         with own_cpus():
             winner = race.run(target.batch, target.seconds)
         notes = []
-        for form in dict.fromkeys([winner, Form()]):
-            progress(f"verifying {form}")
-            save.copy(race.path(form), path)
+        for plan in dict.fromkeys([winner, VariantPlan()]):
+            progress(f"verifying {plan}")
+            save.copy(race.path(plan), path)
             verification = verifier.run(source, path, checked, save_rows)
             if verification.mismatch is None:
                 break
             notes.append(
-                f"The variant '{form}' failed verification: {verification.mismatch.cause}."
+                f"The variant '{plan}' failed verification: {verification.mismatch.cause}."
             )
     tuning = Tuning(
         batch=target.batch,
         threads=settings.granted_threads,
-        kept=str(form),
+        kept=str(plan),
         variants=[
             Variant(name=str(f), rows_per_s=target.batch / s) for f, s in race.seconds.items()
         ],
-        notes=notes if form != winner else [],
+        notes=notes if plan != winner else [],
         seconds=time.perf_counter() - started,
     )
-    return Tuned(conversion=race.conversions[form], tuning=tuning, verification=verification)
+    return Tuned(conversion=race.conversions[plan], tuning=tuning, verification=verification)
 
 
 class _Race:
@@ -80,33 +80,35 @@ class _Race:
             progress,
         )
         self._variants = Variants(source, settings)
-        self.conversions: dict[Form, Conversion] = {}
-        self.seconds: dict[Form, float] = {}
+        self.conversions: dict[VariantPlan, Conversion] = {}
+        self.seconds: dict[VariantPlan, float] = {}
 
-    def path(self, form: Form) -> Path:
-        return self._scratch.parent / str(form) / self._scratch.name
+    def path(self, plan: VariantPlan) -> Path:
+        return self._scratch.parent / str(plan) / self._scratch.name
 
-    def run(self, batch: int, budget: float) -> Form:
+    def run(self, batch: int, budget: float) -> VariantPlan:
         end = time.perf_counter() + budget * _SEARCH_SHARE
-        self._write(Form())
-        workload = Workload.of(Subject.open(self._source, self.path(Form()), self._settings))
+        self._write(VariantPlan())
+        workload = Workload.of(
+            ModelPair.open(self._source, self.path(VariantPlan()), self._settings)
+        )
         workload.scenario.check_batch(batch)
         feed = workload.feed(batch)
-        for form in self._forms(batch):
+        for plan in self._plans(batch):
             if len(self.seconds) > 1 and time.perf_counter() > end:
                 break
-            self._progress(f"timing {form}")
+            self._progress(f"timing {plan}")
             try:
-                if form == Form() or self._write(form):
-                    self._time([form], feed, rounds=2, seconds=budget / 200)
+                if plan == VariantPlan() or self._write(plan):
+                    self._time([plan], feed, rounds=2, seconds=budget / 200)
             except (ModelError, LoopError):
-                if form == Form():
+                if plan == VariantPlan():
                     raise
             for beaten in self._ranked()[_FINALISTS:]:
-                if beaten != Form():  # each holds a copy of the weights
+                if beaten != VariantPlan():  # each holds a copy of the weights
                     shutil.rmtree(self.path(beaten).parent, ignore_errors=True)
         # The machine's speed drifts, so the best few are timed again side by side.
-        finalists = list(dict.fromkeys([*self._ranked()[:_FINALISTS], Form()]))
+        finalists = list(dict.fromkeys([*self._ranked()[:_FINALISTS], VariantPlan()]))
         size = sum(
             file.stat().st_size for file in self._scratch.parent.rglob("*") if file.is_file()
         )
@@ -115,35 +117,37 @@ class _Race:
                 finalists,
                 feed,
                 rounds=2,
-                seconds=min(budget * _FINAL_SHARE, 400 * self.seconds[Form()]),
+                seconds=min(budget * _FINAL_SHARE, 400 * self.seconds[VariantPlan()]),
             )
         best = min(finalists, key=self.seconds.__getitem__)
-        return best if self.seconds[best] * _WORTH_IT < self.seconds[Form()] else Form()
+        return (
+            best if self.seconds[best] * _WORTH_IT < self.seconds[VariantPlan()] else VariantPlan()
+        )
 
-    def _ranked(self) -> list[Form]:
+    def _ranked(self) -> list[VariantPlan]:
         return sorted(self.seconds, key=self.seconds.__getitem__)
 
-    def _forms(self, batch: int) -> Iterator[Form]:
-        yield Form()
+    def _plans(self, batch: int) -> Iterator[VariantPlan]:
+        yield VariantPlan()
         if self._settings.providers == ["cpu"]:
-            yield Form(widened=True)
-        widened = Form(widened=True) in self.seconds
-        yield Form(routed=True, widened=widened)
+            yield VariantPlan(widened=True)
+        widened = VariantPlan(widened=True) in self.seconds
+        yield VariantPlan(routed=True, widened=widened)
         routed = self._ranked()[0].routed
-        yield from (Form(routed, tile, widened) for tile in _TILES if tile < batch)
+        yield from (VariantPlan(routed, tile, widened) for tile in _TILES if tile < batch)
 
-    def _write(self, form: Form) -> bool:
-        if (built := self._variants.build(form)) is None:
+    def _write(self, plan: VariantPlan) -> bool:
+        if (built := self._variants.build(plan)) is None:
             return False
-        model, self.conversions[form] = built
-        self.path(form).parent.mkdir()
-        save.write(model, self.path(form), self._settings.external_data)
+        model, self.conversions[plan] = built
+        self.path(plan).parent.mkdir()
+        save.write(model, self.path(plan), self._settings.external_data)
         return True
 
-    def _time(self, forms: list[Form], feed: Row, rounds: int, seconds: float) -> None:
-        """Keep each form's best time, which a busy machine disturbs least."""
-        sessions = {form: Session(self.path(form), self._settings, exact=False) for form in forms}
+    def _time(self, plans: list[VariantPlan], feed: Row, rounds: int, seconds: float) -> None:
+        """Keep each plan's best time, which a busy machine disturbs least."""
+        sessions = {plan: Session(self.path(plan), self._settings, exact=False) for plan in plans}
         for session in sessions.values():
             session.run(feed)
-        calls = {form: session.bind(feed) for form, session in sessions.items()}
+        calls = {plan: session.bind(feed) for plan, session in sessions.items()}
         self.seconds |= best_times(calls, rounds, seconds)

@@ -19,7 +19,7 @@ from rebatch.transforms.widening import widen
 
 
 @dataclass(frozen=True)
-class Form:
+class VariantPlan:
     routed: bool = False
     tile: int | None = None
     widened: bool = False
@@ -32,27 +32,27 @@ class Form:
 class Variants:
     def __init__(self, source: Path, settings: ConvertSettings) -> None:
         self._source, self._settings = source, settings
-        self._transforms: dict[tuple[Form, int], Transform | None] = {}
+        self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
 
-    def build(self, form: Form) -> tuple[ir.Model, Conversion] | None:
+    def build(self, form: VariantPlan) -> tuple[ir.Model, Conversion] | None:
         """None if the model has no such form."""
         with prefixed(f"Cannot convert {self._source}."):
-            opset = 1 if form == Form() else tiles.OPSET
+            opset = 1 if form == VariantPlan() else tiles.OPSET
             transform = self._transform(replace(form, tile=None), opset)
             try:
                 return None if transform is None else transform.run(form.tile)
             except Decline:
                 return None
 
-    def _transform(self, form: Form, opset: int) -> Transform | None:
-        plain = self._transforms.get((Form(), 1))
+    def _transform(self, form: VariantPlan, opset: int) -> Transform | None:
+        plain = self._transforms.get((VariantPlan(), 1))
         if plain is not None and plain.model.opset_imports[""] >= opset:
             opset = 1
         if (form, opset) not in self._transforms:
             self._transforms[form, opset] = self._rewritten(form, opset)
         return self._transforms[form, opset]
 
-    def _rewritten(self, form: Form, opset: int) -> Transform | None:
+    def _rewritten(self, form: VariantPlan, opset: int) -> Transform | None:
         transform = Transform(load(self._source).model, self._settings, opset)
         for rewrite in [widen] * form.widened + [route] * form.routed:
             if not rewrite(transform.model):

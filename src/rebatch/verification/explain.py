@@ -14,14 +14,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from rebatch.graph import queries
-from rebatch.graph.evaluator import SingleNodes
+from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.verification import probe
 from rebatch.verification.compare import Gap, Tolerance, is_float
 from rebatch.verification.probe import Probe, Step
-from rebatch.verification.sweep import Suspect
+from rebatch.verification.sweep import RowMismatch
 
 _DRAWS = 12
 _MARGIN = 3  # times the largest disturbance that the draws showed
@@ -41,12 +41,12 @@ def _same(first: Array | None, second: Array | None) -> bool:
 
 
 class Explainer:
-    def __init__(self, subject: Subject, tolerance: Tolerance) -> None:
-        self._probe, self._tolerance = Probe(subject), tolerance
-        self._allows_noise = not tolerance.is_given and not probe.hides_steps(subject.model)
-        self._single = SingleNodes(self._probe.opsets)
+    def __init__(self, pair: ModelPair, tolerance: Tolerance) -> None:
+        self._probe, self._tolerance = Probe(pair), tolerance
+        self._allows_noise = not tolerance.is_given and not probe.hides_steps(pair.model)
+        self._evaluator = NodeEvaluator(self._probe.opsets)
 
-    def explain(self, suspect: Suspect, seen: Mapping[str, Array]) -> Explanation | None:
+    def explain(self, suspect: RowMismatch, seen: Mapping[str, Array]) -> Explanation | None:
         """`seen` has the batched model's values ahead of the steps, and the outputs of the run that
         showed them, as far as they could be matched."""
         assert suspect.got is not None and suspect.row is not None
@@ -157,7 +157,7 @@ class Explainer:
             value if k == step.operand else others.get(k, queries.constant(v))
             for k, v in enumerate(node.inputs)
         ]
-        results = self._single.evaluate(node, inputs, remember=False)
+        results = self._evaluator.evaluate(node, inputs, remember=False)
         return None if results is None else results[-1 if node.op_type == "TopK" else 0]
 
     def _count_flips(self, step: Step, shown: Row, theirs: Array, reach: Array) -> int | None:

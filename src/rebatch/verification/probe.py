@@ -15,7 +15,7 @@ import onnx_ir as ir
 from rebatch.graph import queries
 from rebatch.graph.operators import RESHAPING
 from rebatch.runtime.arrays import Array, Row
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.verification import instrument
 
 RANKING = {"ArgMax", "ArgMin", "TopK", "Hardmax"}
@@ -113,24 +113,22 @@ def hides_steps(model: ir.Model) -> bool:
 
 
 class Probe:
-    def __init__(self, subject: Subject) -> None:
-        model = instrument.open_model(subject.original)
+    def __init__(self, pair: ModelPair) -> None:
+        model = instrument.open_model(pair.original)
         self._graph, self.opsets = model.graph, model.opset_imports
-        self.steps = steps_of(subject.model)
+        self.steps = steps_of(pair.model)
         self._amount = self._input("amount", ir.DataType.FLOAT)
         self._defaults: Row = {}
         self._numbers = itertools.count()
-        # `subject.model` is the same graph, with its types and constants worked out.
-        own = dict(
-            zip(queries.nested(subject.model.graph), queries.nested(model.graph), strict=True)
-        )
+        # `pair.model` is the same graph, with its types and constants worked out.
+        own = dict(zip(queries.nested(pair.model.graph), queries.nested(model.graph), strict=True))
         self._owners = {graph: node for node in own.values() for graph in queries.subgraphs(node)}
-        floats = _varying_floats(subject.model)
-        for known in _outside_loops(subject.model.graph) if hides_steps(subject.model) else own:
+        floats = _varying_floats(pair.model)
+        for known in _outside_loops(pair.model.graph) if hides_steps(pair.model) else own:
             self._disturb(known, own[known], floats)
         for step in self.steps:
             self._add_control(step, own[step.node])
-        self._session = instrument.start(model, subject.settings)
+        self._session = instrument.start(model, pair.settings)
 
     def run(self, row: Row, held: Mapping[str, Array], noisy: bool = False) -> Row:
         """`held` replaces the value ahead of some steps. The results show the one replaced."""

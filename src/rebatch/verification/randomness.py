@@ -21,12 +21,12 @@ from rebatch.graph.operators import is_random
 from rebatch.graph.prepare import require_opset
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.signature.rows import join
-from rebatch.signature.unbatch import WrongForm
+from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification import instrument
 from rebatch.verification.compare import Gap
-from rebatch.verification.sweep import Suspect
+from rebatch.verification.sweep import RowMismatch
 from rebatch.verification.trials import Trial
 
 DRAWS = 400
@@ -110,7 +110,7 @@ def pin(source: Path, destination: Path) -> Path:
     return _written(model, destination)
 
 
-def check_draws(subject: Subject, rows: Sequence[Row], outputs: set[str]) -> Suspect | None:
+def check_draws(pair: ModelPair, rows: Sequence[Row], outputs: set[str]) -> RowMismatch | None:
     """The batch holds each row twice, so that two rows which share one draw can be told."""
 
     def sample(results: Sequence[Row], name: str) -> Array:
@@ -118,21 +118,21 @@ def check_draws(subject: Subject, rows: Sequence[Row], outputs: set[str]) -> Sus
             [result[name].ravel()[:: 1 + result[name].size // _MAX_ELEMENTS] for result in results]
         ).astype(np.float64)
 
-    session = Session(subject.original, subject.settings)
+    session = Session(pair.original, pair.settings)
     first = [session.run(row) for row in rows]
     names = [name for name in first[0] if name in outputs and first[0][name].dtype.kind != "O"]
     ours = [
         {name: sample(runs, name) for name in names}
         for runs in ([session.run(row) for _ in range(DRAWS)] for row in rows)
     ]
-    trial = Trial.of(PURPOSE, [*zip(rows, first, strict=True)] * (1 if subject.one_row else 2))
+    trial = Trial.of(PURPOSE, [*zip(rows, first, strict=True)] * (1 if pair.one_row else 2))
     del session
-    session, feed = Session(subject.batched, subject.settings), join(trial.steps[0], subject.axes)
-    unbatcher = subject.unbatcher()
+    session, feed = Session(pair.batched, pair.settings), join(trial.steps[0], pair.axes)
+    unbatcher = pair.unbatcher()
     try:
         runs = [unbatcher.rows(session.run(feed), trial.expected[0]) for _ in range(DRAWS)]
-    except (RunError, WrongForm) as error:
-        return Suspect(trial, 0, None, Gap(getattr(error, "output", ""), what=str(error)), feed)
+    except (RunError, ShapeMismatch) as error:
+        return RowMismatch(trial, 0, None, Gap(getattr(error, "output", ""), what=str(error)), feed)
     for name in names:
         theirs = [sample([run[k] for run in runs], name) for k in range(trial.size)]
         for k, drawn in enumerate(theirs):
@@ -140,7 +140,7 @@ def check_draws(subject: Subject, rows: Sequence[Row], outputs: set[str]) -> Sus
             if not what and k >= len(rows):
                 what = _correlated(drawn, theirs[k - len(rows)])
             if what:
-                return Suspect(trial, 0, None, Gap(name, what=f"{what} in row {k}"), feed)
+                return RowMismatch(trial, 0, None, Gap(name, what=f"{what} in row {k}"), feed)
     return None
 
 

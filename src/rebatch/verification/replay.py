@@ -13,9 +13,9 @@ import numpy as np
 from rebatch.errors import UsageError
 from rebatch.files import atomic
 from rebatch.runtime.arrays import Array, Row
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.recorded import read_arrays
-from rebatch.verification.sweep import Suspect
+from rebatch.verification.sweep import RowMismatch
 
 FORMAT = 1
 _KEPT_SETTINGS = {"axes", "rtol", "atol", "providers", "custom_op_libraries", "threads"}
@@ -31,17 +31,17 @@ class Saved:
     one_row: bool = False
 
 
-def save(subject: Subject, suspect: Suspect, path: Path) -> None:
-    trial, names = suspect.trial, list(subject.ports.inputs)
+def save(pair: ModelPair, suspect: RowMismatch, path: Path) -> None:
+    trial, names = suspect.trial, list(pair.interface.inputs)
     about = {
         "format": FORMAT,
         "purpose": trial.purpose,
         "inputs": {name: trial.steps[0][0][name].dtype.name for name in names},
         "state": trial.state,
         "steps": suspect.step + 1,
-        "one_row": subject.one_row,
+        "one_row": pair.one_row,
         "compared": [result is not None for result in trial.expected[0]],
-        "settings": subject.settings.model_dump(
+        "settings": pair.settings.model_dump(
             mode="json", include=_KEPT_SETTINGS, exclude_defaults=True
         ),
     }

@@ -12,7 +12,7 @@ from rebatch.errors import UsageError, require_known
 from rebatch.graph.shapes import compatible, without_names
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.signature.states import pair_states
 from rebatch.verification.compare import is_float
@@ -23,16 +23,16 @@ _MOST_STEPS, _SECONDS, _BYTES = 192, 0.3, 64 << 20  # a cheap model is rolled ou
 _STREAMS = 6
 
 
-def find_state(subject: Subject, sample: Pair) -> dict[str, str]:
+def find_state(pair: ModelPair, sample: Pair) -> dict[str, str]:
     """Outputs, and the input that each feeds at the next step."""
     row, result = sample
 
     def fits(output: str, name: str) -> bool:
-        declared = subject.ports.inputs[name].shape
+        declared = pair.interface.inputs[name].shape
         room = without_names(declared) if declared else row[name].shape
         return result[output].dtype == row[name].dtype and compatible(result[output].shape, room)
 
-    given = subject.settings.state
+    given = pair.settings.state
     require_known(given, result, "state", "outputs")
     require_known(filter(None, given.values()), row, "state", "inputs")
     for output, name in given.items():
@@ -43,7 +43,7 @@ def find_state(subject: Subject, sample: Pair) -> dict[str, str]:
             )
     if given:
         return {output: name for output, name in given.items() if name}
-    return pair_states(list(subject.ports.inputs), list(result), fits)
+    return pair_states(list(pair.interface.inputs), list(result), fits)
 
 
 def _form(array: Array) -> str:
@@ -51,7 +51,7 @@ def _form(array: Array) -> str:
 
 
 def roll(
-    subject: Subject, original: Session, steps: Iterable[Sequence[Row]], state: Mapping[str, str]
+    pair: ModelPair, original: Session, steps: Iterable[Sequence[Row]], state: Mapping[str, str]
 ) -> Trial:
     """Run the original along each stream, as far as it goes.
 
@@ -64,7 +64,7 @@ def roll(
         rows = list(fresh)
         for k, result in enumerate(results):
             carried = {name: result[output] for output, name in state.items()}
-            rows[k] = _with_room(subject, rows[k], carried) | carried
+            rows[k] = _with_room(pair, rows[k], carried) | carried
         try:
             results = [original.run(row) for row in rows]
         except RunError:
@@ -82,27 +82,27 @@ def _is_finite(array: Array) -> bool:
     return not is_float(array.dtype) or bool(np.isfinite(array).all())
 
 
-def _with_room(subject: Subject, row: Row, carried: Row) -> Row:
+def _with_room(pair: ModelPair, row: Row, carried: Row) -> Row:
     """A mask that covers a cache grows with it."""
     sizes = (zip(carried[name].shape, row[name].shape, strict=False) for name in carried)
     growth = max((now - before for pairs in sizes for now, before in pairs), default=0)
     grown = {}
-    for name, port in subject.ports.inputs.items() if growth > 0 else ():
-        covers = [bool(re.search("past|total", str(size).lower())) for size in port.shape or ()]
+    for name, spec in pair.interface.inputs.items() if growth > 0 else ():
+        covers = [bool(re.search("past|total", str(size).lower())) for size in spec.shape or ()]
         if name not in carried and any(covers):
             grown[name] = np.pad(row[name], [(0, growth * k) for k in covers], mode="edge")
     return row | grown
 
 
 def plan(
-    subject: Subject,
+    pair: ModelPair,
     original: Session,
     scenario: Scenario,
     pool: Sequence[Pair],
     state: Mapping[str, str],
 ) -> Trial:
     """Raises `RunError` if the original cannot be rolled out, from drawn states or from zeros."""
-    rng, (sample, result) = subject.sampler.rng, pool[0]
+    rng, (sample, result) = pair.sampler.rng, pool[0]
     # A cache that grows has one length for all rows, and costs more with each step.
     grows = any(result[output].shape != sample[name].shape for output, name in state.items())
     affordable = min(
@@ -124,11 +124,11 @@ def plan(
     def attempt(starts: list[Row]) -> Trial:
         first = starts
         if not grows:  # each stream has run for a number of steps of its own
-            lead = roll(subject, original, [starts, *(fresh() for _ in starts[1:])], state).steps
+            lead = roll(pair, original, [starts, *(fresh() for _ in starts[1:])], state).steps
             first = [lead[k % len(lead)][k] for k in range(_STREAMS)]
-        shared = {name: first[0][name] for name, axis in subject.axes.items() if axis == "shared"}
-        first = first if subject.one_row else [row | shared for row in first]
-        return roll(subject, original, steps(first), state)
+        shared = {name: first[0][name] for name, axis in pair.axes.items() if axis == "shared"}
+        first = first if pair.one_row else [row | shared for row in first]
+        return roll(pair, original, steps(first), state)
 
     starts, half = fresh(), _STREAMS // 2
     zeroed = [row | {name: np.zeros_like(row[name]) for name in state.values()} for row in starts]

@@ -11,9 +11,9 @@ from rebatch import host
 from rebatch.results import SizeCheck
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, RunError, Session
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.signature.rows import join
-from rebatch.signature.unbatch import WrongForm
+from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.compare import Gap, Tolerance
 from rebatch.verification.trials import Trial
 
@@ -24,7 +24,7 @@ _PARTED = 30  # times the tolerance: past this, a stream's later steps say nothi
 
 
 @dataclass
-class Suspect:
+class RowMismatch:
     """A row that differs. `got` is None if the batch as a whole failed."""
 
     trial: Trial
@@ -46,10 +46,10 @@ class Suspect:
 
 
 class Sweep:
-    def __init__(self, subject: Subject, tolerance: Tolerance, random: Collection[str]) -> None:
+    def __init__(self, pair: ModelPair, tolerance: Tolerance, random: Collection[str]) -> None:
         """The values of the `random` outputs are not compared."""
-        self._subject, self._tolerance, self._random = subject, tolerance, random
-        self.unbatcher = subject.unbatcher()
+        self._pair, self._tolerance, self._random = pair, tolerance, random
+        self.unbatcher = pair.unbatcher()
         self.sizes: dict[int, SizeCheck] = {}
         self.too_large: set[int] = set()
 
@@ -59,7 +59,7 @@ class Sweep:
         check.max_abs_diff = max(check.max_abs_diff, gap.error)
         check.tolerance_used = max(check.tolerance_used, gap.used)
 
-    def rounds(self, trials: Sequence[Trial]) -> Iterator[list[Suspect]]:
+    def rounds(self, trials: Sequence[Trial]) -> Iterator[list[RowMismatch]]:
         """The suspects, in lots. No session is open while the caller has a lot."""
         # A batch of one does not show on which axis an output has it, so it comes after one of two.
         waiting = sorted(trials, key=lambda trial: trial.size if trial.size > 1 else 2.5)[::-1]
@@ -68,9 +68,9 @@ class Sweep:
             yield self._run_some(waiting, most)
             most *= _FIRST_LOT
 
-    def _run_some(self, waiting: list[Trial], most: int) -> list[Suspect]:
-        session = Session(self._subject.batched, self._subject.settings)
-        suspects: list[Suspect] = []
+    def _run_some(self, waiting: list[Trial], most: int) -> list[RowMismatch]:
+        session = Session(self._pair.batched, self._pair.settings)
+        suspects: list[RowMismatch] = []
         process = psutil.Process()
         at_rest, bytes_a_row, kept = process.memory_info().rss, 0.0, 0
         while waiting and len(suspects) < most and kept < _MAX_SUSPECT_BYTES:
@@ -95,21 +95,21 @@ class Sweep:
                 break
         return suspects
 
-    def _run(self, session: Session, trial: Trial) -> list[Suspect]:
+    def _run(self, session: Session, trial: Trial) -> list[RowMismatch]:
         """Of a stream, the first step that differs and the worst: rounding may explain the first
         steps of a drift, and not the later ones."""
-        first: dict[int, Suspect] = {}
-        worst: dict[int, Suspect] = {}
+        first: dict[int, RowMismatch] = {}
+        worst: dict[int, RowMismatch] = {}
         carried: list[Row] = [{} for _ in range(trial.size)]
         for step, (rows, expected) in enumerate(zip(trial.steps, trial.expected, strict=True)):
             feed = join(
-                [row | own for row, own in zip(rows, carried, strict=True)], self._subject.axes
+                [row | own for row, own in zip(rows, carried, strict=True)], self._pair.axes
             )
             try:
                 results = self.unbatcher.rows(session.run(feed), expected)
-            except (RunError, WrongForm) as error:
-                output = error.output if isinstance(error, WrongForm) else ""
-                return [Suspect(trial, step, None, Gap(output, what=str(error)), feed)]
+            except (RunError, ShapeMismatch) as error:
+                output = error.output if isinstance(error, ShapeMismatch) else ""
+                return [RowMismatch(trial, step, None, Gap(output, what=str(error)), feed)]
             for k, (result, want) in enumerate(zip(results, expected, strict=True)):
                 used = worst[k].gap.used if k in worst else 1
                 if want is None or used > _PARTED:
@@ -117,7 +117,7 @@ class Sweep:
                 got = {name: array for name, array in result.items() if name not in self._random}
                 if (gap := self._tolerance.worst(got, want)).used > used:
                     own = {name: array.copy() for name, array in got.items()}
-                    worst[k] = Suspect(trial, step, k, gap, feed, own)
+                    worst[k] = RowMismatch(trial, step, k, gap, feed, own)
                     first.setdefault(k, worst[k])
                 elif gap.used <= 1:
                     self.record(trial.size, gap)

@@ -12,7 +12,7 @@ from rebatch import limits
 from rebatch.graph.shapes import dims_of
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.verification import instrument
 
@@ -56,18 +56,18 @@ class Trial:
         ]
 
 
-def pool_size(subject: Subject, scenario: Scenario) -> int:
+def pool_size(pair: ModelPair, scenario: Scenario) -> int:
     """Enough rows to meet rare branches, and fewer as they get slow or large."""
     by_time = max(min(most, time / max(scenario.seconds_per_row, 1e-9)) for most, time in _POOLS)
     by_memory = _POOL_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1)
     # Three times a power of two, so that a little noise in the timing does not change the rows.
     affordable = max(_FEWEST_ROWS, 3 << int(np.log2(max(min(by_time, by_memory) / 3, 1))))
-    return subject.sampler.recorded_rows or affordable
+    return pair.sampler.recorded_rows or affordable
 
 
-def sweep(subject: Subject, scenario: Scenario, result: Row) -> list[int]:
+def sweep(pair: ModelPair, scenario: Scenario, result: Row) -> list[int]:
     """1, 2, 3, one above 100, sizes equal to other dimensions and, where cheap, many more."""
-    asked = subject.settings.batch_sizes or []
+    asked = pair.settings.batch_sizes or []
     for size in asked:
         scenario.check_batch(size)
     shapes = [*(x.shape for x in scenario.inputs), *(array.shape for array in result.values())]
@@ -77,7 +77,7 @@ def sweep(subject: Subject, scenario: Scenario, result: Row) -> list[int]:
     allowance = _SWEEP_SECONDS / max(scenario.seconds_per_row, 1e-9)
     inner = {
         size
-        for value in instrument.computed(subject.model).values()
+        for value in instrument.computed(pair.model).values()
         for size in dims_of(value) or ()
         if size and size <= 256
     }

@@ -15,14 +15,14 @@ from rebatch.files.load import load
 from rebatch.results import Mismatch, OutputCheck, Verification
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session, seed_draws
-from rebatch.sampling.pair import Subject
+from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.settings import VerifySettings
-from rebatch.signature.interface import Ports, names_its_batch
+from rebatch.signature.interface import Interface, names_its_batch
 from rebatch.verification import locate, probe, randomness, replay, rollout, trials
 from rebatch.verification.compare import Tolerance, is_float, precisions
 from rebatch.verification.explain import Explainer, Explanation
-from rebatch.verification.sweep import Suspect, Sweep
+from rebatch.verification.sweep import RowMismatch, Sweep
 from rebatch.verification.trials import Pair, Trial
 
 _SIDE_SIZES = [2, 3, 7]  # for the scenarios after the first
@@ -51,7 +51,7 @@ def run_same(
 
     Unless the original names a batch axis, each row is run through both files as it is.
     """
-    one_row = not names_its_batch(Ports.of(load(original).model))
+    one_row = not names_its_batch(Interface.of(load(original).model))
     return _run(original, changed, settings, save_rows, None, (), one_row)
 
 
@@ -68,14 +68,14 @@ def _run(
     result = Verification(seed=settings.seed)
     seed_draws(settings.seed)
     try:
-        subject = Subject.open(original, batched, settings, one_row)
+        pair = ModelPair.open(original, batched, settings, one_row)
     except MismatchError as error:
         result.mismatch = Mismatch(cause=f"{batched.name} does not fit the original: {error}")
         return result
     with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
-        suspect = _Verifier(subject, result, Path(folder), saved).find_fault(only_sizes)
+        suspect = _Verifier(pair, result, Path(folder), saved).find_fault(only_sizes)
     if suspect is not None and result.mismatch is not None and save_rows is not None:
-        replay.save(subject, suspect, save_rows)
+        replay.save(pair, suspect, save_rows)
         result.mismatch.saved_rows = str(save_rows.absolute())
         result.mismatch.replay = replay.command(original, batched, save_rows)
     result.seconds = time.perf_counter() - started
@@ -84,53 +84,53 @@ def _run(
 
 class _Verifier:
     def __init__(
-        self, subject: Subject, result: Verification, scratch: Path, saved: replay.Saved | None
+        self, pair: ModelPair, result: Verification, scratch: Path, saved: replay.Saved | None
     ) -> None:
-        self._result, self._saved, self._label = result, saved, str(subject.original)
+        self._result, self._saved, self._label = result, saved, str(pair.original)
 
         def rewritten(change: Callable[[Path, Path], Path], stage: str) -> tuple[Path, Path]:
             return (
-                change(subject.original, scratch / f"original-{stage}" / subject.original.name),
-                change(subject.batched, scratch / f"batched-{stage}" / subject.batched.name),
+                change(pair.original, scratch / f"original-{stage}" / pair.original.name),
+                change(pair.batched, scratch / f"batched-{stage}" / pair.batched.name),
             )
 
-        if randomness.has_dropout(subject.model):
+        if randomness.has_dropout(pair.model):
             files = rewritten(randomness.spell_out_dropout, "plain")
-            subject = Subject.open(*files, subject.settings, subject.one_row)
-        self._random = randomness.random_outputs(subject.model, pinned=False)
-        self._free = self._subject = subject  # with its draws left free, and with them pinned
+            pair = ModelPair.open(*files, pair.settings, pair.one_row)
+        self._random = randomness.random_outputs(pair.model, pinned=False)
+        self._free = self._pair = pair  # with its draws left free, and with them pinned
         if self._random:
             original, batched = rewritten(randomness.pin, "pinned")
-            self._subject = dataclasses.replace(subject, original=original, batched=batched)
+            self._pair = dataclasses.replace(pair, original=original, batched=batched)
 
-    def find_fault(self, only_sizes: Sequence[int]) -> Suspect | None:
-        subject, result = self._subject, self._result
+    def find_fault(self, only_sizes: Sequence[int]) -> RowMismatch | None:
+        pair, result = self._pair, self._result
         planned = self._plan(only_sizes) if self._saved is None else self._replan(self._saved)
         expected = {
             id(r): r for trial in planned for step in trial.expected for r in step if r is not None
         }
-        tolerance = Tolerance(precisions(subject.model.graph), subject.settings, expected.values())
-        sweep = Sweep(subject, tolerance, randomness.random_outputs(subject.model, pinned=True))
+        tolerance = Tolerance(precisions(pair.model.graph), pair.settings, expected.values())
+        sweep = Sweep(pair, tolerance, randomness.random_outputs(pair.model, pinned=True))
         verdicts = (self._judge(lot, sweep, tolerance) for lot in sweep.rounds(planned) if lot)
         fault = next(filter(None, verdicts), None)
         if fault is None and self._random:
             rows = max(planned, key=lambda trial: trial.size).steps[0][:_RANDOM_ROWS]
             fault = randomness.check_draws(self._free, rows, self._random)
-        result.axes = {} if subject.one_row else subject.axes | sweep.unbatcher.axes
+        result.axes = {} if pair.one_row else pair.axes | sweep.unbatcher.axes
         result.sizes = [sweep.sizes[size] for size in sorted(sweep.sizes)]
         result.outputs = [
-            self._status(name, list(expected.values())) for name in subject.ports.outputs
+            self._status(name, list(expected.values())) for name in pair.interface.outputs
         ]
         if sweep.too_large:
             sizes = ", ".join(map(str, sorted(sweep.too_large)))
             result.notes.append(f"Not checked, for lack of memory: batch {sizes}.")
-        shared = [n for n, axis in subject.axes.items() if axis == "shared" and not subject.one_row]
-        if unasked := [name for name in shared if name not in subject.settings.axes]:
+        shared = [n for n, axis in pair.axes.items() if axis == "shared" and not pair.one_row]
+        if unasked := [name for name in shared if name not in pair.settings.axes]:
             result.notes.append(
                 f"The batched model has no batch axis on {quoted(unasked)}, so all rows share it."
             )
         if fault is not None:
-            result.mismatch = _describe(fault, locate.first_parting(subject, fault, tolerance))
+            result.mismatch = _describe(fault, locate.first_divergent_node(pair, fault, tolerance))
         elif self._saved is None and all(output.status == "unchecked" for output in result.outputs):
             reasons = "; ".join(f"{output.name!r} {output.note}" for output in result.outputs)
             result.mismatch = Mismatch(
@@ -140,27 +140,27 @@ class _Verifier:
         return fault
 
     def _plan(self, only_sizes: Sequence[int]) -> list[Trial]:
-        subject, result, sampler = self._subject, self._result, self._subject.sampler
-        original = Session(subject.original, subject.settings, label=self._label)
+        pair, result, sampler = self._pair, self._result, self._pair.sampler
+        original = Session(pair.original, pair.settings, label=self._label)
         main, *others = sampler.scenarios(original)
-        for size in () if subject.one_row else subject.settings.batch_sizes or ():
+        for size in () if pair.one_row else pair.settings.batch_sizes or ():
             main.check_batch(size)
-        pool = sampler.valid_rows(original, main, trials.pool_size(subject, main))
+        pool = sampler.valid_rows(original, main, trials.pool_size(pair, main))
         result.rows = len(pool)
         if only_sizes:
             return trials.batches(pool, only_sizes, sampler.rng)
-        if subject.one_row:
+        if pair.one_row:
             planned = trials.batches(pool, [1], sampler.rng)
         else:
-            planned = trials.batches(pool, trials.sweep(subject, main, pool[0][1]), sampler.rng)
+            planned = trials.batches(pool, trials.sweep(pair, main, pool[0][1]), sampler.rng)
             planned += trials.independence(original, main, pool)
         planned += self._rollouts(original, main, pool)
         rolled = {main.outcomes}
         for scenario in others:
             side = sampler.valid_rows(
-                original, scenario, min(_SIDE_ROWS, trials.pool_size(subject, scenario))
+                original, scenario, min(_SIDE_ROWS, trials.pool_size(pair, scenario))
             )
-            planned += trials.batches(side, [1] if subject.one_row else _SIDE_SIZES, sampler.rng)
+            planned += trials.batches(side, [1] if pair.one_row else _SIDE_SIZES, sampler.rng)
             result.rows += len(side)
             if scenario.outcomes not in rolled:  # another branch has another recurrence
                 rolled.add(scenario.outcomes)
@@ -169,17 +169,17 @@ class _Verifier:
         return planned
 
     def _rollouts(self, original: Session, scenario: Scenario, pool: Sequence[Pair]) -> list[Trial]:
-        subject, result = self._subject, self._result
-        result.state = rollout.find_state(subject, pool[0])
+        pair, result = self._pair, self._result
+        result.state = rollout.find_state(pair, pool[0])
         if not result.state:
             return []
-        if randomness.random_outputs(subject.model, pinned=True) & set(result.state):
+        if randomness.random_outputs(pair.model, pinned=True) & set(result.state):
             result.notes.append("No rollout was made, because a state depends on random draws.")
             return []
         try:
-            streams = rollout.plan(subject, original, scenario, pool, result.state)
+            streams = rollout.plan(pair, original, scenario, pool, result.state)
         except RunError as error:
-            if subject.settings.state:
+            if pair.settings.state:
                 raise UsageError(
                     f"state: the original cannot be fed its own states. {error}"
                 ) from error
@@ -190,18 +190,18 @@ class _Verifier:
         if (steps := len(streams.steps)) < rollout.STEPS:
             result.notes.append(f"The original fails after {steps} steps of a rollout.")
         result.rollout_steps = max(result.rollout_steps, steps)
-        return streams.row_by_row() if subject.one_row else [streams]
+        return streams.row_by_row() if pair.one_row else [streams]
 
     def _replan(self, saved: replay.Saved) -> list[Trial]:
-        subject = self._subject
-        if list(saved.steps[0][0]) != list(subject.ports.inputs):
+        pair = self._pair
+        if list(saved.steps[0][0]) != list(pair.interface.inputs):
             raise UsageError(
                 f"The saved rows have the inputs {quoted(saved.steps[0][0])}, and so belong to "
                 "another model."
             )
-        subject.sampler.annotate({name: array.shape for name, array in saved.steps[0][0].items()})
-        original = Session(subject.original, subject.settings, label=self._label)
-        trial = rollout.roll(subject, original, saved.steps, saved.state)
+        pair.sampler.annotate({name: array.shape for name, array in saved.steps[0][0].items()})
+        original = Session(pair.original, pair.settings, label=self._label)
+        trial = rollout.roll(pair, original, saved.steps, saved.state)
         trial.purpose, self._result.rows = saved.purpose, trial.size
         trial.expected = [
             [r if kept else None for r, kept in zip(step, saved.compared, strict=True)]
@@ -210,8 +210,8 @@ class _Verifier:
         return [trial]
 
     def _judge(
-        self, suspects: Sequence[Suspect], sweep: Sweep, tolerance: Tolerance
-    ) -> Suspect | None:
+        self, suspects: Sequence[RowMismatch], sweep: Sweep, tolerance: Tolerance
+    ) -> RowMismatch | None:
         """The first suspect that rounding does not explain."""
         result = self._result
         if broken := [suspect for suspect in suspects if suspect.got is None]:
@@ -234,20 +234,20 @@ class _Verifier:
         return None
 
     def _explain_some(
-        self, suspects: Iterable[Suspect], done: Container[Hashable], tolerance: Tolerance
+        self, suspects: Iterable[RowMismatch], done: Container[Hashable], tolerance: Tolerance
     ) -> dict[Hashable, Explanation | None]:
         """The next few new cases, up to the first without an explanation. In a quantised network
         most rows have a flip, and the values ahead of the steps would not fit for all of them."""
-        subject = self._subject
-        cases: dict[Hashable, Suspect] = {}
+        pair = self._pair
+        cases: dict[Hashable, RowMismatch] = {}
         for suspect in suspects:
             if len(cases) < _CASES_AT_ONCE and suspect.case not in done:
                 cases[suspect.case] = cases.get(suspect.case, suspect)
-        ahead = [step.ahead for step in probe.steps_of(subject.model)]
-        names = ahead and [*ahead, *subject.ports.outputs]
-        seen = locate.batched_values(subject, list(cases.values()), names)
+        ahead = [step.ahead for step in probe.steps_of(pair.model)]
+        names = ahead and [*ahead, *pair.interface.outputs]
+        seen = locate.batched_values(pair, list(cases.values()), names)
         try:
-            explainer = Explainer(subject, tolerance)
+            explainer = Explainer(pair, tolerance)
         except RunError:
             return dict.fromkeys(cases)
         found: dict[Hashable, Explanation | None] = {}
@@ -266,7 +266,7 @@ class _Verifier:
         if name in self._random:
             pinned = (
                 ""
-                if name in randomness.random_outputs(self._subject.model, True)
+                if name in randomness.random_outputs(self._pair.model, True)
                 else "compared with the draws pinned, and "
             )
             note = (
@@ -280,7 +280,7 @@ class _Verifier:
         return OutputCheck(name=name, status="checked")
 
 
-def _describe(fault: Suspect, first_node: str | None) -> Mismatch:
+def _describe(fault: RowMismatch, first_node: str | None) -> Mismatch:
     gap, trial = fault.gap, fault.trial
     step = fault.step if trial.state else None
     place = f"at batch {trial.size}" + ("" if fault.row is None else f", row {fault.row}")

@@ -22,13 +22,15 @@ _WITHOUT_WHERE = {
 }
 
 
-def on_first(context: Context, call: Call, layout: Layout, **changes: Any) -> list[Batched]:
+def batch_first_input(
+    context: Context, call: Call, layout: Layout, **changes: Any
+) -> list[Batched]:
     """Run the operator on a view of its first input. The others must be shared."""
     x, others = call.batched(), call.shared_from(1)
     return call.results(call.emit([context.view(x, layout), *others], **changes), layout)
 
 
-def off_axes(x: Value, busy: Collection[int]) -> Layout:
+def layout_avoiding(x: Value, busy: Collection[int]) -> Layout:
     return views.free_layout([x], busy)
 
 
@@ -61,7 +63,7 @@ def broadcast(
     """
     batched = [x for x in operands if isinstance(x, Batched)]
     if len(batched) == 1 and all(x.shape == () for x in operands if x is not batched[0]):
-        layout = off_axes(batched[0], range(-busy, 0))
+        layout = layout_avoiding(batched[0], range(-busy, 0))
         return [_operand(context, x, layout) for x in operands], layout
     rank = max(x.rank for x in operands)
     aligned = [

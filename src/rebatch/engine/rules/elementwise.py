@@ -5,7 +5,7 @@ from __future__ import annotations
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, ML, rule
-from rebatch.engine.rules.common import broadcast, on_first, reshape
+from rebatch.engine.rules.common import batch_first_input, broadcast, reshape
 from rebatch.engine.values import STACKED, Batched, Value
 
 
@@ -19,7 +19,7 @@ from rebatch.engine.values import STACKED, Batched, Value
 @rule("Gelu", "QuickGelu", "QLinearSigmoid", "QLinearLeakyRelu", domain=MICROSOFT)
 @rule("Binarizer", "LabelEncoder", "CategoryMapper", domain=ML)
 def unary(context: Context, call: Call) -> list[Batched]:
-    return on_first(context, call, call.batched().home)
+    return batch_first_input(context, call, call.batched().layout)
 
 
 @rule("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Where", "StringConcat", "SwiGLU", "GeGLU")
@@ -62,7 +62,7 @@ def cast_like(context: Context, call: Call) -> Value:
 @rule("Clip")
 def clip(context: Context, call: Call) -> Value | list[Batched]:
     if not call.is_batched(1, 2):
-        return on_first(context, call, call.batched().home)
+        return batch_first_input(context, call, call.batched().layout)
     x = call[0]
     for op_type, beyond, index in (("Max", "Less", 1), ("Min", "Greater", 2)):
         if call.optional(index) is None:

@@ -10,7 +10,7 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import batch_in_front, off_axes, on_first
+from rebatch.engine.rules.common import batch_first_input, batch_in_front, layout_avoiding
 from rebatch.engine.values import STACKED, Batched, Value, shifted
 from rebatch.graph.shapes import fully_fixed
 
@@ -33,12 +33,12 @@ def gather_quantized(context: Context, call: Call) -> Batched:
 def _look_up(context: Context, call: Call, axis: int) -> Batched:
     """A shared table. The indices' axes, the batch among them, take the place of `axis`."""
     indices = call.batched(1)
-    value = call.emit([call.shared(0), context.view(indices, indices.home), *call.shared_from(2)])[
-        0
-    ]
-    if indices.home is STACKED:
+    value = call.emit(
+        [call.shared(0), context.view(indices, indices.layout), *call.shared_from(2)]
+    )[0]
+    if indices.layout is STACKED:
         return batch_in_front(context, call, value, axis)
-    return call.result(value, axis + indices.home)
+    return call.result(value, axis + indices.layout)
 
 
 def _pick_alike(context: Context, call: Call, axis: int) -> Batched:
@@ -54,7 +54,7 @@ def _pick_alike(context: Context, call: Call, axis: int) -> Batched:
         return views.reshaped(x, fixed)
     # With the batch behind `axis`, strings would move in blocks, which onnxruntime's Gather drops.
     keeps_layout = indices.shape is not None and x.dtype != ir.DataType.STRING
-    layout = off_axes(x, [axis]) if keeps_layout else STACKED
+    layout = layout_avoiding(x, [axis]) if keeps_layout else STACKED
     value = call.emit([context.view(x, layout), call.shared(1)], axis=shifted(axis, layout))[0]
     if layout is not STACKED and layout > x.axis(axis):
         layout += indices.rank - 1
@@ -108,7 +108,7 @@ def gather_nd(context: Context, call: Call) -> list[Batched]:
 def one_hot(context: Context, call: Call) -> Value | list[Batched]:
     axis = call.attribute("axis", -1)
     if not call.is_batched(2):
-        return on_first(context, call, STACKED, axis=shifted(axis, STACKED))
+        return batch_first_input(context, call, STACKED, axis=shifted(axis, STACKED))
     if call.is_batched(1):
         raise Decline("its depth differs between rows")
     indices, depth = (context.apply("Cast", call[k], to=int(ir.DataType.INT64)) for k in (0, 1))

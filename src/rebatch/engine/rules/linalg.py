@@ -12,7 +12,7 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import broadcast, off_axes, on_first
+from rebatch.engine.rules.common import batch_first_input, broadcast, layout_avoiding
 from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
 from rebatch.graph.einsum import subscripts
 
@@ -27,7 +27,7 @@ def product(
     """Batch an operator that treats its operands' shapes as MatMul does."""
     builder = context.builder
     if isinstance(b, Shared) and b.rank <= 2:  # weights: the rows make one tall matrix
-        layout = off_axes(a, [-1])
+        layout = layout_avoiding(a, [-1])
         if b.rank == 2:
             return call.result(emit(context.view(a, layout), b.value), layout)
         # onnxruntime fuses a Transpose into a product with a vector, and then computes it wrongly.
@@ -92,13 +92,13 @@ def fused_gemm(context: Context, call: Call) -> Batched:
 
 @rule("BiasGelu", "FastGelu", "MatMulNBits", "MatMulBnb4", domain=MICROSOFT)
 def along_last_axis(context: Context, call: Call) -> list[Batched]:
-    return on_first(context, call, off_axes(call.batched(), [-1]))
+    return batch_first_input(context, call, layout_avoiding(call.batched(), [-1]))
 
 
 @rule("Det")
 @rule("Inverse", domain=MICROSOFT)
 def of_matrices(context: Context, call: Call) -> list[Batched]:
-    return on_first(context, call, off_axes(call.batched(), [-2, -1]))
+    return batch_first_input(context, call, layout_avoiding(call.batched(), [-2, -1]))
 
 
 @rule("Einsum")
@@ -126,9 +126,9 @@ def _carrying_label(call: Call, terms: list[str], output: str) -> str | None:
     """The label of the axis that has the batch, if the equation keeps its positions apart."""
     batched = [(x, t) for x, t in zip(call.inputs, terms, strict=True) if isinstance(x, Batched)]
     first, term = batched[0]
-    if first.home is STACKED or "." in "".join(terms):
+    if first.layout is STACKED or "." in "".join(terms):
         return None
-    label = term[first.home]
+    label = term[first.layout]
     if label not in output or any(
         t.count(label) != call.is_batched(k) for k, t in enumerate(terms)
     ):

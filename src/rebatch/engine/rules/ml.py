@@ -7,7 +7,7 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import ML, rule
-from rebatch.engine.rules.common import on_first
+from rebatch.engine.rules.common import batch_first_input
 from rebatch.engine.values import STACKED, Batched
 
 
@@ -17,7 +17,7 @@ def same_rank(context: Context, call: Call) -> list[Batched]:
     """A vector counts as one sample, and so stacked vectors are a table."""
     if call[0].rank > 2:
         raise Decline("its input is not a table")
-    return on_first(context, call, STACKED if call[0].rank == 1 else 0)
+    return batch_first_input(context, call, STACKED if call[0].rank == 1 else 0)
 
 
 @rule("TreeEnsemble", "TreeEnsembleRegressor", "TreeEnsembleClassifier", "ZipMap", domain=ML)
@@ -31,7 +31,7 @@ def predict(context: Context, call: Call) -> list[Batched]:
 
 @rule("OneHotEncoder", domain=ML)
 def one_hot_encoder(context: Context, call: Call) -> list[Batched]:
-    return on_first(context, call, call.batched().home)
+    return batch_first_input(context, call, call.batched().layout)
 
 
 @rule("ArrayFeatureExtractor", domain=ML)

@@ -11,7 +11,7 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import as_samples, off_axes, on_first, reshape
+from rebatch.engine.rules.common import as_samples, batch_first_input, layout_avoiding, reshape
 from rebatch.engine.rules.linalg import product
 from rebatch.engine.values import Batched, Value, shifted
 
@@ -48,10 +48,10 @@ def quantize_linear(context: Context, call: Call) -> Value | list[Batched]:
     if call.is_batched(1, 2):
         return _with_own_scale(context, call)
     if _is_single(call[1]):
-        return on_first(context, call, call.batched().home)
+        return batch_first_input(context, call, call.batched().layout)
     axis = call.attribute("axis", 1)
-    layout = off_axes(call[0], [axis])
-    return on_first(context, call, layout, axis=shifted(axis, layout))
+    layout = layout_avoiding(call[0], [axis])
+    return batch_first_input(context, call, layout, axis=shifted(axis, layout))
 
 
 def _with_own_scale(context: Context, call: Call) -> Value:

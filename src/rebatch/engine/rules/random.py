@@ -28,7 +28,7 @@ def draw_like(context: Context, call: Call) -> Value | list[Batched]:
     x = call[0]
     if call.op_type == "Dropout" and len(call.node.outputs) == 1 and not is_random(call.node):
         return x
-    layout = x.home if isinstance(x, Batched) else views.usual_layout(x.shape)
+    layout = x.layout if isinstance(x, Batched) else views.usual_layout(x.shape)
     return call.results(call.emit([context.view(x, layout), *call.shared_from(1)]), layout)
 
 

@@ -8,7 +8,7 @@ from rebatch.engine.builder import takes_input
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import by_definition, off_axes, on_first
+from rebatch.engine.rules.common import batch_first_input, by_definition, layout_avoiding
 from rebatch.engine.values import STACKED, Batched, Layout, Value, shifted
 
 
@@ -23,10 +23,10 @@ def _layout_after(call: Call, layout: Layout, axes: Sequence[int]) -> Layout:
 def reduce(context: Context, call: Call) -> Batched | list[Batched]:
     builder, x, axes = context.builder, call.batched(), call.integers("axes", 1)
     if not axes and call.attribute("noop_with_empty_axes"):
-        return on_first(context, call, x.home)
+        return batch_first_input(context, call, x.layout)
     # "All axes" means the row's, and must be spelled out to leave the batch alone.
     axes = [x.axis(axis) if x.shape else axis for axis in axes] or list(range(x.rank))
-    layout = off_axes(x, axes)
+    layout = layout_avoiding(x, axes)
     held, moved = context.view(x, layout), [shifted(axis, layout) for axis in axes]
     changes = {}
     if not axes:  # a scalar
@@ -41,7 +41,7 @@ def reduce(context: Context, call: Call) -> Batched | list[Batched]:
 @rule("ArgMax", "ArgMin")
 def arg_reduce(context: Context, call: Call) -> Batched:
     x, axis = call.batched(), call.attribute("axis", 0)
-    layout = off_axes(x, [axis])
+    layout = layout_avoiding(x, [axis])
     value = call.emit([context.view(x, layout)], axis=shifted(axis, layout))[0]
     return call.result(value, _layout_after(call, layout, [axis]))
 
@@ -50,8 +50,8 @@ def arg_reduce(context: Context, call: Call) -> Batched:
 @rule("TopK", "LpNormalization", until=13)
 def along_axis(context: Context, call: Call) -> list[Batched]:
     axis = call.attribute("axis", -1)
-    layout = off_axes(call.batched(), [axis])
-    return on_first(context, call, layout, axis=shifted(axis, layout))
+    layout = layout_avoiding(call.batched(), [axis])
+    return batch_first_input(context, call, layout, axis=shifted(axis, layout))
 
 
 @rule("Softmax", "LogSoftmax", "Hardmax", until=13)
@@ -67,14 +67,14 @@ def quantized_softmax(context: Context, call: Call) -> list[Batched]:
 def from_axis_on(context: Context, call: Call, axis: int) -> list[Batched]:
     """An operator that takes `axis` and all axes after it as one."""
     x = call.batched()
-    layout = STACKED if x.shape is None else off_axes(x, range(x.axis(axis), x.rank))
-    return on_first(context, call, layout, axis=shifted(axis, layout))
+    layout = STACKED if x.shape is None else layout_avoiding(x, range(x.axis(axis), x.rank))
+    return batch_first_input(context, call, layout, axis=shifted(axis, layout))
 
 
 @rule("CumSum", "CumProd")
 def cumulative(context: Context, call: Call) -> list[Batched]:
     x, (axis,) = call.batched(), call.integers("axis", 1)
-    layout = off_axes(x, [axis])
+    layout = layout_avoiding(x, [axis])
     return call.results(call.emit([context.view(x, layout), shifted(axis, layout)]), layout)
 
 

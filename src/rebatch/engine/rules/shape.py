@@ -10,18 +10,18 @@ from rebatch.engine.builder import END
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import off_axes, on_first, select
+from rebatch.engine.rules.common import batch_first_input, layout_avoiding, select
 from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
 from rebatch.graph.shapes import fully_fixed
 
 
 def _row_shape(context: Context, x: Batched) -> ir.Value:
     builder = context.builder
-    if x.home is STACKED or x.shape is None or x.shape[x.home] is None:
+    if x.layout is STACKED or x.shape is None or x.shape[x.layout] is None:
         return builder.sizes(context.view(x, STACKED), 1)
-    held = context.view(x, x.home)
-    own = [x.shape[x.home] or 0]
-    return builder.concat(builder.sizes(held, 0, x.home), own, builder.sizes(held, x.home + 1))
+    held = context.view(x, x.layout)
+    own = [x.shape[x.layout] or 0]
+    return builder.concat(builder.sizes(held, 0, x.layout), own, builder.sizes(held, x.layout + 1))
 
 
 @rule("Shape")
@@ -34,7 +34,7 @@ def shape(context: Context, call: Call) -> Shared:
 @rule("Size")
 def size(context: Context, call: Call) -> Shared:
     builder, x = context.builder, call.batched()
-    total = builder.op("Size", context.view(x, x.home))
+    total = builder.op("Size", context.view(x, x.layout))
     return call.shared_result(builder.op("Div", total, builder.squeeze(builder.batch, 0)))
 
 
@@ -57,7 +57,7 @@ def reshape(context: Context, call: Call) -> Batched:
     assert target is not None
     # A 0 copies the input's size at its place, so the batch and the row's own zeros stay aligned.
     batch = builder.batch if call.attribute("allowzero") else [0]
-    if x.home == views.usual_layout(x.shape) == views.usual_layout(call.row().shape) == 0:
+    if x.layout == views.usual_layout(x.shape) == views.usual_layout(call.row().shape) == 0:
         whole = builder.concat(batch, builder.slice(target, 0, 1))
         return call.result(call.emit([context.view(x, 0), whole])[0], 0)
     whole = builder.concat(batch, target)
@@ -88,7 +88,7 @@ def squeeze(context: Context, call: Call) -> Batched:
     x = call.batched()
     # With no axes the operator would also drop the batch, whenever it is 1.
     axes = call.integers("axes", 1) or [k for k, size in enumerate(x.fixed) if size == 1]
-    layout = off_axes(x, axes)
+    layout = layout_avoiding(x, axes)
     home = layout if layout is STACKED else layout - sum(x.axis(axis) < layout for axis in axes)
     if (fixed := _fixed_result(call)) is not None:
         return views.reshaped(x, fixed, home)
@@ -102,7 +102,7 @@ def transpose(context: Context, call: Call) -> Batched:
     order = list(call.attribute("perm") or range(x.rank)[::-1])
     if order == sorted(order):
         return x
-    home = x.home
+    home = x.layout
     # A batch that is merged into a longer axis would be moved out of last place again at once.
     if home is STACKED or x.shape is None or (x.shape[home] != 1 and order[-1] == home):
         moved = call.emit([context.view(x, STACKED)], perm=[0, *(axis + 1 for axis in order)])
@@ -136,8 +136,8 @@ def split(context: Context, call: Call) -> Value | list[Batched]:
     x, axis = call.batched(), call.attribute("axis", 0)
     if len(call.node.outputs) == 1:
         return x
-    layout = off_axes(x, [axis])
-    return on_first(context, call, layout, axis=shifted(axis, layout))
+    layout = layout_avoiding(x, [axis])
+    return batch_first_input(context, call, layout, axis=shifted(axis, layout))
 
 
 @rule("Expand")
@@ -150,7 +150,7 @@ def expand(context: Context, call: Call) -> Batched:
     row = call.row()
     full = views.with_rank(builder, x, row.rank)
     assert isinstance(full, Batched)
-    layout = full.home if full.home is not STACKED and row.dims[full.home] == 1 else STACKED
+    layout = full.layout if full.layout is not STACKED and row.dims[full.layout] == 1 else STACKED
     return call.result(call.emit([context.view(full, layout), target])[0], layout)
 
 
@@ -158,7 +158,7 @@ def expand(context: Context, call: Call) -> Batched:
 def tile(context: Context, call: Call) -> Batched:
     x, repeats = call.batched(), call.shared(1)
     known = call[1].constant
-    layout = STACKED if known is None else off_axes(x, np.flatnonzero(known != 1).tolist())
+    layout = STACKED if known is None else layout_avoiding(x, np.flatnonzero(known != 1).tolist())
     if layout is STACKED:
         repeats = context.builder.concat([1], repeats)
     return call.result(call.emit([context.view(x, layout), repeats])[0], layout)
@@ -169,7 +169,7 @@ def tile(context: Context, call: Call) -> Batched:
 def trilu(context: Context, call: Call) -> Value | list[Batched]:
     x = call[0]
     if not call.is_batched(1):
-        return on_first(context, call, off_axes(x, [-2, -1]))
+        return batch_first_input(context, call, layout_avoiding(x, [-2, -1]))
     rows, columns = x.fixed[-2:]
     diagonals = context.constant(np.arange(columns) - np.arange(rows)[:, None])
     outside = context.apply("Less" if call.attribute("upper", 1) else "Greater", diagonals, call[1])
@@ -188,4 +188,4 @@ def compress(context: Context, call: Call) -> list[Batched]:
     if axis is None:
         flat = context.builder.op("Flatten", context.view(x, STACKED), axis=1)
         return call.results(call.emit([flat, condition], axis=1), STACKED)
-    return on_first(context, call, STACKED, axis=shifted(axis, STACKED))
+    return batch_first_input(context, call, STACKED, axis=shifted(axis, STACKED))

@@ -9,7 +9,7 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
-from rebatch.engine.rules.common import off_axes, on_first, reshape, select
+from rebatch.engine.rules.common import batch_first_input, layout_avoiding, reshape, select
 from rebatch.engine.values import STACKED, Batched, Value, shifted
 from rebatch.graph import queries
 
@@ -25,7 +25,7 @@ def slice_(context: Context, call: Call) -> Value:
     starts, ends = (queries.integers(call.node, *place) for place in (("starts", 1), ("ends", 2)))
     steps = queries.integers(call.node, "steps", 4)
     if starts is None or ends is None or steps is None:
-        layout = off_axes(x, axes)
+        layout = layout_avoiding(x, axes)
         moved = np.array([shifted(axis, layout) for axis in axes], call[1].type.numpy())
         inputs = [context.view(x, layout), call.shared(1), call.shared(2), moved, call.shared(4)]
         return call.result(call.emit(inputs)[0], layout)
@@ -38,7 +38,7 @@ def slice_(context: Context, call: Call) -> Value:
     if not cuts:
         return x
     axes, starts, ends, steps = map(list, zip(*cuts, strict=True))
-    layout = off_axes(x, axes)
+    layout = layout_avoiding(x, axes)
     axes, held = [shifted(axis, layout) for axis in axes], context.view(x, layout)
     if context.builder.opset < 10:
         return call.result(call.emit([held], starts=starts, ends=ends, axes=axes)[0], layout)
@@ -95,7 +95,7 @@ def pad(context: Context, call: Call) -> Value | list[Batched]:
         return _pad_each_row(context, call)
     builder, x = context.builder, call.batched()
     if axes := call.integers("axes", 3):
-        layout = off_axes(x, axes)
+        layout = layout_avoiding(x, axes)
         moved = [shifted(axis, layout) for axis in axes]
         inputs = [context.view(x, layout), call.shared(1), call.shared(2), moved]
         return call.results(call.emit(inputs), layout)
@@ -105,9 +105,9 @@ def pad(context: Context, call: Call) -> Value | list[Batched]:
         inputs = [context.view(x, STACKED), builder.op("Reshape", widened, [-1]), call.shared(2)]
         return call.results(call.emit(inputs), STACKED)
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
-    layout = off_axes(x, [k for k in range(len(before)) if before[k] or after[k]])
+    layout = layout_avoiding(x, [k for k in range(len(before)) if before[k] or after[k]])
     if layout is not STACKED:
-        return on_first(context, call, layout)
+        return batch_first_input(context, call, layout)
     held, pads = context.view(x, STACKED), [0, *before, 0, *after]
     if builder.opset < 11:
         return call.results(call.emit([held], pads=pads), STACKED)
@@ -143,4 +143,4 @@ def _pad_each_row(context: Context, call: Call) -> Value:
 @rule("CenterCropPad")
 def center_crop_pad(context: Context, call: Call) -> list[Batched]:
     axes = call.attribute("axes") or range(call[0].rank)
-    return on_first(context, call, STACKED, axes=[shifted(axis, STACKED) for axis in axes])
+    return batch_first_input(context, call, STACKED, axes=[shifted(axis, STACKED) for axis in axes])
