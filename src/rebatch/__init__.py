@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rebatch.api.tune import tune
     from rebatch.api.verify import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Importing onnx takes seconds on a shared file system, and neither planning a pipeline nor
 # `rebatch --help` needs it, so these names load on first use.

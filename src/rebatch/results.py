@@ -29,6 +29,7 @@ class LoopedNode(Result):
 class Conversion(Result):
     inputs: dict[str, AxisChoice]
     outputs: dict[str, AxisChoice]
+    state: dict[str, str] = {}  # each output that feeds an input at the next time step
     looped: list[LoopedNode] = []
     notes: list[str] = []
     nodes_before: int

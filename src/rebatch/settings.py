@@ -140,6 +140,7 @@ class RuntimeSettings(Settings):
 
 class ConvertSettings(Settings):
     axes: Axes = {}
+    state: dict[str, str | None] = {}
     pad_ragged: bool = False
     forbid_loops: bool = False
 
@@ -190,7 +191,6 @@ class ModelSettings(ConvertSettings):
     """What a user may say about one model."""
 
     inputs: Inputs = {}
-    state: dict[str, str | None] = {}
     rtol: Tolerance | None = None
     atol: Tolerance | None = None
 

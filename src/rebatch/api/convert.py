@@ -18,6 +18,7 @@ from rebatch.results import Conversion, VerifiedConversion
 from rebatch.runtime.session import check_available
 from rebatch.settings import Axis, ConvertSettings, DataMode, VerifySettings
 from rebatch.signature.interface import Interface
+from rebatch.signature.metadata import Signature
 from rebatch.verification import verifier
 
 
@@ -26,6 +27,7 @@ def convert(
     dst: str | Path,
     axes: Mapping[str, Axis] | None = None,
     *,
+    state: Mapping[str, str | None] | None = None,
     pad_ragged: bool = False,
     forbid_loops: bool = False,
     external_data: DataMode = "auto",
@@ -34,11 +36,13 @@ def convert(
 ) -> Conversion:
     """Write `src` with a dynamic batch to `dst`.
 
+    `state` maps each output that is a state to its input, where their names do not show it.
+
     With `verify`, the result is checked first and written only if it passes. Otherwise
     `MismatchError` is raised. The other keywords are then those of `rebatch.verify`, and the
     returned object also has the `verification`.
     """
-    given = {"axes": axes, "pad_ragged": pad_ragged, "forbid_loops": forbid_loops}
+    given = {"axes": axes, "state": state, "pad_ragged": pad_ragged, "forbid_loops": forbid_loops}
     chosen = VerifySettings.of(settings | given)
     source, destination = Path(src).expanduser(), Path(dst).expanduser()
     if verify:
@@ -74,6 +78,7 @@ def convert_file(
     """Convert and save without verifying. `source.model` is changed, and cannot be used again."""
     save.check_destination(destination, source.files)
     model, conversion = _batched(source, settings)
+    Signature.of(conversion, source.path.name, source.sha256).store(model.metadata_props)
     save.save(model, destination, data)
     return conversion
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rebatch.api.convert import convert_verified, tensor_names
+from rebatch.api.replacing import check_replaceable
 from rebatch.api.tune import tune_verified
 from rebatch.cli.options import failure_folder, settings_for
 from rebatch.errors import RebatchError, SurroundingsError, UsageError, require_known
@@ -25,6 +26,8 @@ def convert(arguments: Namespace) -> int:
     with failure_folder(arguments) as evidence:
         for source, destination, settings in jobs:
             try:
+                if not arguments.force:
+                    check_replaceable(source, destination, settings)
                 made = _convert_one(source, destination, settings, evidence, quiet=arguments.json)
             except (UsageError, SurroundingsError):
                 raise

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 
-from rebatch.api.optimize import optimize_verified
+from rebatch.api.optimize import destinations, optimize_verified
+from rebatch.api.replacing import check_replaceable
 from rebatch.cli.options import failure_folder, given, settings_for
 from rebatch.files import layout
 from rebatch.report import terminal
@@ -19,6 +20,8 @@ def optimize(arguments: Namespace) -> int:
     changes = given(arguments, Optimizing.model_fields)
     options = (configured.optimize or Optimizing()).part(Optimizing, **changes)
     settings = configured.part(OptimizeSettings, optimize=options)
+    for destination in () if arguments.force else destinations(portable, settings):
+        check_replaceable(source, destination, settings)
     with failure_folder(arguments) as folder, terminal.progress(f"Optimising {source.name}"):
         result = optimize_verified(source, portable, settings, folder)
     check = result.verification

@@ -88,6 +88,11 @@ def _output_options(parser: argparse.ArgumentParser) -> None:
         choices=DATA_MODES,
         help="weights in one data file, or a file each (default: auto, by size)",
     )
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="replace DST even if it is not an earlier output of SRC",
+    )
 
 
 def _engine_options(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ from rebatch.graph.shapes import Shape, compatible, dims_of, without_names
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis, ConvertSettings
 from rebatch.signature.axes import lengths_name
-from rebatch.signature.choice import choose_outputs
+from rebatch.signature.choice import choose_outputs, choose_states
 from rebatch.signature.declaring import declare, output_sizes
 
 
@@ -33,6 +33,7 @@ class Outputs:
     ) -> None:
         self._graph, self._declared, self._inputs = graph, declared, inputs
         self._raggedness, self._settings = raggedness, settings
+        self.state: dict[str, str] = {}  # known once the outputs have been emitted
         self.ragged = {
             value: cause
             for value in graph.outputs
@@ -77,6 +78,7 @@ class Outputs:
             self._inputs,
             {value for value, result in values.items() if isinstance(result, Batched)},
         )
+        self.state = choose_states(graph, dims, self._settings.state)
         tensors = {
             value: _output_tensor(context, value, rows[value], chosen[value].axis)
             for value in values

@@ -101,6 +101,7 @@ class Transform:
         return batched, Conversion(
             inputs={value.name or "": choice for value, choice in self.inputs.items()},
             outputs=outputs,
+            state=self._outputs.state,
             looped=assembly.looped,
             notes=[*self._notes, *self._note_traced_batch()],
             nodes_before=self._nodes_before,

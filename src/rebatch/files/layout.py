@@ -26,6 +26,13 @@ def tied_path(portable: Path, provider: str) -> Path:
     return portable.with_name(f"{portable.stem}.{provider.partition(':')[0]}.onnx")
 
 
+def output_names(source: Path) -> set[str]:
+    """The names that the commands give to the outputs of `source` by default."""
+    portable = [source.with_name(batched_name(source.stem)), optimized_path(source)]
+    tied = [tied_path(path, provider) for path in portable for provider in ("cpu", "cuda")]
+    return {path.name for path in (*portable, *tied)}
+
+
 def data_name(model: Path, digest: str) -> str:
     return f"{model.name}.{digest[:_DIGITS]}.data"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from rebatch import limits
 from rebatch.errors import ModelError
+from rebatch.files import stamps
 from rebatch.files.maps import hide_maps
 from rebatch.files.tensors import replace_tensors, stored_tensors
 
@@ -29,6 +31,10 @@ class ModelFile:
     @property
     def files(self) -> list[Path]:
         return [self.path, *self.data_files]
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        return stamps.sha256(self.files)
 
 
 def load(path: Path) -> ModelFile:

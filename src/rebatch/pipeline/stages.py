@@ -49,7 +49,7 @@ def convert(task: ModelTask, result: ModelResult) -> None:
         raise
     files = loaded.files
     origin.stamps |= {str(file): stamps.stamp(file) for file in loaded.data_files}
-    origin.sha256, origin.bytes = stamps.sha256(files), sum(file.stat().st_size for file in files)
+    origin.sha256, origin.bytes = loaded.sha256, sum(file.stat().st_size for file in files)
     settings, destination = task.settings, task.made_by("convert")
     result.conversion = convert_file(loaded, destination, settings, settings.external_data)
 

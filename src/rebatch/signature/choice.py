@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
-from rebatch.errors import UsageError
+from rebatch.errors import UsageError, require_known
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.shapes import Dims, Shape, compatible, dims_of, without_names
@@ -167,6 +167,19 @@ def choose_outputs(
         return AxisChoice(axis="new", reason="it has no axis of size 1")
 
     return {value: choose(value) for value in graph.outputs}
+
+
+def choose_states(
+    graph: ir.Graph, shapes: Mapping[ir.Value, Dims | None], given: Mapping[str, str | None]
+) -> dict[str, str]:
+    """Each output that feeds an input at the next time step: those given, or else those found."""
+    require_known(given, (value.name or "" for value in graph.outputs), "state", "outputs")
+    fed = filter(None, given.values())
+    require_known(fed, (value.name or "" for value in graph.inputs), "state", "inputs")
+    if given:
+        return {output: name for output, name in given.items() if name}
+    found = _state_inputs(graph, shapes, pair_states)
+    return {output.name or "": state.name or "" for output, state in found.items()}
 
 
 def _state_inputs(

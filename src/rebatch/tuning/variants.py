@@ -14,6 +14,7 @@ from rebatch.errors import prefixed
 from rebatch.files.load import load
 from rebatch.results import Conversion
 from rebatch.settings import ConvertSettings
+from rebatch.signature.metadata import Signature
 from rebatch.transforms.routing import route
 from rebatch.transforms.widening import widen
 
@@ -32,6 +33,7 @@ class VariantPlan:
 class Variants:
     def __init__(self, source: Path, settings: ConvertSettings) -> None:
         self._source, self._settings = source, settings
+        self._sha256 = load(source).sha256
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
 
     def build(self, form: VariantPlan) -> tuple[ir.Model, Conversion] | None:
@@ -40,9 +42,12 @@ class Variants:
             opset = 1 if form == VariantPlan() else tiles.OPSET
             transform = self._transform(replace(form, tile=None), opset)
             try:
-                return None if transform is None else transform.run(form.tile)
+                built = None if transform is None else transform.run(form.tile)
             except Decline:
                 return None
+        if built is not None:
+            Signature.of(built[1], self._source.name, self._sha256).store(built[0].metadata_props)
+        return built
 
     def _transform(self, form: VariantPlan, opset: int) -> Transform | None:
         plain = self._transforms.get((VariantPlan(), 1))

@@ -1,0 +1,64 @@
+"""The signature that a converted file carries: what a caller needs to know to run it.
+
+It is one JSON entry in the model's metadata. Verification never reads it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping
+
+from pydantic import BaseModel, ValidationError
+
+import rebatch
+from rebatch.errors import ModelError
+from rebatch.results import Conversion
+from rebatch.settings import Axis
+
+KEY = "rebatch.signature"
+FORMAT = 1  # raised only for a change that an older reader must not ignore
+
+
+class SourceFile(BaseModel):
+    name: str
+    sha256: str  # of the model and then its data files
+
+
+class _Versioned(BaseModel):
+    format: int = FORMAT
+
+
+class Signature(_Versioned):
+    version: str = ""  # of the rebatch that wrote the file
+    source: SourceFile | None = None
+    inputs: dict[str, Axis]
+    outputs: dict[str, Axis]
+    state: dict[str, str] = {}  # each output that feeds an input at the next time step
+
+    @classmethod
+    def of(cls, conversion: Conversion, source_name: str, source_sha256: str) -> Signature:
+        # A file's name need not be valid text, and JSON has to be.
+        name = source_name.encode(errors="replace").decode()
+        return cls(
+            version=rebatch.__version__,
+            source=SourceFile(name=name, sha256=source_sha256),
+            inputs={name: choice.axis for name, choice in conversion.inputs.items()},
+            outputs={name: choice.axis for name, choice in conversion.outputs.items()},
+            state=conversion.state,
+        )
+
+    @classmethod
+    def read(cls, metadata: Mapping[str, str], label: object) -> Signature | None:
+        """None for a file that has no signature. `label` names the file in an error."""
+        if KEY not in metadata:
+            return None
+        try:
+            if _Versioned.model_validate_json(metadata[KEY]).format > FORMAT:
+                raise ModelError(f"{label} was written by a newer rebatch. Upgrade to use it.")
+            return cls.model_validate_json(metadata[KEY])
+        except ValidationError as error:
+            raise ModelError(
+                f"{label} has a damaged {KEY!r} entry in its metadata. Convert the original again."
+            ) from error
+
+    def store(self, metadata: MutableMapping[str, str]) -> None:
+        metadata[KEY] = self.model_dump_json(exclude_none=True)
