@@ -58,7 +58,7 @@ def main() -> None:
             else np.repeat(array, batch, axis)
             for name, array in row.items()
         }
-        session = Session(model, settings, exact=False)
+        session = Session(model, settings)
         for _ in range(2):
             session.run(feed)
     except (OutOfMemoryError, MemoryError):

@@ -71,7 +71,7 @@ class _Timer:
         for workload in self._workloads:
             workload.check_fit(batch, measured=apart)
         self._sessions = self._sessions or [
-            Session(w.pair.batched, self._runtime, exact=False, alone=len(self._workloads) == 1)
+            Session(w.pair.batched, self._runtime, alone=len(self._workloads) == 1)
             for w in self._workloads
         ]
         feeds = [workload.feed(batch) for workload in self._workloads]

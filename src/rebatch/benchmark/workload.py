@@ -42,7 +42,7 @@ class Workload:
 
     def time_loop(self, settings: RuntimeSettings, seconds: float) -> Timing:
         """The original, called once for each row."""
-        session = Session(self.pair.original, settings, exact=False, alone=True)
+        session = Session(self.pair.original, settings, alone=True)
         return measure([session.bind(row) for row in self.rows], 1, seconds)
 
     def projected_bytes(self, batch: int) -> float:

@@ -76,16 +76,15 @@ class Session:
         settings: RuntimeSettings | None = None,
         *,
         label: str | None = None,
-        exact: bool = True,
         level: Level = "all",
         saving: Saving | None = None,
         alone: bool = False,
     ) -> None:
-        """`exact` keeps a GPU from computing float32 in TF32, as verification needs. A session
-        that is `alone` keeps its pool spinning between calls, as it would in a user's program."""
+        """A session that is `alone` keeps its pool spinning between calls, as it would in a user's
+        program."""
         settings = settings or RuntimeSettings(threads=1)
         self.label = label or (str(model) if isinstance(model, Path) else "the model")
-        providers = _providers(settings, exact)
+        providers = _providers(settings)
         options = _options(settings, level, saving)
         if not alone:  # an idle pool would spin on the cores that the next session is timed on
             options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -134,7 +133,7 @@ class Session:
 
 def check_available(settings: RuntimeSettings) -> None:
     """Refuse a missing provider or operator library before any work is done."""
-    _providers(settings, exact=True)
+    _providers(settings)
     _options(settings, "none", None)
 
 
@@ -169,7 +168,7 @@ def _options(settings: RuntimeSettings, level: Level, saving: Saving | None) -> 
     return options
 
 
-def _providers(settings: RuntimeSettings, exact: bool) -> list[tuple[str, dict[str, str]]]:
+def _providers(settings: RuntimeSettings) -> list[tuple[str, dict[str, str]]]:
     chosen: list[tuple[str, dict[str, str]]] = []
     for provider in settings.providers:
         kind, _, device = provider.partition(":")
@@ -181,7 +180,7 @@ def _providers(settings: RuntimeSettings, exact: bool) -> list[tuple[str, dict[s
             )
         if kind == "cuda":
             ort.preload_dlls()  # finds CUDA and cuDNN where pip has put them
-        cuda = {"device_id": device or "0", "use_tf32": "0" if exact else "1"}
+        cuda = {"device_id": device or "0", "use_tf32": "0"}
         chosen.append((name, cuda if kind == "cuda" else {}))
     return chosen
 

@@ -146,7 +146,7 @@ class _Race:
 
     def _time(self, plans: list[VariantPlan], feed: Row, rounds: int, seconds: float) -> None:
         """Keep each plan's best time, which a busy machine disturbs least."""
-        sessions = {plan: Session(self.path(plan), self._settings, exact=False) for plan in plans}
+        sessions = {plan: Session(self.path(plan), self._settings) for plan in plans}
         for session in sessions.values():
             session.run(feed)
         calls = {plan: session.bind(feed) for plan, session in sessions.items()}
