@@ -1,9 +1,20 @@
+import contextlib
+import hashlib
 import json
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
-from support import constant_output, files_under, policy, run_model, weights, write_model
+from support import (
+    assert_batches,
+    constant_output,
+    files_under,
+    policy,
+    run_model,
+    weights,
+    write_model,
+)
 
 import rebatch
 from rebatch import demo
@@ -11,12 +22,13 @@ from rebatch.cli import main
 from rebatch.files.save import save
 from rebatch.runtime.session import Saving, Session
 from rebatch.settings import ConvertSettings
+from rebatch.signature.metadata import Signature
 from rebatch.tuning import tuner
 from rebatch.tuning.variants import VariantPlan, Variants
 
 
-def build(source, form, **settings):
-    built = Variants(source, ConvertSettings.of(settings)).build(form)
+def build(source, plan, **settings):
+    built = Variants(source, ConvertSettings.of(settings)).build(plan)
     if built is not None:
         save(built[0], source.with_name("variant.onnx"))
     return built and source.with_name("variant.onnx")
@@ -117,7 +129,7 @@ def test_routing_keeps_the_results(tmp_path, kind):
     ).passed
 
 
-def test_a_nan_in_a_skipped_branch_no_longer_spreads(tmp_path):
+def test_routing_does_not_spread_a_nan_from_a_skipped_branch(tmp_path):
     source = selecting(
         tmp_path / "m.onnx", SELECTIONS["weighted sum"], np.full((6, 4), np.nan, np.float32)
     )
@@ -130,27 +142,158 @@ def test_a_nan_in_a_skipped_branch_no_longer_spreads(tmp_path):
     )
 
 
-def test_a_branch_with_another_user_is_not_routed(tmp_path):
+def test_a_branch_with_another_consumer_is_not_routed(tmp_path):
     body = "a = MatMul(x, w0)  g = Cast<to = 1>(mode)  p = Mul(a, g)  y = Add(p, a)"
     assert build(selecting(tmp_path / "m.onnx", body), VariantPlan(routed=True)) is None
 
 
-def test_the_encoder_routed_and_tiled(tmp_path):
+def test_the_demo_encoder_verifies_when_routed_and_tiled(tmp_path):
     source = demo.write("model_encoder", tmp_path / "m.onnx", shrink=64)
     assert rebatch.verify(source, build(source, VariantPlan(routed=True, tile=16))).passed
 
 
-def test_tune_from_the_command(tmp_path, capsys):
-    assert (
-        main(["convert", str(policy(tmp_path / "m.onnx")), "--tune", "--batch", "8", "--json"]) == 0
-    )
+@pytest.mark.parametrize("tile", [None, 4])
+def test_a_variant_records_its_original(tmp_path, tile):
+    source = policy(tmp_path / "m.onnx")
+    variant = build(source, VariantPlan(tile=tile))
+    recorded = Signature.read(ir.load(variant).metadata_props, variant).source
+    assert recorded.name == "m.onnx"
+    assert recorded.sha256 == hashlib.sha256(source.read_bytes()).hexdigest()
+
+
+def test_only_variants_that_need_it_raise_the_opset(tmp_path):
+    text = "m (float[1, 3] x) => (float[1, 3] y) { y = Relu(x) }"
+    variants = Variants(write_model(tmp_path / "m.onnx", text, 8), ConvertSettings())
+    plans = [VariantPlan(), VariantPlan(tile=4), VariantPlan()]
+    plain, tiled, again = (variants.build(plan)[0].opset_imports[""] for plan in plans)
+    assert plain == again < tiled
+
+
+class Timer:
+    """Replaces the tuner's timings and its clock, so that no test depends on the machine's speed.
+
+    `seconds` gives the time of one call by variant name, and a variant that is not named takes 1.
+    `retimed` overrides it when several variants are timed side by side. Every timing moves the
+    clock on by `cost`.
+    """
+
+    def __init__(self):
+        self.seconds, self.retimed, self.cost = {}, {}, 0.0
+        self.now, self.timed = 1000.0, []
+
+    def perf_counter(self):
+        return self.now
+
+    def best_times(self, calls, *_):
+        self.now += self.cost
+        self.timed.append([str(plan) for plan in calls])
+        seconds = self.seconds | (self.retimed if len(calls) > 1 else {})
+        return {plan: seconds.get(str(plan), 1.0) for plan in calls}
+
+    @property
+    def searched(self):
+        return [names[0] for names in self.timed if len(names) == 1]
+
+
+@pytest.fixture
+def timer(monkeypatch):
+    timer = Timer()
+    monkeypatch.setattr(tuner, "time", timer)
+    monkeypatch.setattr(tuner, "best_times", timer.best_times)
+    monkeypatch.setattr(tuner, "own_cpus", contextlib.nullcontext)
+    return timer
+
+
+def tune(source, batch=8, **settings):
+    return rebatch.tune(source, source.with_name("out.onnx"), batch=batch, threads=1, **settings)
+
+
+def same_graph(path, source, plan):
+    return onnx.load(path).graph == onnx.load(build(source, plan)).graph
+
+
+def test_the_command_writes_the_fastest_variant(tmp_path, capsys, timer):
+    timer.seconds = {"plain": 1.0, "tiles of 4": 2.0, "tiles of 1": 0.25, "tiles of 2": 0.5}
+    timer.cost = 0.5
+    source = policy(tmp_path / "m.onnx")
+    assert main(["convert", str(source), "--tune", "--batch", "8", "--json"]) == 0
     tuning = json.loads(capsys.readouterr().out)["models"][0]["tuning"]
-    assert tuning["batch"] == 8
-    assert tuning["kept"] in [variant["name"] for variant in tuning["variants"]]
+    assert (tuning["kept"], tuning["batch"], tuning["notes"]) == ("tiles of 1", 8, [])
+    rates = {variant["name"]: variant["rows_per_s"] for variant in tuning["variants"]}
+    assert rates == {"plain": 8, "tiles of 4": 4, "tiles of 1": 32, "tiles of 2": 16}
+    assert tuning["seconds"] == timer.now - 1000
     assert files_under(tmp_path) == ["m.onnx", "m_batch.onnx"]
+    assert same_graph(tmp_path / "m_batch.onnx", source, VariantPlan(tile=1))
 
 
-def test_a_winner_that_fails_verification_gives_way(tmp_path, monkeypatch):
+def test_tuning_with_real_timings_verifies_the_batch_that_it_tuned_for(tmp_path):
+    source = policy(tmp_path / "m.onnx")
+    tuned = tune(source, batch=77, seconds=0.2, batch_sizes=[78])
+    assert {77, 78} <= {size.batch for size in tuned.verification.sizes}
+    assert_batches(source, tmp_path / "out.onnx", (4, 8), sizes=[77])
+
+
+@pytest.mark.parametrize(("seconds", "kept"), [(0.0198, "plain"), (0.019, "tiles of 1")])
+def test_a_gain_within_timing_noise_keeps_the_plain_conversion(tmp_path, timer, seconds, kept):
+    timer.seconds = {"plain": 0.02, "tiles of 1": seconds}
+    assert tune(policy(tmp_path / "m.onnx"), batch=2).tuning.kept == kept
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(1 << 30, "tiles of 2"), (100, "tiles of 4")])
+def test_the_finalists_are_timed_again_unless_they_are_too_large(
+    tmp_path, timer, monkeypatch, limit, kept
+):
+    timer.seconds = {"tiles of 4": 0.2, "tiles of 1": 0.3, "tiles of 2": 0.4, "tiles of 8": 0.5}
+    timer.retimed = {"tiles of 4": 0.9, "tiles of 1": 0.9, "tiles of 2": 0.8}
+    monkeypatch.setattr(tuner, "_MAX_FINALIST_BYTES", limit)
+    assert tune(policy(tmp_path / "m.onnx"), batch=9).tuning.kept == kept
+    if kept == "tiles of 2":
+        assert timer.timed[-1] == ["tiles of 4", "tiles of 1", "tiles of 2", "plain"]
+
+
+@pytest.mark.parametrize(("cost", "variants"), [(2, 3), (100, 2)])
+def test_the_search_ends_with_its_budget_but_tries_one_variant(tmp_path, timer, cost, variants):
+    timer.cost = cost
+    tune(policy(tmp_path / "m.onnx"), batch=32, seconds=10)
+    assert timer.searched == ["plain", "tiles of 16", "tiles of 4"][:variants]
+    assert timer.timed[-1] == timer.searched
+
+
+@pytest.mark.parametrize(("seconds", "tiled"), [(0.5, "routed, tiles of 1"), (2.0, "tiles of 1")])
+def test_tiles_are_combined_with_routing_only_if_it_is_faster(tmp_path, timer, seconds, tiled):
+    timer.seconds = {"routed": seconds}
+    source = selecting(tmp_path / "m.onnx", SELECTIONS["gather"])
+    tune(source, batch=2, inputs={"mode": {"choices": [0, 1]}})
+    assert timer.searched == ["plain", "routed", tiled]
+
+
+def test_a_float16_model_is_also_timed_in_float32(tmp_path, timer):
+    timer.seconds = {"float32": 0.5}
+    source = write_model(tmp_path / "m.onnx", HALF, w=weights(6, 4).astype(np.float16))
+    assert tune(source, batch=2).tuning.kept == "float32"
+    assert timer.searched == ["plain", "float32", "float32, tiles of 1"]
+
+
+@pytest.mark.parametrize("error", [rebatch.ModelError, rebatch.LoopError])
+def test_a_variant_that_cannot_run_is_skipped_unless_it_is_the_plain_one(
+    tmp_path, timer, monkeypatch, error
+):
+    def best_times(calls, *_):
+        if broken in calls:
+            raise error("It cannot run.")
+        return timer.best_times(calls)
+
+    monkeypatch.setattr(tuner, "best_times", best_times)
+    source, broken = policy(tmp_path / "m.onnx"), VariantPlan()
+    with pytest.raises(error, match="cannot run"):
+        tune(source)
+    broken = VariantPlan(tile=4)
+    tune(source)
+    assert timer.searched == ["plain", "tiles of 1", "tiles of 2"]
+
+
+def test_the_plain_conversion_replaces_a_winner_that_fails_verification(tmp_path, timer):
+    # The output shows whether a NaN from the unselected branch arrives, which routing changes.
     body = SELECTIONS["weighted sum"].replace(
         "b = MatMul(x, w1)", "r = Sub(x, x)  n = Div(r, r)  b = MatMul(n, w1)"
     )
@@ -160,14 +303,11 @@ def test_a_winner_that_fails_verification_gives_way(tmp_path, monkeypatch):
         "v = MatMul(x, w0)  y = Add(f, v)",
     )
     source = selecting(tmp_path / "m.onnx", body)
-    monkeypatch.setattr(
-        tuner._Race,
-        "_time",
-        lambda race, forms, *_, **__: race.seconds.update({f: 2 - f.routed for f in forms}),
-    )
-    tuned = rebatch.tune(source, tmp_path / "out.onnx", batch=1, threads=1)
+    timer.seconds = {"routed": 0.5}
+    tuned = tune(source, batch=1)
     assert tuned.tuning.kept == "plain"
     assert "'routed' failed verification" in tuned.tuning.notes[0]
+    assert same_graph(tmp_path / "out.onnx", source, VariantPlan())
 
 
 def test_tune_writes_nothing_that_fails(tmp_path):

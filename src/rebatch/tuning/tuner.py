@@ -1,4 +1,4 @@
-"""Time the variants, verify the winner, and keep it."""
+"""Time the variants of a batched model, then verify and write the fastest one."""
 
 from __future__ import annotations
 
@@ -22,12 +22,16 @@ from rebatch.settings import TuneSettings
 from rebatch.tuning.variants import VariantPlan, Variants
 from rebatch.verification import verifier
 
-# Coarse sizes first, so that a short budget still sees the whole range.
-_TILES = (16, 4, 1, 64, 8, 2, 32, 128)
-_WORTH_IT = 1.03  # a plain graph is kept unless a variant beats it by more than noise
-_SEARCH_SHARE, _FINAL_SHARE = 0.5, 0.2  # of the budget; the rest is for verification
+# Widely spaced sizes come first, so that a short time budget still covers the whole range.
+_TILE_SIZES = (16, 4, 1, 64, 8, 2, 32, 128)
+# A smaller speedup may be timing noise, so the plain conversion is kept.
+_MIN_SPEEDUP = 1.03
+# The shares of the time budget that go to the search and to timing the finalists again.
+# The rest is left for verification.
+_SEARCH_SHARE, _FINAL_SHARE = 0.5, 0.2
 _FINALISTS = 3
-_HELD_TOGETHER_BYTES = 1 << 30
+# Timing the finalists again loads all of them at once, so it is skipped above this total size.
+_MAX_FINALIST_BYTES = 1 << 30
 
 
 def write_fastest(
@@ -37,20 +41,22 @@ def write_fastest(
     save_rows: Path | None = None,
     progress: Progress = silent,
 ) -> Tuned:
-    """Write the winner to `path`, or the plain conversion if the winner fails verification."""
+    """Write the fastest variant to `path`, or the plain conversion if that fails verification."""
     assert settings.tune is not None
     check_available(settings)
     started, target = time.perf_counter(), settings.tune
-    checked = settings.part(TuneSettings, batch_sizes=[*(settings.batch_sizes or ()), target.batch])
+    verify_settings = settings.part(
+        TuneSettings, batch_sizes=[*(settings.batch_sizes or ()), target.batch]
+    )
     with tempfile.TemporaryDirectory(prefix=".tuning-", dir=path.parent) as scratch:
-        race = _Race(source, Path(scratch, path.name), settings, progress)
+        search = _VariantSearch(source, Path(scratch, path.name), settings, progress)
         with own_cpus():
-            winner = race.run(target.batch, target.seconds)
+            winner = search.run(target.batch, target.seconds)
         notes = []
         for plan in dict.fromkeys([winner, VariantPlan()]):
             progress(f"verifying {plan}")
-            save.copy(race.path(plan), path)
-            verification = verifier.run(source, path, checked, save_rows)
+            save.copy(search.path(plan), path)
+            verification = verifier.run(source, path, verify_settings, save_rows)
             if verification.mismatch is None:
                 break
             notes.append(
@@ -61,24 +67,23 @@ def write_fastest(
         threads=settings.granted_threads,
         kept=str(plan),
         variants=[
-            Variant(name=str(f), rows_per_s=target.batch / s) for f, s in race.seconds.items()
+            Variant(name=str(timed), rows_per_s=target.batch / seconds)
+            for timed, seconds in search.seconds.items()
         ],
         notes=notes if plan != winner else [],
         seconds=time.perf_counter() - started,
     )
-    return Tuned(conversion=race.conversions[plan], tuning=tuning, verification=verification)
+    return Tuned(conversion=search.conversions[plan], tuning=tuning, verification=verification)
 
 
-class _Race:
+class _VariantSearch:
+    """Writes and times one variant after another. `seconds` holds each one's time per call."""
+
     def __init__(
         self, source: Path, scratch: Path, settings: TuneSettings, progress: Progress
     ) -> None:
-        self._source, self._scratch, self._settings, self._progress = (
-            source,
-            scratch,
-            settings,
-            progress,
-        )
+        self._source, self._scratch = source, scratch
+        self._settings, self._progress = settings, progress
         self._variants = Variants(source, settings)
         self.conversions: dict[VariantPlan, Conversion] = {}
         self.seconds: dict[VariantPlan, float] = {}
@@ -87,7 +92,8 @@ class _Race:
         return self._scratch.parent / str(plan) / self._scratch.name
 
     def run(self, batch: int, budget: float) -> VariantPlan:
-        end = time.perf_counter() + budget * _SEARCH_SHARE
+        """Return the fastest variant at this batch size, searching within `budget` seconds."""
+        deadline = time.perf_counter() + budget * _SEARCH_SHARE
         self._write(VariantPlan())
         workload = Workload.of(
             ModelPair.open(self._source, self.path(VariantPlan()), self._settings)
@@ -95,7 +101,7 @@ class _Race:
         workload.scenario.check_batch(batch)
         feed = workload.feed(batch)
         for plan in self._plans(batch):
-            if len(self.seconds) > 1 and time.perf_counter() > end:
+            if len(self.seconds) > 1 and time.perf_counter() > deadline:
                 break
             self._progress(f"timing {plan}")
             try:
@@ -104,15 +110,15 @@ class _Race:
             except (ModelError, LoopError):
                 if plan == VariantPlan():
                     raise
-            for beaten in self._ranked()[_FINALISTS:]:
-                if beaten != VariantPlan():  # each holds a copy of the weights
-                    shutil.rmtree(self.path(beaten).parent, ignore_errors=True)
+            for slower in self._fastest_first()[_FINALISTS:]:
+                if slower != VariantPlan():  # every variant's file has a copy of the weights
+                    shutil.rmtree(self.path(slower).parent, ignore_errors=True)
         # The machine's speed drifts, so the best few are timed again side by side.
-        finalists = list(dict.fromkeys([*self._ranked()[:_FINALISTS], VariantPlan()]))
+        finalists = list(dict.fromkeys([*self._fastest_first()[:_FINALISTS], VariantPlan()]))
         size = sum(
             file.stat().st_size for file in self._scratch.parent.rglob("*") if file.is_file()
         )
-        if len(finalists) > 1 and size <= _HELD_TOGETHER_BYTES:
+        if len(finalists) > 1 and size <= _MAX_FINALIST_BYTES:
             self._time(
                 finalists,
                 feed,
@@ -121,22 +127,26 @@ class _Race:
             )
         best = min(finalists, key=self.seconds.__getitem__)
         return (
-            best if self.seconds[best] * _WORTH_IT < self.seconds[VariantPlan()] else VariantPlan()
+            best
+            if self.seconds[best] * _MIN_SPEEDUP < self.seconds[VariantPlan()]
+            else VariantPlan()
         )
 
-    def _ranked(self) -> list[VariantPlan]:
+    def _fastest_first(self) -> list[VariantPlan]:
         return sorted(self.seconds, key=self.seconds.__getitem__)
 
     def _plans(self, batch: int) -> Iterator[VariantPlan]:
+        """Yield the variants to try. Later ones depend on the timings of earlier ones."""
         yield VariantPlan()
         if self._settings.providers == ["cpu"]:
             yield VariantPlan(widened=True)
         widened = VariantPlan(widened=True) in self.seconds
         yield VariantPlan(routed=True, widened=widened)
-        routed = self._ranked()[0].routed
-        yield from (VariantPlan(routed, tile, widened) for tile in _TILES if tile < batch)
+        routed = self._fastest_first()[0].routed
+        yield from (VariantPlan(routed, tile, widened) for tile in _TILE_SIZES if tile < batch)
 
     def _write(self, plan: VariantPlan) -> bool:
+        """Write a variant's file, or return False if the variant does not apply to this model."""
         if (built := self._variants.build(plan)) is None:
             return False
         model, self.conversions[plan] = built
@@ -145,7 +155,7 @@ class _Race:
         return True
 
     def _time(self, plans: list[VariantPlan], feed: Row, rounds: int, seconds: float) -> None:
-        """Keep each plan's best time, which a busy machine disturbs least."""
+        """Record each variant's shortest call, since other load on the machine affects it least."""
         sessions = {plan: Session(self.path(plan), self._settings) for plan in plans}
         for session in sessions.values():
             session.run(feed)

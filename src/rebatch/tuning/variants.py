@@ -1,4 +1,4 @@
-"""The forms in which one model can be batched."""
+"""Build the variants of a batched model that tuning chooses from."""
 
 from __future__ import annotations
 
@@ -21,9 +21,11 @@ from rebatch.transforms.widening import widen
 
 @dataclass(frozen=True)
 class VariantPlan:
-    routed: bool = False
-    tile: int | None = None
-    widened: bool = False
+    """The rewrites that make up one variant. With none, it is the plain conversion."""
+
+    routed: bool = False  # each row computes only the branch that it selects
+    tile: int | None = None  # the batch is processed this many rows at a time
+    widened: bool = False  # a 16-bit float model computes in float32
 
     def __str__(self) -> str:
         parts = {"float32": self.widened, "routed": self.routed, f"tiles of {self.tile}": self.tile}
@@ -31,35 +33,38 @@ class VariantPlan:
 
 
 class Variants:
+    """Builds the variants of one model. Those that differ only in tile size share an analysis."""
+
     def __init__(self, source: Path, settings: ConvertSettings) -> None:
         self._source, self._settings = source, settings
         self._sha256 = load(source).sha256
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
 
-    def build(self, form: VariantPlan) -> tuple[ir.Model, Conversion] | None:
-        """None if the model has no such form."""
+    def build(self, plan: VariantPlan) -> tuple[ir.Model, Conversion] | None:
+        """Return the batched model and its conversion, or None if the plan does not apply."""
         with prefixed(f"Cannot convert {self._source}."):
-            opset = 1 if form == VariantPlan() else tiles.OPSET
-            transform = self._transform(replace(form, tile=None), opset)
+            # This is the lowest opset that the variant needs, so 1 leaves the model's own as it is.
+            opset = 1 if plan == VariantPlan() else tiles.OPSET
+            transform = self._cached_transform(replace(plan, tile=None), opset)
             try:
-                built = None if transform is None else transform.run(form.tile)
+                built = None if transform is None else transform.run(plan.tile)
             except Decline:
                 return None
         if built is not None:
             Signature.of(built[1], self._source.name, self._sha256).store(built[0].metadata_props)
         return built
 
-    def _transform(self, form: VariantPlan, opset: int) -> Transform | None:
+    def _cached_transform(self, plan: VariantPlan, opset: int) -> Transform | None:
         plain = self._transforms.get((VariantPlan(), 1))
         if plain is not None and plain.model.opset_imports[""] >= opset:
             opset = 1
-        if (form, opset) not in self._transforms:
-            self._transforms[form, opset] = self._rewritten(form, opset)
-        return self._transforms[form, opset]
+        if (plan, opset) not in self._transforms:
+            self._transforms[plan, opset] = self._new_transform(plan, opset)
+        return self._transforms[plan, opset]
 
-    def _rewritten(self, form: VariantPlan, opset: int) -> Transform | None:
+    def _new_transform(self, plan: VariantPlan, opset: int) -> Transform | None:
         transform = Transform(load(self._source).model, self._settings, opset)
-        for rewrite in [widen] * form.widened + [route] * form.routed:
+        for rewrite in [widen] * plan.widened + [route] * plan.routed:
             if not rewrite(transform.model):
                 return None
             transform.analyse_again()
