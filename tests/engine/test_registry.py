@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,3 +26,9 @@ def test_the_documented_table_is_current():
     page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
     documented = page.partition("<!-- coverage:start -->")[2].partition("<!-- coverage:end -->")[0]
     assert documented.strip() == coverage.table(), "Paste in `python -m rebatch.engine.coverage`."
+
+
+def test_importing_the_transform_registers_the_rules():
+    """Without them every node would loop. This process has them from importing `coverage`."""
+    code = "from rebatch.engine import registry, transform; assert registry.find('', 'Relu', 18)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from rebatch.engine import interface, padding, registry
+from rebatch.engine import interface, padding, registry, rules  # noqa: F401 (fills the registry)
 from rebatch.engine.assemble import Assembly
 from rebatch.engine.builder import Builder
 from rebatch.engine.decline import Decline
