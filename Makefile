@@ -1,22 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-PIP := "$(BIN)/python" -m pip install --quiet --constraint envs/constraints.txt
+PIP_OPTIONS := --quiet --constraint envs/constraints.txt
+PIP := "$(BIN)/python" -m pip install $(PIP_OPTIONS)
+CREATE_VENV := test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install install-dev demo test test-cluster lint dry-run wheel-check benchmark
+.PHONY: install install-cuda install-dev demo test test-cluster lint dry-run wheel-check benchmark
 
 install: $(VENV)/.installed
 install-dev: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml envs/constraints.txt
-	test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)
+	$(CREATE_VENV)
 	$(PIP) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable ".[dev,torch,hub,slurm]"
 	touch $@
+
+install-cuda:
+	$(CREATE_VENV)
+	"$(BIN)/python" install_cuda.py --editable $(PIP_OPTIONS)
+	touch $(VENV)/.installed
 
 demo: install
 	snakemake --cores all

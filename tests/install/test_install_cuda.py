@@ -1,0 +1,136 @@
+"""install_cuda.py, with made-up installed packages and with its commands recorded, not run."""
+
+import importlib.util
+import subprocess
+import sys
+import tomllib
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from support import ROOT
+
+PINS = {
+    canonicalize_name(name): version
+    for line in (ROOT / "envs/constraints.txt").read_text().splitlines()
+    if not line.startswith("#")
+    for name, version in [line.split("==")]
+}
+WHEEL = f"onnxruntime-gpu=={PINS['onnxruntime-gpu']}"
+WHEEL_AND_LIBRARIES = WHEEL.replace("==", "[cuda,cudnn]==")
+REPAIR = f"install --force-reinstall --no-deps {WHEEL}"
+RUNTIME_FILE = "onnxruntime/__init__.py"
+CUDNN_FILE = "nvidia/cudnn/lib/libcudnn.so.9"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Run the script beside the given packages. Its calls of pip collect in `install.commands`."""
+    spec = importlib.util.spec_from_file_location("install_cuda", ROOT / "install_cuda.py")
+    script = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
+
+    def run(*arguments, packages=None, torch=None, status=0):
+        def record(command, env, check):
+            assert env["REBATCH_ONNXRUNTIME"] == "onnxruntime-gpu"
+            if command[:3] == [sys.executable, "-m", "pip"]:
+                run.commands.append(" ".join(command[3:]))
+            return SimpleNamespace(returncode=status)
+
+        for name, file in (packages or {}).items():
+            folder = tmp_path / f"{name.replace('-', '_')}-1.dist-info"
+            folder.mkdir()
+            (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+            (folder / "RECORD").write_text(f"{file},,\n")
+        if torch:
+            (tmp_path / "torch").mkdir()
+            (tmp_path / "torch/__init__.py").write_text("raise ImportError")
+            (tmp_path / "torch/version.py").write_text(
+                f"cuda = {None if torch == 'cpu' else torch!r}"
+            )
+        with monkeypatch.context() as patch:
+            patch.setattr(subprocess, "run", record)
+            patch.setattr(sys, "path", [str(tmp_path), *filter(_is_standard_library, sys.path)])
+            patch.delitem(sys.modules, "torch", raising=False)
+            script.main(list(arguments))
+        return run.commands
+
+    run.commands = []
+    return run
+
+
+def _is_standard_library(folder):
+    return folder.startswith(sys.base_prefix) and "-packages" not in folder
+
+
+def test_an_empty_environment_gets_the_nvidia_libraries_and_pip_gets_the_options(install):
+    assert install("--editable", "--constraint", "pins.txt") == [
+        f"install --constraint pins.txt {WHEEL_AND_LIBRARIES}",
+        f"install --constraint pins.txt --editable {ROOT}",
+    ]
+
+
+@pytest.mark.parametrize("other", ["onnxruntime", "onnxruntime-openvino"])
+def test_another_onnxruntime_is_removed_and_the_shared_folder_is_restored(install, other):
+    packages = {other: RUNTIME_FILE, "onnxruntime-extensions": "onnxruntime_extensions/__init__.py"}
+    assert install(packages=packages) == [
+        f"install {WHEEL_AND_LIBRARIES}",
+        f"uninstall --yes {other}",
+        REPAIR,
+        f"install {ROOT}",
+    ]
+
+
+def test_a_second_run_repairs_the_gpu_wheel(install):
+    assert install(packages={"onnxruntime-gpu": RUNTIME_FILE})[1:] == [REPAIR, f"install {ROOT}"]
+
+
+def test_a_torch_for_the_same_cuda_supplies_the_libraries(install):
+    commands = install(torch="13.2", packages={"nvidia-cudnn-cu13": CUDNN_FILE})
+    assert commands == [f"install {WHEEL}", f"install {ROOT}"]
+
+
+def test_a_cpu_torch_is_kept_and_mentioned(install, capsys):
+    assert install(torch="cpu") == [f"install {WHEEL_AND_LIBRARIES}", f"install {ROOT}"]
+    assert "torch is not built for CUDA" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("installed", "message"),
+    [
+        ({"torch": "12.8"}, "torch is built for CUDA 12.8"),
+        ({"packages": {"nvidia-cudnn-cu12": CUDNN_FILE}}, "the installed nvidia-cudnn-cu12"),
+    ],
+)
+def test_another_cuda_is_refused_before_anything_changes(install, installed, message):
+    with pytest.raises(SystemExit, match=message):
+        install(**installed)
+    assert install.commands == []
+
+
+def test_a_failed_download_removes_nothing(install):
+    with pytest.raises(SystemExit, match=r"run install_cuda\.py again"):
+        install(packages={"onnxruntime": RUNTIME_FILE}, status=1)
+    assert install.commands == [f"install {WHEEL_AND_LIBRARIES}"]
+
+
+def test_a_dry_run_removes_nothing(install):
+    with pytest.raises(SystemExit):
+        install("--dry-run", packages={"onnxruntime": RUNTIME_FILE})
+    assert install.commands == []
+
+
+@pytest.mark.parametrize(("kind", "runtime"), [("cpu", "onnxruntime"), ("gpu", "onnxruntime-gpu")])
+def test_the_conda_environments_pin_every_dependency_as_tested(kind, runtime):
+    """Snakemake copies these files, so they cannot refer to the project's own lists."""
+    lines = yaml.safe_load((ROOT / f"envs/{kind}.yaml").read_text())["dependencies"][-1]["pip"]
+    listed = {found.name: str(found.specifier) for found in map(Requirement, lines)}
+    assert listed == {name: f"=={PINS[name]}" for name in listed}
+    assert [name for name in listed if name.startswith("onnxruntime")] == [runtime]
+    hatch = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]
+    for required in map(Requirement, hatch["metadata"]["hooks"]["custom"]["dependencies"]):
+        name = runtime if required.name == "onnxruntime" else required.name
+        assert name in listed or name.startswith("snakemake-interface-")  # Snakemake brings these
+        assert name not in listed or PINS[name] in required.specifier
