@@ -1,1 +1,4 @@
-"""The project's own measurements, on models that it generates. Each is a ratio within one run."""
+"""Benchmarks of rebatch itself, on generated models.
+
+Most report a ratio of two times from the same run, which depends less on the machine than a time.
+"""

@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME...]"""
+"""Run rebatch's own benchmarks: python -m benchmarks [NAME...]"""
 
 import argparse
 import tempfile
@@ -17,7 +17,12 @@ BENCHMARKS = {
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+parser.add_argument(
+    "names",
+    nargs="*",
+    metavar="NAME",
+    help=f"the benchmarks to run (default: all): {', '.join(BENCHMARKS)}",
+)
 names = parser.parse_args().names or list(BENCHMARKS)
 if unknown := set(names) - set(BENCHMARKS):
     parser.error(f"no such benchmark: {', '.join(unknown)}")

@@ -1,4 +1,8 @@
-"""Small networks of common families, each as a trace at batch 1 and with a dynamic batch."""
+"""Small networks of common families, each as a trace at batch 1 and with a dynamic batch.
+
+Each builder returns the graph in ONNX's text format and the shapes of its weights. `batch_dim` is
+the declared size of the batch axis, and `reshape_dim` is its size in the targets of Reshape nodes.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,25 +10,26 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-Weights = dict[str, tuple[int, ...]]
+WeightShapes = dict[str, tuple[int, ...]]
 
 
-def _convolution(rows: str, lead: int) -> tuple[str, Weights]:
+def _convolution(batch_dim: str, reshape_dim: int) -> tuple[str, WeightShapes]:
     return (
-        f"""cnn (float[{rows}, 3, 96, 96] x) => (float[{rows}, 10] y) {{
+        f"""cnn (float[{batch_dim}, 3, 96, 96] x) => (float[{batch_dim}, 10] y) {{
         a = Conv<pads = [1, 1, 1, 1]>(x, k1)  b = Relu(a)
         c = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(b, k2)  d = Relu(c)
         e = GlobalAveragePool(d)
-        flat = Constant<value_ints = [{lead}, 32]>()  f = Reshape(e, flat)  y = MatMul(f, w) }}""",
+        flat = Constant<value_ints = [{reshape_dim}, 32]>()
+        f = Reshape(e, flat)  y = MatMul(f, w) }}""",
         {"k1": (16, 3, 3, 3), "k2": (32, 16, 3, 3), "w": (32, 10)},
     )
 
 
-def _attention(rows: str, lead: int) -> tuple[str, Weights]:
+def _attention(batch_dim: str, reshape_dim: int) -> tuple[str, WeightShapes]:
     return (
-        f"""attention (float[{rows}, 64, 64] x) => (float[{rows}, 64, 64] y) {{
-        heads = Constant<value_ints = [{lead}, 64, 4, 16]>()
-        whole = Constant<value_ints = [{lead}, 64, 64]>()
+        f"""attention (float[{batch_dim}, 64, 64] x) => (float[{batch_dim}, 64, 64] y) {{
+        heads = Constant<value_ints = [{reshape_dim}, 64, 4, 16]>()
+        whole = Constant<value_ints = [{reshape_dim}, 64, 64]>()
         q0 = MatMul(x, wq)  q1 = Reshape(q0, heads)  q = Transpose<perm = [0, 2, 1, 3]>(q1)
         k0 = MatMul(x, wk)  k1 = Reshape(k0, heads)  k = Transpose<perm = [0, 2, 3, 1]>(k1)
         s = MatMul(q, k)  p = Softmax(s)  o = MatMul(p, q)
@@ -34,17 +39,17 @@ def _attention(rows: str, lead: int) -> tuple[str, Weights]:
     )
 
 
-def _recurrent(rows: str, lead: int) -> tuple[str, Weights]:
+def _recurrent(batch_dim: str, reshape_dim: int) -> tuple[str, WeightShapes]:
     return (
-        f"""lstm (float[{rows}, 20, 32] x) => (float[{rows}, 64] y) {{
+        f"""lstm (float[{batch_dim}, 20, 32] x) => (float[{batch_dim}, 64] y) {{
         steps = Transpose<perm = [1, 0, 2]>(x)
         all, last = LSTM<hidden_size = 64>(steps, w, r)
-        flat = Constant<value_ints = [{lead}, 64]>()  y = Reshape(last, flat) }}""",
+        flat = Constant<value_ints = [{reshape_dim}, 64]>()  y = Reshape(last, flat) }}""",
         {"w": (1, 256, 32), "r": (1, 256, 64)},
     )
 
 
-FAMILIES: dict[str, Callable[[str, int], tuple[str, Weights]]] = {
+FAMILIES: dict[str, Callable[[str, int], tuple[str, WeightShapes]]] = {
     "convolution": _convolution,
     "attention": _attention,
     "recurrent": _recurrent,

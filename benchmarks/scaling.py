@@ -21,11 +21,13 @@ _FLOAT = onnx.TensorProto.FLOAT
 def _save(
     path: Path, nodes: list[onnx.NodeProto], weights: list[onnx.TensorProto], width: int
 ) -> None:
-    ends = [
+    input_and_output = [
         helper.make_tensor_value_info(name, _FLOAT, [1, width])
         for name in ("v0", nodes[-1].output[0])
     ]
-    graph = helper.make_graph(nodes, "chain", ends[:1], ends[1:], weights)
+    graph = helper.make_graph(
+        nodes, "sequential", input_and_output[:1], input_and_output[1:], weights
+    )
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
     path.write_bytes(model.SerializeToString())
 
@@ -38,24 +40,25 @@ def nodes(folder: Path) -> None:
     ]
     seconds = {}
     for count in (2_000, 20_000):
-        chain = []
+        graph_nodes = []
         for k in range(count // 5):
-            chain += [
+            graph_nodes += [
                 helper.make_node("MatMul", [f"v{k}", "w"], [f"a{k}"]),
                 helper.make_node("Shape", [f"a{k}"], [f"s{k}"]),
                 helper.make_node("Reshape", [f"a{k}", "split"], [f"b{k}"]),
                 helper.make_node("Softmax", [f"b{k}"], [f"c{k}"]),
                 helper.make_node("Reshape", [f"c{k}", f"s{k}"], [f"v{k + 1}"]),
             ]
-        _save(folder / "m.onnx", chain, weights, 8)
+        _save(folder / "m.onnx", graph_nodes, weights, 8)
         seconds[count] = min(
-            _timed(lambda: rebatch.convert(folder / "m.onnx", folder / "b.onnx")) for _ in range(2)
+            _seconds_for(lambda: rebatch.convert(folder / "m.onnx", folder / "b.onnx"))
+            for _ in range(2)
         )
     _show_growth(*seconds.values())
 
 
 def planning(folder: Path) -> None:
-    """`snakemake -n` for 1,000 models against 100"""
+    """time of `snakemake -n` for 1,000 models against 100"""
     model = networks.write("recurrent", folder / "m.onnx", dynamic=False)
     seconds = {}
     for count in (100, 1_000):
@@ -72,7 +75,7 @@ def planning(folder: Path) -> None:
             str(workflow_folder() / "Snakefile"),
         ]
         command += ["--config", f"checkpoints={count}/*"]
-        seconds[count] = _timed(
+        seconds[count] = _seconds_for(
             partial(subprocess.run, command, cwd=folder, check=True, capture_output=True)
         )
     _show_growth(*seconds.values())
@@ -85,7 +88,7 @@ def large(folder: Path) -> None:
     weights = []
     with (folder / "weights.bin").open("wb") as file:
         for k in range(layers):
-            # Distinct, since the runtime keeps equal weights only once.
+            # Every layer gets different weights, because onnxruntime stores equal ones only once.
             block = (rng.standard_normal((width, width), np.float32) / 90).tobytes()
             weights.append(
                 onnx.TensorProto(
@@ -102,8 +105,10 @@ def large(folder: Path) -> None:
             }.items():
                 weights[-1].external_data.add(key=key, value=str(value))
             file.write(block)
-    chain = [helper.make_node("MatMul", [f"v{k}", f"w{k}"], [f"v{k + 1}"]) for k in range(layers)]
-    _save(folder / "m.onnx", chain, weights, width)
+    graph_nodes = [
+        helper.make_node("MatMul", [f"v{k}", f"w{k}"], [f"v{k + 1}"]) for k in range(layers)
+    ]
+    _save(folder / "m.onnx", graph_nodes, weights, width)
     for call in (
         "rebatch.convert('m.onnx', 'b.onnx')",
         "assert rebatch.verify('m.onnx', 'b.onnx').passed",
@@ -118,7 +123,7 @@ def _show_growth(small: float, large: float) -> None:
     print(f"  {small:.2f} s and {large:.2f} s: {large / small:.1f}x")
 
 
-def _timed(call: Callable[[], object]) -> float:
+def _seconds_for(call: Callable[[], object]) -> float:
     started = time.perf_counter()
     call()
     return time.perf_counter() - started

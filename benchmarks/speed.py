@@ -16,32 +16,42 @@ BATCH = 256
 THREADS = host.usable_threads(2)
 
 
-def _session(path: Path, threads: int, alone: bool = False) -> ort.InferenceSession:
+def _session(path: Path, threads: int, keep_spinning: bool = False) -> ort.InferenceSession:
+    """By default idle threads stop spinning, so that they do not slow the next session timed."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
+    options.add_session_config_entry("session.force_spinning_stop", "0" if keep_spinning else "1")
     return ort.InferenceSession(path, options)
 
 
 def _compare(traced: Path, native: Path, threads: int, rounds: int) -> dict[str, float]:
+    """Time a batch on the converted model, the tuned one, `native` and a loop over the original.
+
+    `traced` is the original, and `native` is the same network built with a dynamic batch.
+    """
     converted, tuned = (traced.with_suffix(f".{kind}.onnx") for kind in ("converted", "tuned"))
     rebatch.convert(traced, converted)
     kept = rebatch.tune(traced, tuned, batch=BATCH, threads=threads).tuning.kept
-    original = _session(traced, threads, alone=True)
-    (port,) = original.get_inputs()
-    rows = np.random.default_rng(0).standard_normal((BATCH, *port.shape[1:]), np.float32)
+    original = _session(traced, threads, keep_spinning=True)
+    (model_input,) = original.get_inputs()
+    rows = np.random.default_rng(0).standard_normal((BATCH, *model_input.shape[1:]), np.float32)
     if "encoder" in traced.name:
         rows[:, 0] = np.arange(BATCH) % demo.MODES
 
-    def call(path: Path) -> Callable[[], object]:
+    def batch_call(path: Path) -> Callable[[], object]:
         session = _session(path, threads)
-        return lambda: session.run(None, {port.name: rows})
+        return lambda: session.run(None, {model_input.name: rows})
 
     seconds = best_times(
-        {"native": call(native), "converted": call(converted), "tuned": call(tuned)}, rounds
+        {
+            "native": batch_call(native),
+            "converted": batch_call(converted),
+            "tuned": batch_call(tuned),
+        },
+        rounds,
     )
     seconds |= best_times(
-        {"loop": lambda: [original.run(None, {port.name: r[None]}) for r in rows]}, 2
+        {"loop": lambda: [original.run(None, {model_input.name: r[None]}) for r in rows]}, 2
     )
     _show(traced.stem, seconds, kept)
     return seconds
@@ -59,7 +69,7 @@ def _show(name: str, seconds: Mapping[str, float], kept: str = "") -> None:
 
 def sonic(folder: Path) -> None:
     """the full-width demo pair at batch 256, on up to two threads"""
-    both = [
+    times = [
         _compare(
             demo.write(name, folder / f"{name}.onnx"),
             demo.write(name, folder / "native.onnx", dynamic=True),
@@ -68,7 +78,7 @@ def sonic(folder: Path) -> None:
         )
         for name in ("model_encoder", "model_decoder")
     ]
-    _show("the pair", {key: both[0][key] + both[1][key] for key in both[0]})
+    _show("the pair", {key: times[0][key] + times[1][key] for key in times[0]})
 
 
 def families(folder: Path) -> None:
@@ -90,12 +100,12 @@ def reported(folder: Path) -> None:
         deadline_ms=0.001,
         benchmark={"memory": False},
     ).points
-    session = _session(batched, THREADS, alone=True)
+    session = _session(batched, THREADS, keep_spinning=True)
     for point in points:
         feed = {"obs_dict": np.random.default_rng(0).random((point.batch, 1751), np.float32)}
         session.run(None, feed)
         calls, started = 0, time.perf_counter()
-        while (spent := time.perf_counter() - started) < 1:
+        while (elapsed := time.perf_counter() - started) < 1:
             session.run(None, feed)
             calls += 1
-        print(f"  batch {point.batch}: {point.rows_per_s / (calls * point.batch / spent):.2f}x")
+        print(f"  batch {point.batch}: {point.rows_per_s / (calls * point.batch / elapsed):.2f}x")

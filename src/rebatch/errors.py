@@ -1,4 +1,7 @@
-"""The kinds of failure. The kind decides the exit status and what a pipeline run leaves behind."""
+"""rebatch's exceptions, and helpers for writing their messages.
+
+An exception's class decides the exit status and which files a failed pipeline run keeps.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ class ModelError(RebatchError, ValueError):
     """A model is unreadable, cannot run, or has no batched form."""
 
     def __init__(self, message: str, files: Iterable[Path] = ()) -> None:
-        """`files` are the data files at fault."""
+        """`files` are the external data files that caused the error, if any."""
         super().__init__(message)
         self.files = list(files)
 
@@ -37,7 +40,7 @@ def prefixed(context: str) -> Iterator[None]:
 
 
 class MismatchError(RebatchError):
-    """A model that was made does not compute what its source does."""
+    """A model that rebatch produced returns other results than the model it was made from."""
 
     exit_status = 1
 
@@ -49,30 +52,33 @@ class LoopError(RebatchError):
 
 
 class SurroundingsError(RebatchError, RuntimeError):
-    """The machine is at fault, not the model, so another try may succeed."""
+    """The machine is at fault, not the model, so a retry may succeed."""
 
     exit_status = 3
 
 
 def quoted(names: Iterable[object], most: int = 20) -> str:
-    """Names for a message, as in `'a', 'b' and 3 more`."""
+    """List at most `most` names for a message, as in `'a', 'b' and 3 more`."""
     listed = [repr(str(name)) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest or "none"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known name, or nothing when none is near."""
-    near = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {near[0]!r}?" if near else ""
+    """Return a sentence that suggests the most similar known name, or "" if none is similar."""
+    similar = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {similar[0]!r}?" if similar else ""
 
 
 def require_known(names: Iterable[str], known: Iterable[str], setting: str, kind: str) -> None:
-    """Refuse a setting that names something the model does not have."""
-    real = list(dict.fromkeys(known))
+    """Raise a `UsageError` if a setting names something that the model does not have.
+
+    `kind` says in the plural what the known names are, such as "inputs".
+    """
+    valid = list(dict.fromkeys(known))
     for name in names:
-        if name not in real:
+        if name not in valid:
             raise UsageError(
                 f"{setting}: {name!r} is not among the model's {kind}, which are "
-                f"{quoted(real)}.{suggestion(str(name), real)}"
+                f"{quoted(valid)}.{suggestion(str(name), valid)}"
             )

@@ -1,4 +1,4 @@
-"""What this process was given to run on."""
+"""Facts about the machine, and the CPUs and memory that this process is allowed to use."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _CPUS = Path("/sys/devices/system/cpu")
 
 
 def _read(path: Path) -> str:
+    """Return the text of a kernel file, or "" on a system that does not have it."""
     try:
         return path.read_text().strip()
     except OSError:
@@ -23,17 +24,22 @@ def _read(path: Path) -> str:
 
 
 def granted_cpus() -> list[int]:
+    """Return the numbers of the logical CPUs that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 def cpu_folder(cpu: int) -> Path:
+    """Return the sysfs folder that describes a logical CPU."""
     return _CPUS / f"cpu{cpu}"
 
 
 def physical_cores() -> int:
-    """The cores under the granted CPUs. Two hardware threads of one core share its arithmetic."""
+    """Count the physical cores that this process may run on.
+
+    The hardware threads of one core count once, because they share its arithmetic units.
+    """
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or os.cpu_count() or 1
     return len(
@@ -42,7 +48,7 @@ def physical_cores() -> int:
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, since any of them can set a limit."""
+    """Yield the folders of this process's cgroup and its ancestors. Any of them can set a limit."""
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -51,7 +57,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def cpu_quota() -> int | None:
-    """Whole CPUs that the control groups allow, in the files of cgroup version 2 or 1."""
+    """Return the CPU quota of cgroup v2 or v1, rounded down to whole CPUs, or None without one."""
     quotas = []
     for folder in _cgroup_folders("cpu"):
         fields = _read(folder / "cpu.max").split() or [
@@ -64,18 +70,19 @@ def cpu_quota() -> int | None:
 
 
 def usable_threads(requested: int | None = None) -> int:
+    """Return the requested thread count, capped by the physical cores and the CPU quota."""
     bounds = [physical_cores(), cpu_quota(), requested]
     return max(1, min(bound for bound in bounds if bound is not None))
 
 
 def available_memory() -> int:
-    """Bytes that this process can still take, within its control groups' limits."""
-    room = [psutil.virtual_memory().available]
+    """Return the bytes that this process can still allocate within its cgroups' limits."""
+    free_bytes = [psutil.virtual_memory().available]
     for folder in _cgroup_folders("memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            room.append(int(limit) - psutil.Process().memory_info().rss)
-    return max(0, min(room))
+            free_bytes.append(int(limit) - psutil.Process().memory_info().rss)
+    return max(0, min(free_bytes))
 
 
 def name() -> str:
@@ -90,4 +97,5 @@ def cpu_model() -> str:
 
 
 def job_id() -> str | None:
+    """Return the ID of the PBS or Slurm job that this process runs in, if any."""
     return os.environ.get("PBS_JOBID") or os.environ.get("SLURM_JOB_ID")

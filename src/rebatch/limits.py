@@ -1,7 +1,7 @@
-"""Bounds on what rebatch accepts, each checked before the memory is taken."""
+"""Upper limits on what rebatch accepts. Each is checked before memory is allocated."""
 
 MAX_BATCH = 1 << 20
-MAX_INPUT_BYTES = 8 << 30  # generated input for one batch
-MAX_NESTING = 16  # If, Loop and Scan bodies inside one another
-MAX_NODES = 2_000_000  # once local functions are inlined
+MAX_INPUT_BYTES = 8 << 30  # the total size of the inputs generated for one batch
+MAX_NESTING = 16  # how deeply If, Loop and Scan bodies may be nested
+MAX_NODES = 2_000_000  # counted after the model's local functions are inlined
 MAX_THREADS = 4096

@@ -1,4 +1,4 @@
-"""How long work tells its caller what it is doing."""
+"""The callback through which a long-running function reports its current activity."""
 
 from collections.abc import Callable
 
@@ -6,4 +6,4 @@ Progress = Callable[[str], None]
 
 
 def silent(activity: str) -> None:
-    """The default, for a caller who does not watch."""
+    """Ignore the report. This is the default callback."""
