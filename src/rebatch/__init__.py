@@ -16,8 +16,10 @@ from rebatch.errors import (
 
 if TYPE_CHECKING:
     from rebatch.api.bench import bench
+    from rebatch.api.chain import chain
     from rebatch.api.convert import convert, inspect
     from rebatch.api.export import export
+    from rebatch.api.load import load
     from rebatch.api.optimize import optimize
     from rebatch.api.tune import tune
     from rebatch.api.verify import verify
@@ -28,9 +30,11 @@ __version__ = "0.2.0"
 # `rebatch --help` needs it, so these names load on first use.
 _MODULES = {
     "bench": "rebatch.api.bench",
+    "chain": "rebatch.api.chain",
     "convert": "rebatch.api.convert",
     "export": "rebatch.api.export",
     "inspect": "rebatch.api.convert",
+    "load": "rebatch.api.load",
     "optimize": "rebatch.api.optimize",
     "tune": "rebatch.api.tune",
     "verify": "rebatch.api.verify",
@@ -44,9 +48,11 @@ __all__ = [
     "SurroundingsError",
     "UsageError",
     "bench",
+    "chain",
     "convert",
     "export",
     "inspect",
+    "load",
     "optimize",
     "tune",
     "verify",

@@ -138,6 +138,11 @@ class RuntimeSettings(Settings):
         return host.usable_threads(self.threads)
 
 
+class LoadSettings(RuntimeSettings):
+    batch: Annotated[int, _Number, Field(ge=0, le=limits.MAX_BATCH)] | None = None
+    axes: Axes = {}
+
+
 class ConvertSettings(Settings):
     axes: Axes = {}
     state: dict[str, str | None] = {}

@@ -1,0 +1,52 @@
+"""Open a batched model for running."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rebatch.errors import UsageError
+from rebatch.runner.backends import open_backend
+from rebatch.runner.model import BatchedModel
+from rebatch.runner.runner import Runner
+from rebatch.runtime.providers import gpu_number
+from rebatch.settings import Axis, LoadSettings
+
+_log = logging.getLogger("rebatch")
+
+
+def load(
+    path: str | Path,
+    batch: int | None = None,
+    provider: str = "cpu",
+    threads: int | None = None,
+    *,
+    initial_state: Mapping[str, Any] | None = None,
+    state: Mapping[str, str | None] | None = None,
+    axes: Mapping[str, Axis] | None = None,
+    reuse_outputs: bool = False,
+    cuda_graph: bool = True,
+    spin: bool = True,
+    custom_op_libraries: Sequence[str | Path] = (),
+) -> Runner:
+    """Read a batched model, and return a runner that steps it and keeps its states.
+
+    Without `batch`, a model with no state takes any number of rows at each step, and one with
+    states keeps the number of its first step. `initial_state` has the first value of states for
+    one row, by input name; the others start as zeros. `state` (each output that is a state, with
+    its input) and `axes` take the place of what the file says.
+
+    With `reuse_outputs`, a step may overwrite what the last one returned, which saves a copy on a
+    GPU. `spin=False` lets idle threads sleep, for a process that computes between steps.
+    """
+    if state is not None and not all(isinstance(name, str | None) for name in state.values()):
+        raise UsageError("`state` maps outputs to input names. Give values as `initial_state`.")
+    given = {"batch": batch, "providers": [provider], "threads": threads, "axes": axes}
+    settings = LoadSettings.of(given | {"custom_op_libraries": custom_op_libraries})
+    model = BatchedModel.read(Path(path).expanduser(), settings.axes, state)
+    backend = open_backend(model, settings, settings.batch, alone=spin, cuda_graph=cuda_graph)
+    if gpu_number(settings) is not None and backend.no_cuda_graph:
+        _log.info("%s runs without a CUDA graph, because %s.", path, backend.no_cuda_graph)
+    return Runner(model, backend, settings.batch, initial_state, reuse_outputs)

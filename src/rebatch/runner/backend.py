@@ -1,0 +1,78 @@
+"""Where a runner's tensors live, and what runs the model on them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from rebatch.runner import libraries
+from rebatch.runner.libraries import Kind
+from rebatch.runtime.arrays import Array
+
+Tensor = Any  # a NumPy array or a `GpuTensor`; both have `shape`, `dtype` and `copy`
+
+
+class Backend(Protocol):
+    no_cuda_graph: str | None  # why steps are not replayed from a CUDA graph, if they are not
+
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        """The block in which all the other methods are called."""
+
+    def take(self, what: str, value: Any, dtype: np.dtype[Any] | None) -> Tensor:
+        """The caller's `value` as a tensor, which may share its memory."""
+
+    def give(self, tensor: Tensor, kind: Kind, borrowed: bool = False) -> Any:
+        """A result for the caller. Only if it is `borrowed` may a later step overwrite it."""
+
+    def download(self, tensor: Tensor) -> Array: ...
+
+    def run(self, feed: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
+
+    def fill_rows(self, tensor: Tensor, axis: int, mask: Tensor, row: Tensor) -> None:
+        """Write `row`, a batch of one, into the rows of `tensor` that `mask` selects."""
+
+    def order_caller(self, kind: Kind) -> None:
+        """Make the caller's later work wait for the work that is queued. `give` does so too."""
+
+    def synchronize(self) -> None: ...
+
+
+class HostSession(Protocol):
+    def call(self, feed: Mapping[str, Array]) -> dict[str, Any]: ...
+
+
+class HostBackend:
+    """Tensors are NumPy arrays.
+
+    onnxruntime reads the inputs in place, and returns arrays that own memory from its arena, so a
+    step copies nothing and a state's output becomes its next input as it is.
+    """
+
+    def __init__(self, session: HostSession, no_cuda_graph: str) -> None:
+        self.run = session.call
+        self.no_cuda_graph: str | None = no_cuda_graph
+        self._block = contextlib.nullcontext()
+
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        return self._block
+
+    def take(self, what: str, value: Any, dtype: np.dtype[Any] | None) -> Tensor:
+        return libraries.to_host(what, value, dtype)
+
+    def give(self, tensor: Tensor, kind: Kind, borrowed: bool = False) -> Any:
+        return kind.from_host(tensor)
+
+    def download(self, tensor: Tensor) -> Array:
+        return tensor
+
+    def fill_rows(self, tensor: Tensor, axis: int, mask: Tensor, row: Tensor) -> None:
+        tensor[(slice(None),) * axis + (mask,)] = row
+
+    def order_caller(self, kind: Kind) -> None:
+        """Nothing is queued on the host."""
+
+    def synchronize(self) -> None:
+        """A step on the host has finished when it returns."""

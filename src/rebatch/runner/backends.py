@@ -1,0 +1,31 @@
+"""Choose the backend for a provider."""
+
+from __future__ import annotations
+
+from rebatch.runner.backend import Backend, HostBackend
+from rebatch.runner.gpu import GpuBackend
+from rebatch.runner.model import BatchedModel
+from rebatch.runtime.providers import gpu_number
+from rebatch.runtime.session import Session, check_available
+from rebatch.settings import RuntimeSettings
+
+
+def open_backend(
+    model: BatchedModel,
+    settings: RuntimeSettings,
+    batch: int | None,
+    *,
+    alone: bool = True,
+    cuda_graph: bool = True,
+) -> Backend:
+    check_available(settings)
+    reason = "the provider is not CUDA"
+    if (number := gpu_number(settings)) is not None:
+        tensors = [*model.inputs.values(), *model.outputs.values()]
+        on_host = [t.name for t in tensors if t.dtype is None or t.dtype == object]
+        if not on_host:
+            return GpuBackend(model, settings, number, batch, cuda_graph)
+        reason = f"{on_host[0]!r} holds strings, lists or maps, which stay on the CPU"
+    return HostBackend(
+        Session(model.path, settings, alone=alone, copied_data=model.data_files), reason
+    )

@@ -1,0 +1,148 @@
+"""What the runner needs to know about a batched file, from its signature or its declared shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch.errors import ModelError, UsageError, require_known
+from rebatch.files.load import load
+from rebatch.graph import queries
+from rebatch.graph.operators import is_random
+from rebatch.graph.shapes import Dims, compatible, without_names
+from rebatch.settings import Axis
+from rebatch.signature.interface import Interface, TensorSpec
+from rebatch.signature.metadata import Signature
+from rebatch.signature.reading import declared_axes, fits_signature
+from rebatch.signature.states import pair_states
+
+
+@dataclass(frozen=True)
+class BatchedTensor:
+    """An input or an output of a batched model."""
+
+    name: str
+    dtype: np.dtype[Any] | None  # None for a list or a map
+    dims: Dims | None  # None for an open size, or as a whole for an unknown rank
+    axis: Axis
+
+    @property
+    def batch_axis(self) -> int | None:
+        """None if all rows share the tensor."""
+        return None if self.axis == "shared" else 0 if self.axis == "new" else self.axis
+
+    def dims_at(self, batch: int) -> Dims | None:
+        if self.dims is None:
+            return None
+        return tuple(batch if k == self.batch_axis else size for k, size in enumerate(self.dims))
+
+    def shape_at(self, batch: int) -> tuple[int, ...] | None:
+        """None if another size than the batch is open."""
+        dims = self.dims_at(batch)
+        return None if dims is None or None in dims else tuple(size or 0 for size in dims)
+
+    @property
+    def row_dims(self) -> Dims | None:
+        """The shape that the original has for this tensor."""
+        dims = self.dims_at(1)
+        return dims[1:] if dims and self.axis == "new" else dims
+
+
+@dataclass(frozen=True)
+class BatchedModel:
+    path: Path
+    data_files: dict[str, Path]  # by the location that the model gives them
+    inputs: dict[str, BatchedTensor]
+    outputs: dict[str, BatchedTensor]
+    state: dict[str, str]  # each output that feeds an input at the next step
+    signature: Signature | None
+    is_random: bool
+
+    @classmethod
+    def read(
+        cls, path: Path, axes: Mapping[str, Axis], state: Mapping[str, str | None] | None
+    ) -> BatchedModel:
+        """`axes` and `state` take the place of what the file says."""
+        file = load(path)
+        interface = Interface.of(file.model)
+        signature = Signature.read(file.model.metadata_props, path)
+        if signature and not fits_signature(interface, signature):
+            signature = None  # another tool has changed the model and kept its metadata
+        require_known(axes, [*interface.inputs, *interface.outputs], "axes", "inputs and outputs")
+        found = signature.inputs | signature.outputs if signature else declared_axes(interface)
+        tensors = {
+            v.name
+            for v in (*file.model.graph.inputs, *file.model.graph.outputs)
+            if queries.is_tensor(v)
+        }
+        inputs, outputs = (
+            {
+                name: _described(name, spec, axes.get(name, found[name]), name in tensors)
+                for name, spec in side.items()
+            }
+            for side in (interface.inputs, interface.outputs)
+        )
+        if all(tensor.axis == "shared" for tensor in inputs.values()):
+            raise ModelError(
+                f"{path} has no input with an open batch axis. Convert it first, with `rebatch "
+                "convert`, or name the axis with `axes`."
+            )
+        if state is not None:
+            pairs = _given_pairs(state, inputs, outputs)
+        elif signature:
+            pairs = signature.state
+        else:
+            pairs = pair_states(
+                list(inputs), list(outputs), lambda o, i: _fits(outputs[o], inputs[i])
+            )
+        folder = path.absolute().parent
+        return cls(
+            path,
+            {data.relative_to(folder).as_posix(): data for data in file.data_files},
+            inputs,
+            outputs,
+            pairs,
+            signature,
+            is_random=any(map(is_random, _nodes(file.model))),
+        )
+
+
+def _nodes(model: ir.Model) -> list[ir.Node]:
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    return [node for graph in graphs for node in queries.nested(graph)]
+
+
+def _described(name: str, spec: TensorSpec, axis: Axis, is_tensor: bool) -> BatchedTensor:
+    if not is_tensor or spec.dtype is None:
+        return BatchedTensor(name, None, None, axis)
+    dims = None if spec.shape is None else without_names(spec.shape)
+    if isinstance(axis, int) and dims is not None:
+        if not -len(dims) <= axis < len(dims):
+            raise UsageError(f"axes: {name!r} has the shape {spec.shape}, with no axis {axis}.")
+        axis %= len(dims)
+    return BatchedTensor(name, spec.dtype.numpy(), dims, axis)
+
+
+def _fits(output: BatchedTensor, state: BatchedTensor) -> bool:
+    after, before = output.row_dims, state.row_dims
+    if output.dtype is None or output.dtype != state.dtype:
+        return False
+    return after is not None and before is not None and compatible(after, before)
+
+
+def _given_pairs(
+    given: Mapping[str, str | None],
+    inputs: Mapping[str, BatchedTensor],
+    outputs: Mapping[str, BatchedTensor],
+) -> dict[str, str]:
+    pairs = {output: name for output, name in given.items() if name}
+    require_known(given, outputs, "state", "outputs")
+    require_known(pairs.values(), inputs, "state", "inputs")
+    if len(set(pairs.values())) < len(pairs):
+        raise UsageError("state: two outputs feed the same input. Keep one of them.")
+    return pairs

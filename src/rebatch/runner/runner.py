@@ -1,0 +1,162 @@
+"""The runner: one batched model, stepped in a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rebatch.errors import UsageError, quoted
+from rebatch.runner import libraries
+from rebatch.runner.backend import Backend, Tensor
+from rebatch.runner.checks import check_names, count_rows
+from rebatch.runner.empty import empty_outputs
+from rebatch.runner.libraries import NUMPY, Kind
+from rebatch.runner.model import BatchedModel
+from rebatch.runner.states import States
+
+
+class Runner:
+    """A batched model that keeps its states. `rebatch.load` makes one. Use it from one thread."""
+
+    def __init__(
+        self,
+        model: BatchedModel,
+        backend: Backend,
+        batch: int | None = None,
+        initial_state: Mapping[str, Any] | None = None,
+        reuse_outputs: bool = False,
+    ) -> None:
+        self._model, self._backend, self._reuse_outputs = model, backend, reuse_outputs
+        with backend.active():
+            self._states = States(model, backend, batch)
+            self._states.start_from(initial_state or {})
+        self.inputs = {n: t for n, t in model.inputs.items() if n not in self._states.declared}
+        self.outputs = {n: t for n, t in model.outputs.items() if n not in model.state}
+        self._described = [(n, f"The input {n!r}", t.dtype) for n, t in self.inputs.items()]
+        self._kind = NUMPY
+        self._accepted: list[object] | None = None  # the types and shapes of the last step
+        self._lent: dict[str, Any] | None = None  # what `state` returned since the last step
+
+    @property
+    def batch(self) -> int | None:
+        """The number of rows, or None if each step may have another."""
+        return self._states.batch
+
+    @property
+    def no_cuda_graph(self) -> str | None:
+        """Why steps are not replayed from a CUDA graph, or None if they are."""
+        return self._backend.no_cuda_graph
+
+    def step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run all rows once. Takes the inputs, and returns the outputs, that are not states."""
+        if type(inputs) is not dict or inputs.keys() != self.inputs.keys():
+            check_names(inputs, self.inputs, self._states.declared)
+        backend, states = self._backend, self._states
+        with backend.active():
+            feed, kind = self._take(inputs)
+            # A loop passes the same shapes at each step, so the full check is rarely needed.
+            passed: list[object] = [
+                (getattr(t, "dtype", None), getattr(t, "shape", None)) for t in feed.values()
+            ]
+            if passed != self._accepted:
+                if self._count_rows(feed) == 0:
+                    states.detach()
+                    empty = empty_outputs(self._model, backend, feed, self.batch)
+                    return {name: backend.give(result, kind) for name, result in empty.items()}
+                self._accepted = passed
+            self._kind = kind
+            if states.declared:
+                self._take_back_state()
+                results = backend.run(feed | states.current())
+                states.advance(results)
+            else:
+                results = backend.run(feed)
+            if not results:
+                backend.order_caller(kind)
+            return {n: backend.give(r, kind, self._reuse_outputs) for n, r in results.items()}
+
+    def reset(self, rows: Any = None) -> None:
+        """Put rows back to their first state: a boolean mask, row numbers, or by default all."""
+        with self._backend.active():
+            if rows is None:
+                self._lent = None
+                self._states.reset_all()
+            elif self.batch is not None:
+                self._take_back_state()
+                self._states.reset(rows)
+                self._backend.order_caller(libraries.kind_of("The rows to reset", rows))
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The states by input name, as the kind of array that the last step was given.
+
+        Changes to this dict or its arrays count until the next step or reset. From then on it is a
+        snapshot that the runner never touches, and assigning it to `state` restores it.
+        """
+        if self._lent is None:
+            with self._backend.active():
+                current = self._states.current().items()
+                copies = {name: self._backend.give(t.copy(), self._kind) for name, t in current}
+            self._lent = _CheckedDict(copies, self._check_state)
+        return self._lent
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        if not isinstance(values, Mapping):
+            raise UsageError(f"state must be a dict with any of {quoted(self._states.declared)}.")
+        with self._backend.active():
+            self._take_back_state()
+            self._states.assign(values)
+            self._backend.synchronize()  # the caller may change its tensors from here on
+
+    def synchronize(self) -> None:
+        """Wait until the GPU has finished every step. Only a stopwatch needs this."""
+        with self._backend.active():
+            self._backend.synchronize()
+
+    def _take(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Tensor], Kind]:
+        feed, kind = {}, NUMPY
+        for name, what, dtype in self._described:
+            value = inputs[name]
+            if type(value) is not np.ndarray and not kind.on_gpu:
+                found = libraries.kind_of(what, value)
+                kind = found if found.on_gpu or kind is NUMPY else kind
+            feed[name] = value if dtype is None else self._backend.take(what, value, dtype)
+        return feed, kind
+
+    def _count_rows(self, feed: Mapping[str, Tensor]) -> int | None:
+        name, rows = count_rows(feed, self.inputs) or ("", self.batch)
+        if rows and self.batch is None and self._states.declared:
+            self._states.batch = rows
+        if rows and self.batch not in (None, rows):
+            raise UsageError(
+                f"The input {name!r} has {rows} rows, and this runner has a batch of {self.batch}."
+            )
+        return rows
+
+    def _check_state(self, name: str, value: Any) -> None:
+        with self._backend.active():
+            self._states.checked(name, value)
+
+    def _take_back_state(self) -> None:
+        if self._lent is not None:
+            lent, self._lent = self._lent, None
+            self._states.assign(lent)
+            self._backend.synchronize()
+
+
+class _CheckedDict(dict[str, Any]):
+    """Refuses a wrong state where it is assigned, not at the next step."""
+
+    def __init__(self, values: Mapping[str, Any], check: Callable[[str, Any], None]) -> None:
+        super().__init__(values)
+        self._check = check
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._check(name, value)
+        super().__setitem__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

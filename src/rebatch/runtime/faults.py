@@ -1,0 +1,56 @@
+"""Turn onnxruntime's exceptions into errors that say who is at fault and what to do."""
+
+from __future__ import annotations
+
+import re
+
+import onnxruntime as ort
+
+from rebatch.errors import ModelError, RebatchError, SurroundingsError
+
+_OUT_OF_MEMORY = re.compile(
+    r"bad_alloc|Failed to allocate|out of memory|Cannot allocate|ALLOC_FAILED", re.I
+)
+_GPU_FAILURE = re.compile(r"(CUDA|CUBLAS|CUDNN|CURAND|CUFFT)\w* (failure|error)", re.I)
+# A GPU library reports these for shapes or attributes that it cannot handle, on any machine.
+_REFUSED_BY_GPU = re.compile(
+    r"STATUS_(BAD_PARAM|NOT_SUPPORTED|INVALID_VALUE)|invalid ?(configuration|argument|value)", re.I
+)
+_ADVICE = {
+    r"official released onnx opset|Unsupported model IR version|official support for domain": (
+        f"Its opset or IR version is too new for onnxruntime {ort.__version__}. Upgrade "
+        "onnxruntime, or export the model with an older opset."
+    ),
+    r"is not a registered function/op": (
+        "It has a custom operator. Give its library with --custom-op-library, or "
+        "`custom_op_libraries` in the config."
+    ),
+    r"Could not find an implementation": (
+        "The provider has no kernel for this operator in this type (on the CPU, most of bfloat16 "
+        "is missing). The model can be converted, but not verified with this provider."
+    ),
+}
+
+
+class RunError(ModelError):
+    """The runtime refused a model or its inputs."""
+
+
+class OutOfMemoryError(SurroundingsError):
+    """The runtime could not allocate memory."""
+
+
+def translated(error: Exception, action: str, label: str) -> RebatchError:
+    """`action` is "load" or "run", and `label` names the model."""
+    text = " ".join(str(error).split())
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+        return OutOfMemoryError(f"Not enough memory to {action} {label}.")
+    advice = next((say for sign, say in _ADVICE.items() if re.search(sign, text)), "")
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(r"/\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", text)
+    if _GPU_FAILURE.search(text) and not _REFUSED_BY_GPU.search(text):
+        return SurroundingsError(
+            f"The GPU failed, so onnxruntime cannot {action} {label}: {text[:600]} Check the "
+            "driver and the device with nvidia-smi."
+        )
+    return RunError(f"onnxruntime cannot {action} {label}: {text[:600]} {advice}".strip())

@@ -1,0 +1,46 @@
+"""Read the batch axes from a batched file alone, without its original."""
+
+from __future__ import annotations
+
+from rebatch.graph.shapes import Shape, Size
+from rebatch.settings import Axis
+from rebatch.signature.axes import BATCH, batch_candidates, is_batch_name
+from rebatch.signature.interface import Interface
+from rebatch.signature.metadata import Signature
+
+
+def fits_signature(interface: Interface, signature: Signature) -> bool:
+    """Whether the file still has the inputs, outputs and open axes that its signature lists."""
+    if list(interface.inputs) != list(signature.inputs):
+        return False
+    if set(interface.outputs) != set(signature.outputs):
+        return False
+    for name, axis in signature.inputs.items():
+        shape, at = interface.inputs[name].shape, 0 if axis == "new" else axis
+        if shape is not None and isinstance(at, int) and at not in _open_axes(shape):
+            return False
+    return True
+
+
+def declared_axes(interface: Interface) -> dict[str, Axis]:
+    """The axes of a file with no signature. A tensor that lacks the batch is shared."""
+    shapes = [spec.shape or [] for spec in interface.inputs.values()]
+    names = [size for shape in shapes for size in shape if is_batch_name(size)]
+    clear = [name for name in names if BATCH in str(name).lower()]
+    batch = BATCH if BATCH in names else next(iter(clear or names), None)
+    tensors = interface.outputs | interface.inputs
+    return {name: _axis(spec.shape, batch) for name, spec in tensors.items()}
+
+
+def _axis(shape: Shape | None, batch: Size) -> Axis:
+    if shape is None:
+        return 0
+    if batch is not None and batch in shape:
+        return shape.index(batch)
+    likely = [axis for axis in batch_candidates(shape) if axis in _open_axes(shape)]
+    # rebatch gives every batch axis this name. Other exporters leave some of them unnamed.
+    return likely[0] if likely and batch != BATCH else "shared"
+
+
+def _open_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
