@@ -3,20 +3,20 @@ import tempfile
 import pytest
 
 import rebatch.cli
-from rebatch.verification import trials
+from rebatch.verification import sweep, trials
 
 
 @pytest.fixture(autouse=True)
 def _scratch(tmp_path, monkeypatch):
-    """The command keeps a failure's rows in a temporary folder."""
+    """Keep the failing rows that the command saves inside the test's own folder."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
 @pytest.fixture
 def few_rows(monkeypatch):
-    """The effort that a slower model gets, for tests that are not about the default effort."""
-    monkeypatch.setattr(trials, "_POOLS", ((96, 1.0),))
-    monkeypatch.setattr(trials, "_SWEEP_SECONDS", 0.0)
+    """Use as few rows and batch sizes as a slow model gets, to keep a test quick."""
+    monkeypatch.setattr(trials, "_POOL_BUDGETS", ((96, 1.0),))
+    monkeypatch.setattr(sweep, "_SWEEP_SECONDS", 0.0)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Planted faults. Each case's `other` is a batched form that is wrong."""
+"""Models with planted faults. Each case's `other` body is a wrong batched form of its `body`."""
 
 import numpy as np
 from verification.models import BATCH_SIZE, Case, weights
@@ -9,18 +9,19 @@ STREAM = "(float[B,4] x, float[B,4] state_in) => (float[B,4] y, float[B,4] state
 
 
 def dense(fault, signature="", **constants):
-    """`fault` makes `y` from the right result, `t`."""
+    """A dense layer whose right result is `t`. The text `fault` computes a wrong `y` from it."""
     constants = {"w": weights(6, 5), "off": 1.01, **constants}
     return Case(DENSE, LAYER + "y = Identity(t)", LAYER + fault, constants, signature)
 
 
 def at_batch(comparison, size):
+    """A fault that shows only where `comparison(batch size, size)` holds."""
     fault = f"hit = {comparison}(batch, size)\n bad = Mul(t, off)\n y = Where(hit, bad, t)"
     return dense(BATCH_SIZE + fault, size=np.int64(size))
 
 
 def leak(source="t", result="y"):
-    """One percent of the mean over the batch, which a batch of one does not show."""
+    """Mix a little of the batch's mean into each row, which changes nothing in a batch of one."""
     return f"""
         mean = ReduceMean({source}, v0)
         pull = Sub(mean, {source})
@@ -30,6 +31,7 @@ def leak(source="t", result="y"):
 
 
 def replaced(signature, body, right, wrong, /, **constants):
+    """A case whose faulty body has the text `wrong` in place of `right`."""
     assert body.count(right) == 1
     return Case(signature, body, body.replace(right, wrong), constants)
 
@@ -238,7 +240,7 @@ FAULTS = {
         '"d"',
         '"D"',
     ),
-    "bias ahead of Round": replaced(
+    "bias before Round": replaced(
         DENSE,
         LAYER + "level = Mul(t, levels)\n y = Round(level)",
         "level = Mul(t, levels)",
@@ -247,7 +249,7 @@ FAULTS = {
         levels=16.0,
         bias=1e-3,
     ),
-    "bias ahead of Round, under another name": replaced(
+    "bias before Round, under another name": replaced(
         DENSE,
         LAYER + "level = Mul(t, levels)\n y = Round(level)",
         "level = Mul(t, levels)\n y = Round(level)",
@@ -327,7 +329,7 @@ FAULTS = {
     "coins shared between rows": noisy(
         "first = Slice(x, v0, v1, v0)" + coins("p", "first"), coins("p")
     ),
-    "leak ahead of Dropout": replaced(
+    "leak before Dropout": replaced(
         "(float[B,6] x) => (float[B,6] y, bool[B,6] kept)",
         "t = Tanh(x)\n mixed = Identity(t)\n y, kept = Dropout(mixed, half, training)",
         "mixed = Identity(t)",

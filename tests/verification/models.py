@@ -1,4 +1,7 @@
-"""Small models as text. One body serves the original and its batched twin: `B` is the batch."""
+"""Small models written as text, in which `B` stands for the batch size.
+
+One body gives both the original, with `B` = 1, and its *twin*, a correct batched form.
+"""
 
 import re
 from dataclasses import dataclass, field

@@ -26,7 +26,7 @@ def test_a_mismatch_names_the_output_the_batch_the_row_and_the_error(tmp_path):
     assert mismatch.error == pytest.approx(0.01 * np.abs(np.tanh(x @ weights(6, 5))).max(), 1e-3)
 
 
-def test_the_first_node_that_parts_is_named(tmp_path):
+def test_the_first_divergent_node_is_named(tmp_path):
     head, tail = "h = MatMul(x, w)\n", "\n s = Sin(mixed)\n y = Tanh(s)"
     constants = {"w": weights(6, 5), "percent": 0.01}
     body, faulty = head + "[culprit] mixed = Identity(h)" + tail, head + leak("h", "mixed") + tail

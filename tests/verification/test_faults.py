@@ -1,4 +1,4 @@
-"""Each planted fault fails and its honest twin passes, through the command and with no settings."""
+"""Each planted fault fails and its correct twin passes, through the command with no settings."""
 
 import pytest
 from verification.faults import FAULTS
@@ -17,7 +17,7 @@ TWINS = {(case.signature, case.body): name for name, case in reversed(FAULTS.ite
 
 
 @pytest.mark.parametrize("name", TWINS.values())
-def test_its_honest_twin_passes(name, tmp_path, command):
+def test_the_correct_twin_passes(name, tmp_path, command):
     case = FAULTS[name]
     status, lines = command("verify", case.original(tmp_path), case.twin(tmp_path))
     assert (status, lines[-1][:22]) == (0, "OK: worst max abs diff"), lines

@@ -27,7 +27,7 @@ def test_even_the_shortest_sweep_has_the_sizes_that_matter(tmp_path):
 @pytest.mark.parametrize(
     ("body", "note"), [("z = Add(x, nan)", "is all NaN"), ("z = Max(t, one)", "never varies")]
 )
-def test_an_output_that_says_nothing_is_unchecked(body, note, tmp_path, command):
+def test_a_constant_or_nan_output_is_unchecked(body, note, tmp_path, command):
     both = Case("(float[B,3] x) => (float[B,3] t, float[B,3] z)", f"t = Sin(x)\n {body}")
     check = rebatch.verify(both.original(tmp_path), both.twin(tmp_path))
     assert check.passed
@@ -147,7 +147,7 @@ def test_one_model_is_loaded_at_a_time(name, tmp_path, monkeypatch):
     alive, counts, start = weakref.WeakSet(), [], Session.__init__
 
     def counting(self, model, *args, **options):
-        if isinstance(model, Path):  # the others hold a single node
+        if isinstance(model, Path):  # other sessions only evaluate a single node
             alive.add(self)
             counts.append(len(alive))
         start(self, model, *args, **options)

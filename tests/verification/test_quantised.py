@@ -1,4 +1,4 @@
-"""Dynamic quantisation turns a last bit into a step, which every later layer then multiplies."""
+"""Dynamic quantisation turns a rounding error into a flip, which causes more in later layers."""
 
 import numpy as np
 import onnx

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("few_rows")
 
 
 def accumulator(before, after):
-    """Its faulty form drifts by a tenth of one step's tolerance."""
+    """A running sum, whose faulty form drifts by a tenth of the tolerance at each step."""
     body = f"{after} = Add({before}, x)\n y = Tanh({after})"
     drifting = f"s = Add({before}, x)\n {after} = Mul(s, off)\n y = Tanh({after})"
     signature = f"(float[B,4] x, float[B,4] {before}) => (float[B,4] {after}, float[B,4] y)"
@@ -111,7 +111,7 @@ def test_a_cache_grows_with_its_mask(tmp_path, command):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_chaotic_stream_may_part_by_rounding_alone(seed, tmp_path):
+def test_a_chaotic_stream_may_diverge_by_rounding_alone(seed, tmp_path):
     signature = "(float[B,32] x, float[B,32] h) => (float[B,32] hn)"
     tail = "small = Mul(x, quiet)\n s = Add(m, small)\n hn = Tanh(s)"
     reordered = """

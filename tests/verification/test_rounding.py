@@ -7,10 +7,10 @@ from verification.models import Case, weights
 
 import rebatch
 
-# The first two columns lie a few last bits apart, so their order is up to the rounding.
+# The first two columns differ only in their last bits, so rounding decides which is larger.
 CLOSE = weights(16, 4)
 CLOSE[:, 1] = CLOSE[:, 0] * (1 + 2e-7 * np.sign(weights(16)))
-STEPS = {
+DISCONTINUOUS = {
     "Round": ("float[B,64] y", "r = Round(level)\n y = Div(r, levels)", weights(16, 64) * 30),
     "Floor": ("float[B,64] y", "y = Floor(level)", weights(16, 64) * 30),
     "Cast": ("int32[B,64] y", "y = Cast<to=6>(level)", weights(16, 64) * 30),
@@ -26,10 +26,11 @@ REORDERED = """
 """
 
 
-def stepping(step, ahead, named, **constants):
-    outputs, tail, w = STEPS[step]
+def ending_in(operator, head, same_names, **constants):
+    """A product followed by a discontinuous operator. `head` is the batched form's product."""
+    outputs, tail, w = DISCONTINUOUS[operator]
     other = (
-        ahead + tail if named else (ahead + tail).replace("level ", "v ").replace("(level", "(v")
+        head + tail if same_names else (head + tail).replace("level ", "v ").replace("(level", "(v")
     )
     return Case(
         f"(float[B,16] x) => ({outputs})",
@@ -44,40 +45,42 @@ def verify(case, folder, **settings):
 
 
 @pytest.mark.usefixtures("few_rows")
-@pytest.mark.parametrize("named", [True, False])
-@pytest.mark.parametrize("step", STEPS)
-def test_a_flip_on_a_boundary_is_accepted_and_counted(step, named, tmp_path):
+@pytest.mark.parametrize("same_names", [True, False])
+@pytest.mark.parametrize("operator", DISCONTINUOUS)
+def test_a_flip_on_a_boundary_is_accepted_and_counted(operator, same_names, tmp_path):
     rows = weights(32, 16).astype(float)
-    if step in BOUNDARIES:  # each row is scaled so that its first column lands on the boundary
-        rows *= BOUNDARIES[step] / (rows @ STEPS[step][2][:, :1])
+    if operator in BOUNDARIES:  # each row is scaled so that its first column lands on the boundary
+        rows *= BOUNDARIES[operator] / (rows @ DISCONTINUOUS[operator][2][:, :1])
     np.savez(tmp_path / "rows.npz", x=rows.astype(np.float32))
-    check = verify(stepping(step, REORDERED, named), tmp_path, inputs=tmp_path / "rows.npz")
+    check = verify(
+        ending_in(operator, REORDERED, same_names), tmp_path, inputs=tmp_path / "rows.npz"
+    )
     assert check.mismatch is None
     assert check.boundary_flips > 0
     assert max(size.tolerance_used for size in check.sizes) <= 1
 
 
 @pytest.mark.usefixtures("few_rows")
-@pytest.mark.parametrize("named", [True, False])
-@pytest.mark.parametrize("step", STEPS)
-def test_a_flip_off_the_boundary_is_a_mismatch(step, named, tmp_path):
-    apart = STEPS[step][2].copy()
+@pytest.mark.parametrize("same_names", [True, False])
+@pytest.mark.parametrize("operator", DISCONTINUOUS)
+def test_a_flip_off_the_boundary_is_a_mismatch(operator, same_names, tmp_path):
+    apart = DISCONTINUOUS[operator][2].copy()
     apart[:, 1] = apart[:, 0] * 1.0001
     gain = np.ones(apart.shape[1], np.float32)
-    gain[1] = 0.99 if step in BOUNDARIES else 0.9998
-    ahead = "t = MatMul(x, w)\n level = Mul(t, gain)\n"
-    assert not verify(stepping(step, ahead, named, w=apart, gain=gain), tmp_path).passed
+    gain[1] = 0.99 if operator in BOUNDARIES else 0.9998
+    head = "t = MatMul(x, w)\n level = Mul(t, gain)\n"
+    assert not verify(ending_in(operator, head, same_names, w=apart, gain=gain), tmp_path).passed
 
 
 @pytest.mark.usefixtures("few_rows")
-def test_a_flip_on_a_boundary_is_a_mismatch_if_the_value_ahead_is_wrong(tmp_path):
-    ahead, gain = "t = MatMul(x, w)\n level = Mul(t, gain)\n", np.float32([1, 1.001, 1, 1])
-    assert not verify(stepping("ArgMax", ahead, True, gain=gain), tmp_path).passed
+def test_a_flip_on_a_boundary_is_a_mismatch_if_the_operators_input_is_wrong(tmp_path):
+    head, gain = "t = MatMul(x, w)\n level = Mul(t, gain)\n", np.float32([1, 1.001, 1, 1])
+    assert not verify(ending_in("ArgMax", head, True, gain=gain), tmp_path).passed
 
 
 @pytest.mark.usefixtures("few_rows")
 def test_a_flip_does_not_excuse_another_error_in_its_row(tmp_path):
-    case = stepping("TopK", REORDERED, named=True)
+    case = ending_in("TopK", REORDERED, same_names=True)
     case.other = case.other.replace("top, y =", "t, y =") + (
         # Wrong only where the two close columns lead, which is where the flips are.
         "\n sum = ReduceSum(y, v1)\n hit = Equal(sum, i1)\n bad = Mul(t, off)\n"
@@ -88,7 +91,7 @@ def test_a_flip_does_not_excuse_another_error_in_its_row(tmp_path):
 
 
 @pytest.mark.usefixtures("few_rows")
-def test_a_flip_is_accepted_that_the_last_bits_ahead_of_an_earlier_step_cause(tmp_path):
+def test_a_flip_caused_by_rounding_before_an_earlier_discontinuity_is_accepted(tmp_path):
     tail = "top, order = TopK(level, v4)\n picked = Mul(top, top)\n y = ArgMax<axis=1>(picked)"
     w = weights(16, 4) * np.float32([1, 1, 0.01, 0.02])
     w[:, 1] = -w[:, 0] * (1 + 2e-7 * np.sign(weights(16)))
@@ -101,7 +104,7 @@ def test_a_flip_is_accepted_that_the_last_bits_ahead_of_an_earlier_step_cause(tm
 
 @pytest.mark.usefixtures("few_rows")
 @pytest.mark.parametrize(("bias", "passes"), [(0.0, True), (0.01, False)])
-def test_a_step_inside_a_branch_is_judged_like_any_other(bias, passes, tmp_path):
+def test_a_discontinuity_inside_a_branch_is_judged_like_any_other(bias, passes, tmp_path):
     branching = """
         first = Gather<axis=1>(x, i0)
         up = Greater(first, zero)

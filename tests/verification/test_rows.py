@@ -75,10 +75,10 @@ def test_a_masked_signal_is_no_mask(tmp_path):
 
 
 @pytest.mark.parametrize("operator", ["Log", "Sqrt"])
-@pytest.mark.parametrize("ahead", ["Identity(x)", "Sub(x, one)", "MatMul(x, w)"])
-def test_values_ahead_of_a_partial_function_are_in_its_domain(operator, ahead, tmp_path):
+@pytest.mark.parametrize("source", ["Identity(x)", "Sub(x, one)", "MatMul(x, w)"])
+def test_the_inputs_of_a_partial_function_are_in_its_domain(operator, source, tmp_path):
     constants = {"w": np.abs(weights(4, 4))}
-    case = Case(PLAIN.signature, f"a = {ahead}\n y = {operator}(a)", constants=constants)
+    case = Case(PLAIN.signature, f"a = {source}\n y = {operator}(a)", constants=constants)
     rows, session = drawn(case, tmp_path)["x"], Session(case.original(tmp_path))
     assert np.isfinite([session.run({"x": row})["y"] for row in rows]).all()
 

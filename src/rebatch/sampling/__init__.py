@@ -1,1 +1,1 @@
-"""Rows that a model accepts, for verification, tuning and the benchmark."""
+"""Generate rows that a model accepts, for verification, tuning and the benchmark."""

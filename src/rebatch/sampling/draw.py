@@ -14,22 +14,23 @@ from rebatch.runtime.arrays import Array
 from rebatch.sampling.hints import Hint, is_mask
 from rebatch.settings import Distribution, InputSpec
 
-# A leak from a large row shows in a small one. Half of the rows keep the usual scale.
+# Rows take these scales one after another, because a value that leaks from a large row is easy to
+# see in a small one. Half of the rows keep the scale 1.
 SCALES = np.array([1, 0.1, 1, 10, 1, 0.01, 1, 3])
 _SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
-_MAX_BLANK = 1024
+_MAX_ZERO_ROW_SIZE = 1024
 _WORDS = ["a", "bb", "Cat", "dog and cat", "7", "émile"]
 
 
 @dataclass(frozen=True)
 class Style:
-    """How to draw the elements of which the graph says nothing."""
+    """How to draw the elements that the graph does not constrain."""
 
     floats: Literal["signed", "positive", "fractions", "above one"] = "signed"
     integers: tuple[int, int] = (0, 9)
 
 
-# Tried in turn until the original accepts the rows.
+# The sampler tries these in order until the original accepts the rows.
 STYLES = (
     Style(),
     Style("positive"),
@@ -43,6 +44,8 @@ STYLES = (
 
 @dataclass(frozen=True)
 class Input:
+    """One input of a row, with what the graph (`hint`) and the user (`spec`) say of its values."""
+
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -55,7 +58,7 @@ class Input:
 
     @property
     def free(self) -> Array:
-        """The elements that may hold any number."""
+        """A mask of the float elements that neither the graph nor the user constrains."""
         bounded = np.isfinite(self.hint.low) | np.isfinite(self.hint.high)
         for elements, _ in self.hint.equals:
             bounded[elements] = True
@@ -64,10 +67,10 @@ class Input:
 
 
 def draw(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Array:
-    """[len(scales), *x.shape]"""
+    """Draw one row for each of `scales`, as an array of the shape [len(scales), *x.shape]."""
     count, size = len(scales), math.prod(x.shape)
     if x.spec.low is not None or x.spec.choices:
-        values = _given(x, x.spec, (count, size), rng)
+        values = _from_settings(x, x.spec, (count, size), rng)
     elif x.dtype.kind == "O":
         values = rng.choice(np.array([*x.hint.words, *_WORDS], object), (count, size))
     else:
@@ -78,12 +81,14 @@ def draw(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Arr
             raise UsageError(
                 f"inputs.{x.name}.columns: {column} is no column of the shape {list(x.shape)}."
             )
-        flat = _given(x, spec, (count, math.prod(x.shape[:-1])), rng)
+        flat = _from_settings(x, spec, (count, math.prod(x.shape[:-1])), rng)
         values[..., column] = flat.reshape(count, *x.shape[:-1])
     return values
 
 
-def _given(x: Input, spec: Distribution, shape: tuple[int, int], rng: np.random.Generator) -> Array:
+def _from_settings(
+    x: Input, spec: Distribution, shape: tuple[int, int], rng: np.random.Generator
+) -> Array:
     if spec.choices:
         try:
             texts = [str(choice) for choice in spec.choices]
@@ -97,24 +102,24 @@ def _given(x: Input, spec: Distribution, shape: tuple[int, int], rng: np.random.
                 f"inputs.{x.name}: {spec.choices} are not {x.dtype} values."
             ) from error
         return choices[
-            _spread(np.zeros(shape[1]), np.full(shape[1], len(choices) - 1), shape[0], rng).astype(
-                int
-            )
+            _even_integers(
+                np.zeros(shape[1]), np.full(shape[1], len(choices) - 1), shape[0], rng
+            ).astype(int)
         ]
     if spec.low is None or spec.high is None or x.dtype.kind == "O":
         raise UsageError(f"inputs.{x.name}: give `choices`, or for numbers `low` and `high`.")
     if x.is_float:
         return rng.uniform(spec.low, spec.high, shape)
-    return _spread(np.full(shape[1], spec.low), np.full(shape[1], spec.high), shape[0], rng)
+    return _even_integers(np.full(shape[1], spec.low), np.full(shape[1], spec.high), shape[0], rng)
 
 
-def _spread(low: Array, high: Array, count: int, rng: np.random.Generator) -> Array:
-    """Whole numbers that cover each column's range evenly, and reach both of its ends."""
+def _even_integers(low: Array, high: Array, count: int, rng: np.random.Generator) -> Array:
+    """Draw `count` integers for each column, which cover its range evenly and include both ends."""
     low, width = np.ceil(low), np.maximum(np.floor(high) - np.ceil(low) + 1, 1)
-    share = (np.arange(count)[:, None] + rng.random((count, len(low)))) / count
+    fraction = (np.arange(count)[:, None] + rng.random((count, len(low)))) / count
     if count > 1:
-        share[0], share[-1] = 0, 1
-    return rng.permuted(low + np.minimum(np.floor(share * width), width - 1), axis=0)
+        fraction[0], fraction[-1] = 0, 1
+    return rng.permuted(low + np.minimum(np.floor(fraction * width), width - 1), axis=0)
 
 
 def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Array:
@@ -127,7 +132,7 @@ def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator)
         if x.dtype.kind in "iu":
             bounds = np.iinfo(x.dtype)
             low, high = (np.clip(side, bounds.min, bounds.max) for side in (low, high))
-        values = _spread(low, high, count, rng)
+        values = _even_integers(low, high, count, rng)
     else:
         values = _floats(len(low), x.dtype.itemsize > 4, scales, style, rng)
         for at, place in (
@@ -136,18 +141,20 @@ def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator)
             (np.isfinite(low) & np.isfinite(high), lambda v, a, b: rng.uniform(a, b, v.shape)),
         ):
             values[:, at] = place(values[:, at], low[at], high[at])
-        at = hint.whole & np.isfinite(low) & np.isfinite(high)
-        values[:, at] = _spread(low[at], high[at], count, rng)
+        at = hint.is_integer & np.isfinite(low) & np.isfinite(high)
+        values[:, at] = _even_integers(low[at], high[at], count, rng)
     _meet_conditions(x, values, rng)
     if is_mask(x.name) and x.shape and not x.spec.columns and (high <= 1).all():
-        _as_masks(values.reshape(count, -1, x.shape[-1]), rng)
+        _shape_like_padding_masks(values.reshape(count, -1, x.shape[-1]), rng)
     return values
 
 
 def _integer_range(x: Input, style: Style) -> tuple[int, int]:
     if x.dtype.kind == "b" or is_mask(x.name):
         return 0, 1
-    if style == Style() and x.dtype.itemsize <= 2 and math.prod(x.shape) >= 16:  # pixels or sound
+    # A large tensor of 8- or 16-bit integers is probably an image or audio, which uses the whole
+    # range.
+    if style == Style() and x.dtype.itemsize <= 2 and math.prod(x.shape) >= 16:
         return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     return style.integers
 
@@ -159,7 +166,7 @@ def _floats(
     values = rng.standard_normal(shape) if double else rng.standard_normal(shape, np.float32)
     match style.floats:
         case "signed":
-            return _with_odd_rows(values * scales[:, None].astype(np.float32), scales)
+            return _add_edge_cases(values * scales[:, None].astype(np.float32), scales)
         case "positive":
             return (np.abs(values) + 0.01) * scales[:, None]
         case "fractions":
@@ -168,52 +175,61 @@ def _floats(
             return 1 + np.abs(values) * scales[:, None]
 
 
-def _with_odd_rows(values: Array, scales: Array) -> Array:
-    """Rows that chance never gives, and on which ties and guards show. The first rows stay plain,
-    and so do all if they have one scale, as for timing."""
+def _add_edge_cases(values: Array, scales: Array) -> Array:
+    """Turn some rows into ties, values of one sign or zeros, which chance would never give.
+
+    These exercise tie-breaking and guards. The first rows are left alone, and so are all rows if
+    they have the same scale, as they do for timing.
+    """
     if len(set(scales)) > 1:
         values[8::16] = np.round(values[8::16] * 2) / 2
         values[10::32] = np.abs(values[10::32])
         values[26::32] = -np.abs(values[26::32])
-        # On a blank image all positions tie, and any order of them is as right as another.
-        if values.shape[1] <= _MAX_BLANK:
+        # Large inputs get no row of zeros. On a blank image all positions tie, so two correct
+        # models may rank them differently.
+        if values.shape[1] <= _MAX_ZERO_ROW_SIZE:
             values[30::64] = 0
     return values
 
 
 def _meet_conditions(x: Input, values: Array, rng: np.random.Generator) -> None:
-    """Put the values that the graph tests for into some rows, and values on both sides of each
-    threshold into others, since chance would not."""
+    """Make the graph's comparisons come out both ways, which chance alone would not.
+
+    Some rows get the exact values that the graph tests for, and others get values on both sides of
+    each threshold.
+    """
     hint, count = x.hint, len(values)
-    for pairs, exact in ((hint.thresholds, False), (hint.equals, True)):
-        if not pairs:
+    for conditions, is_equality in ((hint.thresholds, False), (hint.equals, True)):
+        if not conditions:
             continue
-        elements, numbers = (np.concatenate(side) for side in zip(*pairs, strict=True))
+        elements, numbers = (np.concatenate(side) for side in zip(*conditions, strict=True))
         if (
-            exact
+            is_equality
             and re.fullmatch(r"sr|.*rate.*", x.name.lower())
             and np.isin(numbers, _SAMPLE_RATES).any()
         ):
             values[:, elements] = rng.choice(_SAMPLE_RATES[:2], (count, 1))
-        for row in np.flatnonzero(rng.random(count) < (0.75 if exact else 0.4)):
-            # Of several values for one element, the last in a random order stays.
+        for row in np.flatnonzero(rng.random(count) < (0.75 if is_equality else 0.4)):
+            # Where one element is tested against several values, the last one picked wins.
             picked = rng.permutation(len(elements))[
                 : max(1, int(len(elements) * rng.random() * 1.5))
             ]
             at, wanted = elements[picked], numbers[picked]
-            if not exact and x.is_float:
+            if not is_equality and x.is_float:
                 wanted = wanted + rng.standard_normal(len(at)) * (0.1 * np.abs(wanted) + 0.1)
-            elif not exact:
+            elif not is_equality:
                 wanted = np.round(wanted) + rng.integers(-1, 2, len(at))
             inside = (
-                (wanted >= hint.low[at]) & (wanted <= hint.high[at]) & (exact | ~hint.whole[at])
+                (wanted >= hint.low[at])
+                & (wanted <= hint.high[at])
+                & (is_equality | ~hint.is_integer[at])
             )
             values[row, at[inside]] = wanted[inside]
 
 
-def _as_masks(lines: Array, rng: np.random.Generator) -> None:
-    """Every line keeps its first token, and half of the rows are padded at the end only."""
-    lengths = rng.integers(1, lines.shape[-1] + 1, (len(lines[::2]), 1, 1)) if lines.size else 0
-    lines[::2] = np.arange(lines.shape[-1]) < lengths
-    if lines.shape[-1] > 1:
-        lines[..., 0] = 1
+def _shape_like_padding_masks(masks: Array, rng: np.random.Generator) -> None:
+    """Make half of the rows ones followed by zeros, and keep the first token of every mask."""
+    lengths = rng.integers(1, masks.shape[-1] + 1, (len(masks[::2]), 1, 1)) if masks.size else 0
+    masks[::2] = np.arange(masks.shape[-1]) < lengths
+    if masks.shape[-1] > 1:
+        masks[..., 0] = 1

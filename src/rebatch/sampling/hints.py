@@ -1,4 +1,4 @@
-"""What a graph says about the values that its inputs may take."""
+"""Read from a graph which values its inputs may take, and which ones it tests for."""
 
 from __future__ import annotations
 
@@ -25,29 +25,37 @@ _DOMAINS = {
     **dict.fromkeys(["Asin", "Acos", "Atanh"], (-0.99, 0.99)),
     "Bernoulli": (0, 1),
 }
-_MASKS = {"Attention": 3, "QAttention": 5, "MultiHeadAttention": 4, "EmbedLayerNormalization": 7}
-_MAX_TRIPS = 6
+_MASK_INPUT_POSITIONS = {
+    "Attention": 3,
+    "QAttention": 5,
+    "MultiHeadAttention": 4,
+    "EmbedLayerNormalization": 7,
+}
+_MAX_LOOP_ITERATIONS = 6
 
 
 @dataclass
 class Hint:
-    """For each element of one input, flattened."""
+    """What the graph says about one input. The arrays have an entry for each flattened element."""
 
     low: Array
     high: Array
-    whole: Array  # it counts something, so it is a whole number even in a float tensor
+    is_integer: Array  # true for an index or a count, even in a float tensor
     equals: list[tuple[Array, Array]]  # elements, and a value that each is tested for
     thresholds: list[tuple[Array, Array]]  # elements, and a value that each is compared with
-    words: list[str] = field(default_factory=list)
+    words: list[str] = field(default_factory=list)  # the strings that the graph looks for
 
 
 class _Collector:
+    """Visits nodes, and traces what each requires of its operands back to input elements."""
+
     def __init__(self, graph: ir.Graph, opsets: Mapping[str, int]) -> None:
         self.origins = Origins(graph, opsets)
         count = self.origins.count
-        # Bounds that an input must keep, and bounds past which it makes no difference.
+        # Index 0 holds hard bounds, which a valid input must keep. Index 1 holds soft bounds,
+        # beyond which an input is valid but exercises nothing new.
         self.low, self.high = np.full((2, count), -np.inf), np.full((2, count), np.inf)
-        self.whole = np.zeros(count, bool)
+        self.is_integer = np.zeros(count, bool)
         self.equals: list[tuple[Array, Array]] = []
         self.thresholds: list[tuple[Array, Array]] = []
         self.words: list[str] = []
@@ -55,17 +63,22 @@ class _Collector:
     def solve(
         self, value: ir.Value | None, *targets: ArrayLike
     ) -> tuple[Array, list[Array], bool] | None:
-        """The input elements behind `value`, and the inputs that make it each of `targets`."""
+        """Find the input values that make `value` equal to each of `targets`.
+
+        Return the input elements that `value` comes from, their values for each target, and whether
+        a clamp lies on the way. Return None if `value` cannot be traced to the inputs.
+        """
         if (origin := self.origins.of(value)) is None:
             return None
         shape = np.broadcast_shapes(origin.element.shape, *map(np.shape, targets))
         origin = origin.broadcast_to(shape)
-        real = (origin.element >= 0) & (origin.scale != 0) & np.isfinite(origin.scale)
+        is_traced = (origin.element >= 0) & (origin.scale != 0) & np.isfinite(origin.scale)
         with np.errstate(all="ignore"):
             solved = [
-                ((np.asarray(t, np.float64) - origin.offset) / origin.scale)[real] for t in targets
+                ((np.asarray(t, np.float64) - origin.offset) / origin.scale)[is_traced]
+                for t in targets
             ]
-        return origin.element[real].astype(np.int64), solved, origin.clamped
+        return origin.element[is_traced].astype(np.int64), solved, origin.clamped
 
     def bound(
         self,
@@ -73,23 +86,25 @@ class _Collector:
         low: ArrayLike,
         high: ArrayLike,
         *,
-        whole: bool = False,
+        is_integer: bool = False,
         soft: bool = False,
     ) -> None:
+        """Bound the input elements behind `value` so that it lies between `low` and `high`."""
         if (found := self.solve(value, low, high, np.add(low, 1))) is None:
             return
-        elements, (first, last, second), clamped = found
+        elements, (at_low, at_high, after_low), clamped = found
         kind = int(soft or clamped)
-        if whole and clamped:  # reach a little past the clamp
-            last = last + (second - first) * 2
-        np.maximum.at(self.low[kind], elements, np.minimum(first, last))
-        np.minimum.at(self.high[kind], elements, np.maximum(first, last))
-        if whole:
-            self.whole[elements[(np.abs(second - first) == 1) & (first % 1 == 0)]] = True
+        if is_integer and clamped:  # go a little past the clamp, so that it takes effect
+            at_high = at_high + (after_low - at_low) * 2
+        np.maximum.at(self.low[kind], elements, np.minimum(at_low, at_high))
+        np.minimum.at(self.high[kind], elements, np.maximum(at_low, at_high))
+        if is_integer:
+            self.is_integer[elements[(np.abs(after_low - at_low) == 1) & (at_low % 1 == 0)]] = True
 
     def index(self, value: ir.Value | None, sizes: Dims | Array | int | None) -> None:
+        """Record that `value` is an index into axes of these sizes, if they are known."""
         if None not in np.array(sizes, object).ravel().tolist():
-            self.bound(value, 0, np.asarray(sizes, np.float64) - 1, whole=True)
+            self.bound(value, 0, np.asarray(sizes, np.float64) - 1, is_integer=True)
 
     def visit(self, node: ir.Node) -> None:
         first, second = (queries.optional_input(node, k) for k in (0, 1))
@@ -108,7 +123,7 @@ class _Collector:
         elif op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"):
             self.index(second, table and table[1])
         elif op in _COMPARISONS:
-            self._compare(node)
+            self._visit_comparison(node)
         elif op in _DOMAINS:
             self.bound(first, *_DOMAINS[op])
         elif op == "Pow" and (power := queries.constant(second)) is not None and (power % 1).any():
@@ -120,23 +135,23 @@ class _Collector:
             and first.dtype
             and first.dtype.is_integer()
         ):
-            self.bound(first, 0, np.abs(period) * 2, whole=True, soft=True)
+            self.bound(first, 0, np.abs(period) * 2, is_integer=True, soft=True)
         elif op == "Loop":
-            self.bound(first, 0, _MAX_TRIPS, whole=True)
+            self.bound(first, 0, _MAX_LOOP_ITERATIONS, is_integer=True)
         elif (
             op in ("RNN", "GRU", "LSTM")
             and table
-            and (steps := table[attribute(node, "layout", 0)])
+            and (sequence_length := table[attribute(node, "layout", 0)])
         ):
-            self.bound(queries.optional_input(node, 4), 1, steps, whole=True)
+            self.bound(queries.optional_input(node, 4), 1, sequence_length, is_integer=True)
         elif op == "Slice":
-            self._window(node)
+            self._visit_slice(node)
         elif op == "Cast" and attribute(node, "to") == ir.DataType.BOOL:
-            self.bound(first, 0, 1, whole=True, soft=True)
+            self.bound(first, 0, 1, is_integer=True, soft=True)
         if node.domain or op in ("RotaryEmbedding", "TensorScatter"):
-            self._fused(node)
+            self._visit_specialised(node)
 
-    def _compare(self, node: ir.Node) -> None:
+    def _visit_comparison(self, node: ir.Node) -> None:
         for value, other in (node.inputs, node.inputs[::-1]):
             number = queries.constant(other)
             if number is not None and number.dtype.kind in "OUS":
@@ -145,46 +160,51 @@ class _Collector:
                 listed = self.equals if node.op_type == "Equal" else self.thresholds
                 listed.append((found[0], found[1][0]))
 
-    def _window(self, node: ir.Node) -> None:
+    def _visit_slice(self, node: ir.Node) -> None:
         shape = dims_of(node.inputs[0])
         axes = queries.integers(node, "axes", 3)
         if shape and axes is not None and len(node.inputs) > 2:
             sizes = [shape[axis] for axis in axes or [0]]
             if None not in sizes and dims_of(node.inputs[1]) == (len(sizes),):
-                self.bound(node.inputs[1], 0, np.array(sizes) - 1, whole=True)
-                self.bound(node.inputs[2], 1, np.array(sizes), whole=True)
+                self.bound(node.inputs[1], 0, np.array(sizes) - 1, is_integer=True)
+                self.bound(node.inputs[2], 1, np.array(sizes), is_integer=True)
 
-    def _fused(self, node: ir.Node) -> None:
-        def rows(index: int, axis: int = 0) -> int | None:
+    def _visit_specialised(self, node: ir.Node) -> None:
+        """Handle fused transformer operators and the lookup tables of ai.onnx.ml."""
+
+        def size_of(index: int, axis: int = 0) -> int | None:
             shape = dims_of(queries.optional_input(node, index))
             return shape[axis] if shape else None
 
-        def at(index: int) -> ir.Value | None:
+        def operand(index: int) -> ir.Value | None:
             return queries.optional_input(node, index)
 
         op = node.op_type
         if op.endswith("EmbedLayerNormalization"):
             for ids, table in ((0, 2), (1, 4), (8, 3)):
-                self.index(at(ids), rows(table))
+                self.index(operand(ids), size_of(table))
         if op == "RotaryEmbedding":
-            self.index(at(1 if node.domain else 3), rows(2))
+            self.index(operand(1 if node.domain else 3), size_of(2))
         if op == "TensorScatter":
-            room = [rows(k, attribute(node, "axis", -2)) for k in (0, 1)]
-            self.index(at(2), room[0] and room[1] and room[0] - room[1] + 1)
-        if op in _MASKS and len(dims_of(at(_MASKS[op])) or ()) > 1:
-            self.bound(at(_MASKS[op]), 0, 1, whole=True)
+            lengths = [size_of(k, attribute(node, "axis", -2)) for k in (0, 1)]
+            self.index(operand(2), lengths[0] and lengths[1] and lengths[0] - lengths[1] + 1)
+        if (
+            op in _MASK_INPUT_POSITIONS
+            and len(dims_of(operand(_MASK_INPUT_POSITIONS[op])) or ()) > 1
+        ):
+            self.bound(operand(_MASK_INPUT_POSITIONS[op]), 0, 1, is_integer=True)
         for name in ("keys_strings", "cats_strings", "pool_strings"):
             self.words += [_text(word) for word in attribute(node, name, ())]
         for name in ("keys_int64s", "cats_int64s", "keys_floats"):
-            keys, shape = attribute(node, name), dims_of(at(0))
+            keys, shape = attribute(node, name), dims_of(operand(0))
             if not keys or shape is None:
                 continue
-            if found := self.solve(at(0), np.reshape(keys[:256], (-1, *[1] * len(shape)))):
+            if found := self.solve(operand(0), np.reshape(keys[:256], (-1, *[1] * len(shape)))):
                 self.equals.append((found[0], found[1][0]))
 
 
 def is_mask(name: str) -> bool:
-    """`masked_image` is no mask, and `input_mask` is."""
+    """Whether a name is that of a mask: `input_mask` is, but `masked_image` is not."""
     return bool(re.search(r"masks?(?![a-z])", name.lower()))
 
 
@@ -193,7 +213,7 @@ def _text(word: str | bytes) -> str:
 
 
 def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
-    """`graph` has been annotated for inputs of fixed shapes."""
+    """Return a hint for each input. The shapes in `graph` must have been inferred and fixed."""
     found = _Collector(graph, opsets)
     for node in queries.nested(graph):
         found.visit(node)
@@ -203,24 +223,24 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
     hints = {}
     for value, start, end in zip(graph.inputs, ends, ends[1:], strict=False):
 
-        def own(
+        def for_this_input(
             pairs: list[tuple[Array, Array]], start: int = start, end: int = end
         ) -> list[tuple[Array, Array]]:
             kept = (
                 (at, numbers, (at >= start) & (at < end) & np.isfinite(numbers))
                 for at, numbers in pairs
             )
-            return [(at[mine] - start, numbers[mine]) for at, numbers, mine in kept if mine.any()]
+            return [(at[keep] - start, numbers[keep]) for at, numbers, keep in kept if keep.any()]
 
         part = slice(start, end)
         if is_mask(value.name or "") and np.isinf(low[part]).all() and np.isinf(high[part]).all():
-            low[part], high[part], found.whole[part] = 0, 1, True
+            low[part], high[part], found.is_integer[part] = 0, 1, True
         hints[value.name or ""] = Hint(
             low[part],
             np.maximum(low[part], high[part]),
-            found.whole[part],
-            own(found.equals),
-            own(found.thresholds),
+            found.is_integer[part],
+            for_this_input(found.equals),
+            for_this_input(found.thresholds),
             found.words,
         )
     return hints

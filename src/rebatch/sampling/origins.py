@@ -1,4 +1,7 @@
-"""Which input element each element of a value is, where only moves and constants lie between."""
+"""Trace each element of a value back to the input element that it comes from.
+
+This works through operators that rearrange elements, and through arithmetic with constants.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,8 @@ from rebatch.graph.operators import RESHAPING
 from rebatch.graph.shapes import fixed_shape_of
 from rebatch.runtime.arrays import Array
 
-_MOVERS = {"Slice", "Gather", "Split", "Transpose", "Tile", "Concat"}
-_KEEPERS = {"Cast", "CastLike", "Round", "Floor", "Ceil"}
+_REARRANGING = {"Slice", "Gather", "Split", "Transpose", "Tile", "Concat"}
+_NEARLY_IDENTITY = {"Cast", "CastLike", "Round", "Floor", "Ceil"}
 _CLAMPS = {"Clip", "Min", "Max", "Abs", "Relu"}
 _MAX_SIZE = 1 << 22
 _MAX_DEPTH = 100
@@ -24,18 +27,21 @@ _MAX_DEPTH = 100
 
 @dataclass(frozen=True)
 class Origin:
-    """value = scale * input[element] + offset, for the elements that are not -1."""
+    """Says that value = scale * input[element] + offset. An `element` of -1 has no such origin."""
 
-    element: Array  # numbered through all inputs, as float64 so that one kernel moves all three
+    # An index into all inputs, flattened and concatenated. It is float64 like the other two arrays,
+    # so that the same kernel can rearrange all three.
+    element: Array
     scale: Array
     offset: Array
-    clamped: bool = False  # any input is valid, but only these make a difference
+    # Whether a clamp lies on the way, so that an input outside the bounds is still valid.
+    clamped: bool = False
 
-    def arranged(self, move: Callable[[Array], Array]) -> Origin:
+    def rearranged(self, move: Callable[[Array], Array]) -> Origin:
         return Origin(move(self.element), move(self.scale), move(self.offset), self.clamped)
 
     def broadcast_to(self, shape: tuple[int, ...]) -> Origin:
-        return self.arranged(lambda part: np.broadcast_to(part, shape))
+        return self.rearranged(lambda part: np.broadcast_to(part, shape))
 
 
 class Origins:
@@ -46,16 +52,17 @@ class Origins:
         for value in graph.inputs:
             self.starts[value] = self.count
             self.count += math.prod(fixed_shape_of(value) or ())
-        self._known: dict[ir.Value, Origin | None] = {}
+        self._cache: dict[ir.Value, Origin | None] = {}
 
     def of(self, value: ir.Value | None, depth: int = 0) -> Origin | None:
+        """Return the origin of a value, or None if it cannot be traced."""
         if value is None or value.const_value is not None or depth > _MAX_DEPTH:
             return None
-        if value not in self._known:
+        if value not in self._cache:
             shape = fixed_shape_of(value)
             small = shape is not None and math.prod(shape) <= _MAX_SIZE
-            self._known[value] = self._derive(value, shape or (), depth + 1) if small else None
-        return self._known[value]
+            self._cache[value] = self._derive(value, shape or (), depth + 1) if small else None
+        return self._cache[value]
 
     def _derive(self, value: ir.Value, shape: tuple[int, ...], depth: int) -> Origin | None:
         if value in self.starts:
@@ -64,21 +71,21 @@ class Origins:
         node = value.producer()
         if node is None or node.domain or not node.inputs:
             return None
-        if node.op_type in _MOVERS:
-            return self._moved(node, value.index() or 0, depth)
+        if node.op_type in _REARRANGING:
+            return self._through_rearranging(node, value.index() or 0, depth)
         if node.op_type in ("Add", "Sub", "Mul", "Div"):
-            return self._affine(node, shape, depth)
-        if node.op_type not in {*RESHAPING, *_KEEPERS, *_CLAMPS, "Expand"}:
+            return self._through_arithmetic(node, shape, depth)
+        if node.op_type not in {*RESHAPING, *_NEARLY_IDENTITY, *_CLAMPS, "Expand"}:
             return None
         if (source := self.of(node.inputs[0], depth)) is None:
             return None
         if node.op_type in RESHAPING:
-            return source.arranged(lambda part: part.reshape(shape))
+            return source.rearranged(lambda part: part.reshape(shape))
         return replace(
             source.broadcast_to(shape), clamped=source.clamped or node.op_type in _CLAMPS
         )
 
-    def _moved(self, node: ir.Node, index: int, depth: int) -> Origin | None:
+    def _through_rearranging(self, node: ir.Node, index: int, depth: int) -> Origin | None:
         moved = node.inputs if node.op_type == "Concat" else node.inputs[:1]
         others = [queries.constant(value) for value in node.inputs[len(moved) :]]
         if any(
@@ -102,17 +109,19 @@ class Origins:
         element, scale, offset = parts
         return Origin(element, scale, offset, any(origin.clamped for origin in found if origin))
 
-    def _affine(self, node: ir.Node, shape: tuple[int, ...], depth: int) -> Origin | None:
-        flipped = queries.constant(node.inputs[0]) is not None
-        number = queries.constant(node.inputs[not flipped])
-        source = None if number is None else self.of(node.inputs[flipped], depth)
-        if source is None or number is None or (flipped and node.op_type == "Div"):
+    def _through_arithmetic(
+        self, node: ir.Node, shape: tuple[int, ...], depth: int
+    ) -> Origin | None:
+        constant_first = queries.constant(node.inputs[0]) is not None
+        number = queries.constant(node.inputs[not constant_first])
+        source = None if number is None else self.of(node.inputs[constant_first], depth)
+        if source is None or number is None or (constant_first and node.op_type == "Div"):
             return None
         source, c = source.broadcast_to(shape), number.astype(np.float64)
         if node.op_type in ("Mul", "Div"):
             with np.errstate(all="ignore"):
                 factor = c if node.op_type == "Mul" else 1 / c
                 return replace(source, scale=source.scale * factor, offset=source.offset * factor)
-        if node.op_type == "Sub" and flipped:
+        if node.op_type == "Sub" and constant_first:
             return replace(source, scale=-source.scale, offset=c - source.offset)
         return replace(source, offset=source.offset + (c if node.op_type == "Add" else -c))

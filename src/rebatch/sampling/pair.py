@@ -33,9 +33,10 @@ class ModelPair:
     model: ir.Model  # the original, prepared for the engine
     interface: Interface
     batched_interface: Interface
-    axes: dict[str, Axis]  # of the inputs
+    axes: dict[str, Axis]  # the batch axis of each input
     sampler: Sampler
-    one_row: bool = False  # `batched` takes what the original does, so it is run row by row too
+    # True if `batched` has the original's own interface, so that it is also run one row at a time.
+    one_row: bool = False
 
     @classmethod
     def open(
@@ -62,13 +63,14 @@ class ModelPair:
         if one_row:
             check_same_shapes(interface, batched_interface)
             # An open axis that is not named as a batch is drawn like any other size.
-            drawn = {
-                name: _if_fixed(interface.inputs[name], axis) for name, axis in guessed.items()
+            sampling_axes = {
+                name: _unit_axis_or_new(interface.inputs[name], axis)
+                for name, axis in guessed.items()
             }
             axes: dict[str, Axis] = dict.fromkeys(guessed, "shared")
         else:
-            drawn = axes = input_axes(interface, batched_interface, guessed)
-        sampler = Sampler(model, interface, drawn, settings, settings.seed)
+            sampling_axes = axes = input_axes(interface, batched_interface, guessed)
+        sampler = Sampler(model, interface, sampling_axes, settings, settings.seed)
         return cls(
             original, batched, settings, model, interface, batched_interface, axes, sampler, one_row
         )
@@ -77,5 +79,5 @@ class ModelPair:
         return Unbatcher(self.interface, self.batched_interface, self.axes, self.one_row)
 
 
-def _if_fixed(spec: TensorSpec, axis: Axis) -> Axis:
+def _unit_axis_or_new(spec: TensorSpec, axis: Axis) -> Axis:
     return axis if isinstance(axis, int) and spec.shape and spec.shape[axis] == 1 else "new"

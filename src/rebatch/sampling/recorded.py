@@ -1,4 +1,4 @@
-"""Rows that a user recorded, in an .npz file with an array for each input."""
+"""Read the rows that a user recorded, from an .npz file with an array for each input."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 def read_rows(
     path: Path, shapes: Mapping[str, Shape | None], axes: Mapping[str, Axis]
 ) -> dict[str, Array]:
-    """Each recorded input as [rows, *row shape]."""
+    """Return each recorded input as an array of the shape [rows, *row shape]."""
     arrays = read_arrays(path)
     require_known(arrays, shapes, str(path), "inputs")
     rows = {
@@ -44,13 +44,13 @@ def read_rows(
     counts = {name: len(array) for name, array in rows.items() if axes[name] != "shared"}
     if len(set(counts.values())) != 1 or 0 in counts.values():
         raise UsageError(
-            f"{path} needs one number of rows, above 0, for every input. It has {counts}."
+            f"{path} needs the same number of rows, at least one, for every input. It has {counts}."
         )
     return rows
 
 
 def _as_rows(path: Path, name: str, array: Array, shape: Shape | None, axis: Axis) -> Array:
-    """Rows come stacked, or joined as the batched model takes them."""
+    """Accept rows that are stacked on a new first axis, or joined along the batch axis."""
     if shape is not None and array.ndim == len(shape):
         if isinstance(axis, int):
             array = np.expand_dims(np.moveaxis(array, axis, 0), axis + 1)

@@ -24,16 +24,18 @@ from rebatch.settings import Axis, InputSpec, ModelSettings
 from rebatch.signature.axes import row_shape
 from rebatch.signature.interface import Interface
 
-_TRIAL_ROWS = 8
-_GOOD_SHARE = 0.7
-_MAX_SHARED_VARIANTS = 6
+_SCORING_ROWS = 8
+_GOOD_SCORE = 0.7
+_MAX_SHARED_VALUES = 6
 _MAX_SIZES = 12
-_SMALL = 64  # elements: a larger shared input is a weight, and not a switch
+# A shared input with fewer elements is treated as a switch, and takes several values. A larger one
+# is treated as a weight, and is drawn once.
+_MIN_WEIGHT_SIZE = 64
 
 
 @dataclass
 class Scenario:
-    """Sizes and shared values, which the rows of one batch have in common."""
+    """The input sizes and shared values that all rows of one batch have in common."""
 
     inputs: list[Input]
     style: Style
@@ -49,6 +51,7 @@ class Scenario:
 
     @property
     def outcomes(self) -> tuple[bytes, ...]:
+        """A key that is equal for scenarios whose shared values take the same branches."""
         return _outcomes([x for x in self.inputs if x.name in self.shared], self.shared)
 
     def check_batch(self, batch: int) -> None:
@@ -60,7 +63,7 @@ class Scenario:
 
 
 def _outcomes(inputs: Sequence[Input], row: Row) -> tuple[bytes, ...]:
-    """How the comparisons that the graph makes with these inputs come out."""
+    """The results, for one row, of the graph's comparisons of these inputs with constants."""
     return tuple(
         compare(row[x.name].ravel()[elements], numbers).tobytes()
         for x in inputs
@@ -78,7 +81,7 @@ class Sampler:
         settings: ModelSettings,
         seed: int,
     ) -> None:
-        """`model` has been prepared for the engine. It is annotated here, for the sizes tried."""
+        """`model` must have been prepared. The sampler writes inferred shapes into it."""
         self._model, self._interface, self._axes = model, interface, axes
         self.rng = np.random.default_rng(seed)
         declared = {
@@ -98,25 +101,29 @@ class Sampler:
         return max((len(array) for array in self._recorded.values()), default=0)
 
     def scenarios(self, original: Session, varied: bool = True) -> list[Scenario]:
-        """The main scenario and, if `varied`, other shared values and a second set of sizes."""
+        """Find scenarios in which the original runs, with the main one first.
+
+        With `varied`, these include other shared values and a second set of sizes.
+        """
         found: list[Scenario] = []
         fallback: tuple[float, list[Scenario]] = (0, [])
         good_sizes = 0
         for shapes in sizes.candidates(self._declared):
-            for scored in self._attempts(original, shapes):
-                best, variants = scored[0][0], [scenario for score, scenario in scored if score]
-                if best >= _GOOD_SHARE:
+            for scored in self._scored_scenarios(original, shapes):
+                best, runnable = scored[0][0], [scenario for score, scenario in scored if score]
+                if best >= _GOOD_SCORE:
                     break
-                fallback = max(fallback, (best, variants), key=lambda pair: pair[0])
+                fallback = max(fallback, (best, runnable), key=lambda pair: pair[0])
             else:
                 continue
-            # A branch may need sizes of its own, as each sample rate has its window.
-            met = {scenario.outcomes for scenario in found}
-            new = [scenario for scenario in variants if scenario.outcomes not in met]
+            # Keep trying sizes until every branch has run, because a branch may need sizes of its
+            # own. For instance, each sample rate of an audio model has its own window length.
+            covered = {scenario.outcomes for scenario in found}
+            new = [scenario for scenario in runnable if scenario.outcomes not in covered]
             good_sizes += 1
-            found += new or variants[: good_sizes <= 2]
-            met |= {scenario.outcomes for scenario in new}
-            is_complete = all(scenario.outcomes in met for _, scenario in scored)
+            found += new or runnable[: good_sizes <= 2]
+            covered |= {scenario.outcomes for scenario in new}
+            is_complete = all(scenario.outcomes in covered for _, scenario in scored)
             if not varied or good_sizes >= (2 if is_complete else _MAX_SIZES):
                 break
         if not (found := found or fallback[1]):
@@ -125,7 +132,7 @@ class Sampler:
         return found if varied else found[:1]
 
     def draw(self, scenario: Scenario, count: int, mixed_scales: bool = True) -> list[Row]:
-        """Rows that are likely, but not sure, to be valid."""
+        """Draw rows without running the original, which may therefore reject some of them."""
         scales = np.resize(SCALES if mixed_scales else 1.0, count)
         order = (
             np.resize(self.rng.permutation(self.recorded_rows), count) if self._recorded else None
@@ -145,19 +152,20 @@ class Sampler:
     def valid_rows(
         self, original: Session, scenario: Scenario, count: int, mixed_scales: bool = True
     ) -> list[tuple[Row, Row]]:
-        """Up to `count` rows on which the original runs, each with its results."""
-        pairs: list[tuple[Row, Row]] = []
+        """Draw up to `count` rows that the original accepts, each with its result."""
+        samples: list[tuple[Row, Row]] = []
         for _ in range(4):
-            for row in self.draw(scenario, count - len(pairs), mixed_scales):
+            for row in self.draw(scenario, count - len(samples), mixed_scales):
                 if (result := self._run(original, row)) is not None:
-                    pairs.append((row, result))
-            if len(pairs) == count or self._recorded:
+                    samples.append((row, result))
+            if len(samples) == count or self._recorded:
                 break
-        if not pairs:
+        if not samples:
             raise self._no_valid_row(original)
-        return pairs
+        return samples
 
     def annotate(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Infer the shapes inside the model for these input shapes."""
         if shapes == self._annotated:
             return
         self._annotated = shapes
@@ -171,7 +179,7 @@ class Sampler:
         given = self._specs.get(name, InputSpec()).shape
         if given is None and declared is None:
             raise ModelError(
-                f"The input {name!r} has no declared shape. Give one row's in the config, as in "
+                f"The input {name!r} has no declared shape. Give a row's shape in the config, as "
                 f"`inputs: {{{name}: {{shape: [1, 8]}}}}`."
             )
         if (
@@ -182,15 +190,15 @@ class Sampler:
             raise UsageError(f"inputs.{name}.shape is {given}, but a row has the shape {declared}.")
         return list(given) if given is not None else declared or []
 
-    def _attempts(
+    def _scored_scenarios(
         self, original: Session, shapes: dict[str, tuple[int, ...]]
     ) -> Iterator[list[tuple[float, Scenario]]]:
-        """For each style, its scenarios with their scores, the best first."""
+        """Yield, for each style of drawing, its scenarios with their scores, the best first."""
         elements = sum(math.prod(shape) for shape in shapes.values())
-        if elements * 8 * _TRIAL_ROWS > limits.MAX_INPUT_BYTES:
+        if elements * 8 * _SCORING_ROWS > limits.MAX_INPUT_BYTES:
             if all(isinstance(size, int) for shape in self._declared.values() for size in shape):
                 raise UsageError(
-                    f"One row has {elements:,} input values, so a few rows pass the limit of "
+                    f"One row has {elements:,} input values, so a few rows exceed the limit of "
                     f"{limits.MAX_INPUT_BYTES:,} bytes of generated input. Verify a smaller export."
                 )
             return
@@ -208,32 +216,38 @@ class Sampler:
         ]
         for style in STYLES:
             scored = [
-                self._score(original, s) for s in self._shared_variants(Scenario(inputs, style))
+                self._score(original, s) for s in self._with_shared_values(Scenario(inputs, style))
             ]
             yield sorted(scored, key=lambda pair: -pair[0])
 
-    def _shared_variants(self, scenario: Scenario) -> list[Scenario]:
+    def _with_shared_values(self, scenario: Scenario) -> list[Scenario]:
+        """Return copies of a scenario that differ in the values of the shared inputs."""
         shared = [x for x in scenario.inputs if self._axes[x.name] == "shared"]
-        switches = [x for x in shared if math.prod(x.shape) < _SMALL]
-        weights = [x for x in shared if math.prod(x.shape) >= _SMALL]
+        switches = [x for x in shared if math.prod(x.shape) < _MIN_WEIGHT_SIZE]
+        weights = [x for x in shared if math.prod(x.shape) >= _MIN_WEIGHT_SIZE]
         (fixed,) = self.draw(Scenario(weights, scenario.style), 1, mixed_scales=False)
         drawn = self.draw(Scenario(switches, scenario.style), 96, mixed_scales=False)
         distinct = {repr([array.tolist() for array in row.values()]): row for row in drawn}
-        # The largest first: a count of 0 or 1 would leave most of a loop unchecked.
+        # Put the largest values first, because a count of 0 or 1 would leave most of a loop
+        # unchecked.
         rows = sorted(
             distinct.values(),
             key=lambda row: -sum(float(a.sum()) for a in row.values() if a.dtype.kind in "iub"),
         )
-        # Then one for each other outcome of the graph's tests, the smallest, and the rest.
+        # Keep one row for each outcome of the graph's comparisons, then the smallest, then the
+        # rest.
         outcomes = {_outcomes(switches, rows[k]): k for k in reversed(range(len(rows)))}
         order = dict.fromkeys([*sorted(outcomes.values()), len(rows) - 1, *range(len(rows))])
-        kept = list(order)[:_MAX_SHARED_VARIANTS]
+        kept = list(order)[:_MAX_SHARED_VALUES]
         return [Scenario(scenario.inputs, scenario.style, fixed | rows[k]) for k in kept]
 
     def _score(self, original: Session, scenario: Scenario) -> tuple[float, Scenario]:
-        """The share of rows that run, where one that gives NaN or infinity counts for little."""
+        """Score a scenario from 0 to 1 by the share of its rows that run, and record their cost.
+
+        A row whose result has NaN or infinity adds little to the score.
+        """
         score, seconds = 0.0, []
-        for row in self.draw(scenario, _TRIAL_ROWS):
+        for row in self.draw(scenario, _SCORING_ROWS):
             started = time.perf_counter()
             if (result := self._run(original, row)) is not None:
                 seconds.append(time.perf_counter() - started)
@@ -244,7 +258,7 @@ class Sampler:
                     + 0.99 * min((np.isfinite(a).mean() for a in numbers if a.size), default=1) ** 8
                 )
         scenario.seconds_per_row = min(seconds, default=0.0)
-        return score / _TRIAL_ROWS, scenario
+        return score / _SCORING_ROWS, scenario
 
     def _run(self, original: Session, row: Row) -> Row | None:
         try:
@@ -254,17 +268,17 @@ class Sampler:
             return None
 
     def _no_valid_row(self, original: Session) -> ModelError:
-        # An input that counts something, or has an open size, is the likeliest to be at fault.
-        def suspicion(name: str) -> tuple[bool, bool]:
+        # An integer input is the likeliest to be at fault, and after it one with an open size.
+        def likelihood_of_fault(name: str) -> tuple[bool, bool]:
             dtype = self._interface.inputs[name].dtype
             is_open = not all(isinstance(size, int) for size in self._declared[name])
             return dtype is not None and dtype.is_integer(), is_open
 
-        name = max(self._declared, key=suspicion)
-        example = "shape: [..]" if suspicion(name) == (False, True) else "low: 0, high: 9"
+        name = max(self._declared, key=likelihood_of_fault)
+        example = "shape: [..]" if likelihood_of_fault(name) == (False, True) else "low: 0, high: 9"
         return ModelError(
             f"No valid row was found for {original.label}, so nothing was verified. Say what the "
             f"input {name!r} may hold, as in `inputs: {{{name}: {{{example}}}}}` in the config, or "
             f"give recorded rows with `--inputs rows.npz`. "
-            f"The last try ended so: {self._last_error}"
+            f"The last attempt failed with: {self._last_error}"
         )

@@ -1,4 +1,4 @@
-"""Sizes to try for the dimensions that a model leaves open."""
+"""Choose sizes to try for the dimensions that a model leaves open."""
 
 from __future__ import annotations
 
@@ -7,19 +7,20 @@ from collections.abc import Iterator, Mapping
 
 from rebatch.graph.shapes import Shape, Size
 
-# Token counts, image sides and audio windows, the cheap ones first.
+# Common token counts, image sides and audio windows, roughly with the cheap ones first.
 _LENGTHS = (12, 32, 5, 64, 128, 224, 256, 288, 512, 576, 640, 1024, 4096, 16000, 3, 2, 1)
 
 
 def candidates(declared: Mapping[str, Shape]) -> Iterator[dict[str, tuple[int, ...]]]:
+    """Yield fixed shapes for all inputs, in the order in which to try them."""
     seen: list[dict[str, tuple[int, ...]]] = []
     for length in _LENGTHS:
-        if length == _LENGTHS[1] and (unequal := _unequal(declared, length)):
+        if length == _LENGTHS[1] and (unequal := _unequal_sizes(declared, length)):
             yield unequal
         for tokens, channels in ((length, 3), (1, 3), (length, 1)):
             shapes = {
                 name: tuple(
-                    _size(size, k, shape, length, tokens, channels, declared)
+                    _choose_size(size, k, shape, length, tokens, channels, declared)
                     for k, size in enumerate(shape)
                 )
                 for name, shape in declared.items()
@@ -29,12 +30,12 @@ def candidates(declared: Mapping[str, Shape]) -> Iterator[dict[str, tuple[int, .
                 yield shapes
 
 
-def _unequal(declared: Mapping[str, Shape], length: int) -> dict[str, tuple[int, ...]] | None:
-    """Sizes that differ between the open dimensions, so that mixing two of them up shows."""
+def _unequal_sizes(declared: Mapping[str, Shape], length: int) -> dict[str, tuple[int, ...]] | None:
+    """Give the open dimensions different sizes, so that a model which confuses two is caught."""
     factors: dict[str | int, int] = {}
 
     def size_of(size: Size, axis: int, shape: Shape) -> int:
-        usual = _size(size, axis, shape, length, length, 3, declared)
+        usual = _choose_size(size, axis, shape, length, length, 3, declared)
         if isinstance(size, int) or usual != length:
             return usual
         return length * factors.setdefault(size or axis, 1 + len(factors) % 3)
@@ -50,7 +51,7 @@ def _has_cache(declared: Mapping[str, Shape]) -> bool:
     return any("past" in str(size).lower() for shape in declared.values() for size in shape)
 
 
-def _size(
+def _choose_size(
     size: Size,
     axis: int,
     shape: Shape,
@@ -59,12 +60,15 @@ def _size(
     channels: int,
     declared: Mapping[str, Shape],
 ) -> int:
+    """Pick a size for one dimension, guessing its role from its name and position."""
     if isinstance(size, int):
         return size
     name = (size or "").lower()
     if "+" in name:  # such as `past_sequence_length + 1`
         terms = [int(t) if t.strip().isdigit() else t.strip() for t in name.split("+")]
-        return sum(_size(term, axis, shape, length, tokens, channels, declared) for term in terms)
+        return sum(
+            _choose_size(term, axis, shape, length, tokens, channels, declared) for term in terms
+        )
     if "batch" in name:
         return 1
     if re.search("channel", name) or (not name and axis == 1 and len(shape) == 4):

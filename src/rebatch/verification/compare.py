@@ -1,4 +1,4 @@
-"""When two results for one row count as equal."""
+"""Tolerances, and the comparison of two results for one row."""
 
 from __future__ import annotations
 
@@ -16,33 +16,34 @@ from rebatch.graph.dependence import dependents
 from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import ModelSettings
 
-# A share of the scale, by the coarsest type that a result was computed in.
+# The default relative tolerance, by the least precise type that a result was computed in.
 RTOL = {
     ir.DataType.DOUBLE: 1e-10,
     ir.DataType.FLOAT: 1e-4,
     ir.DataType.FLOAT16: 5e-3,
     ir.DataType.BFLOAT16: 4e-2,
 }
-_SMALLEST_FILL, _FILL_GAP = 1e3, 30
+# A magnitude counts as a fill value if it is at least this large, and this many times the rest.
+_SMALLEST_FILL, _FILL_RATIO = 1e3, 30
 
 
 @dataclass(frozen=True)
 class Gap:
-    """The worst difference in one row. `used` is its share of the tolerance."""
+    """The worst difference between the batched model's result for a row and the original's."""
 
     output: str
-    error: float = 0.0
-    used: float = 0.0
-    what: str = ""
-    count: int = 0  # values outside the tolerance
+    error: float = 0.0  # the largest absolute difference
+    tolerance_ratio: float = 0.0  # the difference divided by the tolerance; above 1 is a mismatch
+    problem: str = ""  # completes the sentence "output 'y' ..."
+    count: int = 0  # the number of values outside the tolerance
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind not in "iubOUS"
 
 
-def precisions(graph: ir.Graph) -> dict[str, float]:
-    """Each value's relative tolerance: that of the coarsest type on the way to it."""
+def default_rtols(graph: ir.Graph) -> dict[str, float]:
+    """Map each value's name to the tolerance of the least precise type that it depends on."""
     found: dict[str, float] = {}
     for dtype, rtol in sorted(RTOL.items(), key=lambda item: item[1]):
         reached = dependents(graph, is_source=functools.partial(_computes_in, dtype))
@@ -56,47 +57,56 @@ def _computes_in(dtype: ir.DataType, node: ir.Node) -> bool:
 
 
 def _magnitudes(array: Array) -> Array:
-    sizes = np.abs(array.astype(np.float64))
-    return np.where(np.isfinite(sizes), sizes, 0.0)
+    magnitudes = np.abs(array.astype(np.float64))
+    return np.where(np.isfinite(magnitudes), magnitudes, 0.0)
 
 
-def _row_scale(sizes: Array) -> float:
+def _row_scale(magnitudes: Array) -> float:
     """The largest magnitude, leaving out fill values such as the -1e9 of masked logits."""
-    largest = float(sizes.max(initial=0))
+    largest = float(magnitudes.max(initial=0))
     if largest < _SMALLEST_FILL:
         return largest
-    rest = float(sizes.max(initial=0, where=sizes < largest / 2))
-    return rest if 0 < rest * _FILL_GAP < largest else largest
+    rest = float(magnitudes.max(initial=0, where=magnitudes < largest / 2))
+    return rest if 0 < rest * _FILL_RATIO < largest else largest
 
 
 class Tolerance:
-    """An element may be off by `rtol` times its scale, which is the largest magnitude of that
-    output in that row, reduced for a position that stays small in every row."""
+    """Decides how far a float may differ from the original's: by `rtol` times its scale.
+
+    The scale is the largest magnitude of that output in that row. It is reduced for a position that
+    is small in all of the original's `results`, so that large neighbours cannot hide an error
+    there.
+    """
 
     def __init__(
         self, rtols: Mapping[str, float], settings: ModelSettings, results: Iterable[Row]
     ) -> None:
         self._rtols, self._settings = rtols, settings
-        self._shares: dict[tuple[str, tuple[int, ...]], Array] = {}
+        self._relative_sizes: dict[tuple[str, tuple[int, ...]], Array] = {}
         for result in results:
             for name, array in result.items():
                 if is_float(array.dtype) and array.size:
-                    sizes, key = _magnitudes(array), (name, array.shape)
-                    scale = _row_scale(sizes) or 1.0
-                    share = np.minimum(sizes, scale) / scale
-                    self._shares[key] = np.maximum(share, self._shares.get(key, 0))
+                    magnitudes, key = _magnitudes(array), (name, array.shape)
+                    scale = _row_scale(magnitudes) or 1.0
+                    relative = np.minimum(magnitudes, scale) / scale
+                    self._relative_sizes[key] = np.maximum(
+                        relative, self._relative_sizes.get(key, 0)
+                    )
 
     @property
-    def is_given(self) -> bool:
+    def is_user_defined(self) -> bool:
         return self._settings.rtol is not None or self._settings.atol is not None
 
     def allowed(self, name: str, want: Array) -> Array:
+        """The largest absolute difference that each element of `want` may have."""
         rtol = self._settings.rtol
         if rtol is None:
-            own = RTOL.get(ir.DataType.from_numpy(want.dtype), 0.0)
-            rtol = max(own, self._rtols.get(name, 0.0))
-        sizes = _magnitudes(want)
-        scale = np.maximum(sizes, _row_scale(sizes) * self._shares.get((name, want.shape), 1.0))
+            dtype_rtol = RTOL.get(ir.DataType.from_numpy(want.dtype), 0.0)
+            rtol = max(dtype_rtol, self._rtols.get(name, 0.0))
+        magnitudes = _magnitudes(want)
+        scale = np.maximum(
+            magnitudes, _row_scale(magnitudes) * self._relative_sizes.get((name, want.shape), 1.0)
+        )
         # Kernels differ in whether they flush numbers below the normal range to zero.
         floor = float(ml_dtypes.finfo(want.dtype).tiny) * (
             rtol if want.dtype.itemsize < 4 else rtol > 0
@@ -104,6 +114,7 @@ class Tolerance:
         return rtol * scale + (self._settings.atol or 0.0) + floor
 
     def gap(self, name: str, got: Array, want: Array, noise: Array | None = None) -> Gap:
+        """Compare one value. Where `noise` is larger than the tolerance, it is allowed instead."""
         if not is_float(want.dtype):
             wrong = np.asarray(got != want)
             if not wrong.any():
@@ -122,22 +133,29 @@ class Tolerance:
         allowed = np.maximum(self.allowed(name, want), 0 if noise is None else noise)
         with np.errstate(all="ignore"):
             errors = np.where(finite, np.abs(left - right), 0)
-            used = np.where(errors > 0, errors / allowed, 0)
+            ratios = np.where(errors > 0, errors / allowed, 0)
         return Gap(
             name,
             float(errors.max()),
-            float(used.max()),
+            float(ratios.max()),
             "is out of tolerance",
-            int((used > 1).sum()),
+            int((ratios > 1).sum()),
         )
 
     def worst(self, got: Row, want: Row, noise: Mapping[str, Array] | None = None) -> Gap:
+        """Compare every output in `got`, and return the gap that is largest for its tolerance."""
         gaps = [
             self.gap(name, array, want[name], (noise or {}).get(name))
             for name, array in got.items()
         ]
         if not gaps:
             return Gap("")
-        worst = max(gaps, key=lambda gap: gap.used)
-        error = worst.error if worst.used > 1 else max(gap.error for gap in gaps)
-        return Gap(worst.output, error, worst.used, worst.what, sum(gap.count for gap in gaps))
+        worst = max(gaps, key=lambda gap: gap.tolerance_ratio)
+        error = worst.error if worst.tolerance_ratio > 1 else max(gap.error for gap in gaps)
+        return Gap(
+            worst.output,
+            error,
+            worst.tolerance_ratio,
+            worst.problem,
+            sum(gap.count for gap in gaps),
+        )

@@ -1,9 +1,10 @@
-"""Decide whether a row's difference is one that rounding alone can cause.
+"""Decide whether rounding alone can have caused a row's difference.
 
-Two causes are accepted, each on evidence from the original. An *ill-conditioned* result moves as
-far when the original's own arithmetic is disturbed in its last bits, with every step held still.
-A *flip* is a step whose input sits within that disturbance of a boundary, where moving it across
-reproduces the batched result at the normal tolerance.
+Two causes are accepted, each on evidence from the original. A row is *ill-conditioned* if noise of
+the size of rounding errors moves the original's own result as far, with no discontinuous operator
+allowed to change its result. A *flip* happens where the input of such an operator lies within that
+noise of a boundary. It is accepted if moving the input across the boundary reproduces the batched
+result at the normal tolerance.
 """
 
 from __future__ import annotations
@@ -13,193 +14,189 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rebatch.graph import queries
-from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import probe
 from rebatch.verification.compare import Gap, Tolerance, is_float
-from rebatch.verification.probe import Probe, Step
-from rebatch.verification.sweep import RowMismatch
+from rebatch.verification.discontinuities import has_discontinuity_in_loop
+from rebatch.verification.flips import MAX_TRIES, FlipFinder, same_values
+from rebatch.verification.mismatch import RowMismatch
+from rebatch.verification.probe import Probe
 
-_DRAWS = 12
-_MARGIN = 3  # times the largest disturbance that the draws showed
-_MAX_TRIES = 300
+_NOISY_RUNS = 12
+_NOISE_MARGIN = 3  # rounding may move a value this many times as far as the noisy runs did
 
 
 @dataclass(frozen=True)
 class Explanation:
-    gap: Gap  # what is left of the difference
-    flips: int
-
-
-def _same(first: Array | None, second: Array | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+    gap: Gap  # the difference that remains once rounding is accounted for
+    flips: int  # 0 for an ill-conditioned row
 
 
 class Explainer:
     def __init__(self, pair: ModelPair, tolerance: Tolerance) -> None:
         self._probe, self._tolerance = Probe(pair), tolerance
-        self._allows_noise = not tolerance.is_given and not probe.hides_steps(pair.model)
-        self._evaluator = NodeEvaluator(self._probe.opsets)
+        self._allows_noise = not (
+            tolerance.is_user_defined or has_discontinuity_in_loop(pair.model)
+        )
+        self._finder = FlipFinder(self._probe)
 
-    def explain(self, suspect: RowMismatch, seen: Mapping[str, Array]) -> Explanation | None:
-        """`seen` has the batched model's values ahead of the steps, and the outputs of the run that
-        showed them, as far as they could be matched."""
-        assert suspect.got is not None and suspect.row is not None
-        history = [rows[suspect.row] for rows in suspect.trial.steps[: suspect.step + 1]]
-        want = suspect.trial.expected[suspect.step][suspect.row]
+    def explain(
+        self, mismatch: RowMismatch, batched_values: Mapping[str, Array]
+    ) -> Explanation | None:
+        """Return how rounding explains a mismatch, or None if it does not.
+
+        `batched_values` holds the inputs of the discontinuous operators in the batched model, and
+        the outputs of the run that exposed them, as far as their names could be matched.
+        """
+        assert mismatch.got is not None and mismatch.row is not None
+        history = [rows[mismatch.row] for rows in mismatch.trial.steps[: mismatch.step + 1]]
+        want = mismatch.trial.expected[mismatch.step][mismatch.row]
         assert want is not None
         try:
-            noise = self._noise(history, suspect.trial.state)
-            allowance = noise if self._allows_noise else {}
-            if (gap := self._tolerance.worst(suspect.got, want, allowance)).used <= 1:
+            noise = self._measure_noise(history, mismatch.trial.state)
+            allowed_noise = noise if self._allows_noise else {}
+            gap = self._tolerance.worst(mismatch.got, want, allowed_noise)
+            if gap.tolerance_ratio <= 1:
                 return Explanation(gap, 0)
-            return self._by_flips(history[-1], suspect.got, seen, noise, allowance)
+            search = _FlipSearch(
+                self._probe,
+                self._finder,
+                self._tolerance,
+                history[-1],
+                mismatch.got,
+                noise,
+                allowed_noise,
+            )
+            return search.explain(batched_values)
         except RunError:
             return None
 
-    def _noise(self, history: Sequence[Row], state: Mapping[str, str]) -> dict[str, Array]:
-        """How far rounding moves each output, and each value ahead of a step, at the last step."""
-        exact = [self._probe.run(row, {}) for row in history]
-        spread = {name: np.zeros(a.shape) for name, a in exact[-1].items() if is_float(a.dtype)}
-        for _ in range(_DRAWS):
+    def _measure_noise(self, history: Sequence[Row], state: Mapping[str, str]) -> dict[str, Array]:
+        """How far rounding can move each output and each discontinuity's input.
+
+        `history` holds the row at each step so far, and the figures are for the last step.
+        """
+        noiseless = [self._probe.run(row, {}) for row in history]
+        noise = {name: np.zeros(a.shape) for name, a in noiseless[-1].items() if is_float(a.dtype)}
+        for _ in range(_NOISY_RUNS):
             carried: Row = {}
-            for row, base in zip(history, exact, strict=True):
-                held = {step.key: base[step.key] for step in self._probe.steps}
-                result = self._probe.run(row | carried, held, noisy=True)
+            for row, base in zip(history, noiseless, strict=True):
+                overrides = {site.key: base[site.key] for site in self._probe.discontinuities}
+                result = self._probe.run(row | carried, overrides, noisy=True)
                 carried = {name: result[output] for output, name in state.items()}
-            for name, largest in spread.items():
+            for name, largest in noise.items():
                 with np.errstate(all="ignore"):
                     moved = np.abs(
-                        result[name].astype(np.float64) - exact[-1][name].astype(np.float64)
+                        result[name].astype(np.float64) - noiseless[-1][name].astype(np.float64)
                     )
-                spread[name] = np.maximum(
-                    largest, np.nan_to_num(moved, nan=0.0, posinf=0.0) * _MARGIN
+                noise[name] = np.maximum(
+                    largest, np.nan_to_num(moved, nan=0.0, posinf=0.0) * _NOISE_MARGIN
                 )
-        return spread
+        return noise
 
-    def _by_flips(
+
+class _FlipSearch:
+    """Looks for flips within the noise that turn the original's result for a row into `got`."""
+
+    def __init__(
         self,
+        probe: Probe,
+        finder: FlipFinder,
+        tolerance: Tolerance,
         row: Row,
         got: Row,
-        seen: Mapping[str, Array],
-        reach: Mapping[str, Array],
-        allowance: Mapping[str, Array],
-    ) -> Explanation | None:
-        def distance(result: Row) -> Gap:
-            if any(result[name].shape != array.shape for name, array in got.items()):
-                return Gap("", np.inf, np.inf, count=1 << 62)
-            return self._tolerance.worst(got, result, allowance)
+        noise: Mapping[str, Array],
+        allowed_noise: Mapping[str, Array],
+    ) -> None:
+        self._probe, self._finder, self._tolerance = probe, finder, tolerance
+        self._row, self._got, self._noise, self._allowed_noise = row, got, noise, allowed_noise
+        self._sites = probe.discontinuities
+        self._base = probe.run(row, {})
 
-        base = self._probe.run(row, {})
-        # The probe is the original without the runtime's fusions. If it gives the batched result,
-        # it is the fused original that went over a boundary.
-        if (gap := distance(base)).used <= 1:
-            crossings = (self._crossings(s, base, reach[s.key]) for s in self._probe.steps)
-            if any(next(found, None) for found in crossings):
-                return Explanation(gap, 1)
-        theirs = {
-            step.key: seen[step.ahead]
-            for step in self._probe.steps
-            if step.ahead in seen and seen[step.ahead].shape == base[step.key].shape
+    def explain(self, batched_values: Mapping[str, Array]) -> Explanation | None:
+        batched_inputs = {
+            site.key: value
+            for site in self._sites
+            if (value := batched_values.get(site.input_name)) is not None
+            and value.shape == self._base[site.key].shape
         }
-        if theirs:
-            # With all of their values held, the original shows what it has ahead of each step
-            # given the same earlier flips. That also passes on their last bits, which can hide a
-            # first flip. It then shows against the plain run, which goes its own way after it.
-            forced = self._probe.run(row, theirs)
-            counts = list(self._flips(forced, theirs, reach))
-            if None not in counts and (gap := distance(forced)).used <= 1:
-                first = (count for count in self._flips(base, theirs, reach) if count != 0)
-                if flips := sum(filter(None, counts)) or next(first, None):
-                    return Explanation(gap, flips)
-        # Showing those values changes the runtime's fusions, so they stand for the real run's
-        # only if they led to its results. Where they do not, or have no name, search.
-        is_faithful = got.keys() <= seen.keys() and distance(dict(seen)).used <= 1
-        if is_faithful and len(theirs) == len(self._probe.steps):
+        if found := self._original_flipped() or self._follow_batched_inputs(batched_inputs):
+            return found
+        # Exposing the batched model's values changes the runtime's fusions, so they can be relied
+        # on only if that run gave the same outputs as the real one.
+        is_reliable = (
+            self._got.keys() <= batched_values.keys()
+            and self._gap_to(dict(batched_values)).tolerance_ratio <= 1
+        )
+        if is_reliable and len(batched_inputs) == len(self._sites):
             return None
-        held: Row = {}
-        best, tries, found = distance(base), 0, 0
-        for step in self._probe.steps:
-            # Another result from the very same value is no flip, but another rule for ties.
-            if is_faithful and step.key in theirs and _same(theirs[step.key], base[step.key]):
-                continue
-            for index, moved in self._crossings(step, base, reach[step.key]):
-                if (tries := tries + 1) > _MAX_TRIES:
-                    return None
-                value = held.get(step.key, base[step.key]).copy()
-                value.flat[index] = moved
-                result = self._probe.run(row, held | {step.key: value})
-                if ((gap := distance(result)).count, gap.used) < (best.count, best.used):
-                    held[step.key], base, best, found = value, result, gap, found + 1
-                    if best.used <= 1:
-                        return Explanation(best, found)
+        return self._try_one_at_a_time(batched_inputs if is_reliable else {})
+
+    def _gap_to(self, result: Row) -> Gap:
+        if any(result[name].shape != array.shape for name, array in self._got.items()):
+            return Gap("", np.inf, np.inf, count=1 << 62)
+        return self._tolerance.worst(self._got, result, self._allowed_noise)
+
+    def _original_flipped(self) -> Explanation | None:
+        """Accept the row if the probe gives the batched result and an input is on a boundary.
+
+        The probe is the original without the runtime's fusions, so it was then the fused original
+        that crossed the boundary.
+        """
+        gap = self._gap_to(self._base)
+        crossings = (self._finder.crossings(s, self._base, self._noise[s.key]) for s in self._sites)
+        if gap.tolerance_ratio <= 1 and any(next(found, None) for found in crossings):
+            return Explanation(gap, 1)
         return None
 
-    def _flips(self, ours: Row, theirs: Row, reach: Mapping[str, Array]) -> Iterator[int | None]:
-        """For each step, the flips that the batched model's value ahead of it causes, or None if
-        that value is wrong."""
-        for step in self._probe.steps:
-            if (value := theirs.get(step.key)) is not None:
-                gap = self._tolerance.gap(step.ahead, value, ours[step.key], reach[step.key])
-                is_wrong = gap.used > 1
-                yield None if is_wrong else self._count_flips(step, ours, value, reach[step.key])
+    def _follow_batched_inputs(self, batched_inputs: Row) -> Explanation | None:
+        """Override each discontinuity's input with the batched model's, and count the flips.
 
-    def _evaluate(self, step: Step, shown: Row, value: Array) -> Array | None:
-        """The step's result for another value ahead of it."""
-        node = step.node
-        others = {s.operand: shown[s.key] for s in self._probe.steps if s.node is step.node}
-        inputs = [
-            value if k == step.operand else others.get(k, queries.constant(v))
-            for k, v in enumerate(node.inputs)
-        ]
-        results = self._evaluator.evaluate(node, inputs, remember=False)
-        return None if results is None else results[-1 if node.op_type == "TopK" else 0]
-
-    def _count_flips(self, step: Step, shown: Row, theirs: Array, reach: Array) -> int | None:
-        """The results that differ, or None if it takes more than rounding to make them differ."""
-        ours = shown[step.key]
-        if _same(ours, theirs):
-            return 0
-        near = np.clip(theirs, ours - reach, ours + reach).astype(ours.dtype)
-        before, after, reachable = (self._evaluate(step, shown, v) for v in (ours, theirs, near))
-        if before is None or after is None or reachable is None:
-            return 0
-        if not _same(after, reachable):
+        The probe then computes each input given the same earlier flips, so the two must agree.
+        """
+        if not batched_inputs:
             return None
-        return int((before != after).sum()) if before.shape == after.shape else 1
+        overridden = self._probe.run(self._row, batched_inputs)
+        counts = list(self._flips_per_site(overridden, batched_inputs))
+        if None not in counts and (gap := self._gap_to(overridden)).tolerance_ratio <= 1:
+            # The overrides also carry the batched model's rounding errors downstream, which can
+            # hide the first flip. It still shows against the run without overrides.
+            first = (n for n in self._flips_per_site(self._base, batched_inputs) if n != 0)
+            if flips := sum(filter(None, counts)) or next(first, None):
+                return Explanation(gap, flips)
+        return None
 
-    def _crossings(self, step: Step, shown: Row, reach: Array) -> Iterator[tuple[int, float]]:
-        """Elements that rounding can carry over a boundary, each with a value on the other side."""
-        value = shown[step.key]
-        if not reach.any():
-            return
-        if step.node.op_type in probe.RANKING:
-            axis = queries.attribute(
-                step.node, "axis", 0 if step.node.op_type.startswith("Arg") else -1
-            )
-            index = np.arange(value.size).reshape(value.shape)
-            ranked = np.moveaxis(np.take_along_axis(index, np.argsort(value, axis), axis), axis, -1)
-            lower, upper = ranked[..., :-1].ravel(), ranked[..., 1:].ravel()
-            room = reach.flat[lower] + reach.flat[upper]
-            close = (room > 0) & (value.flat[upper].astype(float) - value.flat[lower] <= room)
-            before = self._evaluate(step, shown, value)
-            for low, high in zip(lower[close][::-1][:_MAX_TRIES], upper[close][::-1], strict=False):
-                for at, other, side in ((low, high, np.inf), (high, low, -np.inf)):
-                    moved = value.copy()
-                    moved.flat[at] = np.nextafter(value.flat[other], value.dtype.type(side))
-                    if not _same(self._evaluate(step, shown, moved), before):
-                        yield int(at), moved.flat[at]
-        elif step.node.op_type in probe.ELEMENTWISE:
-            before = self._evaluate(step, shown, value)
-            for moved in ((value + side * reach).astype(value.dtype) for side in (1, -1)):
-                after = self._evaluate(step, shown, np.asarray(moved))
-                if before is not None and after is not None:
-                    index = np.broadcast_to(np.arange(value.size).reshape(value.shape), after.shape)
-                    yield from (
-                        (int(at), moved.flat[at]) for at in np.unique(index[before != after])
-                    )
+    def _try_one_at_a_time(self, reliable_inputs: Row) -> Explanation | None:
+        """Try each possible flip, and keep those that bring the result closer to `got`."""
+        overrides: Row = {}
+        base, best, tries, flips = self._base, self._gap_to(self._base), 0, 0
+        for site in self._sites:
+            # A different result from an identical input is not a flip, but a different rule for
+            # breaking ties.
+            if same_values(reliable_inputs.get(site.key), base[site.key]):
+                continue
+            for index, moved in self._finder.crossings(site, base, self._noise[site.key]):
+                if (tries := tries + 1) > MAX_TRIES:
+                    return None
+                value = overrides.get(site.key, base[site.key]).copy()
+                value.flat[index] = moved
+                result = self._probe.run(self._row, overrides | {site.key: value})
+                gap = self._gap_to(result)
+                if (gap.count, gap.tolerance_ratio) < (best.count, best.tolerance_ratio):
+                    overrides[site.key], base, best, flips = value, result, gap, flips + 1
+                    if best.tolerance_ratio <= 1:
+                        return Explanation(best, flips)
+        return None
+
+    def _flips_per_site(self, observed: Row, batched_inputs: Row) -> Iterator[int | None]:
+        """Yield, for each discontinuity, how many flips the batched model's input to it causes.
+
+        Yield None where that input differs from the `observed` one by more than rounding.
+        """
+        for site in self._sites:
+            if (value := batched_inputs.get(site.key)) is not None:
+                noise = self._noise[site.key]
+                gap = self._tolerance.gap(site.input_name, value, observed[site.key], noise)
+                is_wrong = gap.tolerance_ratio > 1
+                yield None if is_wrong else self._finder.count(site, observed, value, noise)

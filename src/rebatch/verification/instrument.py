@@ -1,4 +1,4 @@
-"""Copies of a model that show the values inside it."""
+"""Make copies of a model that return its intermediate values as extra outputs."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ def open_model(path: Path) -> ir.Model:
     return model
 
 
-def computed(model: ir.Model) -> dict[str, ir.Value]:
-    """The main graph's tensors that depend on its inputs' content, in the order they are made."""
+def computed_values(model: ir.Model) -> dict[str, ir.Value]:
+    """The main graph's tensors that depend on the input values, by name and in graph order."""
     return {
         value.name: value
         for value in dependents(model.graph, model.graph.inputs)
@@ -40,8 +40,11 @@ def expose(model: ir.Model, values: Iterable[ir.Value]) -> None:
             model.graph.outputs.append(value)
 
 
-def start(model: ir.Model, settings: RuntimeSettings) -> Session:
-    """A session for a model in memory, whose shapes are left to the runtime to find."""
+def start_session(model: ir.Model, settings: RuntimeSettings) -> Session:
+    """Start a session for a model in memory.
+
+    The shapes of computed values are erased first, so that the runtime infers them itself.
+    """
     for node in queries.nested(model.graph):
         for value in node.outputs:
             if value.graph is model.graph:

@@ -1,4 +1,4 @@
-"""Match the values inside the two models by name, to see where they part."""
+"""Read the intermediate values of both models, matched by name, to find where they diverge."""
 
 from __future__ import annotations
 
@@ -19,40 +19,52 @@ from rebatch.sampling.pair import ModelPair
 from rebatch.signature.rows import find_axis, split
 from rebatch.verification import instrument
 from rebatch.verification.compare import Tolerance
-from rebatch.verification.sweep import RowMismatch
+from rebatch.verification.mismatch import RowMismatch
 
 _MAX_BYTES = 1 << 30
 
 
-def _showing(pair: ModelPair, path: Path, names: Collection[str]) -> Callable[[Row], Row]:
-    """A function that runs a model and returns those of the named values that it has."""
+def _value_reader(pair: ModelPair, path: Path, names: Collection[str]) -> Callable[[Row], Row]:
+    """Return a function that runs the model at `path` and returns those of `names` that it has."""
     model = instrument.open_model(path)
-    known, own = instrument.computed(pair.model), instrument.computed(model)
-    found = {name: next((n for n in _same_elements(known, name) if n in own), "") for name in names}
-    shown = {name: source for name, source in found.items() if source}
-    if not shown:
+    original_values, model_values = (
+        instrument.computed_values(pair.model),
+        instrument.computed_values(model),
+    )
+    found = {
+        name: next(
+            (n for n in _names_before_reshapes(original_values, name) if n in model_values), ""
+        )
+        for name in names
+    }
+    sources = {name: source for name, source in found.items() if source}
+    if not sources:
         return lambda feed: {}
-    instrument.expose(model, [own[source] for source in shown.values()])
-    session = instrument.start(model, pair.settings)
+    instrument.expose(model, [model_values[source] for source in sources.values()])
+    session = instrument.start_session(model, pair.settings)
 
     def run(feed: Row) -> Row:
         results = session.run(feed)
-        return {name: results[source] for name, source in shown.items()}
+        return {name: results[source] for name, source in sources.items()}
 
     return run
 
 
-def _same_elements(known: Mapping[str, ir.Value], name: str) -> Iterator[str]:
-    """A name, and those of the values that it is a reshape of. Batching merges such chains."""
-    value = known.get(name)
+def _names_before_reshapes(original_values: Mapping[str, ir.Value], name: str) -> Iterator[str]:
+    """Yield a value's name, and then the names of the values that it is a reshape of.
+
+    Batching merges consecutive reshapes, so the batched model may have only an earlier name.
+    """
+    value = original_values.get(name)
     while value is not None:
         yield value.name or ""
         node = value.producer()
         value = node.inputs[0] if node is not None and node.op_type in RESHAPING else None
 
 
-def _own_row(whole: Array, shape: tuple[int, ...], suspect: RowMismatch) -> Array | None:
-    count, row = suspect.trial.size, suspect.row or 0
+def _extract_row(whole: Array, shape: tuple[int, ...], mismatch: RowMismatch) -> Array | None:
+    """Cut the mismatched row out of a batched value, or return None if its layout is unknown."""
+    count, row = mismatch.trial.size, mismatch.row or 0
     if (axis := find_axis(shape, whole.shape, count)) is not None:
         return split(whole, axis, count)[row]
     if whole.ndim and whole.shape[0] == count and whole[row].size == math.prod(shape):
@@ -61,55 +73,69 @@ def _own_row(whole: Array, shape: tuple[int, ...], suspect: RowMismatch) -> Arra
 
 
 def batched_values(
-    pair: ModelPair, suspects: Sequence[RowMismatch], names: Collection[str]
+    pair: ModelPair, mismatches: Sequence[RowMismatch], names: Collection[str]
 ) -> list[Row]:
-    """Each suspect's row of some values inside the batched model, as far as they can be had."""
-    known = instrument.computed(pair.model)
-    names = [name for name in names if name in known]
-    seen: dict[int, Row] = {}
+    """For each mismatch, return its row of the named values inside the batched model.
+
+    A value is left out if the batched model lacks it, its shape is unknown or it takes too much
+    memory.
+    """
+    original_values = instrument.computed_values(pair.model)
+    names = [name for name in names if name in original_values]
+    values_by_id: dict[int, Row] = {}
     with contextlib.suppress(RebatchError):
-        run = _showing(pair, pair.batched, names) if names else None
-        for _, group in itertools.groupby(suspects, lambda suspect: id(suspect.feed)):
+        run = _value_reader(pair, pair.batched, names) if names else None
+        for _, group in itertools.groupby(mismatches, lambda mismatch: id(mismatch.feed)):
             batch = list(group)
             _annotate_for(pair, batch[0])
-            sizes = {name: fixed_shape_of(known[name]) for name in names}
+            sizes = {name: fixed_shape_of(original_values[name]) for name in names}
             shapes = {name: shape for name, shape in sizes.items() if shape is not None}
             row_bytes = 4 * sum(map(math.prod, shapes.values()))
-            if run is None or row_bytes * (batch[0].trial.size + len(suspects)) > _MAX_BYTES:
+            if run is None or row_bytes * (batch[0].trial.size + len(mismatches)) > _MAX_BYTES:
                 continue
             whole = run(batch[0].feed)
-            for suspect in batch:
-                own = {n: _own_row(a, shapes[n], suspect) for n, a in whole.items() if n in shapes}
-                seen[id(suspect)] = {n: a.copy() for n, a in own.items() if a is not None}
-    return [seen.get(id(suspect), {}) for suspect in suspects]
+            for mismatch in batch:
+                row_values = {
+                    n: _extract_row(a, shapes[n], mismatch) for n, a in whole.items() if n in shapes
+                }
+                values_by_id[id(mismatch)] = {
+                    n: a.copy() for n, a in row_values.items() if a is not None
+                }
+    return [values_by_id.get(id(mismatch), {}) for mismatch in mismatches]
 
 
-def _annotate_for(pair: ModelPair, suspect: RowMismatch) -> None:
-    """Work out the original's shapes for the sizes that this suspect's rows have."""
-    row = suspect.trial.steps[suspect.step][0]
+def _annotate_for(pair: ModelPair, mismatch: RowMismatch) -> None:
+    """Infer the original's shapes for the input sizes of this mismatch."""
+    row = mismatch.trial.steps[mismatch.step][0]
     pair.sampler.annotate({name: array.shape for name, array in row.items()})
 
 
-def first_divergent_node(pair: ModelPair, suspect: RowMismatch, tolerance: Tolerance) -> str | None:
-    """The original's first node whose result differs in the suspect's row."""
-    if suspect.row is None:
+def first_divergent_node(
+    pair: ModelPair, mismatch: RowMismatch, tolerance: Tolerance
+) -> str | None:
+    """Name the original's first node whose result differs in the mismatched row."""
+    if mismatch.row is None:
         return None
-    _annotate_for(pair, suspect)
-    known = instrument.computed(pair.model)
-    room, names = _MAX_BYTES // suspect.trial.size, set()
-    for name, value in known.items():
-        room -= 4 * math.prod(fixed_shape_of(value) or ())
-        names |= {name} if room > 0 else set()
+    _annotate_for(pair, mismatch)
+    original_values = instrument.computed_values(pair.model)
+    bytes_left, names = _MAX_BYTES // mismatch.trial.size, set()
+    for name, value in original_values.items():
+        bytes_left -= 4 * math.prod(fixed_shape_of(value) or ())
+        names |= {name} if bytes_left > 0 else set()
     try:
-        theirs = _showing(pair, pair.batched, names)(suspect.feed)
-        row = suspect.trial.steps[suspect.step][suspect.row]
-        ours = _showing(pair, pair.original, theirs)(row)
+        in_batched = _value_reader(pair, pair.batched, names)(mismatch.feed)
+        row = mismatch.trial.steps[mismatch.step][mismatch.row]
+        in_original = _value_reader(pair, pair.original, in_batched)(row)
     except RebatchError:
         return None
-    for name, value in known.items():
+    for name, value in original_values.items():
         node = value.producer()
-        if node is not None and name in ours and ours[name].dtype == theirs[name].dtype:
-            got = _own_row(theirs[name], ours[name].shape, suspect)
-            if got is not None and tolerance.gap(name, got, ours[name]).used > 1:
+        if (
+            node is not None
+            and name in in_original
+            and in_original[name].dtype == in_batched[name].dtype
+        ):
+            got = _extract_row(in_batched[name], in_original[name].shape, mismatch)
+            if got is not None and tolerance.gap(name, got, in_original[name]).tolerance_ratio > 1:
                 return f"{queries.label(node)} ({node.op_type})"
     return None

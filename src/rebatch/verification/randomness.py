@@ -26,28 +26,29 @@ from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification import instrument
 from rebatch.verification.compare import Gap
-from rebatch.verification.sweep import RowMismatch
+from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.trials import Trial
 
 DRAWS = 400
+# A pinned draw lies this far into a uniform range, or this many deviations above a normal mean.
 _PINNED_AT = 0.37
-_FALSE_ALARM = 1e-9
+_FALSE_ALARM_RATE = 1e-9
 _MAX_ELEMENTS = 256
 _MIN_EVENTS = 20
 _CAST_LIKE_OPSET = 15
-_DROPOUT = "rebatch.dropout."
+_DROPOUT_PREFIX = "rebatch.dropout."
 PURPOSE = f"over {DRAWS} random draws"
 
 
 def random_outputs(model: ir.Model, pinned: bool) -> set[str]:
-    """The outputs that depend on a draw, or on one that cannot be pinned."""
+    """The outputs that depend on a random draw. With `pinned`, only unpinnable draws count."""
 
     def draws(node: ir.Node) -> bool:
         random = filter(is_random, queries.nested([node]))
         return any(not (pinned and n.op_type.startswith("Random")) for n in random)
 
-    tainted = set(dependents(model.graph, is_source=draws))
-    return {value.name or "" for value in model.graph.outputs if value in tainted}
+    affected = set(dependents(model.graph, is_source=draws))
+    return {value.name or "" for value in model.graph.outputs if value in affected}
 
 
 def has_dropout(model: ir.Model) -> bool:
@@ -58,11 +59,12 @@ def _is_dropout(node: ir.Node) -> bool:
     return node.op_type == "Dropout" and is_random(node)
 
 
-def spell_out_dropout(source: Path, destination: Path) -> Path:
-    """A copy in which each Dropout is a uniform draw and a product, and so can be pinned.
+def expand_dropout(source: Path, destination: Path) -> Path:
+    """Write a copy in which each Dropout is a uniform draw and a product, so it can be pinned.
 
-    onnxruntime's kernel also restarts its generator on consecutive seeds, so that a tensor's first
-    element gets nearly the same draw in every run, which no test of distributions would pass.
+    This also avoids onnxruntime's Dropout kernel, which restarts its generator on consecutive
+    seeds. A tensor's first element then gets nearly the same draw in every run, which would fail
+    any test of distributions.
     """
     model = instrument.open_model(source)
     require_opset(model, _CAST_LIKE_OPSET)
@@ -77,23 +79,24 @@ def spell_out_dropout(source: Path, destination: Path) -> Path:
         gain = tape.op("Div", [tape.op("Cast", [kept], {"to": 1}), chance])
         result = tape.op("Mul", [x, tape.op("CastLike", [gain, x])])
         for k, made in enumerate(tape.nodes):
-            made.name = made.outputs[0].name = f"{_DROPOUT}{number}.{k}"
+            made.name = made.outputs[0].name = f"{_DROPOUT_PREFIX}{number}.{k}"
         named = [
             (old, new) for old, new in zip(node.outputs, (result, kept), strict=False) if old.name
         ]
         assert node.graph is not None
         olds, news = zip(*named, strict=True)
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, olds, news)
-    return _written(model, destination)
+    return _save(model, destination)
 
 
-def _written(model: ir.Model, destination: Path) -> Path:
+def _save(model: ir.Model, destination: Path) -> Path:
     destination.parent.mkdir(exist_ok=True)
     write(model, destination)
     return destination
 
 
 def pin(source: Path, destination: Path) -> Path:
+    """Write a copy in which every normal and uniform draw is a fixed number."""
     model = instrument.open_model(source)
     for node in queries.nested(model.graph):
         if node.op_type.startswith("RandomNormal"):
@@ -105,13 +108,20 @@ def pin(source: Path, destination: Path) -> Path:
             )
         elif node.op_type.startswith("RandomUniform"):
             low, high = queries.attribute(node, "low", 0.0), queries.attribute(node, "high", 1.0)
-            at = low if (node.name or "").startswith(_DROPOUT) else low + _PINNED_AT * (high - low)
+            at = (
+                low
+                if (node.name or "").startswith(_DROPOUT_PREFIX)
+                else low + _PINNED_AT * (high - low)
+            )
             node.attributes.update({k: ir.AttrFloat32(k, at) for k in ("low", "high")})
-    return _written(model, destination)
+    return _save(model, destination)
 
 
 def check_draws(pair: ModelPair, rows: Sequence[Row], outputs: set[str]) -> RowMismatch | None:
-    """The batch holds each row twice, so that two rows which share one draw can be told."""
+    """Run both models many times, and compare the distributions of the random `outputs`.
+
+    The batch holds each row twice, so that two rows which share one draw can be detected.
+    """
 
     def sample(results: Sequence[Row], name: str) -> Array:
         return np.stack(
@@ -121,7 +131,7 @@ def check_draws(pair: ModelPair, rows: Sequence[Row], outputs: set[str]) -> RowM
     session = Session(pair.original, pair.settings)
     first = [session.run(row) for row in rows]
     names = [name for name in first[0] if name in outputs and first[0][name].dtype.kind != "O"]
-    ours = [
+    original = [
         {name: sample(runs, name) for name in names}
         for runs in ([session.run(row) for _ in range(DRAWS)] for row in rows)
     ]
@@ -132,52 +142,60 @@ def check_draws(pair: ModelPair, rows: Sequence[Row], outputs: set[str]) -> RowM
     try:
         runs = [unbatcher.rows(session.run(feed), trial.expected[0]) for _ in range(DRAWS)]
     except (RunError, ShapeMismatch) as error:
-        return RowMismatch(trial, 0, None, Gap(getattr(error, "output", ""), what=str(error)), feed)
+        return RowMismatch(
+            trial, 0, None, Gap(getattr(error, "output", ""), problem=str(error)), feed
+        )
     for name in names:
-        theirs = [sample([run[k] for run in runs], name) for k in range(trial.size)]
-        for k, drawn in enumerate(theirs):
-            what = _differs(drawn, ours[k % len(rows)][name])
-            if not what and k >= len(rows):
-                what = _correlated(drawn, theirs[k - len(rows)])
-            if what:
-                return RowMismatch(trial, 0, None, Gap(name, what=f"{what} in row {k}"), feed)
+        batched = [sample([run[k] for run in runs], name) for k in range(trial.size)]
+        for k, drawn in enumerate(batched):
+            problem = _distribution_problem(drawn, original[k % len(rows)][name])
+            if not problem and k >= len(rows):
+                problem = _independence_problem(drawn, batched[k - len(rows)])
+            if problem:
+                return RowMismatch(trial, 0, None, Gap(name, problem=f"{problem} in row {k}"), feed)
     return None
 
 
-def _differs(theirs: Array, ours: Array) -> str:
-    """A two-sample Kolmogorov-Smirnov test of each element, and of all of them pooled."""
-    ours, theirs = np.nan_to_num(ours), np.nan_to_num(theirs)
-    centre, spread = ours.mean(0), ours.std(0)
-    # An element that does not vary still differs in its last bits.
-    grain = np.maximum(spread, 1e-3 * np.abs(ours).max(initial=0) + 1e-30)
-    ours, theirs = (np.round((side - centre) / grain, 1) for side in (ours, theirs))
-    limit = math.sqrt(math.log(2 * (ours.shape[1] + 2) / _FALSE_ALARM) / DRAWS)
-    if not ours.size:
+def _distribution_problem(batched: Array, original: Array) -> str:
+    """Describe how the two samples differ, or return an empty string if they do not.
+
+    This is a two-sample Kolmogorov-Smirnov test of each element, and of all elements together.
+    """
+    original, batched = np.nan_to_num(original), np.nan_to_num(batched)
+    centre, spread = original.mean(0), original.std(0)
+    # Round both samples coarsely, because even a constant element differs in its last bits.
+    unit = np.maximum(spread, 1e-3 * np.abs(original).max(initial=0) + 1e-30)
+    original, batched = (np.round((side - centre) / unit, 1) for side in (original, batched))
+    limit = math.sqrt(math.log(2 * (original.shape[1] + 2) / _FALSE_ALARM_RATE) / DRAWS)
+    if not original.size:
         return ""
-    # Pooled elements may depend on each other, so each run's first two moments stand for them.
+    # The elements of one run may depend on each other, so they are not pooled directly. Each run's
+    # mean and mean square are tested instead.
     columns = [
-        *zip(ours.T, theirs.T, strict=True),
-        *(tuple(np.round((side**k).mean(1), 3) for side in (ours, theirs)) for k in (1, 2)),
+        *zip(original.T, batched.T, strict=True),
+        *(tuple(np.round((side**k).mean(1), 3) for side in (original, batched)) for k in (1, 2)),
     ]
     for a, b in columns:
-        points = np.concatenate([a, b])
-        left, right = (np.searchsorted(np.sort(side), points, "right") / DRAWS for side in (a, b))
+        values = np.concatenate([a, b])
+        left, right = (np.searchsorted(np.sort(side), values, "right") / DRAWS for side in (a, b))
         if np.abs(left - right).max() > limit:
-            return "is distributed otherwise than the original's"
+            return "is distributed differently from the original's"
     return ""
 
 
-def _correlated(first: Array, second: Array) -> str:
+def _independence_problem(first: Array, second: Array) -> str:
+    """Say so if the draws of two rows are correlated, or else return an empty string."""
     varies = first.std(0) * second.std(0) > 0
     first, second = first[:, varies], second[:, varies]
     if not first.size:
         return ""
-    # Whether each draw is above its median, which heavy tails cannot dominate.
+    # Correlate only whether each draw is above its median, so that outliers cannot dominate.
     above = [side > np.median(side, 0) for side in (first, second)]
     expected = above[0].mean(0) * above[1].mean(0)
     excess = np.abs((above[0] & above[1]).mean(0) - expected).max()
-    limit = math.sqrt(math.log(2 * first.shape[1] / _FALSE_ALARM) / (8 * DRAWS))
-    # Rare events hardly move that figure, but two rows do not meet them together by chance.
+    limit = math.sqrt(math.log(2 * first.shape[1] / _FALSE_ALARM_RATE) / (8 * DRAWS))
+    # That test misses rare events. Two rows with identical draws, of which many are not the usual
+    # value, cannot be independent either.
     usual = np.median(first, 0)
     repeats = np.array_equal(first, second) and (first != usual).any(1).sum() > _MIN_EVENTS
     return "shares its draws with another row" if excess > limit or repeats else ""

@@ -15,7 +15,7 @@ from rebatch.files import atomic
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.recorded import read_arrays
-from rebatch.verification.sweep import RowMismatch
+from rebatch.verification.mismatch import RowMismatch
 
 FORMAT = 1
 _KEPT_SETTINGS = {"axes", "rtol", "atol", "providers", "custom_op_libraries", "threads"}
@@ -23,6 +23,8 @@ _KEPT_SETTINGS = {"axes", "rtol", "atol", "providers", "custom_op_libraries", "t
 
 @dataclass(frozen=True)
 class Saved:
+    """The content of a file of failing rows, whose format docs/verification.md describes."""
+
     purpose: str
     steps: list[list[Row]]
     compared: list[bool]
@@ -31,26 +33,26 @@ class Saved:
     one_row: bool = False
 
 
-def save(pair: ModelPair, suspect: RowMismatch, path: Path) -> None:
-    trial, names = suspect.trial, list(pair.interface.inputs)
-    about = {
+def save(pair: ModelPair, mismatch: RowMismatch, path: Path) -> None:
+    trial, names = mismatch.trial, list(pair.interface.inputs)
+    metadata = {
         "format": FORMAT,
         "purpose": trial.purpose,
         "inputs": {name: trial.steps[0][0][name].dtype.name for name in names},
         "state": trial.state,
-        "steps": suspect.step + 1,
+        "steps": mismatch.step + 1,
         "one_row": pair.one_row,
         "compared": [result is not None for result in trial.expected[0]],
         "settings": pair.settings.model_dump(
             mode="json", include=_KEPT_SETTINGS, exclude_defaults=True
         ),
     }
-    arrays: dict[str, Any] = {"about": np.array(json.dumps(about))}
+    arrays: dict[str, Any] = {"about": np.array(json.dumps(metadata))}
     for k, name in enumerate(names):
-        steps = trial.steps[: 1 if name in trial.state.values() else suspect.step + 1]
-        # A mask that has grown with a cache is cut back, and grows again in the replay.
-        drawn: Any = (*map(slice, steps[0][0][name].shape), ...)
-        values = [[row[name][drawn] for row in rows] for rows in steps]
+        steps = trial.steps[: 1 if name in trial.state.values() else mismatch.step + 1]
+        # A mask that grew with a cache is cut to its first shape. The replay grows it again.
+        first_shape: Any = (*map(slice, steps[0][0][name].shape), ...)
+        values = [[row[name][first_shape] for row in rows] for rows in steps]
         arrays[f"input_{k}"] = _storable(np.array(values))
     with atomic.staging(path) as staged:
         with staged.open("wb") as file:
@@ -59,7 +61,7 @@ def save(pair: ModelPair, suspect: RowMismatch, path: Path) -> None:
 
 
 def _storable(array: Array) -> Array:
-    """An .npz holds objects only by pickling, and does not know bfloat16."""
+    """Convert what an .npz cannot hold without pickling: objects, bfloat16 and float8."""
     if array.dtype.kind == "O":
         return array.astype(str)
     return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
@@ -68,27 +70,27 @@ def _storable(array: Array) -> Array:
 def read(path: Path) -> Saved:
     arrays = read_arrays(path)
     try:
-        about = json.loads(str(arrays["about"]))
-        if about["format"] > FORMAT:
+        metadata = json.loads(str(arrays["about"]))
+        if metadata["format"] > FORMAT:
             raise UsageError(f"{path} was saved by a newer rebatch. Upgrade to replay it.")
         columns = {
             name: arrays[f"input_{k}"].astype(dtype)
-            for k, (name, dtype) in enumerate(about["inputs"].items())
+            for k, (name, dtype) in enumerate(metadata["inputs"].items())
         }
         steps = [
             [
                 {name: a[min(step, len(a) - 1), row, ...] for name, a in columns.items()}
-                for row in range(len(about["compared"]))
+                for row in range(len(metadata["compared"]))
             ]
-            for step in range(about["steps"])
+            for step in range(metadata["steps"])
         ]
         return Saved(
-            about["purpose"],
+            metadata["purpose"],
             steps,
-            about["compared"],
-            about["state"],
-            about["settings"],
-            about["one_row"],
+            metadata["compared"],
+            metadata["state"],
+            metadata["settings"],
+            metadata["one_row"],
         )
     except (KeyError, IndexError, TypeError, json.JSONDecodeError) as error:
         raise UsageError(
@@ -97,6 +99,7 @@ def read(path: Path) -> Saved:
 
 
 def command(original: Path, batched: Path, rows: Path) -> str:
+    """The shell command that replays the saved rows."""
     return shlex.join(
         [
             "rebatch",

@@ -1,4 +1,7 @@
-"""Streams, in which a model is fed its own states, so that a small drift adds up and shows."""
+"""Rollouts feed a model its own states for many steps, so that a small drift adds up.
+
+Each row of a rollout is an independent *stream*.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +19,24 @@ from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.signature.states import pair_states
 from rebatch.verification.compare import is_float
-from rebatch.verification.trials import Pair, Trial
+from rebatch.verification.trials import Sample, Trial
 
 STEPS = 48
-_MOST_STEPS, _SECONDS, _BYTES = 192, 0.3, 64 << 20  # a cheap model is rolled out further
+# A model is rolled out for _MAX_STEPS instead of STEPS if that fits these budgets.
+_MAX_STEPS, _BUDGET_SECONDS, _BUDGET_BYTES = 192, 0.3, 64 << 20
 _STREAMS = 6
 
 
-def find_state(pair: ModelPair, sample: Pair) -> dict[str, str]:
-    """Outputs, and the input that each feeds at the next step."""
+def find_state(pair: ModelPair, sample: Sample) -> dict[str, str]:
+    """Map each output that is a state to the input that it feeds at the next step."""
     row, result = sample
 
     def fits(output: str, name: str) -> bool:
         declared = pair.interface.inputs[name].shape
-        room = without_names(declared) if declared else row[name].shape
-        return result[output].dtype == row[name].dtype and compatible(result[output].shape, room)
+        accepted_shape = without_names(declared) if declared else row[name].shape
+        return result[output].dtype == row[name].dtype and compatible(
+            result[output].shape, accepted_shape
+        )
 
     given = pair.settings.state
     require_known(given, result, "state", "outputs")
@@ -38,33 +44,33 @@ def find_state(pair: ModelPair, sample: Pair) -> dict[str, str]:
     for output, name in given.items():
         if name and not fits(output, name):
             raise UsageError(
-                f"state: the output {output!r} ({_form(result[output])}) cannot feed the input "
-                f"{name!r} ({_form(row[name])})."
+                f"state: the output {output!r} ({_describe_array(result[output])}) cannot feed "
+                f"the input {name!r} ({_describe_array(row[name])})."
             )
     if given:
         return {output: name for output, name in given.items() if name}
     return pair_states(list(pair.interface.inputs), list(result), fits)
 
 
-def _form(array: Array) -> str:
+def _describe_array(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
 
-def roll(
+def run_original(
     pair: ModelPair, original: Session, steps: Iterable[Sequence[Row]], state: Mapping[str, str]
 ) -> Trial:
-    """Run the original along each stream, as far as it goes.
+    """Run the original along each stream, feeding it its own states after the first step.
 
-    It may fail from the third step on, and overflow once the rollout is long enough.
-    Only the first step's states are taken from `steps`.
+    A failure in the first two steps is raised, and a later one ends the rollout. So does a state
+    that is no longer finite after `STEPS` steps.
     """
     trial = Trial("in a rollout", [], [], dict(state))
     results: list[Row] = []
-    for step, fresh in enumerate(steps):
-        rows = list(fresh)
+    for step, new_rows in enumerate(steps):
+        rows = list(new_rows)
         for k, result in enumerate(results):
             carried = {name: result[output] for output, name in state.items()}
-            rows[k] = _with_room(pair, rows[k], carried) | carried
+            rows[k] = _grow_masks(pair, rows[k], carried) | carried
         try:
             results = [original.run(row) for row in rows]
         except RunError:
@@ -82,15 +88,17 @@ def _is_finite(array: Array) -> bool:
     return not is_float(array.dtype) or bool(np.isfinite(array).all())
 
 
-def _with_room(pair: ModelPair, row: Row, carried: Row) -> Row:
-    """A mask that covers a cache grows with it."""
+def _grow_masks(pair: ModelPair, row: Row, carried: Row) -> Row:
+    """Pad the inputs that span a cache, such as an attention mask, by as much as it has grown."""
     sizes = (zip(carried[name].shape, row[name].shape, strict=False) for name in carried)
     growth = max((now - before for pairs in sizes for now, before in pairs), default=0)
     grown = {}
     for name, spec in pair.interface.inputs.items() if growth > 0 else ():
-        covers = [bool(re.search("past|total", str(size).lower())) for size in spec.shape or ()]
-        if name not in carried and any(covers):
-            grown[name] = np.pad(row[name], [(0, growth * k) for k in covers], mode="edge")
+        grows_on_axis = [
+            bool(re.search("past|total", str(size).lower())) for size in spec.shape or ()
+        ]
+        if name not in carried and any(grows_on_axis):
+            grown[name] = np.pad(row[name], [(0, growth * k) for k in grows_on_axis], mode="edge")
     return row | grown
 
 
@@ -98,39 +106,46 @@ def plan(
     pair: ModelPair,
     original: Session,
     scenario: Scenario,
-    pool: Sequence[Pair],
+    pool: Sequence[Sample],
     state: Mapping[str, str],
 ) -> Trial:
-    """Raises `RunError` if the original cannot be rolled out, from drawn states or from zeros."""
+    """Plan a rollout, trying drawn states and zeros as its start.
+
+    Raises `RunError` if the original cannot be rolled out from either.
+    """
     rng, (sample, result) = pair.sampler.rng, pool[0]
     # A cache that grows has one length for all rows, and costs more with each step.
     grows = any(result[output].shape != sample[name].shape for output, name in state.items())
     affordable = min(
-        _SECONDS / max(scenario.seconds_per_row, 1e-9),
-        _BYTES / max(scenario.row_bytes + scenario.output_bytes, 1),
+        _BUDGET_SECONDS / max(scenario.seconds_per_row, 1e-9),
+        _BUDGET_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1),
     )
-    length = _MOST_STEPS if affordable >= _MOST_STEPS * _STREAMS and not grows else STEPS
-    # Every third stream gets the smallest rows only, since a large state hides a small drift.
-    ranked = sorted((row for row, _ in pool), key=lambda row: _loudness(row, state.values()))
-    ends = [len(ranked) if k % 3 else 1 + len(ranked) // 8 for k in range(_STREAMS)]
+    length = _MAX_STEPS if affordable >= _MAX_STEPS * _STREAMS and not grows else STEPS
+    # Every third stream is fed only the rows with the smallest values, because a large state would
+    # hide a small drift.
+    ranked = sorted((row for row, _ in pool), key=lambda row: _largest_input(row, state.values()))
+    choice_counts = [len(ranked) if k % 3 else 1 + len(ranked) // 8 for k in range(_STREAMS)]
 
-    def fresh() -> list[Row]:
-        return [ranked[k] for k in rng.integers(ends)]
+    def new_rows() -> list[Row]:
+        return [ranked[k] for k in rng.integers(choice_counts)]
 
     def steps(first: list[Row]) -> Iterator[list[Row]]:
         yield first
-        yield from (fresh() for _ in range(length - 1))
+        yield from (new_rows() for _ in range(length - 1))
 
     def attempt(starts: list[Row]) -> Trial:
         first = starts
-        if not grows:  # each stream has run for a number of steps of its own
-            lead = roll(pair, original, [starts, *(fresh() for _ in starts[1:])], state).steps
-            first = [lead[k % len(lead)][k] for k in range(_STREAMS)]
+        if not grows:
+            # Advance stream k by k steps, so that counters and positions differ between rows.
+            warm_up = run_original(
+                pair, original, [starts, *(new_rows() for _ in starts[1:])], state
+            ).steps
+            first = [warm_up[k % len(warm_up)][k] for k in range(_STREAMS)]
         shared = {name: first[0][name] for name, axis in pair.axes.items() if axis == "shared"}
         first = first if pair.one_row else [row | shared for row in first]
-        return roll(pair, original, steps(first), state)
+        return run_original(pair, original, steps(first), state)
 
-    starts, half = fresh(), _STREAMS // 2
+    starts, half = new_rows(), _STREAMS // 2
     zeroed = [row | {name: np.zeros_like(row[name]) for name in state.values()} for row in starts]
     tried = []
     for first in ([*starts[:half], *zeroed[half:]], zeroed, starts):
@@ -141,6 +156,6 @@ def plan(
     return max(tried, key=lambda trial: len(trial.steps)) if tried else attempt(starts)
 
 
-def _loudness(row: Row, states: Iterable[str]) -> float:
+def _largest_input(row: Row, states: Iterable[str]) -> float:
     signals = [row[name] for name in row.keys() - states if is_float(row[name].dtype)]
     return max((float(np.abs(array).max()) for array in signals if array.size), default=0.0)

@@ -1,0 +1,101 @@
+"""Find the operators whose result jumps as their input changes, such as Round and ArgMax.
+
+A rounding error in the input of such an operator can change its result by a whole unit, which is
+called a *flip*.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from rebatch.graph import queries
+from rebatch.verification import instrument
+
+RANKING = {"ArgMax", "ArgMin", "TopK", "Hardmax"}
+ELEMENTWISE = {
+    *("Round", "Floor", "Ceil", "Sign", "Cast", "QuantizeLinear", "DynamicQuantizeLinear"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Binarizer"),
+}
+_OTHER_DISCONTINUOUS = {
+    *("ThresholdedRelu", "Shrink", "Mod", "NonZero", "NonMaxSuppression", "Unique"),
+    *("TreeEnsemble", "TreeEnsembleRegressor", "TreeEnsembleClassifier", "LinearClassifier"),
+    *("SVMClassifier", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
+}
+# The relative rounding error assumed for one operator. It is several units in the last place, which
+# is what a long sum can be off by.
+ROUNDING_ERROR = {
+    ir.DataType.DOUBLE: 2.0**-48,
+    ir.DataType.FLOAT: 2.0**-19,
+    ir.DataType.FLOAT16: 2.0**-9,
+}
+PROBE_PREFIX = "rebatch.probe."
+
+
+@dataclass(frozen=True)
+class Discontinuity:
+    """One float input of a discontinuous operator. Variables of this type are called `site`."""
+
+    key: str  # the name of the probe's output that returns this input
+    input_name: str  # the input's name in the original
+    node: ir.Node  # the node in `ModelPair.model`, which has its types inferred
+    operand: int  # the input's position among the node's inputs
+
+
+def is_discontinuous(node: ir.Node) -> bool:
+    if node.op_type == "Cast":
+        return not ir.DataType(queries.attribute(node, "to")).is_floating_point()
+    if node.op_type == "GridSample":
+        return queries.attribute(node, "mode") == "nearest"
+    if node.op_type == "MaxPool":
+        return len(node.outputs) > 1
+    return node.op_type in RANKING | ELEMENTWISE | _OTHER_DISCONTINUOUS
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype in ROUNDING_ERROR and value.const_value is None and queries.is_tensor(value)
+
+
+def outside_loops(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """Yield the nodes that run at most once, so that each input has one value to override."""
+    for node in nodes:
+        yield node
+        for branch in queries.subgraphs(node) if node.op_type == "If" else ():
+            yield from outside_loops(branch)
+
+
+def varying_floats(model: ir.Model) -> set[ir.Value]:
+    """The float tensors that depend on the input values, and all those inside subgraphs."""
+    inner = (node for node in queries.nested(model.graph) if node.graph is not model.graph)
+    values = [*model.graph.inputs, *instrument.computed_values(model).values()]
+    values += [value for node in inner for value in node.outputs]
+    values += [value for graph in model.graph.subgraphs() for value in graph.inputs]
+    return set(filter(_is_float, values))
+
+
+def find_discontinuities(model: ir.Model) -> list[Discontinuity]:
+    floats = varying_floats(model)
+    places = [
+        (node, k, value.name or "")
+        for node in filter(is_discontinuous, outside_loops(model.graph))
+        for k, value in enumerate(node.inputs)
+        if value is not None and value in floats
+    ]
+    return [
+        Discontinuity(f"{PROBE_PREFIX}{n}", name, node, k)
+        for n, (node, k, name) in enumerate(places)
+    ]
+
+
+def has_discontinuity_in_loop(model: ir.Model) -> bool:
+    """Whether noise could cause a flip inside a loop, where the probe cannot prevent it."""
+
+    def gets_noise(value: ir.Value | None) -> bool:
+        while value and (producer := value.producer()) and producer.op_type == "Cast":
+            value = producer.inputs[0]
+        return value is not None and _is_float(value) and value not in model.graph.inputs
+
+    looped = set(queries.nested(model.graph)) - set(outside_loops(model.graph))
+    return any(is_discontinuous(node) and any(map(gets_noise, node.inputs)) for node in looped)

@@ -1,0 +1,105 @@
+"""Work out which results of a discontinuous operator a rounding error can flip."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rebatch.graph import queries
+from rebatch.graph.evaluator import NodeEvaluator
+from rebatch.runtime.arrays import Array, Row
+from rebatch.verification.discontinuities import ELEMENTWISE, RANKING, Discontinuity
+from rebatch.verification.probe import Probe
+
+MAX_TRIES = 300  # the most candidate flips that are tried for one row
+
+
+def same_values(first: Array | None, second: Array | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+
+
+class FlipFinder:
+    """Evaluates single discontinuous operators on inputs near the original's.
+
+    In its methods, `observed` is the result of a run of the probe, and `noise` is how far rounding
+    can move each element of the operator's input.
+    """
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self._evaluator = probe, NodeEvaluator(probe.opsets)
+
+    def _evaluate(self, site: Discontinuity, observed: Row, value: Array) -> Array | None:
+        """The operator's result with `value` as its input. For TopK it is the indices."""
+        node = site.node
+        others = {
+            s.operand: observed[s.key] for s in self._probe.discontinuities if s.node is site.node
+        }
+        inputs = [
+            value if k == site.operand else others.get(k, queries.constant(v))
+            for k, v in enumerate(node.inputs)
+        ]
+        results = self._evaluator.evaluate(node, inputs, remember=False)
+        return None if results is None else results[-1 if node.op_type == "TopK" else 0]
+
+    def count(
+        self, site: Discontinuity, observed: Row, batched_input: Array, noise: Array
+    ) -> int | None:
+        """Count the results that change when the operator takes the batched model's input.
+
+        Return None if a change needs a larger difference in the input than rounding can cause.
+        """
+        original_input = observed[site.key]
+        if same_values(original_input, batched_input):
+            return 0
+        within_noise = np.clip(
+            batched_input, original_input - noise, original_input + noise
+        ).astype(original_input.dtype)
+        before, after, reachable = (
+            self._evaluate(site, observed, v) for v in (original_input, batched_input, within_noise)
+        )
+        if before is None or after is None or reachable is None:
+            return 0
+        if not same_values(after, reachable):
+            return None
+        return int((before != after).sum()) if before.shape == after.shape else 1
+
+    def crossings(
+        self, site: Discontinuity, observed: Row, noise: Array
+    ) -> Iterator[tuple[int, float]]:
+        """Yield each element that rounding can move across a boundary.
+
+        An element comes as its flat index and a value on the other side of the boundary.
+        """
+        value = observed[site.key]
+        if not noise.any():
+            return
+        if site.node.op_type in RANKING:
+            axis = queries.attribute(
+                site.node, "axis", 0 if site.node.op_type.startswith("Arg") else -1
+            )
+            index = np.arange(value.size).reshape(value.shape)
+            ranked = np.moveaxis(np.take_along_axis(index, np.argsort(value, axis), axis), axis, -1)
+            lower, upper = ranked[..., :-1].ravel(), ranked[..., 1:].ravel()
+            joint_noise = noise.flat[lower] + noise.flat[upper]
+            close = (joint_noise > 0) & (
+                value.flat[upper].astype(float) - value.flat[lower] <= joint_noise
+            )
+            before = self._evaluate(site, observed, value)
+            for low, high in zip(lower[close][::-1][:MAX_TRIES], upper[close][::-1], strict=False):
+                for at, other, side in ((low, high, np.inf), (high, low, -np.inf)):
+                    moved = value.copy()
+                    moved.flat[at] = np.nextafter(value.flat[other], value.dtype.type(side))
+                    if not same_values(self._evaluate(site, observed, moved), before):
+                        yield int(at), moved.flat[at]
+        elif site.node.op_type in ELEMENTWISE:
+            before = self._evaluate(site, observed, value)
+            for moved in ((value + side * noise).astype(value.dtype) for side in (1, -1)):
+                after = self._evaluate(site, observed, np.asarray(moved))
+                if before is not None and after is not None:
+                    index = np.broadcast_to(np.arange(value.size).reshape(value.shape), after.shape)
+                    yield from (
+                        (int(at), moved.flat[at]) for at in np.unique(index[before != after])
+                    )

@@ -1,0 +1,78 @@
+"""Separate real faults from rows that differ only by rounding, and count the latter."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Iterable, Sequence
+
+from rebatch.results import Verification
+from rebatch.runtime.session import RunError
+from rebatch.sampling.pair import ModelPair
+from rebatch.verification import locate
+from rebatch.verification.checker import RowChecker
+from rebatch.verification.compare import Tolerance
+from rebatch.verification.discontinuities import find_discontinuities
+from rebatch.verification.explain import Explainer, Explanation
+from rebatch.verification.mismatch import RowMismatch
+
+_EXPLAINED_AT_ONCE = 64
+
+
+class Judge:
+    def __init__(
+        self, pair: ModelPair, tolerance: Tolerance, checker: RowChecker, result: Verification
+    ) -> None:
+        self._pair, self._tolerance, self._checker, self._result = pair, tolerance, checker, result
+
+    def first_fault(self, mismatches: Sequence[RowMismatch]) -> RowMismatch | None:
+        """Return the first mismatch that rounding does not explain. Count those that it does."""
+        result = self._result
+        if broken := [mismatch for mismatch in mismatches if mismatch.got is None]:
+            return broken[0]
+        explained: dict[Hashable, Explanation | None] = {}
+        flips_by_stream: dict[tuple[int, int | None], int] = {}
+        for position, mismatch in enumerate(mismatches):
+            # After a flip the two models have different states, so later steps cannot be compared.
+            if flips_by_stream.get(mismatch.stream):
+                continue
+            if mismatch.fingerprint not in explained:
+                waiting = (m for m in mismatches[position:] if not flips_by_stream.get(m.stream))
+                explained |= self._explain_next(waiting, explained)
+            explanation = explained[mismatch.fingerprint]
+            self._checker.record(
+                mismatch.trial.size, explanation.gap if explanation else mismatch.gap
+            )
+            if not explanation:
+                return mismatch
+            result.boundary_flips += explanation.flips
+            result.ill_conditioned_rows += (
+                not explanation.flips and mismatch.stream not in flips_by_stream
+            )
+            flips_by_stream[mismatch.stream] = explanation.flips
+        return None
+
+    def _explain_next(
+        self, mismatches: Iterable[RowMismatch], done: Container[Hashable]
+    ) -> dict[Hashable, Explanation | None]:
+        """Explain the next few distinct mismatches, stopping at one that has no explanation.
+
+        Only a few are taken because most rows of a quantised network have a flip, and the
+        intermediate values of all of them would not fit in memory.
+        """
+        pair = self._pair
+        distinct: dict[Hashable, RowMismatch] = {}
+        for mismatch in mismatches:
+            if len(distinct) < _EXPLAINED_AT_ONCE and mismatch.fingerprint not in done:
+                distinct[mismatch.fingerprint] = distinct.get(mismatch.fingerprint, mismatch)
+        input_names = [site.input_name for site in find_discontinuities(pair.model)]
+        names = input_names and [*input_names, *pair.interface.outputs]
+        batched_values = locate.batched_values(pair, list(distinct.values()), names)
+        try:
+            explainer = Explainer(pair, self._tolerance)
+        except RunError:
+            return dict.fromkeys(distinct)
+        found: dict[Hashable, Explanation | None] = {}
+        for (fingerprint, mismatch), values in zip(distinct.items(), batched_values, strict=True):
+            found[fingerprint] = explainer.explain(mismatch, values)
+            if found[fingerprint] is None:
+                break
+        return found

@@ -1,0 +1,103 @@
+"""Draw rows, run the original on them, and arrange them into the trials of a verification."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rebatch.errors import UsageError, quoted
+from rebatch.results import Verification
+from rebatch.runtime.session import RunError, Session
+from rebatch.sampling.pair import ModelPair
+from rebatch.sampling.sampler import Scenario
+from rebatch.verification import independence, randomness, replay, rollout, sweep, trials
+from rebatch.verification.trials import Sample, Trial
+
+# Only the main scenario gets the whole sweep. The others get these batch sizes and this many rows.
+_EXTRA_SIZES = [2, 3, 7]
+_EXTRA_ROWS = 32
+
+
+class Planner:
+    def __init__(self, pair: ModelPair, result: Verification, label: str) -> None:
+        """`result` receives the counts and notes, and `label` names the original in errors."""
+        self._pair, self._result, self._label = pair, result, label
+
+    def plan(self, only_sizes: Sequence[int]) -> list[Trial]:
+        """Plan every trial or, with `only_sizes`, just plain batches of those sizes."""
+        pair, result, sampler = self._pair, self._result, self._pair.sampler
+        original = Session(pair.original, pair.settings, label=self._label)
+        main, *others = sampler.scenarios(original)
+        for size in () if pair.one_row else pair.settings.batch_sizes or ():
+            main.check_batch(size)
+        pool = sampler.valid_rows(original, main, trials.pool_size(pair, main))
+        result.rows = len(pool)
+        if only_sizes:
+            return trials.batches(pool, only_sizes, sampler.rng)
+        if pair.one_row:
+            planned = trials.batches(pool, [1], sampler.rng)
+        else:
+            planned = trials.batches(pool, sweep.batch_sizes(pair, main, pool[0][1]), sampler.rng)
+            planned += independence.plan(original, main, pool)
+        planned += self._rollouts(original, main, pool)
+        rolled_out = {main.outcomes}
+        for scenario in others:
+            extra_pool = sampler.valid_rows(
+                original, scenario, min(_EXTRA_ROWS, trials.pool_size(pair, scenario))
+            )
+            planned += trials.batches(
+                extra_pool, [1] if pair.one_row else _EXTRA_SIZES, sampler.rng
+            )
+            result.rows += len(extra_pool)
+            # Shared values that select another branch may update the state differently.
+            if scenario.outcomes not in rolled_out:
+                rolled_out.add(scenario.outcomes)
+                planned += self._rollouts(original, scenario, extra_pool)
+        result.notes = list(dict.fromkeys(result.notes))
+        return planned
+
+    def _rollouts(
+        self, original: Session, scenario: Scenario, pool: Sequence[Sample]
+    ) -> list[Trial]:
+        pair, result = self._pair, self._result
+        result.state = rollout.find_state(pair, pool[0])
+        if not result.state:
+            return []
+        if randomness.random_outputs(pair.model, pinned=True) & set(result.state):
+            result.notes.append("No rollout was made, because a state depends on random draws.")
+            return []
+        try:
+            streams = rollout.plan(pair, original, scenario, pool, result.state)
+        except RunError as error:
+            if pair.settings.state:
+                raise UsageError(
+                    f"state: the original cannot be fed its own states. {error}"
+                ) from error
+            result.notes.append(
+                f"No rollout was made: fed its own {quoted(result.state)}, the original fails."
+            )
+            return []
+        if (steps := len(streams.steps)) < rollout.STEPS:
+            result.notes.append(f"The original fails after {steps} steps of a rollout.")
+        result.rollout_steps = max(result.rollout_steps, steps)
+        return streams.row_by_row() if pair.one_row else [streams]
+
+    def plan_replay(self, saved: replay.Saved) -> list[Trial]:
+        """Rebuild the trial of a saved failure, with fresh results from the original."""
+        pair = self._pair
+        if list(saved.steps[0][0]) != list(pair.interface.inputs):
+            raise UsageError(
+                f"The saved rows have the inputs {quoted(saved.steps[0][0])}, and so belong to "
+                "another model."
+            )
+        pair.sampler.annotate({name: array.shape for name, array in saved.steps[0][0].items()})
+        original = Session(pair.original, pair.settings, label=self._label)
+        trial = rollout.run_original(pair, original, saved.steps, saved.state)
+        trial.purpose, self._result.rows = saved.purpose, trial.size
+        trial.expected = [
+            [
+                r if is_compared else None
+                for r, is_compared in zip(step, saved.compared, strict=True)
+            ]
+            for step in trial.expected
+        ]
+        return [trial]
