@@ -346,4 +346,13 @@ FAULTS = {
         ones=np.ones((1, 6), np.float32),
     ),
     "coins of another chance": noisy(coins("q"), coins("p")),
+    "coins of another chance, at a small scale": replaced(
+        "(float[B,6] x) => (float[B,6] y)",
+        coins("p") + "y = Mul(n, tiny)",
+        "Expand(p",
+        "Expand(q",
+        p=0.3,
+        q=0.7,
+        tiny=1e-7,
+    ),
 }

@@ -1,0 +1,38 @@
+"""The order in which batches are checked, what is counted, and batches that do not fit."""
+
+import pytest
+from verification.faults import FAULTS
+
+import rebatch
+from rebatch.runtime.session import OutOfMemoryError, Session
+
+pytestmark = pytest.mark.usefixtures("few_rows")
+
+
+def test_the_smallest_failing_batch_is_reported(tmp_path):
+    case = FAULTS["leak"]
+    assert rebatch.verify(case.original(tmp_path), case.changed(tmp_path)).mismatch.batch == 2
+
+
+def test_each_compared_row_is_counted_once(tmp_path):
+    case = FAULTS["leak"]
+    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path), batch_sizes=[150])
+    assert (check.sizes[-1].batch, check.sizes[-1].rows) == (150, 150)
+
+
+@pytest.mark.parametrize("error", [MemoryError, OutOfMemoryError])
+def test_a_size_that_runs_out_of_memory_is_noted_and_later_sizes_still_run(
+    error, tmp_path, monkeypatch
+):
+    run = Session.run
+
+    def short_of_memory(self, feed):
+        if len(feed.get("x", ())) == 19:
+            raise error("no memory")
+        return run(self, feed)
+
+    monkeypatch.setattr(Session, "run", short_of_memory)
+    case = FAULTS["batch above 100"]
+    check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path), batch_sizes=[19])
+    assert check.notes == ["Not checked, for lack of memory: batch 19."]
+    assert check.mismatch.batch == 101

@@ -1,0 +1,57 @@
+"""The evidence on which a difference is put down to rounding."""
+
+import numpy as np
+import pytest
+from verification.models import Case, weights
+
+from rebatch.sampling.pair import ModelPair
+from rebatch.settings import VerifySettings
+from rebatch.verification.discontinuities import has_discontinuity_in_loop
+from rebatch.verification.flips import FlipFinder
+from rebatch.verification.probe import Probe
+
+
+def opened(case, folder, row):
+    pair = ModelPair.open(case.original(folder), case.twin(folder), VerifySettings())
+    pair.sampler.annotate({name: array.shape for name, array in row.items()})
+    return pair
+
+
+def test_only_operators_that_round_get_noise(tmp_path):
+    signature = "(float[B,64] x) => (float[B,64] copied, float[B,64] rounded)"
+    case, row = Case(signature, "copied = Neg(x)\n rounded = Tanh(x)"), {"x": weights(1, 64)}
+    probe = Probe(opened(case, tmp_path, row))
+    plain, noisy = probe.run(row, {}), probe.run(row, {}, noisy=True)
+    np.testing.assert_array_equal(noisy["copied"], plain["copied"])
+    assert 0 < np.abs(noisy["rounded"] / plain["rounded"] - 1).max() < 3e-6
+
+
+def test_a_close_ranking_can_flip_by_moving_either_element(tmp_path):
+    case = Case("(float[B,3] x) => (int64[B,1] y)", "y = ArgMax<axis=1>(x)")
+    row = {"x": np.float32([[1, 1 + 2**-22, 0]])}
+    probe = Probe(opened(case, tmp_path, row))
+    (site,) = probe.discontinuities
+    moved = dict(FlipFinder(probe).crossings(site, probe.run(row, {}), np.full((1, 3), 1e-6)))
+    assert moved == {0: 1 + 3 * 2**-23, 1: 1 - 2**-24}
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"), [("Tanh(x)", True), ("Cast<to=1>(t)", True), ("Cast<to=1>(k)", False)]
+)
+def test_noise_can_flip_an_operator_in_a_loop_only_if_its_input_is_rounded(
+    source, expected, tmp_path
+):
+    body = f"""
+        y = Loop(i3, yes, x) <
+            body = b (int64 k, bool go, float[1,4] total) => (bool on, float[1,4] next) {{
+                on = Identity(go)
+                t = Tanh(total)
+                v = {source}
+                r = Round(v)
+                next = Add(total, r)
+            }}
+        >
+    """
+    case = Case("(float[B,4] x) => (float[B,4] y)", body, constants={"yes": np.bool_(True)})
+    pair = opened(case, tmp_path, {"x": weights(1, 4)})
+    assert has_discontinuity_in_loop(pair.model) == expected
