@@ -1,8 +1,8 @@
 """A synthetic pair of models shaped like the SONIC humanoid controller, with random weights.
 
-Traced at batch 1, they have what makes the real pair hard: Reshapes frozen at 1, and a one-hot
-that ScatterND writes into row 0. Built with `dynamic`, they are what an export from source would
-give, which is the yardstick for speed.
+Like the real pair they are traced at batch 1, with Reshapes frozen at 1 and a one-hot that
+ScatterND writes into row 0. With `dynamic` they are built as an export with a dynamic batch would
+be, which is the speed that a conversion is compared with.
 """
 
 from __future__ import annotations
@@ -17,8 +17,12 @@ import onnx_ir as ir
 from rebatch.engine.assemble import Assembly
 from rebatch.engine.builder import Builder
 from rebatch.files.save import save
+from rebatch.signature.interface import Interface
+from rebatch.transforms.chaining import chain_models
+from rebatch.transforms.wires import parse_wires
 
 MODES = 3
+WIRE = {"decoder.obs_dict[0:64]": "encoder.encoded_tokens"}
 _FLOAT = ir.DataType.FLOAT
 _LEVELS = 32
 
@@ -31,7 +35,7 @@ class _Network:
             shrink,
         )
         self.rows = ir.SymbolicDim("batch") if dynamic else 1
-        self.open = -1 if dynamic else 1
+        self.reshape_rows = -1 if dynamic else 1
         self.obs = ir.val("obs_dict", _FLOAT, ir.Shape([self.rows, width]))
         self.builder.inputs.append(self.obs)
 
@@ -71,28 +75,40 @@ def encoder(seed: int = 0, shrink: int = 1, dynamic: bool = False) -> ir.Model:
     tokens = []
     for start, end in ((1, 641), (644, 911), (911, 1751)):
         latent = net.mlp(b.slice(net.obs, 1, start, end), end - start, (2048, 1024, 512, 512), 64)
-        bounded = b.op("Tanh", b.op("Reshape", latent, [net.open, 2, 32]))
+        bounded = b.op("Tanh", b.op("Reshape", latent, [net.reshape_rows, 2, 32]))
         scaled = b.op("Mul", bounded, b.constant((_LEVELS - 1) / 2, _FLOAT))
         level = b.op("Round", b.op("Sub", scaled, b.constant(0.5, _FLOAT)))
         tokens.append(b.unsqueeze(b.op("Div", level, b.constant(_LEVELS / 2, _FLOAT)), 0))
-    gates = b.op("Reshape", b.op("Transpose", one_hot, perm=[1, 0]), [MODES, net.open, 1, 1])
+    gates = b.op(
+        "Reshape", b.op("Transpose", one_hot, perm=[1, 0]), [MODES, net.reshape_rows, 1, 1]
+    )
     picked = b.with_axes("ReduceSum", b.op("Mul", b.concat(*tokens), gates), [0], keepdims=0)
-    return net.model(b.op("Reshape", picked, [net.open, 64]), "encoded_tokens", 64)
+    return net.model(b.op("Reshape", picked, [net.reshape_rows, 64]), "encoded_tokens", 64)
 
 
 def decoder(seed: int = 0, shrink: int = 1, dynamic: bool = False) -> ir.Model:
     net = _Network(994, seed + 1, shrink, dynamic)
     b = net.builder
-    tokens = b.op("Reshape", b.slice(net.obs, 1, 0, 64), [net.open, 1, 64])
+    tokens = b.op("Reshape", b.slice(net.obs, 1, 0, 64), [net.reshape_rows, 1, 64])
     joined = b.concat(tokens, b.unsqueeze(b.slice(net.obs, 1, 64), 1), axis=2)
     hidden = (4096, 4096, 2048, 2048, 1024, 1024, 512, 512)
     return net.model(
-        net.mlp(b.op("Reshape", joined, [net.open, 994]), 994, hidden, 29), "action", 29
+        net.mlp(b.op("Reshape", joined, [net.reshape_rows, 994]), 994, hidden, 29), "action", 29
     )
 
 
+def controller(seed: int = 0, shrink: int = 1, dynamic: bool = False) -> ir.Model:
+    """The chain of the two, in which the encoder's tokens are the decoder's first 64 columns."""
+    models = {"encoder": encoder(seed, shrink, dynamic), "decoder": decoder(seed, shrink, dynamic)}
+    wires = parse_wires(WIRE, {name: Interface.of(model) for name, model in models.items()})
+    return chain_models(models, wires).model
+
+
 def write(name: str, path: Path, seed: int = 0, shrink: int = 1, dynamic: bool = False) -> Path:
-    """`name` is `model_encoder` or `model_decoder`. `shrink` divides the hidden widths."""
-    build = {"model_encoder": encoder, "model_decoder": decoder}[name]
+    """`name` is `model_encoder`, `model_decoder` or `controller`.
+
+    `shrink` divides the widths of the hidden layers.
+    """
+    build = {"model_encoder": encoder, "model_decoder": decoder, "controller": controller}[name]
     save(build(seed, shrink, dynamic), path)
     return path

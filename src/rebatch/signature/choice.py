@@ -13,6 +13,7 @@ from rebatch.graph.shapes import Dims, Shape, compatible, dims_of, without_names
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis
 from rebatch.signature.axes import batch_candidates, checked, is_batch_name, row_shape
+from rebatch.signature.chains import pair_in_each_model
 from rebatch.signature.states import pair_by_name, pair_states
 from rebatch.signature.trace import Trace
 
@@ -194,5 +195,5 @@ def _state_inputs(
             return False
         return compatible(after, before)
 
-    pairs = pair(list(inputs), list(outputs), fits)
+    pairs = pair_in_each_model(graph, pair, list(inputs), list(outputs), fits)
     return {outputs[output]: inputs[state] for output, state in pairs.items()}

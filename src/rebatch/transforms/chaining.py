@@ -14,9 +14,11 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.errors import prefixed
+from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.prepare import prepare
 from rebatch.graph.shapes import Shape, Size, compatible, shape_of, without_names
+from rebatch.signature.chains import Member, members_of, store_members
 from rebatch.transforms import merging
 from rebatch.transforms.wires import Wire, full_name, running_order
 
@@ -27,14 +29,14 @@ _SLICE_TAKES_INPUTS = 10  # the opset from which its bounds are no longer attrib
 @dataclass(frozen=True)
 class Chain:
     model: ir.Model
-    order: list[str]  # the models, each after those that feed it
-    raised_from: dict[str, int]  # the former opset of each model that was raised to the chain's
+    opset_was_raised: bool  # the only case in which a model's own nodes may have been rewritten
 
 
 def chain_models(models: Mapping[str, ir.Model], wires: Sequence[Wire]) -> Chain:
     """The models are taken apart, and cannot be used again. Their weights are not read."""
     order = running_order(models, wires)
-    opsets_before = {name: model.opset_imports.get("") for name, model in models.items()}
+    own_opsets = {model.opset_imports.get("") for model in models.values()} - {None}
+    members = [member for name in order for member in _members(name, models[name].graph, wires)]
     for name, model in models.items():
         with prefixed(f"Cannot chain the model {name!r}."):
             prepare(model)
@@ -44,8 +46,9 @@ def chain_models(models: Mapping[str, ir.Model], wires: Sequence[Wire]) -> Chain
     for name in order:
         merging.raise_opsets(name, models[name], opsets)
         merging.prefix_names(name, models[name])
-        merging.separate_size_names(name, models[name], size_names)
+        merging.separate_size_names(models[name], size_names)
         builder.add(models[name].graph, [wire for wire in wires if wire.target.model == name])
+    store_members(builder.graph, members)
     chained = ir.Model(
         builder.graph,
         ir_version=max(_OLDEST_IR_VERSION, *(model.ir_version for model in models.values())),
@@ -56,8 +59,17 @@ def chain_models(models: Mapping[str, ir.Model], wires: Sequence[Wire]) -> Chain
             for key, text in models[name].metadata_props.items()
         },
     )
-    raised = {name: was for name, was in opsets_before.items() if was and was < opsets[""]}
-    return Chain(chained, order, raised)
+    return Chain(chained, opset_was_raised=bool(own_opsets - {opsets[""]}))
+
+
+def _members(name: str, graph: ir.Graph, wires: Sequence[Wire]) -> list[Member]:
+    """The model as the chain records it or, if it is a chain itself, each of its models."""
+    inputs, outputs = (
+        [value.name or "" for value in values]
+        for values in (queries.data_inputs(graph), graph.outputs)
+    )
+    wired = {wire.target.tensor for wire in wires if wire.target.model == name}
+    return [one.inside(full_name(name, ""), wired) for one in members_of(graph, inputs, outputs)]
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from rebatch.errors import ModelError, prefixed
+from rebatch.errors import ModelError
 from rebatch.graph import queries
 from rebatch.graph.evaluator import find_schema
 from rebatch.graph.prepare import require_opset
+from rebatch.signature.axes import batch_candidates, is_batch_name
 from rebatch.transforms.wires import full_name
 
 
@@ -35,18 +37,20 @@ def raise_opsets(name: str, model: ir.Model, opsets: Mapping[str, int]) -> None:
                 f"{node.domain!r}, and another model needs version {opsets[node.domain]}, where "
                 "it may differ. Export the models with one version of that domain."
             )
-    with prefixed(f"Cannot chain the model {name!r}."):
+    try:
         require_opset(model, opsets[""])
+    except (ModelError, RuntimeError) as error:  # onnxscript's converter raises the latter
+        raise ModelError(f"Cannot chain the model {name!r}. {error}") from error
 
 
 def prefix_names(name: str, model: ir.Model) -> None:
     """Rename every value and node, in subgraphs too, to `<model>.<its name>`."""
     # Initializers are stored by name, and a new name may be another's old one.
     initializers = {graph: list(graph.initializers.values()) for graph in model.graphs()}
-    values = list(_values(model))
+    everything: list[ir.Value | ir.Node] = [*_values(model), *queries.nested(model.graph)]
     for graph in initializers:
         graph.initializers.clear()
-    for named in (*values, *queries.nested(model.graph)):
+    for named in everything:
         if named.name:
             named.name = full_name(name, named.name)
     for graph, renamed in initializers.items():
@@ -54,7 +58,7 @@ def prefix_names(name: str, model: ir.Model) -> None:
             graph.register_initializer(value)
 
 
-def separate_size_names(name: str, model: ir.Model, taken: set[str]) -> None:
+def separate_size_names(model: ir.Model, taken: set[str]) -> None:
     """Rename the open sizes whose names are `taken` by earlier models, and add this model's.
 
     In one graph, sizes of one name are equal, which two models' `length` need not be. Their batch
@@ -65,11 +69,12 @@ def separate_size_names(name: str, model: ir.Model, taken: set[str]) -> None:
     def renamed(size: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(size, int):
             return size
-        if size.value is None or "batch" in size.value.lower():
+        if size.value is None or is_batch_name(size.value):
             return size.value
-        unique = size.value
-        while unique in taken:
-            unique = f"{name}_{unique}"
+        # A name such as `T` says that its axis is not the batch, and the new one has to as well.
+        word = "size" if batch_candidates([size.value]) else "length"
+        others = (f"{word}{number}_{size.value}" for number in itertools.count(2))
+        unique = next(n for n in itertools.chain([size.value], others) if n not in taken)
         own.add(unique)
         return unique
 

@@ -1,4 +1,4 @@
-"""Read the wires of a chain, such as `"decoder.obs[0:64]": "encoder.tokens"`, and order its models."""
+"""Read a chain's wires, such as `"decoder.obs[0:64]": "encoder.tokens"`, and order its models."""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
+from rebatch.signature.chains import pair_in_each_model
 from rebatch.signature.states import pair_states
 from rebatch.verification.compare import is_float
 from rebatch.verification.trials import Sample, Trial
@@ -49,7 +50,8 @@ def find_state(pair: ModelPair, sample: Sample) -> dict[str, str]:
             )
     if given:
         return {output: name for output, name in given.items() if name}
-    return pair_states(list(pair.interface.inputs), list(result), fits)
+    inputs = list(pair.interface.inputs)
+    return pair_in_each_model(pair.model.graph, pair_states, inputs, list(result), fits)
 
 
 def _describe_array(array: Array) -> str:
