@@ -1,4 +1,4 @@
-"""Each gets exit status 2 and one message, and writes nothing."""
+"""Bad input ends a command with an error status and one message, and nothing is written."""
 
 import errno
 import tempfile
@@ -14,9 +14,9 @@ from rebatch.cli import main
 def refused(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def check(words, *phrases, status=2):
+    def check(arguments, *phrases, status=2):
         before = files_under(tmp_path)
-        assert main(list(map(str, words))) == status
+        assert main(list(map(str, arguments))) == status
         message = capsys.readouterr().err
         assert message.count("rebatch: error:") == 1
         assert all(phrase in message for phrase in phrases), message
@@ -64,11 +64,11 @@ def test_data_files(tmp_path, refused):
 
 
 @pytest.mark.parametrize(
-    "words", [["convert", "--checkpoint", "empty"], ["run", "empty"], ["run", "empty", "-n"]]
+    "arguments", [["convert", "--checkpoint", "empty"], ["run", "empty"], ["run", "empty", "-n"]]
 )
-def test_a_folder_with_no_model(tmp_path, refused, words):
+def test_a_folder_with_no_model(tmp_path, refused, arguments):
     (tmp_path / "empty").mkdir()
-    refused(words, "empty", "no .onnx model")
+    refused(arguments, "empty", "no .onnx model")
 
 
 def test_models_that_the_runtime_refuses(tmp_path, refused):
@@ -111,7 +111,7 @@ def test_options(tmp_path, refused, options, phrases):
 
 
 def test_a_destination_that_is_not_writable(tmp_path, refused, monkeypatch):
-    def deny(**_):  # permissions do not hold for root
+    def deny(**_):  # real permissions would not stop a test that runs as root
         raise PermissionError(errno.EACCES, "Permission denied")
 
     policy(tmp_path / "m.onnx")
@@ -136,7 +136,7 @@ def test_limits(tmp_path, refused):
     refused(["convert", "deep.onnx"], "nested more than 16")
 
 
-def test_a_missing_provider_is_never_the_cpu(tmp_path, refused):
+def test_a_missing_provider_is_an_error_and_does_not_fall_back_to_the_cpu(tmp_path, refused):
     policy(tmp_path / "m.onnx")
     refused(["convert", "m.onnx", "--provider", "cuda:99"], "provider", status=3)
 

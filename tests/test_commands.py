@@ -11,8 +11,8 @@ from rebatch import demo
 from rebatch.cli import main
 
 
-def run(capsys, *words):
-    status = main(list(map(str, words)))
+def run(capsys, *arguments):
+    status = main(list(map(str, arguments)))
     return status, capsys.readouterr().out
 
 
@@ -69,7 +69,7 @@ def test_a_model_that_is_already_dynamic_converts(tmp_path, capsys):
     assert_batches(source, tmp_path / "m_batch.onnx", (8,))
 
 
-def test_a_model_traced_at_batch_4_gets_a_statement(tmp_path, capsys):
+def test_a_model_traced_at_batch_4_is_reported_as_such(tmp_path, capsys):
     text = "m (float[4, 8] obs) => (float[4, 3] y) { y = MatMul(obs, w) }"
     status, out = run(capsys, "convert", write_model(tmp_path / "m.onnx", text, w=weights(8, 3)))
     assert status == 0

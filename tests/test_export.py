@@ -1,9 +1,12 @@
+from collections import OrderedDict, namedtuple
+
 import onnx
 import pytest
 import torch
 from support import files_under
 
 import rebatch
+from rebatch.sources.export import leaves, map_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EXPORTERS = pytest.mark.parametrize("dynamo", [True, False])
@@ -92,3 +95,25 @@ def test_an_input_that_nothing_reads(tmp_path):
         Second(), (torch.zeros(1, 3), torch.ones(1, 3)), tmp_path / "m.onnx", True, dynamo=False
     )
     assert len(onnx.load(tmp_path / "m.onnx").graph.input) == 1
+
+
+def test_map_tensors_keeps_container_types_and_visits_tensors_in_export_order():
+    Pair = namedtuple("Pair", "first second")
+    a, b, c = torch.arange(3.0)
+    tree = (OrderedDict(z=a, y=[None, b]), Pair("text", c))
+    numbers = iter([10, 20, 30])
+    mapped = map_tensors(lambda tensor: tensor + next(numbers), tree)
+    assert leaves(mapped) == [10, 21, "text", 32]
+    assert [type(part) for part in (*mapped, mapped[0]["y"])] == [OrderedDict, Pair, list]
+    assert leaves(tree) == [0, 1, "text", 2]
+
+
+@EXPORTERS
+def test_a_module_that_writes_to_its_inputs_leaves_the_example_unchanged(tmp_path, dynamo):
+    class InPlace(torch.nn.Module):
+        def forward(self, x, states):
+            return x * states[0].add_(1)
+
+    example = (torch.ones(1, 3), [torch.ones(1, 3)])
+    rebatch.export(InPlace(), example, tmp_path / "m.onnx", True, dynamo=dynamo)
+    assert example[1][0].tolist() == [[1, 1, 1]]

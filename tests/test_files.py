@@ -31,7 +31,7 @@ def locations(path):
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])
-def test_linked_data_files_open_and_the_result_stands_alone(tmp_path, link):
+def test_linked_data_files_open_and_the_result_does_not_need_them(tmp_path, link):
     source = with_data_file(tmp_path / "snapshot/m.onnx")
     (tmp_path / "blobs").mkdir()
     for name in ("m.onnx", "weights.bin"):
@@ -70,7 +70,7 @@ def test_data_modes_reach_constants_and_subgraphs(tmp_path, mode, files):
     assert rebatch.verify(source, out).passed
 
 
-def test_data_goes_outside_by_itself_above_the_limit(tmp_path, monkeypatch):
+def test_large_weights_go_to_a_data_file_by_default(tmp_path, monkeypatch):
     monkeypatch.setattr(save, "_INLINE_LIMIT", 1000)
     rebatch.convert(policy(tmp_path / "m.onnx"), tmp_path / "out.onnx")
     assert len(locations(tmp_path / "out.onnx")) == 1

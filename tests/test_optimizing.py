@@ -29,7 +29,7 @@ def test_random_draws_are_neither_frozen_nor_merged(tmp_path, options):
     assert "rebatch" not in onnx.printer.to_text(onnx.load(tmp_path / "m.optimized.onnx"))
 
 
-def test_a_tied_graph_says_so_and_stands_beside_the_portable_one(tmp_path, capsys):
+def test_a_provider_specific_graph_is_labelled_and_written_to_a_second_file(tmp_path, capsys):
     assert (
         main(
             [
@@ -56,7 +56,7 @@ def test_a_tied_graph_says_so_and_stands_beside_the_portable_one(tmp_path, capsy
     assert [entry.domain for entry in onnx.load(tmp_path / "o.onnx").opset_import] == [""]
 
 
-def test_a_step_that_changes_the_results_writes_nothing(tmp_path, monkeypatch):
+def test_a_rewrite_that_changes_the_results_writes_nothing(tmp_path, monkeypatch):
     def wrong(model):
         model.graph[-1].op_type = "Sigmoid"
 

@@ -1,4 +1,4 @@
-"""The one place that starts processes."""
+"""Run `qsub`, `qstat` and `qdel`. No other module of the plugin starts a process."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ def run(arguments: Sequence[str], timeout: float, cwd: Path | None = None) -> Re
             text=True,
             errors="replace",
             timeout=timeout,
-            start_new_session=True,  # or Ctrl-C could end a qsub before it has told the job's id
+            # Otherwise Ctrl-C could end a qsub before it has printed the job's id.
+            start_new_session=True,
         )
     except subprocess.TimeoutExpired:
         return Reply(TIMED_OUT, stderr=f"{arguments[0]} gave no answer in {timeout:g} s")

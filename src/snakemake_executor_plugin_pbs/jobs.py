@@ -31,14 +31,15 @@ def request_of(job: Any) -> Request:
     )
 
 
-def work_of(job: Any) -> str:
-    """The same in another run only if the job would read the same files and write the same."""
+def fingerprint(job: Any) -> str:
+    """Identify a job across runs by its rule, its outputs, and its inputs with their times."""
     inputs = [(str(p), Path(p).stat().st_mtime_ns) for p in job.input if Path(p).exists()]
     described = (job.name, sorted(map(str, (*job.output, *job.log))), sorted(inputs))
     return hashlib.sha256(ascii(described).encode()).hexdigest()
 
 
-def names_its_cause(job: Any) -> bool:
+def log_has_cause(job: Any) -> bool:
+    """Whether the job has already written why it failed to its log."""
     logs = [Path(path).read_text(errors="replace") for path in job.log if Path(path).is_file()]
     lines = "\n".join(logs).splitlines()
     return any(line.startswith((CAUSE, "Fatal Python error")) for line in lines)
@@ -55,8 +56,13 @@ def write_cause(job: Any, cause: str) -> None:
 
 @contextlib.contextmanager
 def shell_quoting() -> Iterator[None]:
-    """Snakemake quotes a job's arguments with `repr`, in which a shell expands `$(...)` once the
-    text holds an apostrophe. It has no hook for this, and its output cannot be split again."""
+    """Make Snakemake quote a job's arguments safely for a shell, while the context is active.
+
+    Snakemake quotes them with `repr`, which puts text that has an apostrophe in double quotes,
+    where a shell expands `$(...)`. An executor can add arguments but cannot change how Snakemake's
+    own are quoted, and the finished command cannot be split reliably, so this patches
+    `format_cli_value`. tests/pbs/test_snakemake_internals.py fails if the patch stops working.
+    """
     original = utils.format_cli_value
 
     def quoted(value: Any, quote: bool = False, base64_encode: bool = False) -> str:

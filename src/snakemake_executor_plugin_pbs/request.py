@@ -25,7 +25,7 @@ class Request:
 
 
 def job_name(rule: str, token: str) -> str:
-    """Older servers want a letter first. The name also starts the names of the job's files."""
+    """A name that is valid for both a job and its files. Older servers require a letter first."""
     name = re.sub(r"[^A-Za-z0-9_+-]", "_", rule)
     return f"{'' if name[:1].isalpha() else 'j'}{name[:200]}-{token}"
 
@@ -40,8 +40,8 @@ def resource_list(site: ExecutorSettings, request: Request) -> str:
             f"A job needs a GPU, but pbs-resources {site.resources!r} has no {{gpu}}. "
             "Put it where the site expects GPUs."
         )
-    gpu = _filled("pbs-gpu", site.gpu, gpus=request.gpus)
-    text = _filled(
+    gpu = _fill_template("pbs-gpu", site.gpu, gpus=request.gpus)
+    text = _fill_template(
         "pbs-resources",
         site.resources,
         threads=request.threads,
@@ -53,7 +53,7 @@ def resource_list(site: ExecutorSettings, request: Request) -> str:
     return f"{text},{site.exclusive}" if request.exclusive and site.exclusive else text
 
 
-def _filled(key: str, template: str, **values: object) -> str:
+def _fill_template(key: str, template: str, **values: object) -> str:
     try:
         return template.format(**values)
     except (LookupError, ValueError, AttributeError, TypeError) as error:
@@ -64,8 +64,11 @@ def _filled(key: str, template: str, **values: object) -> str:
 
 
 def qsub_arguments(site: ExecutorSettings, request: Request, name: str) -> list[str]:
-    """To be run in the job's folder. With bare file names, `-o` cannot read a colon in a path as
-    `host:path`, and a site's wrapper cannot hand a user's path to a shell."""
+    """The `qsub` command, which has to be run in the folder of the job's files.
+
+    It names files without their folder, so that `-o` cannot mistake a colon in a path for
+    `host:path`, and a site's wrapper script cannot pass a user's path to a shell.
+    """
     arguments = ["qsub", "-N", name, "-j", "oe", "-o", f"{name}.out"]
     if site.project:
         arguments += [site.project_flag, site.project]
@@ -85,23 +88,27 @@ def job_script(
     umask: int,
     environment: Mapping[str, str],
     prologue: Sequence[str],
-    marker: Path,
-    void: Path,
+    exit_file: Path,
+    cancel_file: Path,
 ) -> str:
-    """The script has no trap, so a job that PBS kills leaves no marker."""
-    steps = [
+    """A script that runs `command` and writes its exit status to `exit_file`.
+
+    It exits at once if `cancel_file` exists. It traps no signal, so a job that PBS kills writes no
+    exit status.
+    """
+    body = [
         f"cd {shlex.quote(str(workdir))} || exit",
         *(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
         *(f"{{ {line}\n}} || exit" for line in prologue),
         command,
     ]
-    done, partial = shlex.quote(str(marker)), shlex.quote(f"{marker}.part")
+    done, partial = shlex.quote(str(exit_file)), shlex.quote(f"{exit_file}.part")
     lines = [
         "#!/bin/bash",
         f"umask {umask:04o}",
-        f"[ -e {shlex.quote(str(void))} ] && exit 1",
+        f"[ -e {shlex.quote(str(cancel_file))} ] && exit 1",
         "(",
-        *steps,
+        *body,
         ")",
         "status=$?",
         f"echo $status > {partial} && mv {partial} {done}",

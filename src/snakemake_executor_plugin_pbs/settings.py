@@ -1,6 +1,6 @@
-"""How a site spells its requests. Each field is a `pbs-...` key of the profile."""
+"""A site's settings for submitting jobs. Each field is a `pbs-...` key of the profile."""
 
-# Snakemake reads these annotations at run time, so they are not postponed.
+# Snakemake reads the annotations at run time, so `from __future__ import annotations` is left out.
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,24 +17,30 @@ def _setting(default: Any, text: str) -> Any:
 class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
     resources: str = _setting(
         "select=1:ncpus={threads}:mem={mem_mb}mb{gpu},walltime={walltime}",
-        "The value of qsub -l, with {threads}, {mem_mb}, {mem_gb}, {walltime} and {gpu}.",
+        "The template for the value of qsub -l. "
+        "It may use {threads}, {mem_mb}, {mem_gb}, {walltime} and {gpu}.",
     )
-    gpu: str = _setting(":ngpus={gpus}", "What {gpu} stands for in a job that needs GPUs.")
-    exclusive: str = _setting("place=excl", "Added to -l for rules that set pbs_exclusive.")
-    queue: str = _setting(None, "The queue of rules that set no pbs_queue.")
-    gpu_queue: str = _setting(None, "The queue of GPU jobs whose rules set no pbs_queue.")
+    gpu: str = _setting(
+        ":ngpus={gpus}", "The text that replaces {gpu} in --pbs-resources if a job needs GPUs."
+    )
+    exclusive: str = _setting(
+        "place=excl", "The qsub -l resource that reserves a node, for rules with pbs_exclusive."
+    )
+    queue: str = _setting(None, "The queue for rules that set no pbs_queue.")
+    gpu_queue: str = _setting(None, "The queue for GPU jobs whose rules set no pbs_queue.")
     project: str = _setting(None, "The project or account to charge.")
     project_flag: str = _setting("-A", "The qsub flag that takes the project.")
-    extra: str = _setting(None, "More qsub arguments, split as a shell would.")
+    extra: str = _setting(None, "Extra qsub arguments, written as they would be in a shell.")
     prologue: list[str] = field(
-        default_factory=list, metadata={"help": "Commands that each job runs first.", "nargs": "+"}
+        default_factory=list,
+        metadata={"help": "Shell commands that each job runs before its rule.", "nargs": "+"},
     )
-    poll_seconds: float = _setting(15.0, "Seconds between calls of qstat.")
-    timeout_seconds: float = _setting(120.0, "Seconds that qsub, qstat or qdel may take.")
+    poll_seconds: float = _setting(15.0, "The time between calls of qstat, in seconds.")
+    timeout_seconds: float = _setting(120.0, "The time limit for qsub, qstat and qdel, in seconds.")
 
     def __post_init__(self) -> None:
-        # Snakemake joins a profile's value to the profile's folder if that path exists, as it
-        # always does for "".
+        # Snakemake treats a profile's value as a path inside the profile's folder if that path
+        # exists. An empty value thus arrives as the folder itself, and is made empty again here.
         for name, value in vars(self).items():
             if isinstance(value, str) and _is_profile(value):
                 setattr(self, name, "")

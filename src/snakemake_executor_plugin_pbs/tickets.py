@@ -1,4 +1,4 @@
-"""The files of one submission, through which a later controller finds the job again."""
+"""Record each submission on disk, so that a later run can find the jobs of a killed one."""
 
 from __future__ import annotations
 
@@ -12,8 +12,14 @@ from pathlib import Path
 
 @dataclass
 class Ticket:
+    """One submission, whose files are named `stem` plus a suffix.
+
+    `json` holds these fields, `sh` the job script, `out` the job's output and `exit` its exit
+    status. `void` exists if the job was cancelled.
+    """
+
     stem: Path
-    work: str  # the same for submissions that would do the same
+    fingerprint: str  # from `jobs.fingerprint`, and saved under the key "work"
     outputs: list[str]
     job_id: str | None = None
 
@@ -27,7 +33,7 @@ class Ticket:
             return ""
 
     def save(self) -> None:
-        content = {"work": self.work, "outputs": self.outputs, "job_id": self.job_id}
+        content = {"work": self.fingerprint, "outputs": self.outputs, "job_id": self.job_id}
         self.file("new").write_text(json.dumps(content))
         self.file("new").replace(self.file("json"))
 
@@ -38,8 +44,8 @@ class Ticket:
     def has_outputs(self) -> bool:
         return bool(self.outputs) and all(Path(path).exists() for path in self.outputs)
 
-    def void(self) -> None:
-        """Make the job end as it starts, for when `qdel` cannot reach it."""
+    def cancel(self) -> None:
+        """Make the job exit as soon as it starts, in case `qdel` cannot delete it."""
         self.file("void").touch()
 
     def close(self) -> None:
@@ -47,10 +53,10 @@ class Ticket:
             self.file(suffix).unlink(missing_ok=True)
 
 
-def claim(folder: Path, held: contextlib.ExitStack) -> bool:
-    """Take a run's folder, unless its controller is alive. The lock goes with a killed one."""
+def claim(folder: Path, locks: contextlib.ExitStack) -> bool:
+    """Lock a run's folder, or return False if that run is alive. A killed run holds no lock."""
     try:
-        fcntl.flock(held.enter_context((folder / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(locks.enter_context((folder / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     except OSError:  # Lustre may be mounted without locks
@@ -58,9 +64,13 @@ def claim(folder: Path, held: contextlib.ExitStack) -> bool:
     return True
 
 
-def abandoned(root: Path, held: contextlib.ExitStack) -> Iterator[Ticket]:
+def abandoned(root: Path, locks: contextlib.ExitStack) -> Iterator[Ticket]:
+    """Yield the tickets of runs that are no longer alive, and lock their folders."""
     for folder in sorted({path.parent for path in root.glob("*/*.json")}):
-        if claim(folder, held):
+        if claim(folder, locks):
             for path in sorted(folder.glob("*.json")):
-                with contextlib.suppress(OSError, ValueError, TypeError):
-                    yield Ticket(path.with_suffix(""), **json.loads(path.read_text()))
+                with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+                    saved = json.loads(path.read_text())
+                    yield Ticket(
+                        path.with_suffix(""), saved["work"], saved["outputs"], saved["job_id"]
+                    )

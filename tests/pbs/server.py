@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+# Text that breaks a shell command unless it is quoted. If a shell expands it, a file `hit` appears.
 AWKWARD = "a 'b' \"c\" $(touch hit) `touch hit` {d} $HOME;\\n:%j"
-PATIENCE = 240
+PATIENCE = 240  # seconds before a test gives up waiting
 
 
 def wait_for(condition):
@@ -38,8 +39,10 @@ class Server:
         self.controllers = []
         self.plan()
 
-    def plan(self, history=False, **fates):
-        (self.state / "plan.json").write_text(json.dumps({"history": history, "fates": fates}))
+    def plan(self, history=False, **outcomes):
+        (self.state / "plan.json").write_text(
+            json.dumps({"history": history, "outcomes": outcomes})
+        )
 
     def start(self, *arguments):
         command = [sys.executable, "-m", "snakemake", "--profile", self.profile]
@@ -70,11 +73,12 @@ class Server:
         return [call[1:] for call in map(json.loads, lines) if call[0] == command]
 
     def requests(self, rule):
-        """The `-l` of each of a rule's submissions."""
+        """The value of `qsub -l` in each submission of a rule."""
         own = [call for call in self.calls("qsub") if call[1].rpartition("-")[0] == rule]
         return [call[call.index("-l") + 1] for call in own]
 
     def live(self):
+        """The ids of the jobs that are queued or running."""
         jobs = {path.stem: json.loads(path.read_text()) for path in self.state.glob("*.job")}
         return {f"{number}.head" for number, job in jobs.items() if job["job_state"] != "F"}
 

@@ -1,7 +1,7 @@
 """Stand-ins for qsub, qstat and qdel, which answer as OpenPBS does.
 
 Run as `standin.py STATE COMMAND ARGUMENT...`. `STATE/plan.json` gives, by rule, what happens to
-each of its submissions in turn. The last entry repeats, and the default is "run".
+each of its submissions, in order. The last entry repeats, and the default is "run".
 """
 
 import json
@@ -47,48 +47,59 @@ def options(arguments):
 def qsub(arguments):
     given = options(arguments)
     rule = given["-N"].rpartition("-")[0]
-    turn = sum(options(call[1:])["-N"].rpartition("-")[0] == rule for call in calls("qsub")) - 1
-    fates = PLAN["fates"].get(rule, ["run"])
-    fate = fates[min(turn, len(fates) - 1)]
+    attempt = sum(options(call[1:])["-N"].rpartition("-")[0] == rule for call in calls("qsub")) - 1
+    outcomes = PLAN["outcomes"].get(rule, ["run"])
+    outcome = outcomes[min(attempt, len(outcomes) - 1)]
     if not re.fullmatch(r"[A-Za-z0-9._+-]{1,230}", given["-N"]):
         fail(2, "qsub: illegal -N value")
     if given.get("-q", "workq") not in ("workq", "bench"):
         fail(170, "qsub: Unknown queue")
     if re.search(r"(^|,)ncpus=", given["-l"]) and re.search("place=|select=", given["-l"]):
         fail(2, 'qsub: "-lresource=" cannot be used with "select" or "place", resource is: ncpus')
-    if fate in REFUSALS:
-        fail(*REFUSALS[fate])
+    if outcome in REFUSALS:
+        fail(*REFUSALS[outcome])
     number = len(calls("qsub"))
-    if fate in KILLS:
-        save(number, job_state="F", Exit_status=KILLS[fate])
-    elif fate == "never":
+    if outcome in KILLS:
+        save(number, job_state="F", Exit_status=KILLS[outcome])
+    elif outcome == "never":
         save(number, job_state="Q", comment=NEVER)
     else:
-        save(number, job_state="R" if fate == "run" else "Q")
+        save(number, job_state="R" if outcome == "run" else "Q")
         (STATE / f"{number}.sh").write_bytes(Path(arguments[-1]).read_bytes())
         output = str(Path(given["-o"]).absolute())
         runner = subprocess.Popen(
-            [sys.executable, "-IS", __file__, STATE, "mom", str(number), fate, given["-N"], output],
+            [
+                sys.executable,
+                "-IS",
+                __file__,
+                STATE,
+                "mom",
+                str(number),
+                outcome,
+                given["-N"],
+                output,
+            ],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
         (STATE / f"{number}.pid").write_text(str(runner.pid))
     print(f"{number}.head")
-    if fate == "unconfirmed":
+    if outcome == "unconfirmed":
         fail(162, "qsub: Communication failure")
 
 
 def mom(arguments):
-    number, fate, name, output = arguments
-    while not (STATE / f"{number}.pid").exists():  # or the file would outlive this process
+    """Run one job, as PBS's execution daemon pbs_mom does on a node."""
+    number, outcome, name, output = arguments
+    while not (STATE / f"{number}.pid").exists():  # qsub must write it before it is removed
         time.sleep(0.01)
-    if fate == "late":  # the server has forgotten the job some polls before its files show
+    if outcome == "late":  # the job leaves the server several polls before its files appear
         save(number, job_state="F")
         seen = len(calls("qstat"))
         while len(calls("qstat")) < seen + 4:
             time.sleep(0.02)
-    while fate in ("held", "unconfirmed") and not (STATE / "release").exists():
+    while outcome in ("held", "unconfirmed") and not (STATE / "release").exists():
         time.sleep(0.02)
     home = os.environ["HOME"]
     environment = {"HOME": home, "PATH": "/usr/bin:/bin", "NCPUS": "64"}

@@ -1,5 +1,7 @@
-"""The executor against the stand-in server. Each controller takes seconds to start, so one run
-meets several faults, with a rule for each."""
+"""Run the executor against the stand-in server.
+
+Snakemake takes seconds to start, so one run covers several faults, with one rule for each.
+"""
 
 import re
 import signal
@@ -18,7 +20,7 @@ rule {name}:
         pbs_queue="{queue}",
     shell: "false"
 """
-# The real job script runs, but its prologue does the work, which spares a Snakemake for each job.
+# The real job script runs, but its prologue does the work, so that no job has to start Snakemake.
 WORK = """
 rule=${PBS_JOBNAME%-*}
 echo $rule >> ran
@@ -52,7 +54,8 @@ def ran(server):
     return sorted((server.work / "ran").read_text().split())
 
 
-# rule: the fate of each submission, how many there are, and the cause that is left (none: success)
+# For each rule: what happens to its submissions, how many are expected, and the cause that its log
+# should hold, or None if it should succeed.
 FAULTS = {
     "plain": (["run"], 1, None),
     "crowded": (["full", "full", "full", "run"], 4, None),
@@ -75,7 +78,7 @@ FAULTS = {
 def faulty(tmp_path_factory):
     """A finished run that met every fault above, on a server with history."""
     server = Server(tmp_path_factory.mktemp("faults"))
-    server.plan(history=True, **{rule: fates for rule, (fates, _, _) in FAULTS.items()})
+    server.plan(history=True, **{rule: outcomes for rule, (outcomes, _, _) in FAULTS.items()})
     try:
         assert server.run(*workflow(server, *FAULTS), "--latency-wait", "1") == 1, server.printed
         yield server
@@ -116,7 +119,7 @@ def test_without_history_a_vanished_job_fails_even_if_its_output_exists(server):
     assert not any("-x" in call for call in server.calls("qstat"))
 
 
-def test_outage_late_marker_and_lost_reply(server):
+def test_outage_late_exit_status_and_lost_reply(server):
     server.plan(a=["held"], b=["held"], late=["late"], twice=["unconfirmed", "held"])
     controller = server.start(*workflow(server, "a", "b", "late", "twice"), "--retries=0")
     wait_for(lambda: (server.work / "out/late").exists() and len(server.live()) == 4)
@@ -135,7 +138,7 @@ def test_outage_late_marker_and_lost_reply(server):
 
 
 def test_the_profile_edited_for_a_site_without_select(server):
-    """Its empty values must not become the profile's folder."""
+    """Empty values in the profile must stay empty, and not turn into the profile's folder."""
     shipped = (server.profile / "config.yaml").read_text()
     site = re.search(r"# Sites without `select`.*\n((?:# pbs-.*\n)+)", shipped)[1]
     server.profile = server.home

@@ -4,7 +4,7 @@ from pbs.server import ROOT
 from pbs.tiny import write_project
 
 
-def test_a_job_killed_for_good_leaves_a_report_with_the_cause(server):
+def test_a_job_killed_on_every_attempt_leaves_a_report_with_the_cause(server):
     outdir = server.work / "results 'a' $(touch hit) {b}"
     write_project(server.work, outdir=outdir.name, threads=48)
     server.plan(history=True, benchmark=["walltime"])

@@ -117,9 +117,9 @@ def test_only_a_full_listing_shows_that_a_job_is_gone(reply, trusted):
 
 def test_a_command_that_hangs_is_an_outage():
     reply = commands.run([sys.executable, "-c", "import signal; signal.pause()"], timeout=0.1)
-    assert reply.server_down and "no answer in 0.1 s" in reply.words
+    assert reply.server_down and "no answer in 0.1 s" in reply.message
 
 
 def test_a_missing_command_is_named(tmp_path):
     reply = commands.run([str(tmp_path / "qsub")], timeout=60)
-    assert not reply.server_down and "qsub: No such file" in reply.words
+    assert not reply.server_down and "qsub: No such file" in reply.message

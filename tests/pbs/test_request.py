@@ -11,7 +11,7 @@ from snakemake_executor_plugin_pbs.request import Request, job_name, job_script,
 
 CPU = Request(threads=8, mem_mb=16000, minutes=60)
 GPU = Request(threads=8, mem_mb=16000, minutes=60, gpus=2)
-ALONE = Request(threads=1, mem_mb=100, minutes=6001, queue="bench", exclusive=True)
+EXCLUSIVE = Request(threads=1, mem_mb=100, minutes=6001, queue="bench", exclusive=True)
 PRO = Site(project="P1", queue="main", gpu_queue="gpu")
 NO_SELECT = Site(
     resources="ncpus={threads},mem={mem_gb}gb{gpu},walltime={walltime},jobfs=10gb",
@@ -38,10 +38,14 @@ HOUR = "walltime=01:00:00"
         (Site(), CPU, f"-l select=1:ncpus=8:mem=16000mb,{HOUR}"),
         (PRO, CPU, f"-A P1 -q main -l select=1:ncpus=8:mem=16000mb,{HOUR}"),
         (PRO, GPU, f"-A P1 -q gpu -l select=1:ncpus=8:mem=16000mb:ngpus=2,{HOUR}"),
-        (PRO, ALONE, "-A P1 -q bench -l select=1:ncpus=1:mem=100mb,walltime=100:01:00,place=excl"),
+        (
+            PRO,
+            EXCLUSIVE,
+            "-A P1 -q bench -l select=1:ncpus=1:mem=100mb,walltime=100:01:00,place=excl",
+        ),
         (NO_SELECT, CPU, f"-P P1 -l ncpus=8,mem=16gb,{HOUR},jobfs=10gb"),
         (NO_SELECT, GPU, f"-P P1 -l ncpus=8,mem=16gb,ngpus=2,{HOUR},jobfs=10gb"),
-        (NO_SELECT, ALONE, "-P P1 -q bench -l ncpus=1,mem=1gb,walltime=100:01:00,jobfs=10gb"),
+        (NO_SELECT, EXCLUSIVE, "-P P1 -q bench -l ncpus=1,mem=1gb,walltime=100:01:00,jobfs=10gb"),
         (
             EXTRAS,
             CPU,
@@ -51,7 +55,7 @@ HOUR = "walltime=01:00:00"
         (TORQUE, GPU, f"-l nodes=1:ppn=8:gpus=2,mem=16gb,{HOUR}"),
         (
             TORQUE,
-            ALONE,
+            EXCLUSIVE,
             "-q bench -l nodes=1:ppn=1,mem=1gb,walltime=100:01:00,naccesspolicy=singlejob",
         ),
         (Site(resources="x=1", project=AWKWARD), CPU, f"-A {shlex.quote(AWKWARD)} -l x=1"),
@@ -93,7 +97,7 @@ def test_job_name(rule, expected):
 
 
 @pytest.mark.parametrize(
-    ("prologue", "command", "marker", "printed"),
+    ("prologue", "command", "exit_status", "printed"),
     [
         (["A=1 # a comment", "B=2"], 'echo "$A$B$TEXT"', "0\n", f"12{AWKWARD}\n"),
         ([], "exit 7", "7\n", ""),
@@ -101,7 +105,7 @@ def test_job_name(rule, expected):
         ([], "kill -TERM $$", None, ""),
     ],
 )
-def test_job_script(tmp_path, prologue, command, marker, printed):
+def test_job_script(tmp_path, prologue, command, exit_status, printed):
     (folder := tmp_path / AWKWARD).mkdir()
     script = job_script(
         command,
@@ -109,9 +113,9 @@ def test_job_script(tmp_path, prologue, command, marker, printed):
         umask=0o022,
         environment={"TEXT": AWKWARD},
         prologue=prologue,
-        marker=folder / "exit",
-        void=folder / "void",
+        exit_file=folder / "exit",
+        cancel_file=folder / "void",
     )
     done = subprocess.run(["bash"], input=script, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == printed
-    assert ((folder / "exit").read_text() if (folder / "exit").exists() else None) == marker
+    assert ((folder / "exit").read_text() if (folder / "exit").exists() else None) == exit_status

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 from snakemake_executor_plugin_pbs import tickets
 
 
-def test_a_live_controller_keeps_its_jobs(tmp_path):
+def test_jobs_count_as_abandoned_only_after_their_controller_has_ended(tmp_path):
     (folder := tmp_path / "run").mkdir()
     ticket = tickets.Ticket(folder / "verify-1", "work", ["out"], "7.head")
     ticket.save()

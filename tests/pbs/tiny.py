@@ -1,4 +1,4 @@
-"""The smallest run of the real pipeline."""
+"""Write a tiny model and config, for quick runs of the real pipeline."""
 
 import json
 

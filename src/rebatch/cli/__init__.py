@@ -15,29 +15,31 @@ from rebatch.errors import RebatchError, SurroundingsError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    cut = words.index("--") if words[:1] == ["run"] and "--" in words else len(words)
-    arguments = build_parser().parse_args(words[:cut])
-    arguments.passed_on = words[cut + 1 :]
+    command_line = list(sys.argv[1:] if argv is None else argv)
+    forwards_options = command_line[:1] == ["run"] and "--" in command_line
+    separator = command_line.index("--") if forwards_options else len(command_line)
+    arguments = build_parser().parse_args(command_line[:separator])
+    arguments.snakemake_options = command_line[separator + 1 :]
     # Imported only now, so that `--help` answers without loading onnx.
     command = getattr(importlib.import_module(f"rebatch.cli.{arguments.module}"), arguments.command)
     for library in ("onnx_ir", "onnxscript"):
         logging.getLogger(library).setLevel(logging.ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):  # batch jobs often run in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    # SIGTERM raises SystemExit, so that temporary files are removed.
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # runs the clean-up
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return int(command(arguments))
     except RebatchError as error:
-        return _complain(error)
+        return _report_error(error)
     except (OSError, MemoryError) as error:
-        return _complain(SurroundingsError(str(error) or "There is not enough memory."))
+        return _report_error(SurroundingsError(str(error) or "There is not enough memory."))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
 
-def _complain(error: RebatchError) -> int:
+def _report_error(error: RebatchError) -> int:
     from rebatch.report.wording import printable
 
     print(f"rebatch: error: {printable(error)}", file=sys.stderr)

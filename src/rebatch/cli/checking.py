@@ -21,10 +21,10 @@ def verify(arguments: Namespace) -> int:
             check = replay_failure(original, batched, arguments.replay, settings)
         else:
             check = verify_file(original, batched, settings, evidence.rows_file(folder, original))
-    return show_check(arguments, check)
+    return show_verification(arguments, check)
 
 
-def show_check(arguments: Namespace, check: Verification) -> int:
+def show_verification(arguments: Namespace, check: Verification) -> int:
     if arguments.json:
         print(check.model_dump_json(indent=1))
     else:

@@ -28,16 +28,18 @@ def convert(arguments: Namespace) -> int:
             try:
                 if not arguments.force:
                     check_replaceable(source, destination, settings)
-                made = _convert_one(source, destination, settings, evidence, quiet=arguments.json)
+                results = _convert_one(
+                    source, destination, settings, evidence, quiet=arguments.json
+                )
             except (UsageError, SurroundingsError):
                 raise
             except RebatchError as error:  # one bad model does not stop the folder's others
                 errors.append(error)
                 reports.append({"source": str(source), "written": None, "error": str(error)})
                 continue
-            checks.append((f"{source.name}: " if len(jobs) > 1 else "", made["verification"]))
-            written = str(destination) if made["verification"].passed else None
-            parts = {name: part.model_dump(mode="json") for name, part in made.items()}
+            checks.append((f"{source.name}: " if len(jobs) > 1 else "", results["verification"]))
+            written = str(destination) if results["verification"].passed else None
+            parts = {name: part.model_dump(mode="json") for name, part in results.items()}
             reports.append({"source": str(source), "written": written, **parts})
     passed = not errors and all(check.passed for _, check in checks)
     if arguments.json:
@@ -50,6 +52,7 @@ def convert(arguments: Namespace) -> int:
 
 
 def _jobs(arguments: Namespace) -> list[tuple[Path, Path, JobSettings]]:
+    """The source, destination and settings of each model to convert."""
     folder = arguments.checkpoint
     if bool(folder) == bool(arguments.src):
         raise UsageError(
@@ -67,53 +70,58 @@ def _jobs(arguments: Namespace) -> list[tuple[Path, Path, JobSettings]]:
         for source in sources
     ]
     if len({destination for _, destination, _ in jobs}) < len(jobs):
-        raise UsageError(f"Two models in {folder} differ only in their suffix. Rename one.")
+        raise UsageError(f"Two models in {folder} would get the same output name. Rename one.")
     if len(jobs) > 1 and arguments.axis:
-        return _with_own_axes(jobs, [text.rpartition("=")[0] for text in arguments.axis])
+        return _distribute_axes(jobs, [text.rpartition("=")[0] for text in arguments.axis])
     return jobs
 
 
-def _with_own_axes(
+def _distribute_axes(
     jobs: list[tuple[Path, Path, JobSettings]], named: list[str]
 ) -> list[tuple[Path, Path, JobSettings]]:
-    """In a folder, an `--axis` applies to the models that have its name."""
+    """Apply each `--axis` only to the models that have an input or output of that name."""
     names = [tensor_names(source) for source, _, _ in jobs]
-    require_known(named, (name for own in names for name in own), "--axis", "inputs and outputs")
+    require_known(
+        named,
+        (name for model_names in names for name in model_names),
+        "--axis",
+        "inputs and outputs",
+    )
     return [
         (
             source,
             destination,
             settings.part(
                 JobSettings,
-                axes={k: v for k, v in settings.axes.items() if k in own or k not in named},
+                axes={k: v for k, v in settings.axes.items() if k in model_names or k not in named},
             ),
         )
-        for (source, destination, settings), own in zip(jobs, names, strict=True)
+        for (source, destination, settings), model_names in zip(jobs, names, strict=True)
     ]
 
 
 def _convert_one(
     source: Path, destination: Path, settings: JobSettings, evidence: Path, quiet: bool
 ) -> dict[str, Any]:
-    """The parts of the result, under the keys that `--json` prints."""
-    made: dict[str, Any]
+    """Convert one model, and return the results under the keys that `--json` prints."""
+    results: dict[str, Any]
     with terminal.progress(source.name) as update:
         if settings.tune:
-            made = dict(tune_verified(source, destination, settings, evidence, update))
+            results = dict(tune_verified(source, destination, settings, evidence, update))
         else:
             data = settings.external_data
             fields = dict(convert_verified(source, destination, settings, data, evidence, update))
             check = fields.pop("verification")
-            made = {"conversion": Conversion(**fields), "verification": check}
+            results = {"conversion": Conversion(**fields), "verification": check}
     if not quiet:
         terminal.say(str(source))
-        terminal.show_conversion(made["conversion"])
+        terminal.show_conversion(results["conversion"])
         if settings.tune:
-            terminal.show_tuning(made["tuning"])
-        terminal.show_verification(made["verification"])
+            terminal.show_tuning(results["tuning"])
+        terminal.show_verification(results["verification"])
         terminal.say(
             f"Wrote {destination}"
-            if made["verification"].passed
+            if results["verification"].passed
             else f"Did not write {destination}"
         )
-    return made
+    return results

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from rebatch.api.bench import bench_verified, original_of
-from rebatch.cli.checking import show_check
+from rebatch.cli.checking import show_verification
 from rebatch.cli.options import failure_folder, settings_for
 from rebatch.report import terminal
 
@@ -17,7 +17,7 @@ def bench(arguments: Namespace) -> int:
     with failure_folder(arguments) as folder, terminal.progress(f"Timing {model.name}") as update:
         result, check = bench_verified(model, original, settings, folder, update)
     if result is None or not check.passed:
-        return show_check(arguments, check)
+        return show_verification(arguments, check)
     if arguments.json:
         print(result.model_dump_json(indent=1))
     else:

@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from rebatch.api.optimize import destinations, optimize_verified
 from rebatch.api.replacing import check_replaceable
-from rebatch.cli.options import failure_folder, given, settings_for
+from rebatch.cli.options import failure_folder, given_options, settings_for
 from rebatch.files import layout
 from rebatch.report import terminal
 from rebatch.settings import OptimizeSettings, Optimizing
@@ -17,7 +17,7 @@ def optimize(arguments: Namespace) -> int:
     source = arguments.src
     portable = arguments.dst or layout.optimized_path(source)
     configured = settings_for(arguments, source)
-    changes = given(arguments, Optimizing.model_fields)
+    changes = given_options(arguments, Optimizing.model_fields)
     options = (configured.optimize or Optimizing()).part(Optimizing, **changes)
     settings = configured.part(OptimizeSettings, optimize=options)
     for destination in () if arguments.force else destinations(portable, settings):

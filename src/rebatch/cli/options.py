@@ -1,4 +1,4 @@
-"""From parsed options to settings."""
+"""Turn parsed command-line options into settings."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from rebatch.pipeline.config import Config
 from rebatch.settings import JobSettings
 
 
-def given(arguments: Namespace, names: Any) -> dict[str, Any]:
-    """The options that were given and have a setting of the same name."""
+def given_options(arguments: Namespace, names: Any) -> dict[str, Any]:
+    """The values of those options in `names` that the user gave."""
     found = {
         name: value for name in names if (value := getattr(arguments, name, None)) not in (None, [])
     }
@@ -25,26 +25,26 @@ def given(arguments: Namespace, names: Any) -> dict[str, Any]:
     return found
 
 
-def _pairs(option: str, texts: list[str]) -> dict[str, str]:
+def _parse_assignments(option: str, texts: list[str]) -> dict[str, str]:
     for text in texts:
         if not text.rpartition("=")[0]:
             raise UsageError(
-                f"{option} {text!r} has no name and value. Write it as {option} NAME=VALUE."
+                f"{option} {text!r} needs a name and a value. Write it as {option} NAME=VALUE."
             )
     return {name: value for name, _, value in (text.rpartition("=") for text in texts)}
 
 
 def settings_for(arguments: Namespace, model: Path) -> JobSettings:
-    """An option overrides the config, if one was given."""
+    """The settings for one model: those of `--config`, overridden by the other options."""
     base = (
         Config.of(config.read(arguments.config)).for_model(model.stem)
         if arguments.config
         else JobSettings()
     )
-    changes = given(arguments, JobSettings.model_fields)
-    changes["axes"] = base.axes | _pairs("--axis", arguments.axis)
-    changes["state"] = base.state | _pairs("--state", getattr(arguments, "state", []))
-    changes["benchmark"] = base.benchmark.model_dump() | given(
+    changes = given_options(arguments, JobSettings.model_fields)
+    changes["axes"] = base.axes | _parse_assignments("--axis", arguments.axis)
+    changes["state"] = base.state | _parse_assignments("--state", getattr(arguments, "state", []))
+    changes["benchmark"] = base.benchmark.model_dump() | given_options(
         arguments, ("seconds", "thread_sweep")
     )
     if batch := getattr(arguments, "batch", None):
@@ -59,7 +59,10 @@ def settings_for(arguments: Namespace, model: Path) -> JobSettings:
 
 @contextlib.contextmanager
 def failure_folder(arguments: Namespace) -> Iterator[Path]:
-    """Where the evidence of a mismatch is kept. A temporary one stays only if it was used."""
+    """Yield the folder for the failing rows and rejected model of a mismatch.
+
+    Without `--save-failure` it is a temporary folder, which is removed if it stays empty.
+    """
     folder = arguments.save_failure or Path(tempfile.mkdtemp(prefix="rebatch-failure-"))
     try:
         yield folder

@@ -3,229 +3,217 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
-from typing import Any
 
 import rebatch
-from rebatch.settings import DATA_MODES
+from rebatch.cli.option_groups import (
+    SEED_HELP,
+    add_conversion_options,
+    add_model_options,
+    add_output_options,
+    add_runtime_options,
+    add_verification_options,
+    user_path,
+)
 
-_EXIT = "Exit status: 0 passed, 1 a model failed, 2 bad input or usage, 3 the machine's fault."
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def _model_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--axis",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="the batch axis of an input or output: a number, 'new' or 'shared'",
-    )
-    add(
-        "--config",
-        type=_path,
-        metavar="FILE",
-        help="take settings, such as `models`, from a config",
-    )
-    add("--json", action="store_true", help="print the result as JSON")
-
-
-def _running_options(parser: argparse.ArgumentParser, sizes: str) -> None:
-    _model_options(parser)
-    add = parser.add_argument
-    add("--batch", metavar="N", help="a batch size to check, and to tune for")
-    add("--batch-sizes", metavar="N,N", help=sizes)
-    add("--seed", metavar="N", help="of the generated rows (default: 0)")
-    add(
-        "--inputs", type=_path, metavar="ROWS.npz", help="recorded rows, in place of generated ones"
-    )
-    add(
-        "--state",
-        action="append",
-        default=[],
-        metavar="OUTPUT=INPUT",
-        help="an output that feeds an input at the next step",
-    )
-    add("--rtol", metavar="X", help="the tolerance as a share of a row's scale (default: by type)")
-    add("--atol", metavar="X", help="an absolute tolerance on top (default: 0)")
-    add(
-        "--save-failure",
-        type=_path,
-        metavar="DIR",
-        help="where a mismatch's rows go (default: a temporary folder)",
-    )
-    _runtime_options(parser)
-
-
-def _runtime_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--threads", metavar="N", help="at most this many (default: the cores granted)")
-    add(
-        "--provider",
-        "--providers",
-        action="append",
-        dest="providers",
-        metavar="NAME",
-        help="cpu, cuda or cuda:N; may be repeated",
-    )
-    add(
-        "--custom-op-library",
-        action="append",
-        type=_path,
-        dest="custom_op_libraries",
-        metavar="FILE",
-        help="load custom operators; may be repeated",
-    )
-
-
-def _output_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--external-data",
-        choices=DATA_MODES,
-        help="weights in one data file, or a file each (default: auto, by size)",
-    )
-    parser.add_argument(
-        "--force",
-        action="store_true",
-        help="replace DST even if it is not an earlier output of SRC",
-    )
-
-
-def _engine_options(parser: argparse.ArgumentParser) -> None:
-    flag: dict[str, Any] = {"action": "store_true", "default": None}
-    parser.add_argument("--pad-ragged", **flag, help="pad ragged outputs, and add their lengths")
-    parser.add_argument("--forbid-loops", **flag, help="fail if any node needs a per-row loop")
+_EXIT_STATUS_HELP = (
+    "The exit status is 0 on success, 1 if a model failed its checks, 2 for bad input or usage, "
+    "and 3 for a problem with the machine, such as a full disk."
+)
+_DEADLINE_HELP = (
+    "find the largest batch whose 99th-percentile latency is within this many milliseconds "
+    "(default: 20)"
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="rebatch", description=rebatch.__doc__, epilog=_EXIT)
+    parser = argparse.ArgumentParser(
+        prog="rebatch", description=rebatch.__doc__, epilog=_EXIT_STATUS_HELP
+    )
     parser.add_argument("--version", action="version", version=f"rebatch {rebatch.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, module: str, text: str) -> argparse.ArgumentParser:
         added = commands.add_parser(
-            name, help=text, description=text, epilog=_EXIT, allow_abbrev=False
+            name, help=text, description=text, epilog=_EXIT_STATUS_HELP, allow_abbrev=False
         )
         added.set_defaults(module=module)
         return added
 
-    more_sizes = "batch sizes to check on top of the default sweep"
-    convert = command("convert", "converting", "convert a model, verify it, and only then write it")
-    convert.add_argument("src", nargs="?", type=_path, metavar="SRC")
-    convert.add_argument(
-        "dst", nargs="?", type=_path, metavar="DST", help="default: <stem>_batch.onnx beside SRC"
+    extra_sizes_help = "batch sizes to verify in addition to the default ones"
+    convert = command(
+        "convert", "converting", "convert a model to a dynamic batch, and write it if it verifies"
     )
     convert.add_argument(
-        "--checkpoint", type=_path, metavar="DIR", help="convert each model of a folder"
+        "src", nargs="?", type=user_path, metavar="SRC", help="the ONNX model to convert"
+    )
+    convert.add_argument(
+        "dst",
+        nargs="?",
+        type=user_path,
+        metavar="DST",
+        help="the file to write (default: <stem>_batch.onnx beside SRC)",
+    )
+    convert.add_argument(
+        "--checkpoint", type=user_path, metavar="DIR", help="convert every model in this folder"
     )
     convert.add_argument(
         "--tune",
         action="store_true",
         default=None,
-        help="keep the variant that is fastest here at --batch (default: 256)",
+        help="time several variants of the batched model on this machine, and keep the fastest at "
+        "the batch size --batch (256 if that is not given)",
     )
     convert.add_argument(
-        "--tune-seconds", metavar="S", help="the time budget of --tune (default: 15)"
+        "--tune-seconds",
+        metavar="S",
+        help="tune as --tune does, within about S seconds (default: 15)",
     )
-    _engine_options(convert)
-    _output_options(convert)
-    _running_options(convert, more_sizes)
+    add_conversion_options(convert)
+    add_output_options(convert)
+    add_verification_options(convert, extra_sizes_help)
 
     verify = command("verify", "checking", "check a batched file against its original, row by row")
-    verify.add_argument("original", type=_path, metavar="ORIGINAL")
-    verify.add_argument("batched", type=_path, metavar="BATCHED")
     verify.add_argument(
-        "--replay", type=_path, metavar="ROWS.npz", help="run only the rows of a saved failure"
+        "original", type=user_path, metavar="ORIGINAL", help="the original ONNX model"
     )
-    _running_options(verify, more_sizes)
+    verify.add_argument(
+        "batched", type=user_path, metavar="BATCHED", help="the batched model to check"
+    )
+    verify.add_argument(
+        "--replay",
+        type=user_path,
+        metavar="ROWS.npz",
+        help="check only the rows that an earlier failure saved in this file",
+    )
+    add_verification_options(verify, extra_sizes_help)
 
-    inspect = command("inspect", "checking", "show the batch axes, and each node that would loop")
-    inspect.add_argument("model", type=_path, metavar="MODEL")
-    _engine_options(inspect)
-    _model_options(inspect)
+    inspect = command(
+        "inspect", "checking", "show a model's batch axes and the nodes that would need a loop"
+    )
+    inspect.add_argument("model", type=user_path, metavar="MODEL", help="the ONNX model to inspect")
+    add_conversion_options(inspect)
+    add_model_options(inspect)
 
-    bench = command("bench", "measuring", "measure throughput and latency beside a per-row loop")
-    bench.add_argument("model", type=_path, metavar="MODEL", help="an original, or a batched file")
+    bench = command(
+        "bench", "measuring", "compare batched throughput and latency with one call per row"
+    )
     bench.add_argument(
-        "--original", type=_path, metavar="FILE", help="the original of a batched MODEL"
+        "model",
+        type=user_path,
+        metavar="MODEL",
+        help="a batched model to time, or an original to convert and then time",
+    )
+    bench.add_argument(
+        "--original",
+        type=user_path,
+        metavar="FILE",
+        help="the model that MODEL was converted from (default: <stem>.onnx beside a MODEL named "
+        "<stem>_batch.onnx)",
     )
     bench.add_argument(
         "--deadline-ms",
         metavar="MS",
-        help="find the largest batch whose p99 meets this (default: 20)",
+        help=_DEADLINE_HELP,
     )
-    bench.add_argument("--seconds", metavar="S", help="the most that one point is timed for")
     bench.add_argument(
-        "--thread-sweep", action="store_true", default=None, help="also time 1, 2, 4, ... threads"
+        "--seconds",
+        metavar="S",
+        help="time each batch size for at most about S seconds (default: 1.5)",
     )
-    _running_options(bench, "batch sizes to time")
+    bench.add_argument(
+        "--thread-sweep",
+        action="store_true",
+        default=None,
+        help="repeat the timings with 1, 2, 4, ... threads",
+    )
+    add_verification_options(bench, "batch sizes to time")
 
     optimize = command(
-        "optimize", "optimizing", "simplify a model's graph, verify it, and write it"
+        "optimize", "optimizing", "simplify a model's graph, and write it if it verifies"
     )
-    optimize.add_argument("src", type=_path, metavar="SRC")
+    optimize.add_argument("src", type=user_path, metavar="SRC", help="the ONNX model to simplify")
     optimize.add_argument(
         "dst",
         nargs="?",
-        type=_path,
+        type=user_path,
         metavar="DST",
-        help="default: <stem>.optimized.onnx beside SRC",
+        help="the file to write (default: <stem>.optimized.onnx beside SRC)",
     )
     optimize.add_argument(
         "--level",
         choices=("basic", "extended", "all"),
-        help="of onnxruntime; above basic, its graph goes to a second file (default: basic)",
+        help="onnxruntime's graph optimisation level; above basic its result is not portable, and "
+        "is written to a second file (default: basic)",
     )
     optimize.add_argument(
-        "--inline", action=argparse.BooleanOptionalAction, help="inline local functions first"
+        "--inline",
+        action=argparse.BooleanOptionalAction,
+        help="inline the model's local functions before simplifying (default: on)",
     )
     optimize.add_argument(
         "--aot-inlining",
         action=argparse.BooleanOptionalAction,
-        help="let onnxruntime inline functions ahead of time",
+        help="let onnxruntime inline functions ahead of time (default: on)",
     )
-    _output_options(optimize)
-    _running_options(optimize, more_sizes)
+    add_output_options(optimize)
+    add_verification_options(optimize, extra_sizes_help)
 
     run = command("run", "pipeline", "run the whole pipeline; options after `--` go to Snakemake")
     run.add_argument(
-        "checkpoints", nargs="*", metavar="CHECKPOINT", help="a file, a folder or a glob"
+        "checkpoints",
+        nargs="*",
+        metavar="CHECKPOINT",
+        help="a model file, a folder of models, a glob or an hf:// address",
     )
-    run.add_argument("--outdir", metavar="DIR", help="default: results")
+    run.add_argument(
+        "--outdir", metavar="DIR", help="write the results to this folder (default: results)"
+    )
     run.add_argument(
         "--config",
         "--configfile",
-        type=_path,
+        type=user_path,
         metavar="FILE",
-        help="default: ./config.yaml, if no CHECKPOINT is given",
+        help="read settings from this file (default: ./config.yaml if no CHECKPOINT is given)",
     )
-    run.add_argument("--profile", metavar="NAME", help="pbs, slurm, or a profile's folder")
     run.add_argument(
-        "-n", "--dry-run", action="store_true", help="show the jobs, and write nothing"
+        "--profile",
+        metavar="NAME",
+        help="submit the jobs to a cluster: pbs, slurm, or the folder of a Snakemake profile",
     )
-    run.add_argument("-c", "--cores", metavar="N", help="local cores to use (default: all)")
-    run.add_argument("--batch-sizes", metavar="N,N")
-    run.add_argument("--deadline-ms", metavar="MS")
-    run.add_argument("--tune", action="store_true", default=None, help="add the tuning stage")
     run.add_argument(
-        "--optimize", action="store_true", default=None, help="add the optimising stage"
+        "-n", "--dry-run", action="store_true", help="list the jobs without running them"
     )
-    run.add_argument("--seed", metavar="N")
+    run.add_argument("-c", "--cores", metavar="N", help="use at most N local cores (default: all)")
+    run.add_argument("--batch-sizes", metavar="N,N", help="batch sizes to verify and time")
+    run.add_argument("--deadline-ms", metavar="MS", help=_DEADLINE_HELP)
+    run.add_argument(
+        "--tune",
+        action="store_true",
+        default=None,
+        help="time several variants of each batched model, and keep the fastest",
+    )
+    run.add_argument(
+        "--optimize",
+        action="store_true",
+        default=None,
+        help="also simplify each model's graph, as `rebatch optimize` does",
+    )
+    run.add_argument("--seed", metavar="N", help=SEED_HELP)
     run.add_argument(
         "--baseline",
-        type=_path,
+        type=user_path,
         metavar="SUMMARY.json",
-        help="flag slowdowns against an earlier run",
+        help="report slowdowns against the summary.json of an earlier run",
     )
     run.add_argument(
-        "--json", action="store_true", help="print summary.json, and the rest on stderr"
+        "--json",
+        action="store_true",
+        help="print summary.json on stdout, and all other output on stderr",
     )
-    _runtime_options(run)
+    add_runtime_options(run, "the config's `threads`, or 8")
 
     init = command("init", "pipeline", "write a config and cluster profiles to edit")
-    init.add_argument("folder", type=_path, metavar="DIR")
+    init.add_argument(
+        "folder", type=user_path, metavar="DIR", help="the folder to write the files to"
+    )
     return parser

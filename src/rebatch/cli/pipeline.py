@@ -13,7 +13,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import rebatch
-from rebatch.cli.options import given
+from rebatch.cli.options import given_options
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
 from rebatch.pipeline import config, tasks
@@ -24,7 +24,7 @@ _INITIAL_FILES = ("config.yaml", "profiles/pbs/config.yaml", "profiles/slurm/con
 
 
 def workflow_folder() -> Path:
-    """Beside the package in a wheel, and the repository's root in a checkout."""
+    """The folder of the Snakefile: beside the installed package, or the root of a checkout."""
     packages = Path(rebatch.__file__).resolve().parent.parent
     checkout = packages.parent
     return (
@@ -46,9 +46,9 @@ def run(arguments: Namespace) -> int:
     ]
     command += ["--profile", str(_profile(arguments.profile))] if arguments.profile else []
     command += ["--cores", arguments.cores] if arguments.cores else []
-    command += ["--dry-run"] * arguments.dry_run + arguments.passed_on
+    command += ["--dry-run"] * arguments.dry_run + arguments.snakemake_options
     with contextlib.ExitStack() as stack:
-        # Snakemake keeps its state in its working directory, which so is not the user's.
+        # Snakemake writes its state into its working directory, so it does not run in the user's.
         folder = plan.outdir / tasks.WORK / "snakemake"
         if arguments.dry_run:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rebatch-")))
@@ -69,12 +69,12 @@ def run(arguments: Namespace) -> int:
 
 
 def _wait(snakemake: subprocess.Popen[bytes]) -> int:
-    """On Ctrl-C Snakemake deletes its cluster jobs, and has to be given the time."""
+    """Wait for Snakemake to exit, even after Ctrl-C, so that it can delete its cluster jobs."""
     try:
         return snakemake.wait()
     except (KeyboardInterrupt, SystemExit):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            snakemake.wait(1)  # a terminal sends the signal to both
+            snakemake.wait(1)  # a terminal has already sent it the same signal
         snakemake.send_signal(signal.SIGINT)
         snakemake.wait()
         raise
@@ -89,7 +89,7 @@ def _config(arguments: Namespace) -> Config:
                 "Give a checkpoint, or a config with --config. `rebatch init DIR` writes one."
             )
     content = config.read(path) if path else {}
-    return Config.of(content | given(arguments, Config.model_fields)).anchored()
+    return Config.of(content | given_options(arguments, Config.model_fields)).anchored()
 
 
 def _profile(name: str) -> Path:
@@ -113,5 +113,5 @@ def init(arguments: Namespace) -> int:
         with atomic.staging(target) as staged:
             atomic.move(shutil.copyfile(workflow_folder() / name, staged), target)
         print(f"Wrote {target}")
-    print("Edit them, and in that folder run: rebatch run --profile pbs")
+    print("Edit these files, then run this in that folder: rebatch run --profile pbs")
     return 0

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Write files atomically, so that a reader never sees a partly written one."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _ABANDONED_SECONDS = 24 * 3600
 
 @contextlib.contextmanager
 def staging(destination: Path) -> Iterator[Path]:
-    """A path of the same name in a hidden folder, from which a rename reaches `destination`."""
+    """Yield a temporary path to write to, which `move` can then rename to `destination`.
+
+    It has the same file name, and lies in a hidden folder on the same file system.
+    """
     if destination.is_dir():
         raise UsageError(f"{destination} is a folder. Give the name of the file to write.")
     prefix = f".{destination.name[:64]}.partial-"
@@ -43,7 +46,7 @@ def staging(destination: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(parent: Path, prefix: str) -> None:
-    """A killed process cannot clean up after itself. Younger folders may belong to a live one."""
+    """Remove staging folders that killed processes left. Recent ones may still be in use."""
     for folder in parent.glob(f"{glob.escape(prefix)}*"):
         with contextlib.suppress(OSError):
             if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:

@@ -10,7 +10,7 @@ from pathlib import Path
 from rebatch.errors import ModelError, quoted
 
 BATCH_SUFFIX = "_batch"
-_DIGITS = 12
+_HASH_DIGITS = 12
 
 
 def batched_name(stem: str) -> str:
@@ -22,7 +22,7 @@ def optimized_path(source: Path) -> Path:
 
 
 def tied_path(portable: Path, provider: str) -> Path:
-    """Where a graph that needs one provider goes: beside the portable model, never in its place."""
+    """The path of the graph that is optimised for one provider, beside the portable model."""
     return portable.with_name(f"{portable.stem}.{provider.partition(':')[0]}.onnx")
 
 
@@ -34,12 +34,12 @@ def output_names(source: Path) -> set[str]:
 
 
 def data_name(model: Path, digest: str) -> str:
-    return f"{model.name}.{digest[:_DIGITS]}.data"
+    return f"{model.name}.{digest[:_HASH_DIGITS]}.data"
 
 
 def data_entries(model: Path) -> list[Path]:
-    """The data files, or folders of them, that were written for a model of this name."""
-    return sorted(model.parent.glob(f"{glob.escape(model.name)}.{'[0-9a-f]' * _DIGITS}.data"))
+    """The external data files, or folders of them, written for a model of this name."""
+    return sorted(model.parent.glob(f"{glob.escape(model.name)}.{'[0-9a-f]' * _HASH_DIGITS}.data"))
 
 
 def remove_entry(entry: Path) -> None:
@@ -64,7 +64,7 @@ def is_earlier_output(path: Path) -> bool:
 
 
 def models_in(folder: Path) -> list[Path]:
-    """The models of a checkpoint's folder, without earlier outputs."""
+    """The models of a checkpoint's folder, leaving out files that rebatch wrote there."""
     try:
         found = sorted(path for path in folder.iterdir() if is_model(path))
     except OSError as error:
@@ -75,7 +75,7 @@ def models_in(folder: Path) -> list[Path]:
     if not originals:
         skipped = f", only earlier outputs ({quoted(path.name for path in found)})" if found else ""
         raise ModelError(
-            f"{folder} has no .onnx model{skipped}. Give the folder that holds them, or a file."
+            f"{folder} has no .onnx model{skipped}. Give a model file or a folder of them."
         )
     return originals
 

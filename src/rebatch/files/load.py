@@ -18,7 +18,8 @@ from rebatch.files import stamps
 from rebatch.files.maps import hide_maps
 from rebatch.files.tensors import replace_tensors, stored_tensors
 
-# Shapes, axes and scales have to be in memory, and each mapped tensor holds a file descriptor.
+# Tensors up to this size are always kept in memory. Conversion has to read shapes, axes and scales,
+# and every memory-mapped tensor would hold a file descriptor.
 SMALL_TENSOR_BYTES = 1024
 
 
@@ -40,14 +41,14 @@ class ModelFile:
 def load(path: Path) -> ModelFile:
     model = _deserialize(path)
     sizes: dict[Path, int] = {}
-    replace_tensors(model, lambda tensor: _locate(tensor, path, sizes))
+    replace_tensors(model, lambda tensor: _resolve_external(tensor, path, sizes))
     return ModelFile(path, model, sorted(sizes))
 
 
 def data_locations(path: Path) -> list[Path]:
-    """The data files that a model names, from its folder. They need not be there yet."""
+    """The data files that a model refers to, relative to its folder. They need not exist yet."""
     tensors = stored_tensors(_deserialize(path))
-    return sorted({_location(t, path) for t in tensors if isinstance(t, ir.ExternalTensor)})
+    return sorted({_checked_location(t, path) for t in tensors if isinstance(t, ir.ExternalTensor)})
 
 
 def _deserialize(path: Path) -> ir.Model:
@@ -72,7 +73,7 @@ def _read_start(path: Path) -> bytes:
     except IsADirectoryError as error:
         raise ModelError(f"{path} is a folder. Give a model file.") from error
     except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Check its access.") from error
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
 def _refuse_lfs_pointer(path: Path, start: bytes) -> None:
@@ -126,9 +127,10 @@ def _prepare_graph(graph: onnx.GraphProto, path: Path, depth: int) -> None:
     if depth > limits.MAX_NESTING:
         raise _too_deep(path)
     for sparse in graph.sparse_initializer:
-        values, at = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
         dense = np.zeros(tuple(sparse.dims), values.dtype)
-        dense[np.unravel_index(at, dense.shape) if at.ndim == 1 else tuple(at.T)] = values
+        where = np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)
+        dense[where] = values
         graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
     graph.ClearField("sparse_initializer")
     for node in graph.node:
@@ -137,7 +139,7 @@ def _prepare_graph(graph: onnx.GraphProto, path: Path, depth: int) -> None:
                 _prepare_graph(attribute.g, path, depth + 1)
 
 
-def _location(tensor: ir.ExternalTensor, path: Path) -> Path:
+def _checked_location(tensor: ir.ExternalTensor, path: Path) -> Path:
     location = Path(os.path.normpath(tensor.location))
     if location.is_absolute() or location.parts[:1] == ("..",):
         raise ModelError(
@@ -147,10 +149,13 @@ def _location(tensor: ir.ExternalTensor, path: Path) -> Path:
     return location
 
 
-def _locate(tensor: ir.TensorProtocol, path: Path, sizes: dict[Path, int]) -> ir.TensorProtocol:
+def _resolve_external(
+    tensor: ir.TensorProtocol, path: Path, sizes: dict[Path, int]
+) -> ir.TensorProtocol:
+    """Point an external tensor at its data file, check that file, and add its size to `sizes`."""
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
-    data = path.absolute().parent / _location(tensor, path)
+    data = path.absolute().parent / _checked_location(tensor, path)
     if data not in sizes:
         if not data.is_file():
             raise ModelError(
@@ -164,11 +169,11 @@ def _locate(tensor: ir.TensorProtocol, path: Path, sizes: dict[Path, int]) -> ir
             "end. Copy it again.",
             [data],
         )
-    # With no base folder onnx-ir follows symbolic and hard links, as onnxruntime does. Caches and
-    # snapshot backups are made of them.
-    located = ir.ExternalTensor(
+    # Given an absolute path and no base folder, onnx-ir accepts symbolic and hard links, which
+    # download caches and snapshot backups rely on.
+    resolved = ir.ExternalTensor(
         data, tensor.offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name
     )
-    if located.nbytes > SMALL_TENSOR_BYTES:
-        return located
-    return ir.external_data.convert_tensors_from_external([located])[0]
+    if resolved.nbytes > SMALL_TENSOR_BYTES:
+        return resolved
+    return ir.external_data.convert_tensors_from_external([resolved])[0]

@@ -1,4 +1,7 @@
-"""Carry map types, such as a scikit-learn classifier's scores, past onnx-ir, which has none."""
+"""Preserve ONNX map types, which onnx-ir cannot represent, from loading a model to saving it.
+
+A scikit-learn classifier, for example, returns its scores as a sequence of maps.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,7 @@ def hide_maps(graph: onnx.GraphProto) -> None:
 
 
 def restore_maps(graph: onnx.GraphProto) -> None:
+    """Undo `hide_maps`."""
     for value in (*graph.input, *graph.output, *graph.value_info):
         for entry in [entry for entry in value.metadata_props if entry.key == _KEY]:
             value.type.ParseFromString(bytes.fromhex(entry.value))

@@ -1,7 +1,7 @@
-"""Write a model and its data files so that a reader sees the earlier model or the new one.
+"""Write a model and its data files so that a reader sees either the earlier or the new model.
 
 Data files are named after their content. A new model therefore never overwrites the data of the
-one that it replaces, and the rename of the model file alone makes the switch.
+one that it replaces, and renaming the model file replaces the whole model atomically.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,8 +24,9 @@ from rebatch.files.tensors import replace_tensors, stored_tensors
 from rebatch.settings import DATA_MODES, DataMode
 
 _INLINE_LIMIT = 2_000_000_000  # protobuf stops at 2 GiB; the rest is room for the graph
-_STREAMED_FROM = 128 << 20  # inlining takes several times the weights' size in memory
-_ALIGNMENT = 1 << 16  # lets onnxruntime map large tensors on every platform
+# External weights above this size stay external, as embedding them takes several times the memory.
+_KEEP_EXTERNAL_BYTES = 128 << 20
+_ALIGNMENT = 1 << 16  # lets onnxruntime memory-map large tensors on every platform
 
 
 def check_destination(destination: Path, sources: Iterable[Path]) -> None:
@@ -44,7 +45,7 @@ def save(model: ir.Model, destination: Path, data: DataMode = "auto") -> None:
 
 
 def write(model: ir.Model, path: Path, data: DataMode = "auto") -> None:
-    """Write into a scratch folder. `model` is left as it was."""
+    """Write `model` without changing it. This is not atomic, so use a temporary folder."""
     if data not in DATA_MODES:
         raise UsageError(f"external_data is {data!r}. Choose from {quoted(DATA_MODES)}.")
     tensors = stored_tensors(model)
@@ -63,7 +64,7 @@ def write(model: ir.Model, path: Path, data: DataMode = "auto") -> None:
 
 
 def install(staged: Path, destination: Path) -> None:
-    """Move a model that `write` made, with its data, over `destination`."""
+    """Replace `destination` with a model that `write` made, and remove the old data files."""
     entries = data_entries(staged)
     for file in written_files(staged)[1:]:
         atomic.move(file, destination.parent / file.relative_to(staged.parent))
@@ -74,7 +75,7 @@ def install(staged: Path, destination: Path) -> None:
 
 
 def copy(source: Path, destination: Path) -> None:
-    """Copy a model that `write` made under the same file name."""
+    """Copy a model that `write` made, with its data. Both paths must have the same file name."""
     with atomic.staging(destination) as staged:
         for entry in [*data_entries(source), source]:
             (shutil.copytree if entry.is_dir() else shutil.copyfile)(
@@ -85,7 +86,9 @@ def copy(source: Path, destination: Path) -> None:
 
 def _needs_data_file(tensors: list[ir.TensorProtocol]) -> bool:
     on_disk = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
-    return on_disk > _STREAMED_FROM or sum(tensor.nbytes for tensor in tensors) > _INLINE_LIMIT
+    return (
+        on_disk > _KEEP_EXTERNAL_BYTES or sum(tensor.nbytes for tensor in tensors) > _INLINE_LIMIT
+    )
 
 
 def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -94,20 +97,21 @@ def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return tensor
 
 
-class _Hashing:
-    """A file that hashes what passes through it. Having no descriptor, it is fed in pieces."""
+class _HashingWriter:
+    """Hashes what is written to a file. It has no `fileno`, so onnx-ir writes to it in chunks."""
 
-    def __init__(self, file: BinaryIO, digest: hashlib._Hash) -> None:
-        self.file, self.digest = file, digest
+    def __init__(self, file: BinaryIO, update_hash: Callable[[bytes], None]) -> None:
+        self.file, self.update_hash = file, update_hash
 
     def write(self, data: bytes) -> int:
-        self.digest.update(data)
+        self.update_hash(data)
         return self.file.write(data)
 
 
 def _write_data(
     tensors: list[ir.TensorProtocol], path: Path, per_tensor: bool
 ) -> list[ir.TensorProtocol]:
+    """Write the large tensors beside `path`, and return what the model stores for each tensor."""
     large = {
         index: tensor
         for index, tensor in enumerate(tensors)
@@ -121,14 +125,14 @@ def _write_data(
     digest = hashlib.sha256(bytes([per_tensor]))
     places: dict[int, tuple[str, int]] = {}
     for index, tensor in large.items():
-        # The number keeps names distinct, also where the file system ignores case.
+        # The number keeps names distinct, even where the file system ignores case.
         safe = re.sub(r"[^A-Za-z0-9_.-]", "_", tensor.name or "tensor")[:80]
         member = f"{len(places):05}_{safe}.bin" if per_tensor else ""
         with (scratch / member).open("ab") as file:
             file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes > 1 << 20 else 64)))
             places[index] = member, file.tell()
             digest.update(repr(places[index]).encode())
-            tensor.tofile(_Hashing(file, digest))  # type: ignore[attr-defined]
+            tensor.tofile(_HashingWriter(file, digest.update))  # type: ignore[attr-defined]
     name = data_name(path, digest.hexdigest())
     scratch.replace(path.with_name(name))
 

@@ -1,4 +1,4 @@
-"""Tell whether files have changed: cheaply from their status, or surely from their content."""
+"""Detect changed files, either quickly from `stat` or with certainty from a content hash."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from pathlib import Path
 
 
 def stamp(path: Path) -> str:
-    """With the change time, since `rsync -a`, `cp -p` and `mv` keep the modification time."""
+    """A fingerprint of a file's size, times and inode.
+
+    It includes the change time, since `rsync -a`, `cp -p` and `mv` keep the modification time.
+    """
     try:
         status = path.stat()
     except OSError:
@@ -21,7 +24,7 @@ def unchanged(stamps: dict[str, str]) -> bool:
 
 
 def sha256(paths: Iterable[Path]) -> str:
-    """The hash of the files' bytes, one after another."""
+    """The hash of the files' concatenated contents."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Every place in a model that holds a tensor."""
+"""List or replace all the tensors that a model stores."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import onnx_ir as ir
 def stored_tensors(model: ir.Model) -> list[ir.TensorProtocol]:
     found: list[ir.TensorProtocol] = []
 
-    def note(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def collect(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         found.append(tensor)
         return tensor
 
-    replace_tensors(model, note)
+    replace_tensors(model, collect)
     return found
 
 

@@ -1,1 +1,4 @@
-"""Checkpoints that are not ONNX files on a disk yet. Only `pytorch` and `export` import torch."""
+"""Turn PyTorch and Hugging Face checkpoints into local ONNX files.
+
+torch is optional, so `hub` does not import it.
+"""

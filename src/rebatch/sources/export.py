@@ -1,10 +1,11 @@
-"""Export a PyTorch module to ONNX, and check the file against it."""
+"""Export a PyTorch module to ONNX, and check that the file gives the module's results."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from rebatch.settings import RuntimeSettings
 try:
     import torch
 except ModuleNotFoundError as error:
-    raise UsageError("This needs PyTorch. Install rebatch with its `torch` extra.") from error
+    raise UsageError("Exporting needs PyTorch. Install rebatch with its `torch` extra.") from error
 
 
 def export_module(
@@ -38,12 +39,12 @@ def export_module(
 ) -> None:
     """`options` go to `torch.onnx.export`. `rebatch.export` describes the other arguments."""
     arguments = args if isinstance(args, tuple) else (args,)
-    with atomic.staging(destination) as staged, evaluating(net):
+    with atomic.staging(destination) as staged, _eval_mode(net):
         exported = staged.parent / "exported" / "model.onnx"
         exported.parent.mkdir()
-        quietly: dict[str, Any] = {"verbose": False, **options}
-        # Copies, since a module may write to its inputs.
-        torch.onnx.export(net, _copied(arguments), str(exported), **quietly)
+        export_options: dict[str, Any] = {"verbose": False, **options}
+        # The exporter gets copies, since a module may write to its inputs.
+        torch.onnx.export(net, _copied(arguments), str(exported), **export_options)
         loaded = load(exported)
         save.write(loaded.model, staged, "single" if options.get("external_data") else "auto")
         try:
@@ -72,12 +73,12 @@ def export_module(
 
 
 @contextlib.contextmanager
-def evaluating(net: object) -> Iterator[None]:
-    """Eval mode for a while. Each submodule gets its own mode back, as they may differ."""
+def _eval_mode(net: object) -> Iterator[None]:
+    """Put a module in eval mode, and afterwards restore each submodule's own mode."""
     modes = {m: m.training for m in net.modules()} if isinstance(net, torch.nn.Module) else {}
     try:
         if isinstance(net, torch.nn.Module):
-            with contextlib.suppress(NotImplementedError):  # an exported program's module
+            with contextlib.suppress(NotImplementedError):  # exported programs have no eval()
                 net.eval()
         yield
     finally:
@@ -86,15 +87,35 @@ def evaluating(net: object) -> Iterator[None]:
 
 
 def leaves(tree: Any) -> list[Any]:
-    """What nested tuples, lists and dicts hold, in the order of the exporters."""
+    """Flatten nested tuples, lists and dicts in the order that the ONNX exporters use."""
     if isinstance(tree, Mapping | tuple | list):
         items = tree.values() if isinstance(tree, Mapping) else tree
         return [leaf for item in items for leaf in leaves(item)]
     return [] if tree is None else [tree]
 
 
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """Copy nested tuples, lists and dicts, applying `change` to each tensor in `leaves` order.
+
+    torch's only public equivalent, `torch.fx.node.map_aggregate`, returns immutable lists and
+    dicts, which would break a module that changes its arguments.
+    """
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, dict | list):
+        mapped = copy.copy(tree)
+        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            mapped[key] = map_tensors(change, item)
+        return mapped
+    if isinstance(tree, tuple):
+        items = [map_tensors(change, item) for item in tree]
+        is_namedtuple = hasattr(tree, "_fields")
+        return type(tree)(*items) if is_namedtuple else type(tree)(items)
+    return tree
+
+
 def _copied(tree: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), tree)
+    return map_tensors(lambda tensor: tensor.detach().clone(), tree)
 
 
 def as_array(value: Any) -> Array:
@@ -109,6 +130,7 @@ def as_array(value: Any) -> Array:
 def _feed(
     net: Any, arguments: tuple[Any, ...], options: Mapping[str, Any], names: list[str]
 ) -> dict[str, Array]:
+    """Match the module's example arguments to the input names of the exported file."""
     given = leaves([arguments, options.get("kwargs")])
     tensors = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
     if len(tensors) != len(names):
@@ -126,7 +148,9 @@ def _feed(
         for name in names
     }
     if any(tensor is None for tensor in found.values()):
-        raise ModelError(f"Cannot tell which arguments the inputs {names} are. Pass `input_names`.")
+        raise ModelError(
+            f"Cannot match the inputs {names} to the module's arguments. Pass `input_names`."
+        )
     return {name: as_array(tensor) for name, tensor in found.items()}
 
 
@@ -147,7 +171,7 @@ def _validate(
     if len(expected) != len(session.outputs):
         raise MismatchError(
             f"The module returns {len(expected)} tensors, "
-            f"and {session.label} {len(session.outputs)}."
+            f"but {session.label} has {len(session.outputs)} outputs."
         )
     for output, want in zip(session.outputs, expected, strict=True):
         got = results[output.name]

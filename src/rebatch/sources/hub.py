@@ -1,4 +1,4 @@
-"""Checkpoints on the Hugging Face hub: `hf://owner/repo[@revision]/glob`."""
+"""List and download Hugging Face checkpoints, addressed as `hf://owner/repo[@revision]/glob`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def _client() -> Any:
 
 
 @contextlib.contextmanager
-def _asking(about: str) -> Iterator[None]:
+def _hub_errors(about: str) -> Iterator[None]:
+    """Turn the errors of a request for `about` into rebatch's own."""
     _client()
     from huggingface_hub import errors
 
@@ -52,18 +53,18 @@ def _asking(about: str) -> Iterator[None]:
         raise ModelError(
             f"The hub has no {about}, or it is private ({reason}). Check the name and HF_TOKEN."
         ) from error
-    except Exception as error:  # the HTTP library's own errors have no base in common with these
+    except Exception as error:  # the HTTP library's errors share no base class with the hub's
         raise SurroundingsError(f"Cannot reach the hub for {about}: {error}") from error
 
 
 def resolve(address: str) -> list[HubFile]:
-    """The models that an address names, at the commit that its revision is now. No download."""
+    """List the models that an address matches at its revision's commit, without downloading."""
     if not (parts := _ADDRESS.fullmatch(address)):
         raise UsageError(
             f"checkpoints: {address!r} is not of the form hf://owner/repo[@revision]/glob."
         )
     repo, revision, pattern = parts[1], parts[2] and unquote(parts[2]), (parts[3] or "").strip("/")
-    with _asking(address):
+    with _hub_errors(address):
         info = _client().HfApi().model_info(repo, revision=revision, files_metadata=True)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
@@ -90,12 +91,11 @@ def resolve(address: str) -> list[HubFile]:
 
 def fetch(file: HubFile) -> Path:
     """Download a model and the data files that it names into the hub's cache."""
-    from rebatch.files.load import (
-        data_locations,  # planning uses this module too, and must not import onnx
-    )
+    # Imported here because planning uses this module too, and must not import onnx.
+    from rebatch.files.load import data_locations
 
     def download(name: str) -> Path:
-        with _asking(f"{file.repo}/{name}"):
+        with _hub_errors(f"{file.repo}/{name}"):
             return Path(_client().hf_hub_download(file.repo, name, revision=file.commit))
 
     path = download(file.path)

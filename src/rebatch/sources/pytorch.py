@@ -1,4 +1,4 @@
-"""A PyTorch checkpoint in the pipeline: an exported program, or a factory function with weights."""
+"""Load a PyTorch checkpoint: an exported program, or a factory function with weights."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from typing import Any
 from rebatch.errors import ModelError, RebatchError
 from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import Factory
-from rebatch.sources.export import export_module, leaves, torch
+from rebatch.sources.export import export_module, leaves, map_tensors, torch
 
 
 @dataclass
 class Module:
+    """A PyTorch module, its example inputs for one row, and the options for exporting it."""
+
     net: Any
     example: tuple[Any, ...]
     options: dict[str, Any]
@@ -41,33 +43,31 @@ class Module:
         except (RebatchError, MemoryError):
             raise
         except Exception as error:
-            raise ModelError(f"PyTorch cannot export it: {str(error)[:600]}") from error
+            raise ModelError(f"PyTorch cannot export the module: {str(error)[:600]}") from error
 
     @contextlib.contextmanager
     def eager_calls(
         self, rows: Sequence[Row], feed: Row, batch: int, threads: int
     ) -> Iterator[tuple[list[Callable[[], Any]], int]]:
-        """Calls to time, and the number of rows in each.
+        """Yield the calls that the benchmark times, and the number of rows in each call.
 
-        That is one call on `feed` if the module takes this batch, or else a call for each row.
+        There is one call on `feed` if the module accepts this batch, and otherwise one per row.
         """
         torch.set_num_threads(threads)
         net = self.net.module() if isinstance(self.net, torch.export.ExportedProgram) else self.net
 
-        def bound(arrays: Row) -> Callable[[], Any]:
+        def call_on(arrays: Row) -> Callable[[], Any]:
             tensors = iter(map(_as_tensor, arrays.values()))
-            arguments = torch.utils._pytree.tree_map_only(
-                torch.Tensor, lambda own: next(tensors, own), self.example
-            )
+            arguments = map_tensors(lambda example: next(tensors, example), self.example)
             return lambda: net(*arguments, **self.options.get("kwargs", {}))
 
         with torch.inference_mode():
-            single = sum(leaf.numel() for leaf in leaves(bound(rows[0])())[:1])
+            row_size = sum(leaf.numel() for leaf in leaves(call_on(rows[0])())[:1])
             try:
-                takes_batch = leaves(bound(feed)())[0].numel() == single * batch
+                takes_batch = leaves(call_on(feed)())[0].numel() == row_size * batch
             except (RuntimeError, AssertionError, ValueError, IndexError, TypeError):
                 takes_batch = False
-            calls = [bound(feed)] if takes_batch else list(map(bound, rows))
+            calls = [call_on(feed)] if takes_batch else list(map(call_on, rows))
             yield calls, batch if takes_batch else 1
 
 
@@ -85,39 +85,41 @@ def _from_program(path: Path) -> Module:
     placeholders = [
         node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
     ]
-    # A program with an open batch was saved at a larger one, and is cut down to one row.
-    is_open = iter(
+    # An input with a dynamic first axis has an example of several rows, so keep only the first.
+    is_dynamic = iter(
         [
             bool(v.dim()) and not isinstance(v.shape[0], int)
             for n in placeholders
             if isinstance(v := n.meta["val"], torch.Tensor)
         ]
     )
-    example, keywords = torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda t: t[:1] if next(is_open) else t, (example, keywords)
-    )
+    example, keywords = map_tensors(lambda t: t[:1] if next(is_dynamic) else t, (example, keywords))
     return Module(program, tuple(example), {"dynamo": True, "kwargs": keywords})
 
 
 def _from_factory(factory: Factory) -> Module:
-    where, _, name = factory.factory.rpartition(":")
+    module_name, _, name = factory.factory.rpartition(":")
     if factory.file is None:
-        code = importlib.import_module(where)
+        python_module = importlib.import_module(module_name)
     else:
         sys.path.append(str(factory.file.parent))
         spec = importlib.util.spec_from_file_location(
             f"rebatch_factory_{factory.file.stem}", factory.file
         )
         assert spec is not None and spec.loader is not None
-        code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(code)
+        python_module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(python_module)
     torch.manual_seed(0)  # a factory without weights must build the same module in every job
-    made = getattr(code, name)(**factory.arguments)
-    if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
+    returned = getattr(python_module, name)(**factory.arguments)
+    if not (
+        isinstance(returned, tuple)
+        and len(returned) == 2
+        and isinstance(returned[0], torch.nn.Module)
+    ):
         raise ModelError(
             f"{factory.factory} must return a module and its example inputs for one row."
         )
-    net, example = made
+    net, example = returned
     if factory.weights is not None:
         _load_weights(net, factory.weights)
     return Module(

@@ -1,0 +1,127 @@
+"""The groups of options that several commands have in common."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rebatch.settings import DATA_MODES
+
+SEED_HELP = "random seed for the generated input rows (default: 0)"
+
+
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--axis",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="set the batch axis of the input or output NAME: an axis number, 'new' to add a "
+        "leading axis, or 'shared' for one value that all rows use; may be repeated",
+    )
+    add(
+        "--config",
+        type=user_path,
+        metavar="FILE",
+        help="read settings from this YAML file; options on the command line override it",
+    )
+    add("--json", action="store_true", help="print the result as JSON")
+
+
+def add_verification_options(parser: argparse.ArgumentParser, sizes_help: str) -> None:
+    add_model_options(parser)
+    add = parser.add_argument
+    add(
+        "--batch",
+        metavar="N",
+        help="add N to --batch-sizes; `convert --tune` also tunes for this batch size",
+    )
+    add("--batch-sizes", metavar="N,N", help=sizes_help)
+    add("--seed", metavar="N", help=SEED_HELP)
+    add(
+        "--inputs",
+        type=user_path,
+        metavar="ROWS.npz",
+        help="use the input rows recorded in this file instead of generated ones",
+    )
+    add(
+        "--state",
+        action="append",
+        default=[],
+        metavar="OUTPUT=INPUT",
+        help="declare a state: OUTPUT is fed back as INPUT at the next step; may be repeated",
+    )
+    add(
+        "--rtol",
+        metavar="X",
+        help="relative tolerance, as a fraction of an output's largest magnitude in a row "
+        "(default: depends on the data type)",
+    )
+    add("--atol", metavar="X", help="absolute tolerance, added to the relative one (default: 0)")
+    add(
+        "--save-failure",
+        type=user_path,
+        metavar="DIR",
+        help="save the rows that fail verification in this folder (default: a temporary folder)",
+    )
+    add_runtime_options(parser, "all cores that this process may use")
+
+
+def add_runtime_options(parser: argparse.ArgumentParser, default_threads: str) -> None:
+    add = parser.add_argument
+    add(
+        "--threads",
+        metavar="N",
+        help=f"run the model on at most N threads (default: {default_threads})",
+    )
+    add(
+        "--provider",
+        "--providers",
+        action="append",
+        dest="providers",
+        metavar="NAME",
+        help="onnxruntime execution provider: cpu, cuda or cuda:N; repeat the option to list "
+        "several in order of preference (default: cpu)",
+    )
+    add(
+        "--custom-op-library",
+        action="append",
+        type=user_path,
+        dest="custom_op_libraries",
+        metavar="FILE",
+        help="load custom operators from this shared library; may be repeated",
+    )
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--external-data",
+        choices=DATA_MODES,
+        help="store the weights in one data file (single), in one file each (per-tensor), or "
+        "inside the model unless they are large (auto, the default)",
+    )
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="overwrite an existing DST even if it was not made from SRC",
+    )
+
+
+def add_conversion_options(parser: argparse.ArgumentParser) -> None:
+    flag: dict[str, Any] = {"action": "store_true", "default": None}
+    parser.add_argument(
+        "--pad-ragged",
+        **flag,
+        help="pad outputs whose size differs between rows, and also output their lengths",
+    )
+    parser.add_argument(
+        "--forbid-loops",
+        **flag,
+        help="fail if any node cannot be batched and would run in a loop over the rows",
+    )
