@@ -12,7 +12,10 @@ def parse(tmp_path, text, encoding="utf-8"):
 
 
 def test_the_shipped_config_spells_out_the_defaults():
-    assert Config.of(config.read(ROOT / "config.yaml")).model_dump() == Config().model_dump()
+    shipped = Config.of(config.read(ROOT / "config.yaml"))
+    demo, chain = shipped.checkpoints
+    assert shipped.model_dump() | {"checkpoints": [demo]} == Config().model_dump()
+    assert chain.wire == {"decoder.obs_dict[0:64]": "encoder.encoded_tokens"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -29,6 +32,7 @@ def test_a_config_saved_on_windows(tmp_path, encoding):
         ("batch_sizes: ['8', 8, 1]", "batch_sizes", [1, 8]),
         ("checkpoints: [2024, 2024-05-01]", "checkpoints", ["2024", "2024-05-01"]),
         ("checkpoints: {7: a}", "checkpoints", {"7": "a"}),
+        ("checkpoints: {chain: a, wire: b}", "checkpoints", {"chain": "a", "wire": "b"}),
         ("providers: CUDA:1,cpu", "providers", ["cuda:1", "cpu"]),
         ("models:\nthreads:", "threads", 8),
         ("tune: false", "tune", None),
@@ -53,6 +57,9 @@ def test_ordinary_spellings(tmp_path, text, key, value):
         ("models: {m: {inputs: {x: [0, 1]}}}", "ambiguous"),
         ("models: {m: {inputs: {x: {low: 2, high: 1}}}}", "low <= high"),
         ("tune: {budget: 3}", "'budget' is not a setting"),
+        ("checkpoints: {chain: {a: a.onnx}, wires: {}}", "Did you mean 'wire'"),
+        ("checkpoints: [{chain: [a.onnx, b.onnx]}]", "checkpoints.0.chain: .*dictionary"),
+        ("checkpoints: [{chain: {a: a.onnx}, name: ../x}]", "checkpoints.0.name"),
         ("- a\n- b", "key: value"),
         ("a: [", "not valid YAML"),
     ],

@@ -1,6 +1,6 @@
 # Snakemake applies this profile to every run of the workflow, beside the one named by --profile.
 
-# A model whose job is killed stops no other.
+# If one model's job is killed, the other models go on.
 keep-going: true
 # Records are written whole or not at all, so none is incomplete. rebatch locks the output folder
 # itself, with a lock that a killed controller does not leave behind.
@@ -13,6 +13,6 @@ rerun-triggers: [mtime]
 __use_yte__: true
 __definitions__:
   - import os, sys
-  - says_where = any(a.startswith(("--prof", "--exec", "--jobs", "-e", "-j")) for a in sys.argv)
-?if not says_where and "SNAKEMAKE_PROFILE" not in os.environ:
+  - chose_executor = any(a.startswith(("--prof", "--exec", "--jobs", "-e", "-j")) for a in sys.argv)
+?if not chose_executor and "SNAKEMAKE_PROFILE" not in os.environ:
   cores: all

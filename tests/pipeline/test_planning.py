@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
+import numpy as np
 import pytest
-from support import QUICK, constant_output, policy, with_data_file
+from support import QUICK, constant_output, policy, run_model, with_data_file, write_model
 
 from rebatch import SurroundingsError, UsageError
 from rebatch.pipeline import jobs, plan, stages
@@ -134,7 +137,7 @@ def test_a_data_file_that_arrives_late_is_noticed(tmp_path):
     assert execute("ckpt")[1]["m"].status == "pass"
 
 
-def test_a_fault_of_the_surroundings_keeps_only_a_copy_of_the_same_source(tmp_path, monkeypatch):
+def test_a_fault_of_the_machine_keeps_only_a_copy_of_the_same_source(tmp_path, monkeypatch):
     source = policy(tmp_path / "ckpt/m.onnx")
     execute("ckpt")
     result = execute("ckpt", providers="cuda:99")[1]["m"]
@@ -166,3 +169,82 @@ def test_two_runs_cannot_share_an_output_folder(tmp_path):
     first.start()
     with pytest.raises(SurroundingsError, match="Another run"):
         planned("a.onnx").start()
+
+
+def chained(tmp_path):
+    with_data_file(tmp_path / "first.onnx")
+    text = "head (float[1, 20] x) => (float[1, 20] y) { y = Tanh(x) }"
+    write_model(tmp_path / "second.onnx", text)
+    models = {"a": "first.onnx", "b": "second.onnx"}
+    return {"chain": models, "wire": {"b.x[0:16]": "a.action"}}
+
+
+def test_a_chain_is_redone_when_a_model_or_a_wire_changes(tmp_path):
+    entry = chained(tmp_path)
+    worked, results = execute(entry)
+    assert (worked, results["a_b"].status) == ({"a_b"}, "pass"), results["a_b"].cause
+    assert list(results["a_b"].conversion.inputs) == ["a.obs", "b.x"]
+    assert execute(entry)[0] == set()
+    for name in ("second.onnx", "weights.bin"):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes())
+        assert execute(entry)[0] == {"a_b"}
+
+    assert execute(entry | {"wire": {"b.x[4:20]": "a.action"}})[0] == {"a_b"}
+    [path] = tmp_path.glob("results/[!.]*/*")
+    feed = {"a.obs": np.ones((3, 4, 8), np.float32), "b.x": np.zeros((3, 4), np.float32)}
+    action, y = run_model(path, **feed)
+    np.testing.assert_allclose(y, np.tanh(np.hstack([feed["b.x"], action])), atol=1e-6)
+
+
+def test_a_chain_has_a_name_and_settings_of_its_own(tmp_path):
+    entry = chained(tmp_path) | {"name": "both"}
+    result = execute({"chain": entry}, models={"bo*": {"axes": {"b.x": "shared"}}})[1]["both"]
+    assert result.published == "chain/both_batch.onnx", result.cause
+    assert result.conversion.inputs["b.x"].axis == "shared"
+    with pytest.raises(UsageError, match="would both be"):
+        planned([entry, entry | {"wire": {}}])
+
+
+def test_a_fault_in_a_chain_is_its_own_result(tmp_path):
+    entry = chained(tmp_path)
+    (tmp_path / "junk.onnx").write_bytes(b"junk")
+    faults = {
+        "wire": ({"wire": {"b.x[0:16]": "a.actions"}}, "Did you mean 'a.action'"),
+        "gone": ({"chain": {"a": "gone.onnx"}}, "gone.onnx does not exist"),
+        "many": ({"chain": {"a": "*.onnx"}}, "Give one of them"),
+        "junk": ({"chain": {"a": "junk.onnx"}}, "not an ONNX model"),
+    }
+    entries = [entry | change | {"name": name} for name, (change, _) in faults.items()]
+    results = execute(["second.onnx", *entries])[1]
+    assert results["second"].status == "pass"
+    for name, (_, phrase) in faults.items():
+        assert results[name].status == "error" and phrase in results[name].cause
+
+
+def test_a_chain_waits_for_a_data_file_and_is_withdrawn_when_one_changes(tmp_path, monkeypatch):
+    entry = chained(tmp_path)
+    shutil.move("weights.bin", "aside")
+    assert "weights.bin" in execute(entry)[1]["a_b"].cause
+    shutil.move("aside", "weights.bin")
+    assert execute(entry)[1]["a_b"].status == "pass"
+
+    def full(task, result):
+        raise SurroundingsError("The disk is full.")
+
+    monkeypatch.setitem(stages.STAGES, "source", full)
+    execute(entry, seed=1)
+    assert published(tmp_path) == ["a_b_batch.onnx"]
+    (tmp_path / "weights.bin").write_bytes(bytes(2048))
+    execute(entry, seed=1)
+    assert published(tmp_path) == []
+
+
+def test_a_chain_is_planned_without_importing_onnx(tmp_path):
+    code = f"""if True:
+        import sys
+        from rebatch.pipeline.session import Run
+        [task] = Run({{"checkpoints": {chained(tmp_path)!r}}}, is_controller=True).plan.models
+        assert task.stages[0] == "source"
+        assert not {{"onnx", "onnx_ir", "onnxruntime"}} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)

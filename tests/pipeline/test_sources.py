@@ -103,6 +103,20 @@ def test_a_hub_model_with_linked_data_is_tuned_optimised_and_published(tmp_path,
         assert_batches(policy(tmp_path / "same.onnx"), path, (4, 8))
 
 
+def test_a_chain_of_a_hub_model_and_a_module(tmp_path, hub):
+    (tmp_path / "nets.py").write_text(FACTORY)
+    names = {"dynamo": False, "input_names": ["x"], "output_names": ["y"]}
+    head = {"factory": "nets.py:build", "arguments": {"width": 18}, "export": names}
+    models = {"head": head, "body": "hf://lab/net@v2/onnx/m.onnx"}
+    chain = {"chain": models, "wire": {"head.x[2:]": "body.action"}}
+    done = snakemake(tmp_path, env=hub[0], checkpoints={"robot": chain}, threads=1)
+    assert done.returncode == 0, done.stdout
+    model = by_name(tmp_path / "results")["head_body"]
+    assert model["published"] == "robot/head_body_batch.onnx"
+    assert list(model["conversion"]["outputs"]) == ["body.action", "head.y"]
+    assert COMMIT in model["source"]["exported_from"]
+
+
 def test_a_program_and_a_factory(tmp_path):
     torch.manual_seed(1)
     net, row = torch.nn.Sequential(torch.nn.Linear(5, 3)).eval(), torch.randn(1, 5)

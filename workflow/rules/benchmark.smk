@@ -1,5 +1,5 @@
 rule benchmark:
-    """Time the batch sizes beside a per-row loop over the original."""
+    """Time each batch size, and compare it with calling the original once per row."""
     input:
         RUN.inputs("benchmark"),
     output:
@@ -20,7 +20,7 @@ rule benchmark:
 
 
 rule chain:
-    """Time a checkpoint's models run one after another."""
+    """Time a checkpoint's models in turn. Profiles refer to this rule by its name."""
     input:
         RUN.inputs("chain"),
     output:

@@ -1,6 +1,6 @@
-from rebatch.pipeline.session import Run, stopping
+from rebatch.pipeline.session import Run, exit_on_error
 
-with stopping():
+with exit_on_error():
     RUN = Run(config, workflow.is_main_process)
 
 ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"
@@ -17,7 +17,7 @@ wildcard_constraints:
 
 
 onstart:
-    with stopping():
+    with exit_on_error():
         RUN.start()
 
 

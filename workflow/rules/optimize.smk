@@ -1,5 +1,5 @@
 rule optimize:
-    """Simplify the graph, and save onnxruntime's own."""
+    """Simplify the graph, and save the graph that onnxruntime optimises it to."""
     input:
         RUN.inputs("optimize"),
     output:

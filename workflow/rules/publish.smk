@@ -1,5 +1,5 @@
 rule publish:
-    """Copy a verified model into place. It is no output, since Snakemake deletes those first."""
+    """Copy a verified model into place. As an output, Snakemake would delete the old copy first."""
     input:
         RUN.inputs("publish"),
     output:

@@ -1,5 +1,5 @@
 rule report:
-    """Write the report. It fails unless every model passed, and `onerror` then writes it."""
+    """Write the report if every model passed. Otherwise fail, and `onerror` writes the report."""
     input:
         RUN.final_records,
     output:

@@ -1,5 +1,5 @@
 rule source:
-    """Make the ONNX file of a checkpoint that is not one yet."""
+    """Make a checkpoint's ONNX file: export it from PyTorch, chain it, or build the demo."""
     input:
         RUN.inputs("source"),
     output:

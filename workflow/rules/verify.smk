@@ -1,5 +1,5 @@
 rule verify:
-    """Hold every row against the original, run on that row alone."""
+    """Compare every row of a batch with the original, run on that row alone."""
     input:
         RUN.inputs("verify"),
     output:

@@ -31,7 +31,7 @@ def chain(
     `{"decoder.obs[0:64]": "encoder.tokens"}`. The chain's inputs and outputs are called
     `<model>.<name>`. Every output stays, and an input keeps the columns that no wire feeds.
 
-    With `verify`, the chain is written only if it agrees with its models run in turn, and
+    With `verify`, the chain is written only if it agrees with its models' own files, and
     `MismatchError` is raised otherwise. By default that is checked when a model's opset had to be
     raised. The other keywords, such as `inputs` and `providers`, are those of `rebatch.verify`.
     """

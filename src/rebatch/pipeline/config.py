@@ -25,6 +25,7 @@ from rebatch.settings import (
     Positive,
     RuntimeSettings,
     Seed,
+    Settings,
     Threads,
     Tune,
     UserPath,
@@ -42,18 +43,43 @@ def _as_text(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 
 
-def _is_mapping(value: Any) -> bool:
-    return isinstance(value, dict) and "factory" not in value
-
-
-Entry = Annotated[
+Member = Annotated[
     Annotated[Text, Tag("file")] | Annotated[Factory, Tag("by name")],
     Discriminator(lambda value: "by name" if isinstance(value, dict | Factory) else "file"),
+]
+
+
+class Chain(Settings):
+    """A checkpoint that is several models wired into one."""
+
+    chain: Annotated[dict[Text, Member], Field(min_length=1)]
+    wire: dict[str, str] = {}
+    name: Annotated[Text, Field(pattern=r"^[^/\\.][^/\\]*$")] | None = None
+
+
+def _is_chain(value: Any) -> bool:
+    return isinstance(value, Chain) or (
+        isinstance(value, dict) and "factory" not in value and bool({"chain", "wire"} & set(value))
+    )
+
+
+def _has_names(value: Any) -> bool:
+    """Whether `checkpoints` maps names to checkpoints, one of which may be called `chain`."""
+    if not isinstance(value, dict) or "factory" in value:
+        return False
+    models = value.get("chain")
+    return not isinstance(models, dict) or not {"chain", "factory"}.isdisjoint(models)
+
+
+# The tags "file" and "by name" are left out of the key that an error message names.
+Entry = Annotated[
+    Annotated[Member, Tag("file")] | Annotated[Chain, Tag("by name")],
+    Discriminator(lambda value: "by name" if _is_chain(value) else "file"),
 ]
 Checkpoints = Annotated[
     Annotated[list[Entry], BeforeValidator(listed), Field(min_length=1), Tag("file")]
     | Annotated[dict[Text, Entry], Field(min_length=1), Tag("by name")],
-    Discriminator(lambda value: "by name" if _is_mapping(value) else "file"),
+    Discriminator(lambda value: "by name" if _has_names(value) else "file"),
 ]
 
 
@@ -73,7 +99,7 @@ class Config(RuntimeSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _some_checkpoint(cls, given: Any) -> Any:
+    def _refuse_empty_checkpoints(cls, given: Any) -> Any:
         """An unset shell variable in `--config checkpoints=$DIR` must not run the demo."""
         if isinstance(given, dict) and given.get("checkpoints", DEMO) is None:
             raise ValueError("checkpoints: it is empty. Give a file, a folder or a glob")
@@ -96,9 +122,9 @@ class Config(RuntimeSettings):
         """The same settings with every path absolute, for use from another directory."""
         entries = self.checkpoints
         checkpoints = (
-            {k: _anchored(v) for k, v in entries.items()}
+            {k: _with_absolute_paths(v) for k, v in entries.items()}
             if isinstance(entries, dict)
-            else list(map(_anchored, entries))
+            else list(map(_with_absolute_paths, entries))
         )
         models = {
             pattern: own.model_copy(update={"inputs": absolute(own.inputs)})
@@ -126,7 +152,10 @@ def is_pattern(entry: str) -> bool:
     return not os.path.lexists(absolute(entry)) and re.search(r"[*?[]", entry) is not None
 
 
-def _anchored(entry: Entry) -> Entry:
+def _with_absolute_paths(entry: Entry) -> Entry:
+    if isinstance(entry, Chain):
+        models = {name: _with_absolute_paths(member) for name, member in entry.chain.items()}
+        return entry.model_copy(update={"chain": models})
     if isinstance(entry, Factory):
         function = entry.factory.rpartition(":")[2]
         factory = f"{absolute(entry.file)}:{function}" if entry.file else entry.factory
@@ -135,7 +164,7 @@ def _anchored(entry: Entry) -> Entry:
         )
     if "://" in entry:
         return entry
-    if is_pattern(entry):  # the working directory's own name is no pattern
+    if is_pattern(entry):  # brackets in the working directory's name must not act as a glob
         return str(Path(glob.escape(str(Path.cwd())), os.path.expanduser(entry)))  # noqa: PTH111
     return str(absolute(entry))
 
@@ -150,7 +179,7 @@ def read(path: Path) -> dict[str, Any]:
         ) from error
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(
-            f"{path} is not valid YAML: {' '.join(str(error).split())}. Mend that line."
+            f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct that line."
         ) from error
     if not isinstance(content, dict | None):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""From the config's `checkpoints` to the models that they hold."""
+"""Find the models that the config's `checkpoints` name."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,16 +14,18 @@ from rebatch.api.sources import HUB_SCHEME, HubFile, list_on_hub
 from rebatch.errors import ModelError, SurroundingsError, UsageError, quoted
 from rebatch.files import layout
 from rebatch.files.stamps import short_hash
-from rebatch.pipeline.config import DEMO, Config, Entry, absolute, is_pattern
+from rebatch.pipeline.config import DEMO, Chain, Config, Entry, absolute, is_pattern
 from rebatch.settings import Factory
 
-Kind = Literal["file", "demo", "hub", "pytorch", "missing"]
+Kind = Literal["file", "demo", "hub", "pytorch", "chain", "missing"]
 DEMO_BYTES = {"model_encoder": 50 << 20, "model_decoder": 150 << 20}
 _RESERVED = {"report.html", "summary.json", "summary.csv", "junit.xml"}
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundModel:
+    """A model that planning has found, or the `problem` that kept it from finding one."""
+
     checkpoint: str
     name: str
     kind: Kind
@@ -32,19 +34,28 @@ class Found:
     problem: str | None = None
     factory: Factory | None = None
     hub_file: HubFile | None = None
+    members: dict[str, FoundModel] = field(default_factory=dict)  # of a chain, by their names in it
+    wire: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> list[FoundModel]:
+        """The models of a chain, or else this model alone."""
+        return list(self.members.values()) or [self]
 
     @property
     def files(self) -> list[Path]:
         """The files on this machine that the model comes from, as far as planning can tell."""
+        if self.members:
+            return [path for member in self.members.values() for path in member.files]
         if self.factory is not None:
             return [path for path in (self.factory.file, self.factory.weights) if path]
         return [Path(self.location)] if self.kind in ("file", "pytorch") else []
 
 
-def discover(config: Config) -> list[Found]:
+def discover(config: Config) -> list[FoundModel]:
     entries = config.checkpoints
     named = entries.items() if isinstance(entries, dict) else [(None, entry) for entry in entries]
-    models: dict[tuple[str, str], Found] = {}
+    models: dict[tuple[str, str], FoundModel] = {}
     for name, entry in named:
         if name is not None and (re.search(r"[/\\\0]|^\.", name) or name in _RESERVED):
             raise UsageError(
@@ -52,7 +63,7 @@ def discover(config: Config) -> list[Found]:
             )
         for found in _expand(entry, name):
             other = models.setdefault((found.checkpoint, found.name), found)
-            if other.location != found.location:
+            if (other.location, other.wire) != (found.location, found.wire):
                 raise UsageError(
                     f"checkpoints: {quoted([other.location, found.location])} would both be "
                     f"published as {found.checkpoint}/{layout.batched_name(found.name)}. "
@@ -75,16 +86,21 @@ def checkpoint_name(label: str, identity: str) -> str:
     return f"{safe}-{short_hash(identity)}"
 
 
-def _expand(entry: Entry, name: str | None) -> Iterator[Found]:
+def _expand(entry: Entry, name: str | None) -> Iterator[FoundModel]:
+    if isinstance(entry, Chain):
+        yield _from_chain(entry, name)
+        return
     if isinstance(entry, Factory):
-        yield _built(entry, name)
+        yield _from_factory(entry, name)
         return
     if entry.startswith(HUB_SCHEME):
-        yield from _on_hub(entry, name)
+        yield from _from_hub(entry, name)
         return
-    if entry == DEMO:
-        for stem, size in DEMO_BYTES.items():
-            yield Found(name or "sonic_synthetic", stem, "demo", f"{DEMO}/{stem}", size)
+    if stems := [stem for stem in DEMO_BYTES if entry in (DEMO, f"{DEMO}/{stem}")]:
+        for stem in stems:
+            yield FoundModel(
+                name or "sonic_synthetic", stem, "demo", f"{DEMO}/{stem}", DEMO_BYTES[stem]
+            )
         return
     path = absolute(entry)
     paths = _matches(entry) if is_pattern(entry) else [path]
@@ -96,12 +112,30 @@ def _expand(entry: Entry, name: str | None) -> Iterator[Found]:
         yield from _models_at(match, name)
 
 
-def _built(entry: Factory, name: str | None) -> Found:
+def _from_chain(entry: Chain, name: str | None) -> FoundModel:
+    model = entry.name or re.sub(r"[^\w-]", "_", "_".join(entry.chain))[:50]
+    # Without the wires, so that a chain whose wires are corrected replaces its published file.
+    checkpoint = name or checkpoint_name(model, repr(entry.chain))
+    candidates = {key: list(_expand(member, checkpoint)) for key, member in entry.chain.items()}
+    members = {key: found[0] for key, found in candidates.items()}
+    location = " + ".join(member.location for member in members.values())
+    for key, found in candidates.items():
+        problem = found[0].problem
+        if len(found) > 1:
+            problem = f"It stands for {quoted(one.location for one in found)}. Give one of them."
+        if problem:
+            problem = f"The chain's model {key!r} cannot be used. {problem}"
+            return FoundModel(checkpoint, model, "missing", location, problem=problem)
+    size = sum(member.size for member in members.values())
+    return FoundModel(checkpoint, model, "chain", location, size, members=members, wire=entry.wire)
+
+
+def _from_factory(entry: Factory, name: str | None) -> FoundModel:
     model = entry.name or entry.factory.rpartition(":")[2]
     checkpoint = name or checkpoint_name(
         model, repr((entry.factory, entry.weights, entry.arguments))
     )
-    found = Found(checkpoint, model, "pytorch", entry.factory, factory=entry)
+    found = FoundModel(checkpoint, model, "pytorch", entry.factory, factory=entry)
     if absent := [path for path in found.files if not path.is_file()]:
         return replace(
             found, kind="missing", problem=f"{absent[0]} does not exist. Check the path."
@@ -109,15 +143,15 @@ def _built(entry: Factory, name: str | None) -> Found:
     return replace(found, size=sum(path.stat().st_size for path in found.files))
 
 
-def _on_hub(address: str, name: str | None) -> list[Found]:
+def _from_hub(address: str, name: str | None) -> list[FoundModel]:
     repository = re.split("[/@]", f"{address}/")[3]
     checkpoint = name or checkpoint_name(repository, address)
     try:
         files = list_on_hub(address)
     except (ModelError, SurroundingsError) as error:
-        return [Found(checkpoint, repository, "missing", address, problem=str(error))]
+        return [FoundModel(checkpoint, repository, "missing", address, problem=str(error))]
     return [
-        Found(
+        FoundModel(
             checkpoint,
             Path(f.path).stem,
             "hub",
@@ -135,12 +169,12 @@ def _matches(pattern: str) -> list[Path]:
         return any(layout.is_model(file) and not layout.is_earlier_output(file) for file in files)
 
     matches = map(absolute, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
-    # Opening a .pt2 can unpickle, so it counts only where the pattern asks for one.
+    # Opening a .pt2 can run pickled code, so one is taken only if the pattern asks for it.
     programs = pattern.lower().endswith(".pt2")
     return [path for path in matches if programs or holds_original(path)]
 
 
-def _models_at(path: Path, name: str | None) -> Iterator[Found]:
+def _models_at(path: Path, name: str | None) -> Iterator[FoundModel]:
     try:
         if not path.exists():
             advice = " Write paths with `/`." if "\\" in str(path) else " Check the path."
@@ -153,11 +187,11 @@ def _models_at(path: Path, name: str | None) -> Iterator[Found]:
     for file in files:
         kind: Kind = "pytorch" if file.suffix.lower() == ".pt2" else "file"
         size = file.stat().st_size if file.exists() else 0
-        yield Found(checkpoint, file.stem, kind, str(file), size)
+        yield FoundModel(checkpoint, file.stem, kind, str(file), size)
 
 
-def _missing(path: Path, name: str | None, problem: str) -> Found:
+def _missing(path: Path, name: str | None, problem: str) -> FoundModel:
     label = path.stem if layout.is_model(path) else path.name
-    return Found(
+    return FoundModel(
         name or checkpoint_name(label, str(path)), label, "missing", str(path), problem=problem
     )

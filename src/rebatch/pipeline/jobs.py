@@ -1,7 +1,7 @@
 """Run one stage as a job: its threads, its log, and what each kind of failure leaves behind.
 
 A fault of the model is a result. The job succeeds with a record that says so, and later stages
-pass the record on. A fault of the surroundings fails the job, so that the next run tries again.
+pass the record on. A fault of the machine fails the job, so that the next run tries again.
 """
 
 from __future__ import annotations
@@ -21,18 +21,15 @@ from rebatch.errors import RebatchError, SurroundingsError
 from rebatch.pipeline import publishing, stages, tasks
 from rebatch.pipeline.plan import Plan, versions
 from rebatch.pipeline.summary import gather
-from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
+from rebatch.pipeline.tasks import ModelTask, Task
 from rebatch.results import ChainResult, Job, ModelResult
 
 _log = logging.getLogger("rebatch")
 
 
 def run_stage(stage: str, output: str | Path, threads: int) -> None:
-    """`output` is the record to write. The task lies in the folder above its own."""
-    described = Path(output).parent.parent / "task.json"
-    task = (InTurnTask if stage == "chain" else ModelTask).model_validate_json(
-        described.read_bytes()
-    )
+    """`output` is the record to write. Its task is described in the folder above."""
+    task = tasks.read_task(stage, Path(output).parent.parent)
     if task.version != Path(output).parent.name:
         raise SystemExit(
             "This job belongs to an earlier run, whose checkpoint or settings have changed."
@@ -43,8 +40,8 @@ def run_stage(stage: str, output: str | Path, threads: int) -> None:
             result: ModelResult | ChainResult = _run_for_model(stage, task)
         else:
             names = [member.found.name for member in task.members]
-            result = chained = ChainResult(checkpoint=task.checkpoint, models=names)
-            _attempt(stage, task, chained, lambda: stages.chain(task, chained))
+            result = timed = ChainResult(checkpoint=task.checkpoint, models=names)
+            _run_and_record(stage, task, timed, lambda: stages.time_in_turn(task, timed))
         tasks.write(result, task.record(stage))
 
 
@@ -62,15 +59,15 @@ def run_report(marker: str | Path) -> None:
 
 
 def _run_for_model(stage: str, task: ModelTask) -> ModelResult:
-    before = task.before(stage)
+    before = task.stage_before(stage)
     result = (
         ModelResult.model_validate_json(task.record(before).read_bytes())
         if before
-        else task.blank()
+        else task.empty_result()
     )
     if result.status == "pass":
-        _attempt(stage, task, result, lambda: stages.STAGES[stage](task, result))
-        if stage not in ("fetch", "publish"):  # which run on the submit host
+        _run_and_record(stage, task, result, lambda: stages.STAGES[stage](task, result))
+        if stage not in ("fetch", "publish"):  # these run on the submit host
             result.threads = task.settings.granted_threads
     if result.status != "pass":
         publishing.withdraw(task)
@@ -78,7 +75,7 @@ def _run_for_model(stage: str, task: ModelTask) -> ModelResult:
     return result
 
 
-def _attempt(
+def _run_and_record(
     stage: str, task: Task, result: ModelResult | ChainResult, work: Callable[[], None]
 ) -> None:
     job = Job(

@@ -15,7 +15,7 @@ from rebatch.errors import UsageError
 from rebatch.files import stamps
 from rebatch.pipeline import tasks
 from rebatch.pipeline.config import Config
-from rebatch.pipeline.discovery import Found, discover
+from rebatch.pipeline.discovery import FoundModel, discover
 from rebatch.pipeline.publishing import is_intact
 from rebatch.pipeline.tasks import InTurnTask, ModelTask
 from rebatch.report import baseline
@@ -27,17 +27,17 @@ class Plan(BaseModel):
     config: Config
     outdir: Path
     models: list[ModelTask]
-    missing: list[Found]
-    chains: list[InTurnTask]
+    missing: list[FoundModel]
+    in_turn: list[InTurnTask]
     baseline: Summary | None
     warnings: list[str]
 
     @property
     def version(self) -> str:
         """Changes whenever the report would."""
-        parts = [(task.key, task.version) for task in (*self.models, *self.chains)]
+        parts = [(task.key, task.version) for task in (*self.models, *self.in_turn)]
         earlier = self.config.baseline
-        # A baseline that is this run's own summary is rewritten by it, which is no change.
+        # If the baseline is this run's own summary, each run rewrites it. That is not a change.
         is_own = earlier is not None and earlier == self.outdir / "summary.json"
         compared = earlier and (str(earlier), is_own or stamps.stamp(earlier))
         return stamps.short_hash(parts, self.missing, self.warnings, compared, digits=12)
@@ -53,7 +53,7 @@ def versions() -> dict[str, str]:
 
 
 def make_plan(config: Config) -> Plan:
-    """`config` has been anchored."""
+    """`config` has absolute paths, as `Config.anchored` gives them."""
     outdir = config.outdir
     if any(folder.exists() and not folder.is_dir() for folder in (outdir, *outdir.parents)):
         raise UsageError(f"outdir: {outdir} is a file, or lies below one. Give a folder.")
@@ -63,7 +63,7 @@ def make_plan(config: Config) -> Plan:
         for model in found
         if model.kind != "missing"
     ]
-    sources = {Path(task.found.location) for task in models}
+    sources = {Path(part.location) for task in models for part in task.found.parts}
     for task in models:
         if task.published in sources:
             raise UsageError(
@@ -77,7 +77,7 @@ def make_plan(config: Config) -> Plan:
         outdir=outdir,
         models=models,
         missing=[model for model in found if model.kind == "missing"],
-        chains=[_chain_task(outdir, members, config) for members in groups],
+        in_turn=[_in_turn_task(outdir, members, config) for members in groups],
         baseline=None if config.baseline is None else baseline.read(config.baseline),
         warnings=[
             f"models: the pattern {p!r} matches no model."
@@ -96,7 +96,7 @@ def _key(label: str, *identity: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_]', '_', label)[:40]}-{stamps.short_hash(*identity, digits=12)}"
 
 
-def _model_task(outdir: Path, found: Found, settings: JobSettings) -> ModelTask:
+def _model_task(outdir: Path, found: FoundModel, settings: JobSettings) -> ModelTask:
     named = [
         *settings.custom_op_libraries,
         *([settings.inputs] if isinstance(settings.inputs, Path) else []),
@@ -118,7 +118,7 @@ def _model_task(outdir: Path, found: Found, settings: JobSettings) -> ModelTask:
         outdir=outdir,
         key=key,
         version=fingerprint,
-        size=found.size + (_data_bytes(found) if found.kind == "file" else 0),
+        size=found.size + sum(_data_bytes(part) for part in found.parts if part.kind == "file"),
         settings=settings,
         found=found,
         identity=identity,
@@ -131,20 +131,20 @@ def _model_task(outdir: Path, found: Found, settings: JobSettings) -> ModelTask:
     return task
 
 
-def _data_bytes(found: Found) -> int:
-    """Data files are known only once a job has opened the model, but are mostly named after it."""
+def _data_bytes(found: FoundModel) -> int:
+    """An estimate from the usual names of data files, since planning does not open the model."""
     path = Path(found.location)
     beside = (f"{path.name}.data", f"{path.name}_data", f"{path.stem}.data", f"{path.stem}.bin")
     return sum(data.stat().st_size for name in beside if (data := path.with_name(name)).is_file())
 
 
 def _is_current(task: ModelTask) -> bool:
-    """Whether the data files that a job has noted, and the published copy, are as they were."""
+    """Whether the source files that a job has recorded, and the published copy, are unchanged."""
     result: ModelResult = task.latest()[0]
     return stamps.unchanged(result.source.stamps) and (result.published is None or is_intact(task))
 
 
-def _chain_task(outdir: Path, members: list[ModelTask], config: Config) -> InTurnTask:
+def _in_turn_task(outdir: Path, members: list[ModelTask], config: Config) -> InTurnTask:
     checkpoint = members[0].found.checkpoint
     return InTurnTask(
         outdir=outdir,

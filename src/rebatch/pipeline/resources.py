@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
-from rebatch.pipeline.tasks import Task
+from rebatch.pipeline.tasks import IN_TURN, Task
 
-# By stage: a base, and a part for each GiB of model. The runtime holds weights twice while it packs
-# them, and a benchmark has a second process for its memory readings.
+# For each stage, a fixed amount and an amount per GiB of model. onnxruntime holds the weights twice
+# while it packs them, and a benchmark starts a second process to measure memory.
 _MEMORY_MIB = {
-    "source": (2048, 4096),
+    "source": (2048, 5120),
     "convert": (1536, 5120),
     "benchmark": (6144, 6144),
-    "chain": (6144, 4096),
+    IN_TURN: (6144, 4096),
 }
-_MINUTES = {"source": (15, 10), "convert": (10, 10), "benchmark": (20, 40), "chain": (20, 40)}
+_MINUTES = {"source": (15, 10), "convert": (10, 10), "benchmark": (20, 40), IN_TURN: (20, 40)}
 _OTHER_MEMORY_MIB, _OTHER_MINUTES = (4096, 6144), (15, 30)
 
 
@@ -33,6 +33,6 @@ def minutes(stage: str, task: Task, attempt: int) -> int:
 
 
 def gpus(providers: list[str]) -> int:
-    """Enough that the highest device number exists in the job."""
+    """The number of GPUs to ask for, so that the highest device number exists in the job."""
     devices = [int(name.partition(":")[2] or 0) for name in providers if name.startswith("cuda")]
     return max(devices, default=-1) + 1

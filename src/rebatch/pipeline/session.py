@@ -42,9 +42,9 @@ class Run:
             _link("rebatch", Path(rebatch.__file__).resolve().parent).parent.absolute()
         )
         self.gpus = resources.gpus(self.config.providers)
-        self._held = contextlib.ExitStack()
+        self._lock = contextlib.ExitStack()
         self._tasks: dict[str, Task] = (
-            {t.key: t for t in (*self._plan.models, *self._plan.chains)} if self._plan else {}
+            {t.key: t for t in (*self._plan.models, *self._plan.in_turn)} if self._plan else {}
         )
         for warning in self._plan.warnings if self._plan else ():
             print(f"warning: {warning}", file=sys.stderr)
@@ -63,7 +63,7 @@ class Run:
 
     @property
     def marker(self) -> str:
-        """Exists only while the report of this very plan says that everything passed."""
+        """A file that exists only if the report of the current plan says that all models passed."""
         return (
             f"{self._root}/{tasks.WORK}/passed-{self._plan.version if self._plan else 'unplanned'}"
         )
@@ -79,7 +79,7 @@ class Run:
     @property
     def final_records(self) -> list[str]:
         return [
-            self.record("chain" if isinstance(t, InTurnTask) else "benchmark", t)
+            self.record(tasks.IN_TURN if isinstance(t, InTurnTask) else "benchmark", t)
             for t in self._tasks.values()
         ]
 
@@ -89,7 +89,7 @@ class Run:
             if isinstance(task, InTurnTask):
                 return [self.record("benchmark", member) for member in task.members]
             assert isinstance(task, ModelTask)
-            return [self.record(before, task)] if (before := task.before(stage)) else []
+            return [self.record(before, task)] if (before := task.stage_before(stage)) else []
 
         return find
 
@@ -105,18 +105,15 @@ class Run:
 
     def _task(self, stage: str, key: str) -> Task:
         if key not in self._tasks:
-            described = self._root / tasks.WORK / key / "task.json"
-            self._tasks[key] = (InTurnTask if stage == "chain" else ModelTask).model_validate_json(
-                described.read_bytes()
-            )
+            self._tasks[key] = tasks.read_task(stage, self._root / tasks.WORK / key)
         return self._tasks[key]
 
     def start(self) -> None:
-        """Hand the tasks to the jobs, and take down the report, which is now out of date."""
+        """Write the tasks for the jobs to read, and delete the report, which is now out of date."""
         work = self.plan.outdir / tasks.WORK
         try:
             work.mkdir(parents=True, exist_ok=True)
-            self._held.enter_context(tasks.locked(work / "lock", self.plan.outdir))
+            self._lock.enter_context(tasks.locked(work / "lock", self.plan.outdir))
         except OSError as error:
             raise UsageError(
                 f"outdir: cannot write to {self.plan.outdir}: {error.strerror}. Choose another."
@@ -133,7 +130,7 @@ class Run:
                     shutil.rmtree(folder, ignore_errors=True)
 
     def release(self) -> None:
-        self._held.close()
+        self._lock.close()
 
     def finish(self) -> None:
         from rebatch.report import terminal, write  # matplotlib would slow down planning
@@ -146,7 +143,7 @@ class Run:
 
 
 @contextlib.contextmanager
-def stopping() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """End the run with the message alone. Snakemake would add a traceback."""
     try:
         yield

@@ -6,57 +6,31 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from rebatch.api import sources
 from rebatch.api.bench import time_eager, time_models
 from rebatch.api.convert import convert_file
 from rebatch.api.tune import tune_file
 from rebatch.api.verify import verify_file, verify_points
-from rebatch.errors import MismatchError, ModelError, SurroundingsError
+from rebatch.errors import MismatchError, SurroundingsError
 from rebatch.files import layout, stamps
-from rebatch.files.load import load
 from rebatch.pipeline import publishing, tasks
+from rebatch.pipeline.sourcing import fetch, load_and_stamp, source
 from rebatch.pipeline.tasks import InTurnTask, ModelTask
 from rebatch.results import ChainResult, ModelResult, Recommendation, Verification
 
 _log = logging.getLogger("rebatch")
 
 
-def fetch(task: ModelTask, result: ModelResult) -> None:
-    assert task.found.hub_file is not None
-    result.source.path = str(sources.fetch_from_hub(task.found.hub_file))
-    result.source.exported_from = task.found.location
-
-
-def source(task: ModelTask, result: ModelResult) -> None:
-    """Make the ONNX file of a checkpoint that is not one yet."""
-    path = task.folder / "source" / f"{task.found.name}.onnx"
-    if task.found.kind == "demo":
-        sources.write_demo(task.found.name, path, task.settings.seed)
-    else:
-        sources.export_pytorch(task.found.location, task.found.factory, path)
-        result.source.exported_from = task.found.location
-    result.source.path = str(path)
-
-
 def convert(task: ModelTask, result: ModelResult) -> None:
-    origin, path = result.source, Path(result.source.path)
-    origin.stamps = origin.stamps | {str(path): stamps.stamp(path)}
-    try:
-        loaded = load(path)
-    except ModelError as error:
-        # Noted so that the model is tried again once the data file is there.
-        origin.stamps |= {str(file): stamps.stamp(file) for file in error.files}
-        raise
-    files = loaded.files
-    origin.stamps |= {str(file): stamps.stamp(file) for file in loaded.data_files}
-    origin.sha256, origin.bytes = loaded.sha256, sum(file.stat().st_size for file in files)
-    settings, destination = task.settings, task.made_by("convert")
+    origin = result.source
+    loaded = load_and_stamp(Path(origin.path), origin)
+    origin.sha256, origin.bytes = loaded.sha256, sum(file.stat().st_size for file in loaded.files)
+    settings, destination = task.settings, task.model_written_by("convert")
     result.conversion = convert_file(loaded, destination, settings, settings.external_data)
 
 
 def tune(task: ModelTask, result: ModelResult) -> None:
-    """A winner that fails its check gives way to the plain conversion, for `verify` to judge."""
-    path = task.made_by("tune")
+    """If the fastest variant fails its check, the plain conversion goes on to `verify` instead."""
+    path = task.model_written_by("tune")
     tuned = tune_file(Path(result.source.path), path, task.settings, progress=_log.info)
     result.conversion, result.tuning = tuned.conversion, tuned.tuning
 
@@ -64,10 +38,10 @@ def tune(task: ModelTask, result: ModelResult) -> None:
 def optimize(task: ModelTask, result: ModelResult) -> None:
     from rebatch.api.optimize import optimize_file  # onnxscript is slow to import
 
-    settings, path = task.settings, task.made_by("optimize")
+    settings, path = task.settings, task.model_written_by("optimize")
     tied = layout.tied_path(path, settings.providers[0])
     result.optimization = made = optimize_file(
-        task.made_by(task.before("optimize")), path, settings
+        task.model_written_by(task.stage_before("optimize")), path, settings
     )
     if made.tied_to:  # checked here, since the next job may run on another kind of CPU
         made.tied_file, made.tied_sha256 = tied.name, stamps.sha256(layout.written_files(tied))
@@ -113,10 +87,10 @@ def benchmark(task: ModelTask, result: ModelResult) -> None:
     result.thread_sweep, result.recommendation = measured.thread_sweep, measured.recommendation
 
 
-def chain(task: InTurnTask, result: ChainResult) -> None:
+def time_in_turn(task: InTurnTask, result: ChainResult) -> None:
     members = [(member, member.latest()[0]) for member in task.members]
     if failed := [record.name for _, record in members if record.status != "pass"]:
-        result.cause = f"Not timed together, because {', '.join(failed)} did not pass."
+        result.cause = f"Not timed in turn, because {', '.join(failed)} did not pass."
         return
     pairs = [
         (Path(record.source.path), member.candidate, member.settings) for member, record in members

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 
 from rebatch.pipeline import publishing, tasks
-from rebatch.pipeline.discovery import Found
+from rebatch.pipeline.discovery import FoundModel
 from rebatch.pipeline.plan import Plan
 from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
 from rebatch.report import baseline
@@ -19,7 +19,7 @@ def gather(plan: Plan) -> Summary:
         seed=plan.config.seed,
         deadline_ms=plan.config.deadline_ms,
         models=models,
-        checkpoints=[_chain(task) for task in plan.chains],
+        checkpoints=[_in_turn(task) for task in plan.in_turn],
         baseline=None if plan.config.baseline is None else str(plan.config.baseline),
         changes=[] if plan.baseline is None else baseline.compare(plan.baseline, models),
         warnings=plan.warnings,
@@ -36,7 +36,7 @@ def _model(task: ModelTask) -> ModelResult:
     return result
 
 
-def _missing(found: Found) -> ModelResult:
+def _missing(found: FoundModel) -> ModelResult:
     source = Source(path=found.location)
     return ModelResult(
         checkpoint=found.checkpoint,
@@ -47,16 +47,16 @@ def _missing(found: Found) -> ModelResult:
     )
 
 
-def _chain(task: InTurnTask) -> ChainResult:
-    if (result := tasks.read(ChainResult, task.record("chain"))) is not None:
+def _in_turn(task: InTurnTask) -> ChainResult:
+    if (result := tasks.read(ChainResult, task.record(tasks.IN_TURN))) is not None:
         return result
     result = ChainResult(
         checkpoint=task.checkpoint, models=[member.found.name for member in task.members]
     )
     if any(member.latest()[1] for member in task.members):
-        result.cause = "Not timed together, because a model's own jobs did not finish."
+        result.cause = "Not timed in turn, because a model's own jobs did not finish."
     else:
-        result.status, result.cause = "error", _why_unfinished(task, "chain")
+        result.status, result.cause = "error", _why_unfinished(task, tasks.IN_TURN)
     return result
 
 

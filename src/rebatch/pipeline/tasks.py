@@ -1,6 +1,6 @@
-"""One model's or checkpoint's work, as the controller hands it to the jobs.
+"""The work for one model or checkpoint, as the controller (the main Snakemake) hands it to jobs.
 
-Its folder is `<outdir>/.rebatch/<key>/<version>`. The version changes with everything that the
+A task's folder is `<outdir>/.rebatch/<key>/<version>`. The version changes with everything that the
 results depend on, so Snakemake needs no record of its own to see what is out of date.
 """
 
@@ -17,18 +17,20 @@ from pydantic import BaseModel, ValidationError
 
 from rebatch.errors import SurroundingsError
 from rebatch.files import atomic, layout
-from rebatch.pipeline.discovery import Found
+from rebatch.pipeline.discovery import FoundModel
 from rebatch.results import ModelResult, Source
 from rebatch.settings import JobSettings
 
 WORK = ".rebatch"
 # Starts the line of a log that says why its job failed. The PBS plugin writes such lines too.
 CAUSE = "Cause: "
+# The stage that times a checkpoint's models in turn. Users' profiles know its rule by this name.
+IN_TURN = "chain"
 M = TypeVar("M", bound=BaseModel)
 
 
 def read(kind: type[M], path: Path) -> M | None:
-    """A record that is missing or damaged stands for work that is still to do."""
+    """None if the record is missing or damaged, in which case its work is done again."""
     try:
         return kind.model_validate_json(path.read_bytes())
     except (OSError, ValidationError):
@@ -41,7 +43,7 @@ def write(record: BaseModel, path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path, outdir: Path) -> Iterator[None]:
-    """Unlike Snakemake's own lock, this one goes with a controller that is killed."""
+    """Unlike Snakemake's own lock, this one is released when the controller is killed."""
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -59,7 +61,7 @@ class Task(BaseModel):
     outdir: Path
     key: str
     version: str
-    size: int  # bytes of model, from which memory and walltime are asked
+    size: int  # the model's bytes, which decide how much memory and walltime a job asks for
     settings: JobSettings
 
     @property
@@ -74,40 +76,44 @@ class Task(BaseModel):
 
 
 class ModelTask(Task):
-    found: Found
+    found: FoundModel
     identity: str  # changes with the source
     fingerprint: str  # changes with the source, the settings and the libraries
 
     @property
     def stages(self) -> list[str]:
-        first = {"file": [], "hub": ["fetch"]}.get(self.found.kind, ["source"])
+        first = ["fetch"] if any(part.kind == "hub" for part in self.found.parts) else []
+        if self.found.kind not in ("file", "hub"):
+            first.append("source")
         optional = [stage for stage in ("tune", "optimize") if getattr(self.settings, stage)]
         return [*first, "convert", *optional, "verify", "publish", "benchmark"]
 
-    def before(self, stage: str) -> str | None:
+    def stage_before(self, stage: str) -> str | None:
         position = self.stages.index(stage)
         return self.stages[position - 1] if position else None
 
-    def made_by(self, stage: str | None) -> Path:
+    def model_written_by(self, stage: str | None) -> Path:
         return self.folder / str(stage) / layout.batched_name(self.found.name)
 
     @property
     def candidate(self) -> Path:
         """The model that is verified and then published."""
-        return self.made_by(self.before("verify"))
+        return self.model_written_by(self.stage_before("verify"))
 
     @property
     def published(self) -> Path:
         return self.outdir / self.found.checkpoint / self.candidate.name
 
-    def blank(self) -> ModelResult:
-        source = Source(path=self.found.location, synthetic=self.found.kind == "demo")
+    def empty_result(self) -> ModelResult:
+        """The result before any stage has run."""
+        synthetic = any(part.kind == "demo" for part in self.found.parts)
+        source = Source(path=self.found.location, synthetic=synthetic)
         source.revision = self.found.hub_file.commit if self.found.hub_file else None
         return ModelResult(checkpoint=self.found.checkpoint, name=self.found.name, source=source)
 
     def latest(self) -> tuple[ModelResult, str | None]:
         """The last record that was written, and the first stage that has none."""
-        result = self.blank()
+        result = self.empty_result()
         for stage in self.stages:
             if (record := read(ModelResult, self.record(stage))) is None:
                 return result, stage
@@ -116,5 +122,13 @@ class ModelTask(Task):
 
 
 class InTurnTask(Task):
+    """Time the models of one checkpoint in turn."""
+
     checkpoint: str
     members: list[ModelTask]
+
+
+def read_task(stage: str, folder: Path) -> ModelTask | InTurnTask:
+    """The task that the controller wrote into `<outdir>/.rebatch/<key>`."""
+    kind = InTurnTask if stage == IN_TURN else ModelTask
+    return kind.model_validate_json((folder / "task.json").read_bytes())

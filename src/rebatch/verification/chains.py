@@ -1,4 +1,4 @@
-"""Check that a chain computes what its models do when they are run in turn."""
+"""Check that a chain computes what its models do when each is run on its own."""
 
 from __future__ import annotations
 
