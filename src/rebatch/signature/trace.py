@@ -115,6 +115,8 @@ def _batch_axes(node: ir.Node) -> dict[int, int]:
         return dict.fromkeys((0, 5, 6), 0 if attribute(node, "layout") else 1)
     if node.op_type == "Gemm":
         return {0: attribute(node, "transA", 0)}
+    if node.op_type == "NonMaxSuppression":
+        return {0: 0, 1: 0}
     return {0: 0} if node.op_type in _BATCH_FIRST | _ATTENTION else {}
 
 
