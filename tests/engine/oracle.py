@@ -1,9 +1,11 @@
-"""The one oracle: run the original on each row alone, and compare with the batched model's rows.
+"""The test oracle: run the original on each row alone, and compare with the batched model's rows.
 
 A case is ONNX text. Its keywords are inputs (`F`, `Int`, ...) or constants (numbers, lists and
 arrays), and the values named `y`, `y1`, ... are its outputs.
 """
 
+import copy
+import functools
 import itertools
 import re
 import tempfile
@@ -14,10 +16,11 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from engine import expected_axes
 
 import rebatch
 
-OPEN_SIZES = {"seq": 4, "width": 5}
+OPEN_SIZES = {"seq": 4, "width": 5, "N": 1}
 DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3, "custom": 1}
 WORDS = np.array(["a", "b", "c", "dd", "ee", "fff"], object)
 
@@ -53,7 +56,7 @@ class Input:
     dtype: type
     low: float = -2
     high: float = 2
-    rows: list | None = None  # taken in turn, instead of draws
+    rows: list | None = None  # fixed rows that are repeated, instead of random ones
 
     def draw(self, rng, row, open_sizes):
         shape = [open_sizes.get(size, size) for size in self.shape]
@@ -117,7 +120,12 @@ def _element(dtype):
 
 class Case:
     """`loops` names the operators that need the per-row loop. With `when`, they need it only if
-    one of those inputs differs between rows. The inputs in `shared` never do."""
+    one of those inputs differs between rows. The inputs in `shared` never do.
+
+    `expect` has the axes that the converter must find when it is given none. An input that is not
+    listed must get its first axis of size 1. `uninferred` names the outputs whose sizes of 1 shape
+    inference cannot prove, and which may therefore get a new axis.
+    """
 
     def __init__(
         self,
@@ -128,11 +136,14 @@ class Case:
         shared="",
         declared=None,
         functions="",
+        expect=None,
+        uninferred="",
         **values,
     ):
         self.text, self.opsets, self.functions = text, opsets, functions
         self.loops, self.when, self.shared = set(loops.split()), when.split(), shared.split()
-        self.declared = declared or {}
+        self.declared, self.expect = declared or {}, expect or {}
+        self.uninferred = uninferred.split()
         self.inputs = {k: v for k, v in values.items() if isinstance(v, Input)}
         self.constants = {k: array(v) for k, v in values.items() if k not in self.inputs}
 
@@ -190,7 +201,9 @@ class Case:
         model = self.model(opset)
         original = session(model, optimise=False)
         for axes in placements or self.placements():
-            batched = Batched(model, axes)
+            # Given axes change what the converter finds, so those in `expect` are then given too.
+            given = self.expect | axes if axes else {}
+            batched = Batched(model, given, expect=self.expect, uninferred=self.uninferred)
             needs_loop = not self.when or any(axes.get(name) != "shared" for name in self.when)
             assert batched.looped == (self.loops if needs_loop else set()), (
                 axes,
@@ -202,26 +215,69 @@ class Case:
 
 
 class Batched:
-    """A converted model, which takes and returns lists of rows."""
+    """A converted model, which takes and returns lists of rows.
 
-    def __init__(self, original, axes=None, functions=(), **options):
-        """`functions` are given to the runtime only, after the conversion."""
+    Rows are joined and split on the axes that the test expects, never on those that the converter
+    reports, so a model that has its batch elsewhere fails.
+    """
+
+    def __init__(self, original, axes=None, functions=(), expect=None, uninferred=(), **options):
+        """The converter is given `axes`, and has to find those in `expect` by itself. `functions`
+        are given to the runtime only, after the conversion."""
         self.model, self.conversion = convert(original, axes, **options)
         self.model.functions.extend(functions)
-        self.axes = self.conversion.axes
         self.looped = {node.operator for node in self.conversion.looped}
         self.session = session(self.model)
+        self._original = copy.deepcopy(original)
+        self._original.functions.extend(functions)
+        self._stated, self._uninferred = (expect or {}) | (axes or {}), uninferred
+        weights = {tensor.name for tensor in original.graph.initializer}
+        inputs = [value for value in original.graph.input if value.name not in weights]
+        self._input_axes = {v.name: expected_axes.input_axis(v, self._stated) for v in inputs}
+        self.axes = dict(self._input_axes)  # `run` adds the outputs' axes
+
+    @functools.cached_property
+    def _reference(self):
+        return session(self._original, optimise=False)
 
     def run_whole(self, rows):
+        for name, axis in self._input_axes.items():
+            assert self.conversion.axes[name] == axis, f"the batch axis of {name} is not {axis}"
         feed = {name: _join([row[name] for row in rows], self.axes[name]) for name in rows[0]}
         names = [output.name for output in self.model.graph.output]
         return dict(zip(names, self.session.run(None, feed), strict=True))
 
     def run(self, rows):
         results = self.run_whole(rows)
+        shapes = self._row_shapes(rows)
         for output in self.model.graph.output:
-            _check_declared(output, results[output.name], len(rows))
+            name, whole = output.name, results[output.name]
+            _check_declared(output, whole, len(rows))
+            if name in shapes:
+                self.axes[name] = self._output_axis(name, shapes[name], whole, len(rows))
+            else:  # the lengths of a padded output
+                self.axes[name] = "new"
         return {k: _split(v, self.axes[k], len(rows)) for k, v in results.items()}
+
+    def _row_shapes(self, rows):
+        """Each output's shape in the original. For a ragged output, the largest in the batch."""
+        columns = zip(*(self._reference.run(None, row) for row in rows), strict=True)
+        return {
+            output.name: tuple(map(max, zip(*(result.shape for result in column), strict=True)))
+            for output, column in zip(self._reference.get_outputs(), columns, strict=True)
+        }
+
+    def _output_axis(self, name, shape, whole, count):
+        """The expected axis that explains the result's shape. The converter must report it too."""
+        allowed = expected_axes.output_axes(
+            name, shape, self._stated, self._input_axes.values(), self._uninferred
+        )
+        found = [a for a in allowed if expected_axes.batch_shape(shape, a, count) == whole.shape]
+        assert self.conversion.axes[name] in found, (
+            f"the batch axis of {name} is not among {allowed}: a row has the shape {shape}, "
+            f"{count} rows have {whole.shape}, and the converter reports {self.conversion.axes}"
+        )
+        return found[0]  # several fit only a batch of one row, which they all split alike
 
     def compare(self, original, rows):
         results = self.run(rows)

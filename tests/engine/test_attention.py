@@ -16,6 +16,7 @@ INT32 = {"dtype": np.int32}
     Case(
         "y, y1, y2, y3 = Attention(q, q, q, m, p, p)",
         (23,),
+        uninferred="y1 y2",
         q=F(1, 2, 1, 4),
         m=W(1, 5),
         p=F(1, 2, "seq", 4),
@@ -87,6 +88,7 @@ INT32 = {"dtype": np.int32}
     ),
     Case(
         f'y, y1, y2 = {MS}.MultiHeadAttention<num_heads=2>(q, q, q, "", "", "", p, p)',
+        uninferred="y1 y2",
         q=F(1, 1, 4),
         p=F(1, 2, "seq", 2),
     ),
@@ -120,6 +122,6 @@ def test_a_query_of_unknown_rank_loops():
     case = Case(text, q=F(1, 2, 1, 4), p=F(1, 2, "seq", 4))
     model, axes = case.model(23), {"q": "shared"}
     model.graph.input[0].type.tensor_type.ClearField("shape")
-    batched = Batched(model, axes)
+    batched = Batched(model, axes, uninferred=["y", "y1", "y2", "y3"])
     assert batched.looped == {"Attention"}
     batched.compare(session(model), case.rows(3, axes))

@@ -51,6 +51,7 @@ POOL = "kernel_shape=[2, 2], strides=[2, 2]"
     Case(f"p, i = MaxPool<{POOL}>(x); y = MaxUnpool<{POOL}>(p, i)", (9, 18), x=F(1, 2, 4, 4)),
     Case(
         "y = MaxUnpool<kernel_shape=[2], strides=[2]>(x, i, s)",
+        uninferred="y",
         x=F(1, 1, 2),
         i=Rows([[[0, 3]]], [[[1, 2]]]),
         s=[1, 1, 5],

@@ -8,7 +8,7 @@ AXIS = Rows(0, 1, 1)  # an axis for each row is something that no rule takes
 
 
 @table(
-    Case("y = com.microsoft.CDist(x, z)", loops="CDist", x=F(2, 3), z=F(1, 3)),
+    Case("y = com.microsoft.CDist(x, z)", loops="CDist", uninferred="y", x=F(2, 3), z=F(1, 3)),
     Case(
         "y = com.microsoft.ExpandDims(x, a)",
         loops="ExpandDims",
@@ -21,6 +21,7 @@ AXIS = Rows(0, 1, 1)  # an axis for each row is something that no rule takes
         "s = SplitToSequence(x); y = SequenceAt(s, i)",
         (11, 18),
         loops="SplitToSequence SequenceAt",
+        uninferred="y",
         shared="i",
         x=F(3, 1),
         i=AXIS,
@@ -28,6 +29,7 @@ AXIS = Rows(0, 1, 1)  # an axis for each row is something that no rule takes
     Case(
         "s = SequenceConstruct(x, z); c = ConcatFromSequence<axis=1>(s); y = Neg(c)",
         loops="SequenceConstruct ConcatFromSequence",
+        uninferred="y",
         x=F(1, 2),
         z=F(1, 3),
     ),
@@ -68,7 +70,10 @@ AXIS = Rows(0, 1, 1)  # an axis for each row is something that no rule takes
         s=Rows([2, 3], [-1, 3]),
     ),
     Case(
-        "o = Optional(x); y = OptionalGetElement(o)", loops="Optional OptionalGetElement", x=F(1, 2)
+        "o = Optional(x); y = OptionalGetElement(o)",
+        loops="Optional OptionalGetElement",
+        uninferred="y",
+        x=F(1, 2),
     ),
 )
 def test_rows_match(case, opset):

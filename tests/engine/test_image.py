@@ -32,8 +32,14 @@ CROP = '<mode="linear", coordinate_transformation_mode="tf_crop_and_resize">'
     Case('y = Resize<mode="linear", antialias=1>(x, "", s)', x=F(1, 2, 6, 6), s=[1, 1, 0.5, 0.5]),
     Case('y = Resize<axes=[1, 0]>(x, "", s)', x=F(2, 3), s=[2.0, 3]),
     Case('y = Resize<axes=[-1], mode="linear">(x, "", s)', x=F(1, 2, 3), s=[2.0]),
-    Case(f'y = Resize{LINEAR}(x, "", s)', shared="s", x=F(1, 1, 2, 3), s=Rows([1.0, 1, 2, 2])),
-    Case('y = Resize(x, "", s)', shared="s", x=F(1, 3), s=Rows([2.0, 2])),
+    Case(
+        f'y = Resize{LINEAR}(x, "", s)',
+        shared="s",
+        x=F(1, 1, 2, 3),
+        s=Rows([1.0, 1, 2, 2]),
+        uninferred="y",
+    ),
+    Case('y = Resize(x, "", s)', shared="s", x=F(1, 3), s=Rows([2.0, 2]), uninferred="y"),
     Case(
         f'y = Resize{CROP}(x, r, "", s)',
         loops="Resize",

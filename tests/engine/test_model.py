@@ -27,8 +27,9 @@ def test_names_sizes_and_metadata_are_kept():
         ("y1", ["batch", "seq", 3]),
         ("y", ["batch", 2]),
     ]
-    for field in ("producer_name", "doc_string", "model_version", "metadata_props"):
+    for field in ("producer_name", "doc_string", "model_version"):
         assert getattr(batched, field) == getattr(model, field)
+    assert model.metadata_props[0] in batched.metadata_props
     assert batched.graph.input[0].doc_string == "the signal"
 
 
@@ -95,8 +96,7 @@ def test_a_batch_that_is_open_already_is_still_taken_row_by_row():
     model = onnx.parser.parse_model(
         f"{HEADER} g (float[N, 3] x) => (float[N, 3] y) {{ m = ReduceMean(x) y = Sub(x, m) }}"
     )
-    batched = Batched(model)
-    assert batched.axes == {"x": 0, "y": 0}
+    batched = Batched(model, expect={"x": 0, "y": 0})
     batched.compare(session(model), [{"x": x} for x in W(4, 1, 3)])
 
 

@@ -1,11 +1,14 @@
-"""Small random graphs. They reach the layouts that one operator leaves for the next."""
+"""Small random graphs. They test the layouts that one operator hands to the next.
+
+For a longer search, add `--hypothesis-profile=thorough --hypothesis-seed=N` to pytest's options.
+"""
 
 import itertools
 import math
 
 import numpy as np
 from engine.oracle import OPEN_SIZES, Batched, Case, F, W, session
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 MAX_RANK, MAX_SIZE = 5, 400
@@ -59,8 +62,8 @@ class Graph:
     def grow(self):
         x = self.rng.choice(list(self.shapes)[-3:])
         shape = self.shapes[x]
-        step = self.rng.choice(ANY_RANK + WITH_AXIS * bool(shape))
-        step(self, x, shape, self.rng.randrange(len(shape) or 1))
+        add_node = self.rng.choice(ANY_RANK + WITH_AXIS * bool(shape))
+        add_node(self, x, shape, self.rng.randrange(len(shape) or 1))
 
     def body(self, x, shape):
         """The nodes of a subgraph that starts from `x`, and its result of the same shape."""
@@ -269,7 +272,6 @@ def check_random_graph(rng):
         assert not batched.looped, batched.conversion.looped
 
 
-@settings(max_examples=80, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.randoms(use_true_random=True))
 def test_a_random_graph_matches_row_by_row(rng):
     check_random_graph(rng)

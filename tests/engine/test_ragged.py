@@ -11,7 +11,7 @@ STEPS = """h, y = Loop(n, "", x) <body = g (int64 k, bool go, a) => (bool on, b,
     { on = Identity(go); b = Neg(a); o = Abs(a) }>"""
 
 RAGGED = table(
-    Case("y = NonZero(x)", (9, 13), loops="NonZero", x=Int(1, 4, high=2)),
+    Case("y = NonZero(x)", (9, 13), loops="NonZero", x=Int(1, 4, high=2), expect={"y": "new"}),
     Case(
         "n = NonZero(x); y = Transpose(n); y1 = Neg(x)",
         loops="NonZero",
@@ -26,13 +26,26 @@ RAGGED = table(
         n=[4],
         o=[0.5],
         t=[0.0],
+        expect={"y": "new"},
     ),
     Case(
         "y = Compress(x, c)", loops="Compress", x=Str(3), c=Rows([True, False, True], [False] * 3)
     ),
     Case("y = Unique(x)", loops="Unique", x=Int(5, high=4)),
-    Case("y = Slice(x, s, e)", loops="Slice", x=F(4, 4), s=[0, 0], e=Int(2, low=1, high=5)),
-    Case("y = ConstantOfShape<value=float[1] {3}>(s)", loops="ConstantOfShape", s=Int(2, high=4)),
+    Case(
+        "y = Slice(x, s, e)",
+        loops="Slice",
+        x=F(4, 4),
+        s=[0, 0],
+        e=Int(2, low=1, high=5),
+        expect={"y": "new"},
+    ),
+    Case(
+        "y = ConstantOfShape<value=float[1] {3}>(s)",
+        loops="ConstantOfShape",
+        s=Int(2, high=4),
+        expect={"y": "new"},
+    ),
     Case(BRANCHES, loops="If", c=Rows(True, False), x=F(1, 2)),
     Case(STEPS, loops="Loop", n=Rows(2, 1, 3), x=F(1, 2)),
 )
@@ -48,7 +61,7 @@ def test_a_ragged_output_is_refused_by_name(case, opset):
 @RAGGED
 def test_padding_keeps_each_row_and_reports_its_lengths(case, opset):
     model = case.model(opset)
-    batched, original = Batched(model, pad_ragged=True), session(model)
+    batched, original = Batched(model, expect=case.expect, pad_ragged=True), session(model)
     for count in (1, 2, 7):
         rows = case.rows(count, {})
         results = batched.run(rows)

@@ -11,6 +11,7 @@ from engine.oracle import EVERY, Case, F, Int, W, table
         c=F(1, 1, 2),
         w=W(1, 8, 4),
         r=W(1, 8, 2),
+        expect={"x": 1, "h": 1, "c": 1},
     ),
     Case(
         '"", y = GRU<hidden_size=2>(x, w, r, "", "", h)',

@@ -11,6 +11,7 @@ ADD = '<reduction="add">'
         x=F(4, 1, 3),
         i=Int(1, 1, 2, low=-4, high=4),
         u=F(1, 1, 2),
+        expect={"i": 1, "u": 1},
     ),
     Case(f"y = ScatterElements{ADD}(x, i, u)", x=F("seq"), i=Int(6, high=4), u=F(6)),
     Case("y = ScatterND(x, i, u)", (11, 18), x=F(1, 4, 2), i=Rows([[0, 1]], [[0, -1]]), u=F(1, 2)),

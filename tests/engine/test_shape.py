@@ -67,6 +67,7 @@ U8_POINT = {"s": 0.1, "p": np.uint8(120)}
         (9, NEWEST),
         x=F(1, 3),
         c=[True, False, True],
+        uninferred="y1",
     ),
     Case(
         "y = com.microsoft.QLinearConcat<axis=0>(s, p, x, s, p, z, s, p)",
