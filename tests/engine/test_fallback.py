@@ -102,7 +102,7 @@ def test_a_rule_between_two_loops_stays_batched():
     assert [op for op in found if op in ("Loop", "Tanh")] == ["Loop", "Tanh", "Loop"]
 
 
-def test_an_operator_that_nothing_knows_runs_once_a_row():
+def test_an_unknown_operator_runs_once_for_each_row():
     """The runtime is told what the operator does only after the conversion."""
     known = Case(
         "a = Relu(x); b = custom.Spread(a); y = Add(b, x)",

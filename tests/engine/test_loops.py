@@ -112,12 +112,12 @@ def test_rows_match(case, opset):
 
 
 def test_a_row_that_has_stopped_is_not_run_again():
-    """A second step of the first row would read at the index 9."""
+    """A second iteration of the first row would read at the index 9."""
     text = loop('y = Loop(n, "", z)', "h2 = Gather(x, h)")
     Case(text, n=Rows(1, 2), x=Rows([9, 0], [1, 0]), z=0).check(placements=[{}])
 
 
-def test_a_scan_keeps_its_ranks_behind_an_operator_that_nothing_knows():
+def test_a_scan_keeps_its_ranks_behind_an_unknown_operator():
     case = Case(
         "y, y1 = Scan(z, x) <num_scan_inputs = 1, body = g (h, e) => (float[2] h2, float[2] o)"
         "{ s = Add(h, e); h2 = custom.Step(s); o = custom.Step(e) }>",

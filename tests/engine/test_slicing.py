@@ -82,7 +82,7 @@ def test_a_shared_window_may_be_cut_short():
     case.check()
 
 
-def test_a_window_that_loops_is_held_to_its_declared_length_too():
+def test_a_window_that_loops_must_have_its_declared_length_too():
     case = Case(
         WINDOW,
         declared={"y": [1, 3]},

@@ -27,7 +27,7 @@ class _Names:
 
 
 class Assembly:
-    """`graph` is the result, and `looped` lists the nodes that it runs row by row."""
+    """`graph` is the finished graph, and `looped` lists the nodes that it runs row by row."""
 
     def __init__(self, builder: Builder) -> None:
         self.looped: list[LoopedNode] = []
@@ -98,7 +98,7 @@ def _prune(builder: Builder) -> set[ir.Value | None]:
 
 
 def _drop_unused_results(loop: Draft, body: Builder, needed: set[ir.Value | None]) -> None:
-    """A per-row loop offers all that it computes, since it is closed before its users are seen."""
+    """A per-row loop is emitted before its consumers are known, so it returns every result."""
     carried = len(loop.inputs) - 2
     used = [k for k, value in enumerate(loop.outputs) if k < carried or value in needed]
     body.outputs = [body.outputs[0], *(body.outputs[k + 1] for k in used)]

@@ -1,4 +1,4 @@
-"""Collect the nodes of one graph, writing common operators the way the model's opset wants."""
+"""Collect the nodes of one graph, and write common operators as the model's opset requires."""
 
 from __future__ import annotations
 
@@ -31,12 +31,17 @@ class Draft:
     outputs: list[ir.Value]
     attributes: dict[str, Any]  # an ir.Attr, a plain value, or a Builder for a subgraph
     name: str | None = None
-    loops: list[LoopedNode] = field(default_factory=list)  # what a per-row loop runs
+    loops: list[LoopedNode] = field(
+        default_factory=list
+    )  # the nodes inside, if it is a per-row loop
 
 
 @functools.cache
 def exists(op_type: str, opset: int) -> bool:
-    """onnxruntime puts a few operators of its own in the standard domain, at every opset."""
+    """Whether the opset has this operator.
+
+    onnxruntime adds a few operators of its own to the standard domain, at every opset.
+    """
     return onnx.defs.has(op_type, opset, "") or not onnx.defs.has(op_type)
 
 
@@ -52,6 +57,8 @@ def typed(value: ir.Value, dtype: ir.DataType | None, shape: Dims | None) -> ir.
 
 
 class Builder:
+    """The nodes, inputs and outputs of one graph or subgraph, as far as they are emitted."""
+
     def __init__(self, opsets: Mapping[str, int], parent: Builder | None = None) -> None:
         self.opsets, self.opset = opsets, opsets[""]
         self.drafts: list[Draft] = []
@@ -64,7 +71,7 @@ class Builder:
     def batch(self) -> ir.Value:
         """The number of rows, as an int64 tensor of shape [1]."""
         if self._batch is None:
-            raise Decline("the batch size is not at hand")
+            raise Decline("the batch size is not available in this graph")
         return self._batch
 
     @batch.setter
@@ -82,7 +89,7 @@ class Builder:
         # A subgraph may not return an outer value, or one value twice. The runtime drops the copy.
         self.outputs.append(typed(self.op("Identity", value), dtype, shape))
 
-    def other_output(self, value: ir.Value, type_: ir.TypeProtocol | None) -> None:
+    def non_tensor_output(self, value: ir.Value, type_: ir.TypeProtocol | None) -> None:
         """Return a sequence or an optional. Identity takes those only from opset 14 and 16 on."""
         own = value in self.inputs or any(value in draft.outputs for draft in self.drafts)
         self.outputs.append(
@@ -128,12 +135,12 @@ class Builder:
 
     def require(self, op_type: str) -> None:
         if not exists(op_type, self.opset):
-            raise Decline(f"batching it takes {op_type}, which opset {self.opset} lacks")
+            raise Decline(f"batching it needs {op_type}, which opset {self.opset} lacks")
 
     def with_axes(
         self, op_type: str, x: ir.Value, axes: Sequence[int], **attributes: Any
     ) -> ir.Value:
-        """Squeeze, Unsqueeze or a reduction, whose axes moved from an attribute to an input."""
+        """Emit Squeeze, Unsqueeze or a reduction, with `axes` as the opset takes them."""
         if takes_input(op_type, "axes", self.opset):
             return self.op(op_type, x, axes, **attributes)
         return self.op(op_type, x, axes=list(axes), **attributes)
@@ -163,7 +170,7 @@ class Builder:
         return self.op("Reshape", x, self.concat(*parts), allowzero=1 if self.opset >= 14 else None)
 
     def assert_axis_size(self, x: ir.Value, axis: int, size: int) -> ir.Value:
-        """`x` itself, if it has this size. Otherwise the run fails."""
+        """Return `x` unchanged, and make the run fail unless `axis` has this size."""
         if takes_input("Split", "split", self.opset):
             return self.op("Split", x, [size], axis=axis)
         return self.op("Split", x, split=[size], axis=axis)
@@ -176,7 +183,7 @@ class Builder:
         return self.op("Transpose", x, perm=order)
 
     def arange(self, count: ir.Value | int) -> ir.Value:
-        """0, 1, ... up to a number or a tensor of shape [1]."""
+        """The numbers 0 to `count` - 1. `count` is a number or a tensor of shape [1]."""
         if isinstance(count, int) and (count <= 1024 or self.opset < 9):
             return self.constant(np.arange(count, dtype=np.int64))
         size = self.constant([count]) if isinstance(count, int) else count
@@ -186,11 +193,11 @@ class Builder:
         return self.squeeze(self.op("NonZero", ones), 0)
 
     def row_numbers(self, rank: int) -> ir.Value:
-        """0 to B - 1, shaped to broadcast against stacked rows of this rank."""
+        """The index of each row, shaped to broadcast against stacked rows of this rank."""
         return self.unsqueeze(self.arange(self.batch), *range(1, rank + 1))
 
     def checked_index(self, index: ir.Value, size: ir.Value | int) -> ir.Value:
-        """An index counted from the front, which fails the run if it is out of range.
+        """Make an index non-negative, and make the run fail if it is out of range.
 
         An offset added to an unchecked index could reach into another row without an error.
         """

@@ -1,4 +1,4 @@
-"""A node as a rule sees it: its operands marked as batched or shared, and its row's results."""
+"""A node as a rule sees it: its inputs, each batched or shared, and its results for one row."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Call:
 
     def __getitem__(self, index: int) -> Value:
         if (value := self.optional(index)) is None:
-            raise Decline(f"input {index} is left out")
+            raise Decline(f"input {index} is missing")
         return value
 
     def optional(self, index: int) -> Value | None:
@@ -55,18 +55,18 @@ class Call:
         return queries.attribute(self.node, name, default)
 
     def integers(self, name: str, index: int) -> list[int]:
-        """A list that is an attribute or a constant input, by opset. Empty if it is left out."""
+        """A list that the opset makes an attribute or a constant input. Empty if omitted."""
         if (found := queries.integers(self.node, name, index)) is None:
             raise Decline(f"its `{name}` is computed at run time")
         return found
 
     def row(self, index: int = 0) -> Value:
-        """What the node returns for one row."""
+        """The shape and type that an output has for one row."""
         output = self.node.outputs[index]
         return Value(dims_of(output), output.dtype if queries.is_tensor(output) else None)
 
     def emit(self, inputs: Sequence[Operand], **changes: Any) -> list[ir.Value]:
-        """The same operator on other inputs. An attribute that is changed to None is dropped."""
+        """Emit this operator on other inputs. An attribute that is set to None is dropped."""
         node = self.node
         attributes = {**node.attributes, **changes}
         draft = self.builder.node(node.op_type, inputs, attributes, len(node.outputs), node.domain)

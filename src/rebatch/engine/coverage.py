@@ -31,7 +31,7 @@ def _opset_limit(entries: list[registry.Entry]) -> str:
 
 
 def _without_rule(domain: str) -> set[str]:
-    """A Constant has no input that could differ between rows, and so needs none."""
+    """A Constant has no input that could differ between rows, and so needs no rule."""
     defined = {schema.name for schema in onnx.defs.get_all_schemas() if schema.domain == domain}
     return {name for name in defined if (domain, name) not in registry.REGISTRY} - {"Constant"}
 

@@ -28,7 +28,7 @@ _FOLDED_SIZE = 1024  # a larger constant is left to the runtime to compute, to k
 
 @dataclass
 class Job:
-    """What all graphs of one conversion share."""
+    """The facts that the main graph and the subgraphs of one conversion have in common."""
 
     analysis: ShapeAnalysis
     ragged: dict[ir.Value, ir.Node]
@@ -44,22 +44,22 @@ class Context:
         job: Job,
         builder: Builder,
         parent: Context | None = None,
-        adopt: Callable[[Batched], Value] | None = None,
+        select_rows: Callable[[Batched], Value] | None = None,
         single_row: bool = False,
     ) -> None:
         self.job, self.builder = job, builder
-        self._parent, self._adopt, self._single_row = parent, adopt, single_row
+        self._parent, self._select_rows, self._single_row = parent, select_rows, single_row
         self._values: dict[ir.Value, Value] = {}
         self.loop = RowLoop(self, job.ragged)
 
     def child(
         self,
         builder: Builder,
-        adopt: Callable[[Batched], Value] | None = None,
+        select_rows: Callable[[Batched], Value] | None = None,
         single_row: bool = False,
     ) -> Context:
-        """A subgraph. `adopt` picks its rows out of an outer value, if it does not see them all."""
-        return Context(self.job, builder, self, adopt, single_row or self._single_row)
+        """A subgraph's context. If it runs on some rows only, `select_rows` picks them."""
+        return Context(self.job, builder, self, select_rows, single_row or self._single_row)
 
     @property
     def sees_batch(self) -> bool:
@@ -78,25 +78,28 @@ class Context:
             return self._weight(original)
         if self._parent is None:
             raise ModelError(f"The graph reads {original.name!r}, which nothing in it produces.")
-        self._values[original] = self.adopt(self._parent.lookup(original))
+        self._values[original] = self.import_value(self._parent.lookup(original))
         return self._values[original]
 
-    def adopt(self, outer: Value) -> Value:
-        """A value of the graph around this one, for the rows that this one sees."""
-        return self._adopt(outer) if self._adopt and isinstance(outer, Batched) else outer
+    def import_value(self, outer: Value) -> Value:
+        """A value of the enclosing graph, restricted to the rows that this graph runs on."""
+        if self._select_rows and isinstance(outer, Batched):
+            return self._select_rows(outer)
+        return outer
 
     def run(self, graph: ir.Graph, inputs: Sequence[Value] = ()) -> list[Value]:
         self.bind(graph.inputs, inputs)
         for node in graph:
-            self.step(node)
+            self.emit_node(node)
         return [self.lookup(value) for value in graph.outputs]
 
-    def step(self, node: ir.Node) -> None:
+    def emit_node(self, node: ir.Node) -> None:
+        """Emit one node of the original, batched if possible and in the per-row loop if not."""
         if (branch := queries.taken_branch(node)) is not None:
             self.bind(node.outputs, self.run(branch))
         else:
             try:
-                self.loop.decline_if_entangled(node)
+                self.loop.decline_if_bound_to_loop(node)
                 self.dispatch(node)
             except Decline as reason:
                 self.loop.add(node, str(reason))
@@ -105,13 +108,13 @@ class Context:
 
     def dispatch(self, node: ir.Node) -> None:
         """Batch one node without a loop, or raise `Decline`."""
-        if all(_is_folded(node, value) for value in node.outputs):
+        if all(_is_stored_as_constant(node, value) for value in node.outputs):
             self.bind(node.outputs, map(self._weight, node.outputs))
             return
         inputs = [None if value is None else self.lookup(value) for value in node.inputs]
         call = Call(node, inputs, self.builder)
         emitted = len(self.builder.drafts)
-        results = self._apply_rule(call) if self._varies(node) else self._copy(call)
+        results = self._apply_rule(call) if self._differs_between_rows(node) else self._copy(call)
         self.bind(node.outputs, results)
         self._keep_names(node, results, emitted)
 
@@ -123,7 +126,7 @@ class Context:
         return Shared(np.shape(content), dtype, value, value.const_value)
 
     def apply(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
-        """Batch an operator on rows. This lets a rule be written in terms of simpler ones."""
+        """Apply an operator to each row, batched. This lets a rule build on other rules."""
         return self.apply_all(op_type, inputs, attributes)[0]
 
     def apply_all(
@@ -137,22 +140,22 @@ class Context:
         axes = attributes.get("axes")
         if axes is not None and takes_input(op_type, "axes", self.builder.opset):
             inputs, attributes = [*inputs, self.constant(axes)], attributes | {"axes": None}
-        operands = [None if value is None else self.stand_in(value) for value in inputs]
+        operands = [None if value is None else self.placeholder(value) for value in inputs]
         listed = ir.convenience.convert_attributes(attributes)
         node = ir.Node("", op_type, operands, listed, num_outputs=outputs)
         self.job.analysis.annotate([node])
         self.dispatch(node)
         return [self.lookup(value) for value in node.outputs]
 
-    def stand_in(self, value: Value, original: ir.Value | None = None) -> ir.Value:
-        """A value of one row's graph that this context maps to `value`."""
+    def placeholder(self, value: Value, original: ir.Value | None = None) -> ir.Value:
+        """A value for a one-row node to read, which this context maps to `value`."""
         original = typed(original or ir.Value(), value.dtype, None)
         self.job.analysis.set_sizes(original, value.shape)
         original.const_value = value.tensor if isinstance(value, Shared) else None
         self.bind([original], [value])
         return original
 
-    def _varies(self, node: ir.Node) -> bool:
+    def _differs_between_rows(self, node: ir.Node) -> bool:
         if self._single_row:
             return False
         if any(isinstance(self.lookup(value), Batched) for value in queries.operands(node)):
@@ -169,7 +172,7 @@ class Context:
         results = rule(self, call)
         results = [results] if isinstance(results, Value) else results
         if any(value.name != "" for value in node.outputs[len(results) :]):
-            raise Decline("it returns an optional output that its rule does not")
+            raise Decline("its rule does not support one of its optional outputs")
         return results
 
     def _copy(self, call: Call) -> Sequence[Value]:
@@ -196,7 +199,7 @@ class Context:
             if queries.is_tensor(original):
                 body.output(result.value, original.dtype, result.shape)
             else:
-                body.other_output(result.value, original.type)
+                body.non_tensor_output(result.value, original.type)
         return body
 
     def _weight(self, original: ir.Value) -> Shared:
@@ -210,15 +213,15 @@ class Context:
         return known
 
     def _keep_names(self, node: ir.Node, results: Sequence[Value], emitted: int) -> None:
-        """Values keep the original's names, by which verification finds where two models part."""
+        """Keep the original's value names, so verification can find the first divergent node."""
         fresh = {value for draft in self.builder.drafts[emitted:] for value in draft.outputs}
         for original, result in zip(node.outputs, results, strict=False):
-            held = [result.value] if isinstance(result, Shared) else []
-            held += result.views.values() if isinstance(result, Batched) else []
-            if held and held[0] in fresh and held[0].name is None and original.name:
-                held[0].name = original.name
+            tensors = [result.value] if isinstance(result, Shared) else []
+            tensors += result.views.values() if isinstance(result, Batched) else []
+            if tensors and tensors[0] in fresh and tensors[0].name is None and original.name:
+                tensors[0].name = original.name
 
 
-def _is_folded(node: ir.Node, value: ir.Value) -> bool:
+def _is_stored_as_constant(node: ir.Node, value: ir.Value) -> bool:
     tensor = value.const_value
     return tensor is not None and (tensor.size <= _FOLDED_SIZE or node.op_type == "Constant")

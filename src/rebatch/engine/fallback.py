@@ -1,7 +1,7 @@
 """The per-row loop that makes every operator correct, with or without a rule.
 
-Declined nodes wait until a rule needs one of their results, so that neighbours share one `Loop`.
-Unlike `Scan`, it needs no shapes, which custom operators do not have.
+Declined nodes are held back until a rule needs one of their results, so that neighbours share one
+`Loop`. `Scan` would need the results' shapes, which are unknown for custom operators.
 """
 
 from __future__ import annotations
@@ -30,14 +30,14 @@ class Scope(Protocol):
     def bind(self, originals: Iterable[ir.Value], values: Iterable[Value]) -> None: ...
     def bound(self, original: ir.Value) -> Value | None: ...
     def lookup(self, original: ir.Value) -> Value: ...
-    def step(self, node: ir.Node) -> None: ...
+    def emit_node(self, node: ir.Node) -> None: ...
     def child(
-        self, builder: Builder, adopt: Callable[[Batched], Value], single_row: bool
+        self, builder: Builder, select_rows: Callable[[Batched], Value], single_row: bool
     ) -> Scope: ...
 
 
 def open_loop(builder: Builder) -> tuple[Builder, ir.Value]:
-    """The body of a loop over the rows, and the number of its row."""
+    """Start a `Loop`. Returns its body and the iteration number."""
     body = builder.subgraph()
     row = body.input(ir.DataType.INT64, ())
     for _ in range(2):  # the condition, and a flag: before opset 11 a loop must carry something
@@ -45,10 +45,15 @@ def open_loop(builder: Builder) -> tuple[Builder, ir.Value]:
     return body, row
 
 
-def close_loop(builder: Builder, body: Builder, carried: Sequence[ir.Value] = ()) -> Draft:
-    """The loop's first output is the flag. The carried values and the stacked results follow."""
+def close_loop(
+    builder: Builder, body: Builder, carried: Sequence[ir.Value] = (), count: ir.Value | None = None
+) -> Draft:
+    """Emit a `Loop` that runs `count` times, or by default once for each row.
+
+    Its first output is the flag of `open_loop`. The carried values and the stacked results follow.
+    """
     true = builder.constant(True, ir.DataType.BOOL)
-    inputs = [builder.squeeze(builder.batch, 0), true, true, *carried]
+    inputs = [builder.squeeze(builder.batch if count is None else count, 0), true, true, *carried]
     return builder.node("Loop", inputs, {"body": body}, len(body.outputs) - 1)
 
 
@@ -60,23 +65,23 @@ class RowLoop:
         self.visited: set[ir.Node] = set()
         self._nodes: list[tuple[ir.Node, str]] = []
         self._waiting: dict[ir.Value, Batched] = {}
-        self._origins: dict[Value | None, ir.Value] = {}  # the output that a waiting value is
+        self._origins: dict[Value | None, ir.Value] = {}  # each waiting value's node output
         self._aliases: dict[ir.Value, ir.Value] = {}
-        self._stuck: list[ir.Value] = []  # ragged values and sequences, which cannot be stacked
-        # A ragged result leaves the loop in a sequence, if a callback is here to receive it.
+        self._unstackable: list[ir.Value] = []  # ragged values and sequences
+        # A ragged result leaves the loop in a sequence, if a callback is registered for it here.
         self.collectors: dict[ir.Value, Callable[[ir.Value, ir.Value], None]] = {}
 
-    def decline_if_entangled(self, node: ir.Node) -> None:
-        """Keep a node in the loop while a value that cannot leave it is still to be used."""
+    def decline_if_bound_to_loop(self, node: ir.Node) -> None:
+        """Keep a node in the loop as long as a value that cannot be stacked has a use left."""
         if any(value in self._ragged for value in node.outputs) and self._context.sees_batch:
             raise Decline("the shape of its result may differ between rows")
-        if not self._stuck or self._waiting.keys().isdisjoint(queries.operands(node)):
+        if not self._unstackable or self._waiting.keys().isdisjoint(queries.operands(node)):
             return
         if all(value.const_value is not None for value in node.outputs):
             return
-        self._stuck = [value for value in self._stuck if self._has_uses_left(value)]
-        if self._stuck:
-            raise Decline("it lies in the part that works on ragged values or sequences")
+        self._unstackable = [value for value in self._unstackable if self._has_uses_left(value)]
+        if self._unstackable:
+            raise Decline("it lies between nodes that work on ragged values or sequences")
 
     def add(self, node: ir.Node, reason: str) -> None:
         self._nodes.append((node, reason))
@@ -89,7 +94,10 @@ class RowLoop:
         self._context.bind(node.outputs, [self._waiting[original] for original in node.outputs])
 
     def note_aliases(self, outputs: Iterable[ir.Value]) -> None:
-        """A rule such as Identity's, or an `If` that was decided, hands a waiting value on."""
+        """Record outputs that only rename a waiting value, as those of Identity do.
+
+        An `If` whose condition is a constant can do the same.
+        """
         for alias in outputs if self._waiting else ():
             value = self._context.bound(alias)
             if alias not in self._waiting and value in self._origins:
@@ -100,7 +108,7 @@ class RowLoop:
         """Emit the loop."""
         context, outer = self._context, self._context.builder
         nodes, waiting, aliases = self._nodes, self._waiting, self._aliases
-        self._nodes, self._waiting, self._aliases, self._stuck = [], {}, {}, []
+        self._nodes, self._waiting, self._aliases, self._unstackable = [], {}, {}, []
         self._origins = {}
         body, row = open_loop(outer)
 
@@ -109,7 +117,7 @@ class RowLoop:
 
         inner = context.child(body, one_row, single_row=True)
         for node, _ in nodes:
-            inner.step(node)
+            inner.emit_node(node)
             for alias, original in aliases.items():
                 if original in node.outputs:
                     inner.bind([alias], [inner.lookup(original)])
@@ -120,7 +128,9 @@ class RowLoop:
             return value.value
 
         collected = [original for original in self.collectors if original in waiting]
-        stacked = [v for v in waiting if v.name != "" and v not in aliases and self._stacks(v)]
+        stacked = [
+            v for v in waiting if v.name != "" and v not in aliases and self._is_stackable(v)
+        ]
         empties = [self._collect(body, computed(v), waiting[v].type) for v in collected]
         for original in stacked:
             body.output(computed(original), waiting[original].dtype, waiting[original].shape)
@@ -142,7 +152,7 @@ class RowLoop:
             self.collectors[original](rows, shape)
 
     def _collect(self, body: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        """Carry a sequence that gains one row an iteration. Returns its empty start."""
+        """Carry a sequence that gains one row in each iteration. Returns its initial value."""
         rows = body.input(None, None)
         body.outputs.append(body.op("SequenceInsert", rows, value))
         rows.type = body.outputs[-1].type = ir.SequenceType(ir.TensorType(dtype))
@@ -150,10 +160,10 @@ class RowLoop:
 
     def _wait_for(self, original: ir.Value, value: Batched) -> None:
         self._waiting[original] = value
-        if not self._stacks(original):
-            self._stuck.append(original)
+        if not self._is_stackable(original):
+            self._unstackable.append(original)
 
-    def _stacks(self, original: ir.Value) -> bool:
+    def _is_stackable(self, original: ir.Value) -> bool:
         return queries.is_tensor(original) and original not in self._ragged
 
     def _has_uses_left(self, value: ir.Value) -> bool:

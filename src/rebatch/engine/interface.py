@@ -24,7 +24,7 @@ def add_input(builder: Builder, original: ir.Value, shape: Shape | None, axis: A
 
 
 def add_output(builder: Builder, value: ir.Value, produced: set[ir.Value]) -> ir.Value:
-    """Append an output, through a copy unless it is a node's result that is still unclaimed."""
+    """Append an output, copied unless it is a node's result that no other output uses."""
     if value not in produced:
         value = builder.op("Identity", value)
     produced.discard(value)

@@ -39,7 +39,7 @@ class Outputs:
             for value in graph.outputs
             if (cause := self._raggedness.causes.get(value)) and self._is_ragged(value, cause)
         }
-        # The others are taken at the file's word. If their rows do differ, the loop fails loudly.
+        # For the other outputs the declared shape is trusted. If their rows differ, the run fails.
         for value in set(graph.outputs) - set(self.ragged):
             self._raggedness.causes.pop(value, None)
 
@@ -48,7 +48,7 @@ class Outputs:
         of_inputs = {size for v in self._inputs for size in self._declared[v] or ()} - {None}
         if promised is not None and all(isinstance(s, int) or s in of_inputs for s in promised):
             return self._settings.pad_ragged and cause.op_type != "If" and bool(promised)
-        if cause.op_type == "If":  # its branches could not be shown to agree, which is no proof
+        if cause.op_type == "If":  # ragged only if the branches' shapes are known to differ
             branches = (map(dims_of, body.outputs) for body in queries.subgraphs(cause))
             return any(a and b and not compatible(a, b) for a, b in zip(*branches, strict=True))
         return True
@@ -111,8 +111,8 @@ class Outputs:
             name, result, shape = value.name or "", context.lookup(value), rows[value]
             if shape is None or not isinstance(result, Batched) or lengths_name(name) in taken:
                 raise ModelError(
-                    f"The ragged output {name!r} cannot be padded: that takes a known rank, and "
-                    f"the name {lengths_name(name)!r} to be free."
+                    f"The ragged output {name!r} cannot be padded. Its rank must be known, and no "
+                    f"input or output may be named {lengths_name(name)!r}."
                 )
             ragged = self._raggedness.ragged_axes(value) or range(len(shape))
             rows[value] = [
@@ -139,7 +139,7 @@ def _output_tensor(
             "form. Export the model with tensor outputs."
         )
     if isinstance(axis, int) and (value.shape is None or value.shape[axis] != 1):
-        # That this axis has the size 1 is only declared. A Squeeze holds the rows to it.
+        # Only the declaration says that this axis has the size 1. Squeeze checks it at run time.
         assert shape is not None
         stacked = context.view(value, STACKED)
         return context.builder.move_axis(

@@ -10,7 +10,7 @@ from rebatch.engine import views
 from rebatch.engine.builder import typed
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
-from rebatch.engine.fallback import open_loop
+from rebatch.engine.fallback import close_loop, open_loop
 from rebatch.engine.interface import layout_of
 from rebatch.engine.values import STACKED, Batched
 from rebatch.graph.shapes import Dims
@@ -26,18 +26,18 @@ class Tiles:
         builder = self._outer = outer.builder
 
         def ceiling(dividend: ir.Value, divisor: ir.Value) -> ir.Value:
-            raised = builder.op("Add", dividend, builder.op("Sub", divisor, [1]))
-            return builder.op("Div", raised, divisor)
+            rounded_up = builder.op("Add", dividend, builder.op("Sub", divisor, [1]))
+            return builder.op("Div", rounded_up, divisor)
 
         # A loop stacks results of one shape. So the tiles are made equal, and the last is filled
         # up with copies of the last row, which is as valid as that row.
         self._count = ceiling(builder.batch, builder.constant([size]))
         rows = ceiling(builder.batch, self._count)
         self._total = builder.op("Mul", self._count, rows)
-        every = builder.arange(self._total)
-        is_real = builder.op("Less", every, builder.batch)
-        every = builder.op("Where", is_real, every, builder.op("Sub", builder.batch, [1]))
-        table = builder.reshape(every, self._count, rows)
+        indices = builder.arange(self._total)
+        is_real = builder.op("Less", indices, builder.batch)
+        indices = builder.op("Where", is_real, indices, builder.op("Sub", builder.batch, [1]))
+        table = builder.reshape(indices, self._count, rows)
         body, tile = open_loop(builder)
         # Tiles of one row have fixed shapes, and so get every fusion that the original gets.
         body.batch = builder.constant([1]) if size == 1 else rows
@@ -56,23 +56,21 @@ class Tiles:
     def join(
         self, results: Mapping[ir.Value, tuple[ir.Value, Dims | None, Axis]]
     ) -> dict[ir.Value, ir.Value]:
-        """From each output's tensor for one tile, its row shape and its axis, to the whole."""
+        """Join the tiles. `results` has each output's tensor for one tile, row shape and axis."""
         builder, body = self._outer, self.context.builder
         for original, (value, shape, axis) in results.items():
             _require_numbers(original.dtype if isinstance(original.type, ir.TensorType) else None)
-            held = shape if axis == "shared" else views.view_shape(shape, layout_of(axis))
-            body.output(value, original.dtype, held)
-        true = builder.constant(True, ir.DataType.BOOL)
-        inputs = [builder.squeeze(self._count, 0), true, true]
-        loop = builder.node("Loop", inputs, {"body": body}, 1 + len(results))
+            tile_shape = shape if axis == "shared" else views.view_shape(shape, layout_of(axis))
+            body.output(value, original.dtype, tile_shape)
+        loop = close_loop(builder, body, count=self._count)
         return {
-            original: self._whole(tiles, shape, axis)
+            original: self._join_tiles(tiles, shape, axis)
             for (original, (_, shape, axis)), tiles in zip(
                 results.items(), loop.outputs[1:], strict=True
             )
         }
 
-    def _whole(self, tiles: ir.Value, shape: Dims | None, axis: Axis) -> ir.Value:
+    def _join_tiles(self, tiles: ir.Value, shape: Dims | None, axis: Axis) -> ir.Value:
         """[tiles, ..., rows, ...] -> [..., B, ...]"""
         builder = self._outer
         if axis == "shared":

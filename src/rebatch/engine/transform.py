@@ -28,28 +28,31 @@ _OLDEST_IR = 4  # before it, every initializer had to be an input too
 
 
 class Transform:
-    """One conversion. Making it analyses `model` and chooses the inputs' axes; `run` emits."""
+    """One conversion.
 
-    def __init__(self, model: ir.Model, settings: ConvertSettings, least_opset: int = 1) -> None:
+    The constructor analyses `model` and chooses the inputs' axes. `run` builds the batched model.
+    """
+
+    def __init__(self, model: ir.Model, settings: ConvertSettings, min_opset: int = 1) -> None:
         self._started = time.perf_counter()
         self._nodes_before = queries.count_nodes(model)
         self.model, self._settings = model, settings
         self._notes: list[str] = []
         opset = model.opset_imports.get("")
         prepare.prepare(model)
-        prepare.require_opset(model, least_opset)
+        prepare.require_opset(model, min_opset)
         self._analyse()
         if self._outputs.ragged and settings.pad_ragged and model.opset_imports[""] < padding.OPSET:
             self.analyse_again(padding.OPSET)
         if opset not in (None, model.opset_imports[""]):
             self._notes.append(f"The opset was raised from {opset} to {model.opset_imports['']}.")
 
-    def analyse_again(self, least_opset: int = 1) -> None:
-        """For after the graph has been rewritten."""
+    def analyse_again(self, min_opset: int = 1) -> None:
+        """Repeat the analysis. Call this after rewriting the graph."""
         for value in [*self.model.graph.inputs, *self.model.graph.outputs]:
             shape = self._declared_by_name[value.name]
             value.shape = None if shape is None else ir.Shape(shape)
-        prepare.require_opset(self.model, least_opset)
+        prepare.require_opset(self.model, min_opset)
         self._analyse()
 
     def _analyse(self) -> None:
@@ -72,7 +75,10 @@ class Transform:
         )
 
     def run(self, tile: int | None = None) -> tuple[ir.Model, Conversion]:
-        """With `tile`, the result runs that many rows at a time, or `Decline` is raised."""
+        """Build the batched model.
+
+        With `tile` it runs that many rows at a time. If it cannot, this raises `Decline`.
+        """
         graph = self.model.graph
         builder = Builder(self.model.opset_imports)
         context = Context(Job(self.analysis, self._raggedness.causes, registry.find), builder)
@@ -147,7 +153,7 @@ def _check_inputs(inputs: Mapping[ir.Value, AxisChoice], batched: list[ir.Value]
     if not inputs:
         raise ModelError("It has no inputs, so there is nothing to batch.")
     if not batched:
-        raise UsageError("Every input is 'shared', so there is nothing to batch. Leave one out.")
+        raise UsageError("Every input is 'shared', so there is nothing to batch. Unmark one.")
     for value in batched:
         if not queries.is_tensor(value):
             raise ModelError(

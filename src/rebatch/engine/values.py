@@ -15,14 +15,15 @@ from rebatch.graph.shapes import Dims, fully_fixed
 from rebatch.runtime.arrays import Array
 
 # A row of shape S is laid out *stacked*, as [B, *S], or *merged* into an axis k, which then has
-# the size B * S[k]. Merged into a unit axis is what an export with a dynamic batch looks like.
+# the size B * S[k]. An export with a dynamic batch has it merged into a unit axis, which is an
+# axis of size 1. B is the batch size. A *view* is the tensor that holds all rows in one layout.
 Layout = int | None
 STACKED: Final = None
 
 
 @dataclass(eq=False)
 class Value:
-    """What one row sees."""
+    """The shape and type of a value for one row. A property declines if it is not known."""
 
     shape: Dims | None
     dtype: ir.DataType | None
@@ -54,13 +55,13 @@ class Value:
         return None
 
     def axis(self, axis: int) -> int:
-        """An axis counted from the front."""
+        """Turn a negative axis into the non-negative one."""
         return axis if axis >= 0 else axis + self.rank
 
 
 @dataclass(eq=False)
 class Shared(Value):
-    """The same for all rows, and computed once."""
+    """A value that is the same for all rows, and is computed once."""
 
     value: ir.Value
     tensor: ir.TensorProtocol | None = None
@@ -73,12 +74,12 @@ class Shared(Value):
 
 @dataclass(eq=False)
 class Batched(Value):
-    """Differs between rows. Each view is made when a rule first asks for it, in `scope`."""
+    """A value that differs between rows. A view is emitted in `scope` when it is first used."""
 
     scope: Builder
-    layout: Layout  # the one that it was computed in, so that its view needs no node
+    layout: Layout  # the layout that it was computed in, whose view costs no extra node
     views: dict[Layout, ir.Value] = field(default_factory=dict)
-    reshapes: Batched | None = None  # the value that this one is a reshape of
+    reshape_of: Batched | None = None  # the value that this one is a reshape of
     compute: Callable[[], None] | None = None  # set while it waits in an unfinished per-row loop
 
 

@@ -1,4 +1,4 @@
-"""Move the batch between layouts, with as few Reshapes and Transposes as will do."""
+"""Move the batch between layouts, with as few Reshapes and Transposes as possible."""
 
 from __future__ import annotations
 
@@ -36,43 +36,47 @@ def view_shape(shape: Dims | None, layout: Layout) -> Dims | None:
     return (None, *shape) if layout is STACKED else (*shape[:layout], None, *shape[layout + 1 :])
 
 
-def usual_layout(shape: Dims | None) -> Layout:
+def default_layout(shape: Dims | None) -> Layout:
     return 0 if shape and shape[0] == 1 else STACKED
 
 
-def free_layout(operands: Sequence[Value], busy: Collection[int]) -> Layout:
-    """A layout for operands of one rank that keeps the batch off the axes an operator works on."""
-    homes = {x.layout for x in operands if isinstance(x, Batched)}
-    # Of several, the outermost is the one that later operators are most likely to want.
-    home = STACKED if STACKED in homes else min(h for h in homes if h is not STACKED)
-    if home is STACKED or any(x.shape is None for x in operands):
+def common_layout(operands: Sequence[Value], used_axes: Collection[int]) -> Layout:
+    """A layout for operands of equal rank that keeps the batch off `used_axes`."""
+    layouts = {x.layout for x in operands if isinstance(x, Batched)}
+    # Of several layouts, later operators are most likely to need the outermost.
+    batch_axis = STACKED if STACKED in layouts else min(h for h in layouts if h is not STACKED)
+    if batch_axis is STACKED or any(x.shape is None for x in operands):
         return STACKED
-    if home in {operands[0].axis(axis) for axis in busy}:
+    if batch_axis in {operands[0].axis(axis) for axis in used_axes}:
         return STACKED
-    sizes = {x.dims[home] for x in operands}
-    return home if len(operands) == 1 or (len(sizes) == 1 and None not in sizes) else STACKED
+    sizes = {x.dims[batch_axis] for x in operands}
+    return batch_axis if len(operands) == 1 or (len(sizes) == 1 and None not in sizes) else STACKED
 
 
 def reshaped(x: Batched, shape: tuple[int, ...], axis: int | None = None) -> Batched:
     """The same rows in another fixed shape. No node is made until a view is asked for.
 
-    `axis` is where the batch lands, if the caller can tell.
+    `axis` is the result's batch axis, if the caller knows it.
     """
     if x.compute:
         x.compute()
     if axis is None and shape == x.shape:
         return x
-    home = _landing(x, shape) if axis is None else axis
-    return Batched(shape, x.dtype, x.scope, home, reshapes=x.reshapes or x)
+    batch_axis = _layout_after_reshape(x, shape) if axis is None else axis
+    return Batched(shape, x.dtype, x.scope, batch_axis, reshape_of=x.reshape_of or x)
 
 
-def _landing(x: Batched, shape: tuple[int, ...]) -> Layout:
+def _layout_after_reshape(x: Batched, shape: tuple[int, ...]) -> Layout:
     """The layout of a new shape that leaves the elements where they are, if there is one."""
-    places = [k for k in range(len(shape)) if math.prod(shape[:k]) == _lead(x.fixed, x.layout)]
+    places = [
+        k
+        for k in range(len(shape))
+        if math.prod(shape[:k]) == _elements_before_batch(x.fixed, x.layout)
+    ]
     if units := [k for k in places if shape[k] == 1]:
         return x.layout if x.layout in units else units[0]
     if x.layout is STACKED or not places or places[0] == len(shape) - 1:
-        return usual_layout(shape)
+        return default_layout(shape)
     return places[0]
 
 
@@ -81,20 +85,20 @@ def unsqueezed(builder: Builder, x: Value, axes: Sequence[int]) -> Value:
     if not axes:
         return x
     shape = list(x.dims)
-    home = x.layout if isinstance(x, Batched) else STACKED
+    batch_axis = x.layout if isinstance(x, Batched) else STACKED
     for axis in sorted(axes):
         shape.insert(axis, 1)
-        if home is not STACKED and axis <= home:
-            home += 1
+        if batch_axis is not STACKED and axis <= batch_axis:
+            batch_axis += 1
     if isinstance(x, Shared):
         return Shared(tuple(shape), x.dtype, builder.unsqueeze(x.value, *axes))
     assert isinstance(x, Batched)
     if (fixed := fully_fixed(tuple(shape))) is not None:
-        on_unit_axis = home is not STACKED and fixed[home] == 1
-        return reshaped(x, fixed, home if on_unit_axis else None)
-    moved = [axis + (home is STACKED) for axis in axes]
+        on_unit_axis = batch_axis is not STACKED and fixed[batch_axis] == 1
+        return reshaped(x, fixed, batch_axis if on_unit_axis else None)
+    moved = [axis + (batch_axis is STACKED) for axis in axes]
     value = builder.unsqueeze(view(builder, x, x.layout), *moved)
-    return Batched(tuple(shape), x.dtype, builder, home, {home: value})
+    return Batched(tuple(shape), x.dtype, builder, batch_axis, {batch_axis: value})
 
 
 def with_rank(builder: Builder, x: Value, rank: int) -> Value:
@@ -114,12 +118,12 @@ def take_rows(builder: Builder, x: Batched, layout: Layout, numbers: ir.Value) -
     return builder.op("Gather", flat, builder.op("Gather", places, numbers))
 
 
-def _lead(shape: tuple[int, ...], layout: Layout) -> int:
+def _elements_before_batch(shape: tuple[int, ...], layout: Layout) -> int:
     """How many elements of a row come before the batch in memory order."""
     return 1 if layout is STACKED else math.prod(shape[:layout])
 
 
-def _open_shape(shape: tuple[int, ...], layout: Layout) -> list[int]:
+def _reshape_target(shape: tuple[int, ...], layout: Layout) -> list[int]:
     return [-1 if size is None else size for size in view_shape(shape, layout) or ()]
 
 
@@ -133,29 +137,32 @@ def _make_view(x: Batched, layout: Layout) -> ir.Value:
         return same
     if layout is not STACKED:
         return _merge(builder, view(builder, x, STACKED), x.shape, layout)
-    if not x.views and x.reshapes is not None and shape is not None:
+    if not x.views and x.reshape_of is not None and shape is not None:
         return builder.op(
-            "Reshape", view(builder, x.reshapes, STACKED), _open_shape(shape, STACKED)
+            "Reshape", view(builder, x.reshape_of, STACKED), _reshape_target(shape, STACKED)
         )
     if not x.views:
         raise Decline("it passes on a sequence or a ragged value")
-    held, value = next(iter(x.views.items()))
-    assert held is not STACKED
-    return _split(builder, value, x.shape, held)
+    source_layout, value = next(iter(x.views.items()))
+    assert source_layout is not STACKED
+    return _split(builder, value, x.shape, source_layout)
 
 
 def _same_memory_order(x: Batched, shape: tuple[int, ...], layout: Layout) -> ir.Value | None:
-    """A view that one Reshape makes, or none at all, from a view that exists."""
+    """The view, if an existing one equals it or differs from it by a single Reshape."""
     found = [
-        (source.fixed, held, value)
-        for source in (x.reshapes, x)
+        (source.fixed, source_layout, value)
+        for source in (x.reshape_of, x)
         if source is not None
-        for held, value in source.views.items()
-        if _lead(source.fixed, held) == _lead(shape, layout)
+        for source_layout, value in source.views.items()
+        if _elements_before_batch(source.fixed, source_layout)
+        == _elements_before_batch(shape, layout)
     ]
-    target = _open_shape(shape, layout)
-    for have, held, value in found:
-        if _open_shape(have, held) == target:  # the open size is then the same too
+    target = _reshape_target(shape, layout)
+    for source_shape, source_layout, value in found:
+        if (
+            _reshape_target(source_shape, source_layout) == target
+        ):  # the open size is then the same too
             return value
     return x.scope.op("Reshape", found[0][2], target) if found else None
 
@@ -168,7 +175,7 @@ def _merge(builder: Builder, stacked: ir.Value, shape: Dims | None, axis: int) -
         return builder.move_axis(builder.squeeze(stacked, axis + 1), len(shape), 0, axis)
     moved = builder.move_axis(stacked, len(shape or ()) + 1, 0, axis)
     if (fixed := fully_fixed(shape)) is not None and 0 not in fixed:
-        return builder.op("Reshape", moved, _open_shape(fixed, axis))
+        return builder.op("Reshape", moved, _reshape_target(fixed, axis))
     merged = builder.op("Mul", builder.batch, builder.sizes(moved, axis + 1, axis + 2))
     before, after = builder.sizes(moved, 0, axis), builder.sizes(moved, axis + 2)
     if builder.opset >= _ALLOWS_ZERO:

@@ -21,7 +21,7 @@ def subscripts(node: ir.Node) -> tuple[list[str], str]:
 
 
 def output_sizes(node: ir.Node) -> Shape | None:
-    """onnx can take a size of 1 for the result's, although it is broadcast against another."""
+    """The result's shape. onnx may infer a size of 1 where that size is in fact broadcast."""
     inputs, output = subscripts(node)
     found: dict[Hashable, Size] = {}
     for term, value in zip(inputs, node.inputs, strict=False):

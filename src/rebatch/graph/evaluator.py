@@ -102,7 +102,7 @@ class NodeEvaluator:
                     return None
                 feed[f"i{k}"] = np.zeros(shape, value.dtype.numpy())
         try:
-            results = Session(self._described(node), level="none").run(feed)
+            results = Session(self._model_with_constants(node), level="none").run(feed)
         except RebatchError:
             return None
         return [array.shape for array in results.values()]
@@ -118,7 +118,7 @@ class NodeEvaluator:
 
     def _ask_runtime(self, node: ir.Node) -> dict[str, onnx.TypeProto]:
         """onnxruntime knows its own operators, and the ones that a function defines."""
-        model = self._described(node)
+        model = self._model_with_constants(node)
         if model not in self._types:
             self._types[model] = {}
             with contextlib.suppress(RebatchError):
@@ -131,7 +131,7 @@ class NodeEvaluator:
                         self._types[model][output.name] = found
         return self._types[model]
 
-    def _described(self, node: ir.Node) -> bytes:
+    def _model_with_constants(self, node: ir.Node) -> bytes:
         constants = _small_constants(node)
         types = {f"i{k}": type_proto(v) for k, v in enumerate(node.inputs) if v is not None}
         return self._model(node, {k: v for k, v in types.items() if k not in constants}, constants)

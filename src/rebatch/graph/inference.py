@@ -23,7 +23,7 @@ from rebatch.graph.symbols import Symbols
 from rebatch.graph.windows import assumed_sizes, proven_sizes
 from rebatch.runtime.arrays import Array
 
-# What shape and index arithmetic is made of. DequantizeLinear is left out on purpose: folding it
+# The operators of shape and index arithmetic. DequantizeLinear is left out on purpose: folding it
 # would take a quantised model off its integer kernels.
 _FOLDED = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max", "Sqrt", "Floor", "Ceil"),
@@ -44,7 +44,7 @@ class ShapeAnalysis:
         declared: Mapping[ir.Value, Dims] | None = None,
         per_row_inputs: Collection[ir.Value] = (),
     ) -> None:
-        """`declared` has the shapes that the file promises for its outputs, and `per_row_inputs`
+        """`declared` has the shapes that the file declares for its outputs, and `per_row_inputs`
         the inputs whose content differs between rows."""
         self.opsets, self._declared, self._per_row_inputs = opsets, declared or {}, per_row_inputs
         # Sizes, by axis, that were taken as fixed without proof. The batched graph checks them.
@@ -53,7 +53,7 @@ class ShapeAnalysis:
         self._symbols = Symbols(self._evaluator)
 
     def set_sizes(self, value: ir.Value, shape: Sequence[Size] | None) -> None:
-        """Every open size gets a name, so that two of them can be told to be equal."""
+        """Set a shape. Every open size gets a name, so that equal sizes can be recognised."""
         if shape is None:
             value.shape = None
         else:
@@ -93,13 +93,13 @@ class ShapeAnalysis:
                 case ("", "Scan") if self.opsets[""] >= 9:
                     self._annotate_scan(node)
                 case _ if queries.subgraphs(node):
-                    self._annotate_opaque(node)
+                    self._annotate_other_subgraphs(node)
                 case _:
                     self._infer(node)
-                    self._complete(node)
+                    self._add_missing_shapes(node)
                     self._drop_unreliable_attention_sizes(node)
                     if not node.domain:
-                        self._refine(node)
+                        self._correct_shapes(node)
                         self._fold(node)
 
     def _infer(self, node: ir.Node) -> None:
@@ -112,8 +112,8 @@ class ShapeAnalysis:
             if proto.tensor_type.HasField("shape"):
                 self.set_sizes(value, [_size(dim, known) for dim in proto.tensor_type.shape.dim])
 
-    def _complete(self, node: ir.Node) -> None:
-        """Shapes that inference leaves out although the operator fixes them."""
+    def _add_missing_shapes(self, node: ir.Node) -> None:
+        """Add the shapes that inference leaves out although the operator fixes them."""
         outputs = [value for value in node.outputs if value.name != ""]
         if node.op_type in ("RNN", "GRU", "LSTM"):
             for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
@@ -125,7 +125,7 @@ class ShapeAnalysis:
                 self.set_sizes(value, shape)
 
     def _drop_unreliable_attention_sizes(self, node: ir.Node) -> None:
-        """Inference for the fused attention operators reads an open size as 0, and sums it up."""
+        """Inference for the fused attention operators reads an open size as 0, also in sums."""
         if not node.op_type.endswith("Attention"):
             return
         inputs = [fixed_shape_of(value) for value in node.inputs if value is not None]
@@ -134,7 +134,7 @@ class ShapeAnalysis:
         if None not in inputs and not grows:
             return
         for index, value in enumerate(node.outputs):
-            if shape_of(node.inputs[0]) is None:  # a rank that comes out then is made up too
+            if shape_of(node.inputs[0]) is None:  # then the inferred rank is a guess too
                 value.shape = None
             elif shape := shape_of(value):
                 trusted = [size or None for size in shape]
@@ -142,7 +142,7 @@ class ShapeAnalysis:
                     trusted[-1 if index == 3 else -2] = None
                 self.set_sizes(value, trusted)
 
-    def _refine(self, node: ir.Node) -> None:
+    def _correct_shapes(self, node: ir.Node) -> None:
         output = node.outputs[0]
         self.assumed.pop(node, None)
         if _kernel_may_differ(node):
@@ -156,7 +156,7 @@ class ShapeAnalysis:
             # To onnxruntime an empty list of axes means all unit axes, and to onnx none.
             fixed = fixed_shape_of(node.inputs[0])
             self.set_sizes(output, None if fixed is None else [size for size in fixed if size != 1])
-        elif _runs_back_to_the_end(node):
+        elif _slices_backwards_to_the_end(node):
             self.set_sizes(output, _untouched_sizes(node))
         elif node.op_type == "Einsum":
             self.set_sizes(output, einsum.output_sizes(node))
@@ -167,7 +167,7 @@ class ShapeAnalysis:
                     self.assumed[node] = assumed
                 for axis, size in (assumed | proven_sizes(node)).items():
                     better[axis] = size
-                self.set_sizes(output, _most_known(better, shape_of(output)))
+                self.set_sizes(output, _most_specific(better, shape_of(output)))
 
     def _fold(self, node: ir.Node) -> None:
         results: Sequence[Array | None] = ()
@@ -190,50 +190,54 @@ class ShapeAnalysis:
             first, last = branches[0].outputs[k], branches[-1].outputs[k]
             value.type = first.type or last.type or value.type
             value.const_value = None if taken is None else first.const_value
-            self.set_sizes(value, _common(shape_of(first), shape_of(last)))
+            self.set_sizes(value, _common_sizes(shape_of(first), shape_of(last)))
 
     def _annotate_loop(self, node: ir.Node) -> None:
         body = attribute(node, "body")
         for value, source in zip(body.inputs, (None, node.inputs[1]), strict=False):
             self.set_sizes(value, shape_of(source) or shape_of(value) or [])
         carried = len(node.inputs) - 2
-        self._settle(body, node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs)
+        self._widen_carried_shapes(
+            body, node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs
+        )
         trips = queries.constant(node.inputs[0])
-        runs_out = trips is not None and trips.item() > 0 and _never_breaks(node, body)
-        length = int(trips.item()) if trips is not None and runs_out else self._symbols.fresh()
-        for value, step in zip(node.outputs[carried:], body.outputs[1 + carried :], strict=False):
-            shape = shape_of(step)
-            value.type = step.type or value.type
+        runs_all_trips = trips is not None and trips.item() > 0 and _never_breaks(node, body)
+        length = (
+            int(trips.item()) if trips is not None and runs_all_trips else self._symbols.fresh()
+        )
+        for value, item in zip(node.outputs[carried:], body.outputs[1 + carried :], strict=False):
+            shape = shape_of(item)
+            value.type = item.type or value.type
             self.set_sizes(value, None if shape is None else [length, *shape])
 
     def _annotate_scan(self, node: ir.Node) -> None:
         body = attribute(node, "body")
         carried = len(node.inputs) - attribute(node, "num_scan_inputs")
         length: Size = None
-        for k, (whole, step) in enumerate(
+        for k, (whole, item) in enumerate(
             zip(node.inputs[carried:], body.inputs[carried:], strict=True)
         ):
             if shape := shape_of(whole):
                 length = shape.pop(scan_axis(node, "input", k))
-            step.type = step.type or (whole and whole.type)
-            self.set_sizes(step, shape)
+            item.type = item.type or (whole and whole.type)
+            self.set_sizes(item, shape)
         # The runtime needs the ranks of the body's results. Where inference fails, as it does
         # behind a custom operator, a state still keeps its shape and the rest has the file's rank.
         states = node.inputs[:carried]
-        promised = [*map(shape_of, states), *map(_rank_only, body.outputs[carried:])]
-        self._settle(body, states, body.inputs, body.inputs, node.outputs)
-        for value, fallback in zip(body.outputs, promised, strict=True):
+        fallbacks = [*map(shape_of, states), *map(_rank_only, body.outputs[carried:])]
+        self._widen_carried_shapes(body, states, body.inputs, body.inputs, node.outputs)
+        for value, fallback in zip(body.outputs, fallbacks, strict=True):
             if value.shape is None:
                 self.set_sizes(value, fallback)
-        for k, (value, step) in enumerate(
+        for k, (value, item) in enumerate(
             zip(node.outputs[carried:], body.outputs[carried:], strict=True)
         ):
-            value.type = step.type or value.type
-            if (shape := shape_of(step)) is not None:
+            value.type = item.type or value.type
+            if (shape := shape_of(item)) is not None:
                 axis = scan_axis(node, "output", k) % (len(shape) + 1)
                 self.set_sizes(value, [*shape[:axis], length, *shape[axis:]])
 
-    def _settle(
+    def _widen_carried_shapes(
         self,
         body: ir.Graph,
         initial: Sequence[ir.Value | None],
@@ -248,7 +252,7 @@ class ShapeAnalysis:
                 value.type = (start and start.type) or value.type
                 self.set_sizes(value, shape)
             self.annotate_graph(body)
-            widened = [_common(a, shape_of(v)) for a, v in zip(assumed, after, strict=False)]
+            widened = [_common_sizes(a, shape_of(v)) for a, v in zip(assumed, after, strict=False)]
             if widened == assumed:
                 break
             assumed = widened
@@ -256,7 +260,7 @@ class ShapeAnalysis:
             value.type = inner.type
             self.set_sizes(value, shape)
 
-    def _annotate_opaque(self, node: ir.Node) -> None:
+    def _annotate_other_subgraphs(self, node: ir.Node) -> None:
         for graph in queries.subgraphs(node):
             for value in graph.inputs:
                 self.set_sizes(value, _rank_only(value))
@@ -280,10 +284,12 @@ def _never_breaks(loop: ir.Node, body: ir.Graph) -> bool:
         known = queries.constant(value)
         return known is not None and bool(known.all())
 
-    start, goes_on = loop.inputs[1], body.outputs[0]
-    while (copy := goes_on.producer()) and copy.op_type == "Identity" and copy.inputs[0]:
-        goes_on = copy.inputs[0]
-    return (start is None or is_true(start)) and (goes_on is body.inputs[1] or is_true(goes_on))
+    start, keep_going = loop.inputs[1], body.outputs[0]
+    while (copy := keep_going.producer()) and copy.op_type == "Identity" and copy.inputs[0]:
+        keep_going = copy.inputs[0]
+    return (start is None or is_true(start)) and (
+        keep_going is body.inputs[1] or is_true(keep_going)
+    )
 
 
 def _type_of(proto: onnx.TypeProto) -> ir.TypeProtocol | None:
@@ -325,7 +331,7 @@ def _is_foldable(value: ir.Value) -> bool:
 
 
 def _kernel_may_differ(node: ir.Node) -> bool:
-    """Where onnx's inference and onnxruntime's kernels round a spatial size differently."""
+    """Whether onnx's inference and onnxruntime's kernel may round a spatial size differently."""
     if node.op_type in ("Resize", "Upsample"):
         scales = queries.constant(queries.optional_input(node, min(2, len(node.inputs) - 1)))
         return scales is not None and bool((scales % 1).any())
@@ -337,7 +343,7 @@ def _kernel_may_differ(node: ir.Node) -> bool:
     return node.op_type == "ConvTranspose" and (pads_itself or "output_shape" in node.attributes)
 
 
-def _runs_back_to_the_end(node: ir.Node) -> bool:
+def _slices_backwards_to_the_end(node: ir.Node) -> bool:
     """onnxruntime reads the largest integer as "to the end" for a negative step too."""
     if node.op_type != "Slice":
         return False
@@ -362,13 +368,13 @@ def _untouched_sizes(node: ir.Node) -> Shape | None:
     return [None if axis in touched else size for axis, size in enumerate(shape)]
 
 
-def _most_known(first: Shape, second: Shape | None) -> Shape:
+def _most_specific(first: Shape, second: Shape | None) -> Shape:
     if second is None or len(second) != len(first):
         return first
     return [b if isinstance(b, int) or a is None else a for a, b in zip(first, second, strict=True)]
 
 
-def _common(first: Shape | None, second: Shape | None) -> Shape | None:
+def _common_sizes(first: Shape | None, second: Shape | None) -> Shape | None:
     if first is None or second is None or len(first) != len(second):
         return None
     return [a if a == b else None for a, b in zip(first, second, strict=True)]

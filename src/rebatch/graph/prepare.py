@@ -58,7 +58,8 @@ def require_opset(model: ir.Model, opset: int) -> None:
         return
     from onnxscript import version_converter  # slow to import, and rarely needed
 
-    # Without `fallback` this only relabels an old model, and with it a failure is only logged.
+    # Without `fallback` this changes only the opset number of an old model. With it a failure is
+    # only logged, so the result is checked.
     version_converter.convert_version(model, opset, fallback=True)
     if model.opset_imports[""] < opset:
         raise ModelError(
@@ -87,7 +88,7 @@ def _check_inlined_size(model: ir.Model) -> None:
     try:
         too_large = size(model.graph) > limits.MAX_NODES
     except RecursionError:
-        raise ModelError("Its local functions call each other without end.") from None
+        raise ModelError("Its local functions call each other recursively.") from None
     if too_large:
         raise ModelError(
             f"With its functions inlined it has more than {limits.MAX_NODES:,} nodes, which is "

@@ -11,7 +11,7 @@ from rebatch.graph.operators import SHAPE_READING, is_random
 from rebatch.graph.shapes import shape_of
 
 # The inputs whose content, not just their shape, decides an output's shape.
-_SIZING_INPUTS = {
+_SHAPE_DECIDING_INPUTS = {
     **dict.fromkeys(["NonZero", "Unique", "StringSplit", "StringNormalizer", "Tokenizer"], (0,)),
     **dict.fromkeys(["ImageDecoder", "ConstantOfShape"], (0,)),
     **dict.fromkeys(["BlackmanWindow", "HammingWindow", "HannWindow"], (0,)),
@@ -28,9 +28,11 @@ _SIZING_INPUTS = {
 }
 
 
-def sized_by_rows(node: ir.Node, differs: Callable[[ir.Value], bool]) -> bool:
+def has_per_row_shape(node: ir.Node, differs: Callable[[ir.Value], bool]) -> bool:
     """Whether the content of a value that `differs` between rows decides a shape in this node."""
-    positions = _SIZING_INPUTS.get(node.op_type, (1,) if node.op_type.startswith("Reduce") else ())
+    positions = _SHAPE_DECIDING_INPUTS.get(
+        node.op_type, (1,) if node.op_type.startswith("Reduce") else ()
+    )
     deciding = [queries.optional_input(node, position) for position in positions]
     if node.op_type == "If" and not node.domain:  # the branches' shapes may differ
         deciding = [node.inputs[0]]
@@ -40,12 +42,12 @@ def sized_by_rows(node: ir.Node, differs: Callable[[ir.Value], bool]) -> bool:
 
 
 class Raggedness:
-    """Follows per-row values through a graph, subgraphs included."""
+    """`causes` maps each ragged value, in subgraphs too, to the node that makes it ragged."""
 
     def __init__(self, batched: list[ir.Value], shared: list[ir.Value]) -> None:
         self.causes: dict[ir.Value, ir.Node] = {}
         self._differing = set(batched)
-        # In the order in which they were found, so that the latest can be taken back.
+        # The sizes that all rows share, in the order found, so that the latest can be removed.
         self._common_sizes = dict.fromkeys(
             s for v in (*batched, *shared) for s in shape_of(v) or ()
         )
@@ -58,17 +60,17 @@ class Raggedness:
             for body in bodies:
                 read += self._visit_body(node, body, read)
             cause = next((self.causes[value] for value in read if value in self.causes), None)
-            if cause is None and sized_by_rows(node, self._differing.__contains__):
+            if cause is None and has_per_row_shape(node, self._differing.__contains__):
                 cause = node
             differs = is_random(node) or not self._differing.isdisjoint(read)
             # The shape of a value that is not ragged is the same for all rows.
             if differs and (cause or node.op_type not in SHAPE_READING):
                 self._differing.update(v for v in node.outputs if v.const_value is None)
             for value in node.outputs:
-                self._judge(value, cause)
+                self._record(value, cause)
 
     def _visit_body(self, node: ir.Node, body: ir.Graph, read: list[ir.Value]) -> list[ir.Value]:
-        """Pass what is known of the carried values round the body until nothing is added."""
+        """Visit a body again and again, until nothing more is learnt of its carried values."""
         skipped = 1 if node.op_type == "Loop" else 0  # the iteration number is the same for all
         inputs = list(body.inputs)[skipped:]
         carried = len(inputs) - queries.attribute(node, "num_scan_inputs", 0)
@@ -84,7 +86,7 @@ class Raggedness:
                 if source in self._differing:
                     self._differing.add(inner)
                 if source is not None and source in self.causes:
-                    self._judge(inner, self.causes[source])
+                    self._record(inner, self.causes[source])
             self.visit(body)
             if not inputs or before == (len(self._differing), len(self.causes)):
                 return list(body.outputs)
@@ -95,7 +97,7 @@ class Raggedness:
             k for k, s in enumerate(shape) if isinstance(s, str) and s not in self._common_sizes
         ]
 
-    def _judge(self, value: ir.Value, cause: ir.Node | None) -> None:
+    def _record(self, value: ir.Value, cause: ir.Node | None) -> None:
         if cause is None:
             self._common_sizes.update(dict.fromkeys(shape_of(value) or ()))
         elif shape_of(value) is None or self.ragged_axes(value):

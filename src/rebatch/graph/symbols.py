@@ -1,7 +1,7 @@
 """Shape arithmetic on sizes that are open, such as a sequence length.
 
-An open size is written as a huge stand-in number. The operators that only move numbers about can
-then be evaluated on a shape as if it were a constant, and the stand-ins are read back afterwards.
+An open size is encoded as a huge placeholder number. The operators that only copy numbers can then
+be evaluated on a shape as if it were a constant, and the placeholders are decoded afterwards.
 """
 
 from __future__ import annotations
@@ -19,30 +19,30 @@ from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Shape, Size, fixed_shape_of, shape_of
 from rebatch.runtime.arrays import Array
 
-_FIRST_STAND_IN = 3 << 60
+_FIRST_PLACEHOLDER = 3 << 60
 _MAX_LENGTH = 16
-# Operators that move their inputs' elements, and which inputs those are.
-_MOVERS = {
+# Operators that only copy elements, and the positions of the inputs that they copy from.
+_COPIED_INPUTS = {
     **dict.fromkeys(["Gather", "Slice", *RESHAPING], range(1)),
     "Cast": range(1),
     "Split": range(1),
     "Concat": range(1 << 30),
     "Where": range(1, 3),
 }
-GENERATED = "rebatch_size_"
+GENERATED_PREFIX = "rebatch_size_"  # starts the name of an open size that the file does not name
 
 
 class Symbols:
-    def __init__(self, nodes: NodeEvaluator) -> None:
-        self._nodes = nodes
+    def __init__(self, evaluator: NodeEvaluator) -> None:
+        self._evaluator = evaluator
         self._names: list[str | None] = [None]  # None: any number, which may be negative
-        self._stand_ins: dict[str, int] = {}
+        self._placeholders: dict[str, int] = {}
         self._contents: dict[ir.Value, Array] = {}
         self._count = 0
 
     def fresh(self) -> str:
         self._count += 1
-        return f"{GENERATED}{self._count}"
+        return f"{GENERATED_PREFIX}{self._count}"
 
     def forget(self, value: ir.Value) -> None:
         self._contents.pop(value, None)
@@ -86,7 +86,7 @@ class Symbols:
             return [np.array(math.prod(fixed), np.int64)]
         if node.op_type == "Equal":
             return self._compare(node)
-        moved = _MOVERS.get(node.op_type)
+        moved = _COPIED_INPUTS.get(node.op_type)
         if moved is None or node.outputs[0].dtype != ir.DataType.INT64:
             return []
         if not any(v in self._contents or queries.constant(v) is not None for v in node.inputs):
@@ -97,16 +97,21 @@ class Symbols:
         ]
         if any(a is None and v is not None for a, v in zip(inputs, node.inputs, strict=True)):
             return []
-        if all((inputs[k] == _FIRST_STAND_IN).all() for k in moved[: len(inputs)]):  # type: ignore[union-attr]
+        if all((inputs[k] == _FIRST_PLACEHOLDER).all() for k in moved[: len(inputs)]):  # type: ignore[union-attr]
             return []
-        return self._nodes.evaluate(node, inputs) or []
+        return self._evaluator.evaluate(node, inputs) or []
 
     def _compare(self, node: ir.Node) -> list[Array]:
         """PyTorch asks of each size in `expand` whether it is -1, which no real size is."""
         first = node.inputs[0]
         left = None if first is None else self._contents.get(first)
         right = queries.constant(node.inputs[1])
-        if left is None or right is None or (left == _FIRST_STAND_IN).any() or (right >= 0).any():
+        if (
+            left is None
+            or right is None
+            or (left == _FIRST_PLACEHOLDER).any()
+            or (right >= 0).any()
+        ):
             return []
         return [np.asarray(left == right)]
 
@@ -116,24 +121,24 @@ class Symbols:
             return None
         known = queries.constant(value)
         if known is None:
-            return self._contents.get(value, np.full(shape, _FIRST_STAND_IN))
+            return self._contents.get(value, np.full(shape, _FIRST_PLACEHOLDER))
         return known
 
     def _is_open(self, number: int) -> bool:
-        return 0 <= number - _FIRST_STAND_IN < len(self._names)
+        return 0 <= number - _FIRST_PLACEHOLDER < len(self._names)
 
     def _encode(self, size: Size) -> int:
         if size is None:
-            return _FIRST_STAND_IN
+            return _FIRST_PLACEHOLDER
         if isinstance(size, int):
             return size
-        if size not in self._stand_ins:
-            self._stand_ins[size] = _FIRST_STAND_IN + len(self._names)
+        if size not in self._placeholders:
+            self._placeholders[size] = _FIRST_PLACEHOLDER + len(self._names)
             self._names.append(size)
-        return self._stand_ins[size]
+        return self._placeholders[size]
 
     def _decode(self, number: int) -> Size:
-        return self._names[number - _FIRST_STAND_IN] if self._is_open(number) else number
+        return self._names[number - _FIRST_PLACEHOLDER] if self._is_open(number) else number
 
 
 def broadcast_size(first: Size, second: Size) -> Size:
@@ -165,10 +170,12 @@ def _reshaped(source: Shape | None, target: Shape, allow_zero: bool) -> Shape:
 def _quotient(whole: Shape, part: Shape) -> Size:
     names = collections.Counter(size for size in whole if isinstance(size, str))
     names.subtract(size for size in part if isinstance(size, str))
-    above, below = (math.prod(s for s in side if isinstance(s, int)) for side in (whole, part))
+    numerator, denominator = (
+        math.prod(s for s in side if isinstance(s, int)) for side in (whole, part)
+    )
     left = list(names.elements())
-    if -names or not below or above % below:
+    if -names or not denominator or numerator % denominator:
         return None
     if not left:
-        return above // below
-    return left[0] if len(left) == 1 and above == below else None
+        return numerator // denominator
+    return left[0] if len(left) == 1 and numerator == denominator else None

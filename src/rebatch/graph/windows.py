@@ -14,9 +14,8 @@ from rebatch.graph.operators import RESHAPING
 from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Dims, dims_of, fixed_shape_of, fully_fixed
 
-LinearSum = collections.Counter[
-    Hashable
-]  # a sum of unknowns with factors; the key 1 holds the constant
+# A sum of unknowns, each with its factor. The key 1 holds the constant term.
+LinearSum = collections.Counter[Hashable]
 _INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 _KEEPS_SIZES = {
     *RESHAPING,
@@ -32,11 +31,12 @@ def proven_sizes(node: ir.Node) -> dict[int, int]:
     if not (shape := _windowed_shape(node)):
         return {}
     if node.op_type == "Pad":
-        return _padded(node, shape)
+        return _padded_sizes(node, shape)
     return {
         axis: len(range(size)[first:last:step])
-        for axis, size, start, end, step in _cuts(node, shape)
-        if (first := _number(start)) is not None and (last := _number(end)) is not None
+        for axis, size, start, end, step in _sliced_axes(node, shape)
+        if (first := _constant_value(start)) is not None
+        and (last := _constant_value(end)) is not None
     }
 
 
@@ -50,15 +50,16 @@ def assumed_sizes(
     shape = _windowed_shape(node)
     if not shape or not depends_on(_bounds(node), per_row_inputs):
         return {}
-    promised = fully_fixed(declared.get(node.outputs[0]))
-    if promised is not None and len(promised) == len(shape):
-        return dict(enumerate(promised))
+    declared_sizes = fully_fixed(declared.get(node.outputs[0]))
+    if declared_sizes is not None and len(declared_sizes) == len(shape):
+        return dict(enumerate(declared_sizes))
     if node.op_type == "Pad" or not _needs_full_window(node, declared):
         return {}
     return {
         axis: -(-length // step)
-        for axis, size, start, end, step in _cuts(node, shape)
-        if _number(start) is None and 0 < (length := _number(_sum(end, start, -1)) or 0) <= size
+        for axis, size, start, end, step in _sliced_axes(node, shape)
+        if _constant_value(start) is None
+        and 0 < (length := _constant_value(_sum(end, start, -1)) or 0) <= size
     }
 
 
@@ -73,20 +74,22 @@ def _windowed_shape(node: ir.Node) -> Dims | None:
     return dims_of(node.inputs[0]) if is_computed else None
 
 
-def _padded(node: ir.Node, shape: Dims) -> dict[int, int]:
+def _padded_sizes(node: ir.Node, shape: Dims) -> dict[int, int]:
     pads, axes = _linear_sums(node.inputs[1]), queries.integers(node, "axes", 3)
     if pads is None or axes is None:
         return {}
     axes = [axis % len(shape) for axis in axes] or list(range(len(shape)))
     found = {}
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        size, added = shape[axis], _number(_sum(before, after, 1))
+        size, added = shape[axis], _constant_value(_sum(before, after, 1))
         if size is not None and added is not None:
             found[axis] = size + added
     return found
 
 
-def _cuts(node: ir.Node, shape: Dims) -> Iterator[tuple[int, int, LinearSum, LinearSum, int]]:
+def _sliced_axes(
+    node: ir.Node, shape: Dims
+) -> Iterator[tuple[int, int, LinearSum, LinearSum, int]]:
     """The axis, its size, the start, the end and the step of each forward cut of a fixed axis."""
     starts, ends = _linear_sums(node.inputs[1]), _linear_sums(node.inputs[2])
     axes, steps = queries.integers(node, "axes", 3), queries.integers(node, "steps", 4)
@@ -99,8 +102,11 @@ def _cuts(node: ir.Node, shape: Dims) -> Iterator[tuple[int, int, LinearSum, Lin
 
 
 def _needs_full_window(node: ir.Node, outputs: Mapping[ir.Value, Dims]) -> bool:
-    """Slice cuts a window short at the tensor's end, so its length is fixed only if a short one
-    has no batched result anyway: it fails a Reshape or a layer, or makes an output ragged."""
+    """Whether a window that is too short would fail a Reshape or make an output ragged.
+
+    Slice shortens a window that reaches past the tensor's end. Its length may be taken as fixed
+    only if such a row has no batched result anyway.
+    """
     frontier = [node.outputs[0]]
     for _ in range(_MAX_DEPTH):
         users = {use.node for value in frontier for use in value.uses()}
@@ -123,13 +129,13 @@ def _linear_sums(value: ir.Value | None, depth: int = 0) -> list[LinearSum] | No
     if (known := queries.constant(value)) is not None:
         return [LinearSum({1: int(item)}) for item in known.ravel()]
     node = value.producer()
-    derived = _derived(node, depth + 1) if node and depth < _MAX_DEPTH else None
+    derived = _sums_from_inputs(node, depth + 1) if node and depth < _MAX_DEPTH else None
     if derived is not None and len(derived) == math.prod(shape):
         return derived
     return [LinearSum({(value, k): 1}) for k in range(math.prod(shape))]
 
 
-def _derived(node: ir.Node, depth: int) -> list[LinearSum] | None:
+def _sums_from_inputs(node: ir.Node, depth: int) -> list[LinearSum] | None:
     first = node.inputs[0] if node.inputs else None
     if first is None or first.dtype not in _INTEGERS:
         return None
@@ -151,5 +157,5 @@ def _sum(left: LinearSum, right: LinearSum, sign: int) -> LinearSum:
     return LinearSum({key: left[key] + sign * right[key] for key in {*left, *right}})
 
 
-def _number(form: LinearSum) -> int | None:
-    return None if any(factor for key, factor in form.items() if key != 1) else form[1]
+def _constant_value(total: LinearSum) -> int | None:
+    return None if any(factor for key, factor in total.items() if key != 1) else total[1]

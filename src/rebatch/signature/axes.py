@@ -11,13 +11,9 @@ from rebatch.settings import Axis
 
 BATCH = "batch"
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz|nb|num_?envs?|n_?envs?)$", re.I)
-
-
 _OTHER_NAME = re.compile(
     r"seq|time|len|frame|sample|token|step|past|height|width|channel|feat|^[tlshwc]$", re.I
 )
-
-
 _GIVEN = "given"
 
 
@@ -34,11 +30,12 @@ def batch_candidates(shape: Shape) -> list[int]:
         for k, size in enumerate(shape)
         if size is None or (isinstance(size, str) and not _OTHER_NAME.search(size))
     ]
-    return named[:1] or [*open_[: open_[:1] == [0]], *units, *open_[open_[:1] == [0] :]]
+    leading = [0] if 0 in open_ else []
+    return named[:1] or [*leading, *units, *open_[len(leading) :]]
 
 
-def checked(name: str, axis: Axis, shape: Shape | Dims | None) -> AxisChoice:
-    """An axis that the user gave, counted from the front."""
+def given_axis(name: str, axis: Axis, shape: Shape | Dims | None) -> AxisChoice:
+    """Check an axis that the user gave, and make it non-negative."""
     if isinstance(axis, str):
         return AxisChoice(axis=axis, reason=_GIVEN)
     if shape is None:

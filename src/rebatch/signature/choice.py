@@ -12,7 +12,7 @@ from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.shapes import Dims, Shape, compatible, dims_of, without_names
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis
-from rebatch.signature.axes import batch_candidates, checked, is_batch_name, row_shape
+from rebatch.signature.axes import batch_candidates, given_axis, is_batch_name, row_shape
 from rebatch.signature.chains import pair_in_each_model
 from rebatch.signature.states import pair_by_name, pair_states
 from rebatch.signature.trace import Trace
@@ -35,18 +35,18 @@ def analysis_for(
 def choose_inputs(
     model: ir.Model, declared: Mapping[ir.Value, Shape | None], given: Mapping[str, Axis]
 ) -> dict[ir.Value, AxisChoice]:
-    """Where the shapes alone do not decide, this annotates the graph and asks its operators."""
+    """Choose each input's axis from its shape or, if that is ambiguous, from its consumers."""
     graph = model.graph
     chosen: dict[ir.Value, AxisChoice] = {}
     options: dict[ir.Value, list[int]] = {}
     for value in graph.inputs:
         shape, name = declared[value], value.name or ""
         if name in given:
-            chosen[value] = checked(name, given[name], shape)
+            chosen[value] = given_axis(name, given[name], shape)
         elif not (found := batch_candidates(shape or [])):
             chosen[value] = AxisChoice(axis="new", reason="it has no axis of size 1")
         elif found == [0] or (shape and is_batch_name(shape[found[0]])):
-            chosen[value] = _only_choice(shape or [], found[0])
+            chosen[value] = _choice_by_shape(shape or [], found[0])
         else:
             options[value] = found
     if options:
@@ -56,7 +56,7 @@ def choose_inputs(
     return {value: chosen[value] for value in graph.inputs}
 
 
-def _only_choice(shape: Shape, axis: int) -> AxisChoice:
+def _choice_by_shape(shape: Shape, axis: int) -> AxisChoice:
     reason = "its only axis of size 1" if shape[axis] == 1 else "already declared as open"
     return AxisChoice(axis=axis, reason=reason)
 
@@ -76,11 +76,11 @@ def _by_consumers(
 
     def evidence(value: ir.Value, axis: int) -> tuple[bool, bool, bool, bool]:
         bit = bits[value, axis]
-        meets = any(met & bit and met & settled for met in trace.meetings)
+        lines_up = any(met & bit and met & settled for met in trace.aligned)
         return (
             bool(trace.required & bit),
-            not trace.misused & bit,
-            meets,
+            not trace.contradicted & bit,
+            lines_up,
             bool(trace.returned & bit),
         )
 
@@ -91,18 +91,20 @@ def _by_consumers(
     ):
         shape = declared[value] or []
         axis = max(options[value], key=lambda axis: evidence(value, axis))
-        required, plausible, meets, _ = evidence(value, axis)
-        if required or meets:
+        required, plausible, lines_up, _ = evidence(value, axis)
+        if required or lines_up:
             reason = (
-                "an operator has its batch there" if required else "it meets another batch axis"
+                "an operator has its batch there"
+                if required
+                else "it lines up with another input's batch axis"
             )
             result[value] = AxisChoice(axis=axis, reason=reason)
         elif axis and shape[axis] != 1 and not (open_batch and plausible):
             result[value] = AxisChoice(axis="new", reason="it has no axis of size 1")
-        elif axis and len(options[value]) == 1 and trace.stretched & bits[value, axis]:
+        elif axis and len(options[value]) == 1 and trace.broadcast & bits[value, axis]:
             result[value] = AxisChoice(axis="new", reason="its axis of size 1 is broadcast")
         elif len(options[value]) == 1:
-            result[value] = _only_choice(shape, axis)
+            result[value] = _choice_by_shape(shape, axis)
         else:
             result[value] = AxisChoice(axis=axis, reason="the likeliest of several axes")
         if result[value].axis == axis:
@@ -127,11 +129,14 @@ def choose_outputs(
         isinstance(c.axis, int) and (declared[v] or [])[c.axis] != 1 for v, c in inputs.items()
     )
 
-    def keeps_unit(value: ir.Value, state: ir.Value, axis: int) -> bool:
-        """An open size fits any state, so it takes more than the order to call it the batch."""
+    def is_batch_axis_of_state(value: ir.Value, state: ir.Value, axis: int) -> bool:
+        """Whether the output has its batch on the same axis as the state that it feeds.
+
+        An open size fits any state, so a pair that was found only by position is not enough.
+        """
         if (size := (shapes[value] or ())[axis]) is not None:
             return size == 1
-        grows_there = trace.misused & trace.arrivals[state][axis]
+        grows_there = trace.contradicted & trace.arrivals[state][axis]
         return not grows_there and (value in named or (declared[state] or [])[axis] != 1)
 
     def choose(value: ir.Value) -> AxisChoice:
@@ -145,16 +150,18 @@ def choose_outputs(
                 raise UsageError(
                     f"The output {name!r} differs between rows, so it cannot be 'shared'."
                 )
-            return checked(name, given[name], shapes[value])
+            return given_axis(name, given[name], shapes[value])
         if (state := states.get(value)) is not None:
             axis = inputs[state].axis
-            if axis == "new" or (isinstance(axis, int) and keeps_unit(value, state, axis)):
+            if axis == "new" or (
+                isinstance(axis, int) and is_batch_axis_of_state(value, state, axis)
+            ):
                 return AxisChoice(axis=axis, reason=f"it is the next state of {state.name!r}")
         if value not in batched and has_shared_input and value.const_value is None:
             return AxisChoice(axis="shared", reason="it depends on shared inputs only")
         arrivals = [k for k in sorted(trace.arrivals.get(value, {})) if k < len(shape)]
         if arrivals := [k for k in arrivals if shape[k] == 1]:
-            return AxisChoice(axis=arrivals[0], reason="the batch arrives there")
+            return AxisChoice(axis=arrivals[0], reason="the inputs' batch axis ends up there")
         promised = declared[value] or []
         for axis in (
             batch_candidates(promised) if open_batch and len(promised) == len(shape) else ()
@@ -162,7 +169,7 @@ def choose_outputs(
             if shape[axis] == 1 or (
                 shape[axis] is None and (not axis or is_batch_name(promised[axis]))
             ):
-                return _only_choice(promised, axis)
+                return _choice_by_shape(promised, axis)
         if 1 in shape:
             return AxisChoice(axis=shape.index(1), reason="its first axis of size 1")
         return AxisChoice(axis="new", reason="it has no axis of size 1")

@@ -6,13 +6,13 @@ import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.graph.shapes import Shape, shape_of
-from rebatch.graph.symbols import GENERATED
+from rebatch.graph.symbols import GENERATED_PREFIX
 from rebatch.settings import Axis
 from rebatch.signature.axes import BATCH
 
 
 def output_sizes(value: ir.Value, declared: Shape | None) -> Shape | None:
-    """What is inferred for one row, and what the file declares where that is more."""
+    """An output's shape for one row: the inferred sizes, completed by the declared ones."""
     inferred = shape_of(value)
     if inferred is None:
         return declared or None
@@ -21,7 +21,7 @@ def output_sizes(value: ir.Value, declared: Shape | None) -> Shape | None:
     return [
         size
         if isinstance(size, int)
-        else promise or (None if str(size).startswith(GENERATED) else size)
+        else promise or (None if str(size).startswith(GENERATED_PREFIX) else size)
         for size, promise in zip(inferred, declared, strict=True)
     ]
 
@@ -31,7 +31,7 @@ def declare(value: ir.Value, original: ir.Value, shape: Shape | None, axis: Axis
     value.metadata_props.update(original.metadata_props)
     value.shape = None
     if shape is not None and queries.is_tensor(original):
-        # Only the batch may carry its name, or the runtime takes two sizes for one.
+        # onnxruntime takes sizes of the same name to be equal, so only the batch may have this one.
         own: Shape = [f"{BATCH}_in_row" if size == BATCH else size for size in shape]
         if isinstance(axis, int):
             own[axis] = BATCH

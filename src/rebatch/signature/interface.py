@@ -64,7 +64,7 @@ def check_same_shapes(original: Interface, changed: Interface) -> None:
 def input_axes(
     original: Interface, batched: Interface, guessed: Mapping[str, Axis]
 ) -> dict[str, Axis]:
-    """`guessed` has the axes found in the original, for where both files leave a size open."""
+    """Each input's batch axis. `guessed` decides where the two declarations do not."""
     axes = {
         name: _input_axis(name, spec.shape, batched.inputs[name].shape, guessed[name])
         for name, spec in original.inputs.items()
@@ -72,7 +72,7 @@ def input_axes(
     if all(axis == "shared" for axis in axes.values()):
         raise MismatchError("none of its inputs has an open batch axis")
     if any("batch" in (spec.shape or ()) for spec in batched.inputs.values()):
-        for name, spec in batched.inputs.items():  # the file names its batch, and not in these
+        for name, spec in batched.inputs.items():  # an input without that name is shared
             if spec.shape == original.inputs[name].shape and not any(
                 map(is_batch_name, spec.shape or ())
             ):
@@ -88,7 +88,9 @@ def _input_axis(name: str, row: Shape | None, batch: Shape | None, guessed: Axis
     if len(batch) - len(row) not in (0, 1) or not compatible(
         without_names(kept), without_names(row)
     ):
-        raise MismatchError(f"its input {name!r} has the shape {batch}, which is no batch of {row}")
+        raise MismatchError(
+            f"its input {name!r} has the shape {batch}, which is not a batch of {row}"
+        )
     if len(batch) > len(row):
         return "new"
     named = [k for k in is_open if is_batch_name(batch[k])]

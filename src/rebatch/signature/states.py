@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Sequence
 
-_WORDS = r"past_key_values|past|present|previous|prev|next|new|old|updated|initial|final|init"
-_ENDS = r"inputs?|outputs?|in|out"
+_TIME_WORDS = r"past_key_values|past|present|previous|prev|next|new|old|updated|initial|final|init"
+_DIRECTION_WORDS = r"inputs?|outputs?|in|out"
 
 
 def pair_states(
@@ -20,10 +20,10 @@ def pair_states(
 def pair_by_name(
     inputs: Sequence[str], outputs: Sequence[str], fits: Callable[[str, str], bool]
 ) -> dict[str, str]:
-    """The pairs that the names bear out."""
+    """Map outputs to the inputs whose names match theirs."""
     pairs: dict[str, str] = {}
     # The first input is the signal unless its name says otherwise: `input` and `output` of a
-    # filter have one shape and are no state.
+    # filter have the same shape, but are not a state.
     tests: list[tuple[Callable[[str], Hashable], Sequence[str]]] = [
         (_stem, inputs),
         (_loose_stem, inputs[1:]),
@@ -41,9 +41,9 @@ def pair_by_name(
 
 
 def _stem(name: str) -> str:
-    """`state_in` and `state_out`, `past.0.key` and `present.0.key` have one stem each."""
+    """What `state_in` shares with `state_out`, or `past.0.key` with `present.0.key`."""
     words = re.sub(r"([a-z])([A-Z])", r"\1_\2", name).lower()
-    words = re.sub(rf"(?<![a-z])({_WORDS}|{_ENDS})(?![a-z])", "", words)
+    words = re.sub(rf"(?<![a-z])({_TIME_WORDS}|{_DIRECTION_WORDS})(?![a-z])", "", words)
     stem = re.sub(r"[^a-z0-9]", "", words)
     if re.search("past|present", name.lower()):
         return stem or "cache"
@@ -51,7 +51,7 @@ def _stem(name: str) -> str:
 
 
 def _loose_stem(name: str) -> str:
-    """`h`, `h0` and `hn`; `s1` and `ns1`; `i1` and `o1`."""
+    """A stem that also matches `h` or `h0` with `hn`, `s1` with `ns1`, and `i1` with `o1`."""
     stem = re.sub(r"^[io](?=\d+$)", "io", _stem(name))
     return re.sub(r"^n(?=[a-z])|(?<=[a-z])[n0]$", "", stem)
 
@@ -62,13 +62,13 @@ def _by_position(
     known: dict[str, str],
     fits: Callable[[str, str], bool],
 ) -> dict[str, str]:
-    """Where names say nothing, states follow the signal on both sides, in one order."""
+    """Pair the rest in order, leaving out the first input and output, which carry the signal."""
     free_inputs = [n for n in inputs[1:] if n not in known.values() and n not in outputs]
     free_outputs = [n for n in outputs[1:] if n not in known and n not in inputs]
     pairs: dict[str, str] = {}
     for output in free_outputs:
         matches = [name for name in free_inputs if fits(output, name)]
-        rivals = [name for name in free_outputs if matches and fits(name, matches[0])]
-        if matches and len(rivals) == len(matches):
-            pairs[output] = matches[rivals.index(output)]
+        competing = [name for name in free_outputs if matches and fits(name, matches[0])]
+        if matches and len(competing) == len(matches):
+            pairs[output] = matches[competing.index(output)]
     return pairs

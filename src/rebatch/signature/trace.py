@@ -1,4 +1,4 @@
-"""Follow candidate batch axes through a graph, and note what their consumers say of them.
+"""Follow candidate batch axes through a graph, and collect evidence for and against each.
 
 Each candidate is one bit, and each axis of each value holds the candidates that arrive on it. The
 result only steers the choice of axes: the batched model is right whichever is chosen.
@@ -16,7 +16,7 @@ from rebatch.graph.einsum import subscripts
 from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Dims, dims_of
 
-Link = tuple[int, int, int, int]  # input, its axis, output, its axis
+Link = tuple[int, int, int, int]  # an input and its axis, then the output and axis it becomes
 
 _RECURRENT = {"RNN", "GRU", "LSTM", "DynamicQuantizeLSTM"}
 _BATCH_FIRST = {
@@ -31,16 +31,20 @@ _FIRST_INPUT_ONLY = {"Slice", "Pad", "Tile", "TopK", "Split", "Resize", "Expand"
 
 
 class Trace:
+    """The evidence on the candidates. Each integer is a bit mask, with one bit for a candidate."""
+
     def __init__(self, graph: ir.Graph, candidates: Sequence[tuple[ir.Value, int]]) -> None:
-        self.arrivals: dict[ir.Value, dict[int, int]] = {}
+        self.arrivals: dict[ir.Value, dict[int, int]] = {}  # by value and axis
         self.required = 0  # a consumer has its batch on this axis
-        self.misused = 0  # a consumer has its batch elsewhere, or joins tensors along this axis
-        self.stretched = 0  # broadcast against a longer axis of another input
-        self.meetings: set[int] = set()
+        self.contradicted = (
+            0  # a consumer has its batch elsewhere, or joins tensors along this axis
+        )
+        self.broadcast = 0  # broadcast against a longer axis of another input
+        self.aligned: set[int] = set()  # groups that arrive on the same axis of one value
         for bit, (value, axis) in enumerate(candidates):
             self.arrivals.setdefault(value, {})[axis] = 1 << bit
         self._visit(graph)
-        self.returned = 0
+        self.returned = 0  # arrives at an output
         for value in graph.outputs:
             for bits in self.arrivals.get(value, {}).values():
                 self.returned |= bits
@@ -52,7 +56,7 @@ class Trace:
                 for body in bodies if taken is None else [taken]:
                     self._visit_body(node, body)
             elif any(value in self.arrivals for value in node.inputs):
-                self._weigh(node)
+                self._collect_evidence(node)
                 for source, axis, target, place in _links(node):
                     if target < len(node.outputs):
                         self._send(
@@ -86,27 +90,27 @@ class Trace:
             return
         axes = self.arrivals.setdefault(value, {})
         if axes.get(axis, bits) != bits:
-            self.meetings.add(axes[axis] | bits)
+            self.aligned.add(axes[axis] | bits)
         axes[axis] = axes.get(axis, 0) | bits
 
-    def _weigh(self, node: ir.Node) -> None:
+    def _collect_evidence(self, node: ir.Node) -> None:
         for index, wanted in _batch_axes(node).items():
             value = queries.optional_input(node, index)
             axes = self.arrivals.get(value, {}) if value else {}
             self.required |= axes.get(wanted, 0)
             for bits in axes.values():
-                self.misused |= bits & ~axes.get(wanted, 0)
+                self.contradicted |= bits & ~axes.get(wanted, 0)
         result = dims_of(node.outputs[0]) or ()
         operands = [value for value in node.inputs if value in self.arrivals]
         if node.op_type == "Concat" and result and len(node.inputs) > 1:
             for value in operands:
-                self.misused |= self._bits(value, attribute(node, "axis") % len(result))
+                self.contradicted |= self._bits(value, attribute(node, "axis") % len(result))
         if node.op_type in ("Add", "Sub", "Mul", "Div") and len(operands) == 2:
             for value in operands:
                 offset = len(result) - len(dims_of(value) or ())
                 for axis, size in enumerate(result[max(offset, 0) :]):
                     if size not in (1, None):
-                        self.stretched |= self._bits(value, axis)
+                        self.broadcast |= self._bits(value, axis)
 
 
 def _batch_axes(node: ir.Node) -> dict[int, int]:
@@ -207,8 +211,8 @@ def _reshape_links(source: Dims, result: Dims) -> Iterator[Link]:
         return found
 
     after = groups(result)
-    for lead, axes in groups(source).items():
-        places = after.get(lead, [])
+    for elements_before, axes in groups(source).items():
+        places = after.get(elements_before, [])
         if len(places) == len(axes):
             yield from _in_order(0, axes, places)
         else:

@@ -21,7 +21,7 @@ class ShapeMismatch(Exception):
 
 
 class Unbatcher:
-    """Learns each output's batch axis from the first batch of several rows, and holds it to it."""
+    """Finds each output's batch axis in the first batch of several rows. It may not change."""
 
     def __init__(
         self, original: Interface, batched: Interface, input_axes: Mapping[str, Axis], one_row: bool
@@ -43,18 +43,19 @@ class Unbatcher:
     def rows(self, whole: Row, expected: Sequence[Row | None]) -> list[Row]:
         sample = next(result for result in expected if result is not None)
         columns = {}
-        for name, want in sample.items():
-            if whole[name].dtype != want.dtype:
-                raise ShapeMismatch(name, f"is {whole[name].dtype}, not {want.dtype}")
-            wants = [None if result is None else result[name] for result in expected]
+        for name, reference in sample.items():
+            if whole[name].dtype != reference.dtype:
+                raise ShapeMismatch(name, f"is {whole[name].dtype}, not {reference.dtype}")
+            references = [None if result is None else result[name] for result in expected]
             if name in self._padded:
-                columns[name] = self._cropped(name, whole, wants)
+                columns[name] = self._cropped(name, whole, references)
             else:
-                columns[name] = self._split(name, whole[name], wants)
+                columns[name] = self._split(name, whole[name], references)
         return [{name: column[k] for name, column in columns.items()} for k in range(len(expected))]
 
-    def _split(self, name: str, whole: Array, wants: Sequence[Array | None]) -> list[Array]:
-        count, shapes = len(wants), sorted({want.shape for want in wants if want is not None})
+    def _split(self, name: str, whole: Array, references: Sequence[Array | None]) -> list[Array]:
+        count = len(references)
+        shapes = sorted({reference.shape for reference in references if reference is not None})
         if len(shapes) > 1:
             raise ShapeMismatch(
                 name,
@@ -65,52 +66,58 @@ class Unbatcher:
         if axis is None or whole.shape != batch_shape(shapes[0], axis, count):
             raise ShapeMismatch(
                 name,
-                f"has the shape {list(whole.shape)}, which is no batch of {count} rows of "
+                f"has the shape {list(whole.shape)}, which is not a batch of {count} rows of "
                 f"{list(shapes[0])}",
             )
         if count > 1:
             self.axes[name] = axis
         declared = self._declared[name].shape
         if declared and len(declared) == whole.ndim and axis != "shared":
-            promised = declared[0 if axis == "new" else axis]
-            if isinstance(promised, int) and promised != whole.shape[0 if axis == "new" else axis]:
+            position = 0 if axis == "new" else axis
+            if isinstance(declared[position], int) and declared[position] != whole.shape[position]:
                 raise ShapeMismatch(
                     name, f"has the shape {list(whole.shape)}, but the file declares {declared}"
                 )
         return split(whole, axis, count)
 
     def _find_axis(self, row: tuple[int, ...], whole: tuple[int, ...], count: int) -> Axis | None:
-        """A Reshape frozen at [1, -1] gives [1, B*N], which has the right values and is no batch.
-        Only a model whose inputs merge the batch with another size may do the like."""
+        """The batch axis that explains a result's shape, or None.
+
+        A Reshape with the constant target [1, -1] gives [1, B*N]: the right values, but not a
+        batch. Such a shape is accepted only if an input merges the batch with another size too.
+        """
         axis = find_axis(row, whole, count)
         flattened = isinstance(axis, int) and row[axis] != 1 and 1 in row[:axis]
         return None if flattened and not self._merges_inputs else axis
 
-    def _cropped(self, name: str, whole: Row, wants: Sequence[Array | None]) -> list[Array]:
-        """A padded row is the original's result followed by zeros, and its lengths say so."""
+    def _cropped(self, name: str, whole: Row, references: Sequence[Array | None]) -> list[Array]:
+        """A padded row is the original's result followed by zeros, and its lengths must agree."""
         declared, padded, lengths = (
             self._declared[name].shape or [],
             whole[name],
             whole[lengths_name(name)],
         )
-        rank = next(want.ndim for want in wants if want is not None)
+        rank = next(reference.ndim for reference in references if reference is not None)
         axis: Axis = (
             declared.index("batch") if padded.ndim == rank and "batch" in declared else "new"
         )
         self.axes |= {name: axis, lengths_name(name): "new"}
-        if padded.shape[0 if axis == "new" else axis] != len(wants) or len(lengths) != len(wants):
+        count = len(references)
+        if padded.shape[0 if axis == "new" else axis] != count or len(lengths) != count:
             raise ShapeMismatch(
-                name, f"has the shape {list(padded.shape)}, which is no batch of {len(wants)} rows"
+                name, f"has the shape {list(padded.shape)}, which is not a batch of {count} rows"
             )
         rows = []
-        for row, length, want in zip(split(padded, axis, len(wants)), lengths, wants, strict=True):
-            if want is not None:
-                if not _tells_shape(np.ravel(length).tolist(), want.shape, row.shape):
+        for row, length, reference in zip(
+            split(padded, axis, count), lengths, references, strict=True
+        ):
+            if reference is not None:
+                if not _lengths_match(np.ravel(length).tolist(), reference.shape, row.shape):
                     raise ShapeMismatch(
                         lengths_name(name),
-                        f"says {length} for a row of the shape {list(want.shape)}",
+                        f"says {length} for a row of the shape {list(reference.shape)}",
                     )
-                inside = tuple(map(slice, want.shape))
+                inside = tuple(map(slice, reference.shape))
                 if np.count_nonzero(row) != np.count_nonzero(row[inside]):
                     raise ShapeMismatch(name, "is padded with values other than zero")
                 row = row[inside]
@@ -118,7 +125,7 @@ class Unbatcher:
         return rows
 
 
-def _tells_shape(lengths: list[int], shape: tuple[int, ...], padded: tuple[int, ...]) -> bool:
+def _lengths_match(lengths: list[int], shape: tuple[int, ...], padded: tuple[int, ...]) -> bool:
     """Whether putting `lengths` in place of some of the padded sizes gives the true shape."""
     if len(shape) != len(padded) or any(a > b for a, b in zip(shape, padded, strict=True)):
         return False

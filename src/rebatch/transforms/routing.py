@@ -2,7 +2,7 @@
 
 A traced model computes every branch and then picks one, by a one-hot, a `Where` or a `Gather`.
 Here each such branch of one row's graph is put behind an `If`, which the engine runs only on the
-rows that take it. A skipped branch counts as zeros, so a NaN in it no longer reaches the result.
+rows that take it. A skipped branch counts as zeros, so a NaN in it does not reach the result.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from rebatch.graph.shapes import fixed_shape_of
 
 Tape = ir.tape.Tape
 Condition = Callable[[Tape], ir.Value]
-Branch = tuple[ir.Node, int, Condition]  # the node that reads a branch, at which input, and when
+Branch = tuple[ir.Node, int, Condition]  # its consumer, the input's position, and when it is used
 
 _HEAVY = {
     "MatMul",
@@ -35,26 +35,22 @@ _HEAVY = {
 
 
 def route(model: ir.Model) -> int:
-    """Rewrite an annotated model. Returns the number of branches that are now skipped."""
+    """Rewrite an annotated model. Returns the number of branches that it put behind an `If`."""
     graph, routed = model.graph, 0
     order = {node: k for k, node in enumerate(graph)}
     for node in list(graph):
         for reader, index, condition in list(_branches(node)) if node.graph is graph else ():
-            cone = _exclusive_cone(reader, index, order)
-            if any(n.op_type in _HEAVY for n in cone) and not any(map(is_random, cone)):
-                _put_behind_if(reader, index, cone, condition, routed)
+            ancestors = _exclusive_ancestors(reader, index, order)
+            if any(n.op_type in _HEAVY for n in ancestors) and not any(map(is_random, ancestors)):
+                _put_behind_if(reader, index, ancestors, condition, routed)
                 routed += 1
     if routed:
         graph.sort()
     return routed
 
 
-def _shape(value: ir.Value | None) -> tuple[int, ...] | None:
-    return fixed_shape_of(value)
-
-
-def _is_one_number(value: ir.Value | None) -> bool:
-    shape = _shape(value)
+def _is_computed_scalar(value: ir.Value | None) -> bool:
+    shape = fixed_shape_of(value)
     return (
         value is not None
         and value.const_value is None
@@ -81,7 +77,7 @@ def _is_set(gate: ir.Value | None, index: int = 0, negate: bool = False) -> Cond
     return condition
 
 
-def _picks(choice: ir.Value | None, index: int, count: int) -> Condition:
+def _is_chosen(choice: ir.Value | None, index: int, count: int) -> Condition:
     def condition(tape: Tape) -> ir.Value:
         picked = tape.op("Gather", [_constant(tape, np.arange(count) == index), choice])
         return _element(tape, picked, 0)
@@ -89,18 +85,22 @@ def _picks(choice: ir.Value | None, index: int, count: int) -> Condition:
     return condition
 
 
-def _stack(value: ir.Value | None) -> tuple[ir.Node, int] | None:
+def _stacking_concat(value: ir.Value | None) -> tuple[ir.Node, int] | None:
     """The Concat that stacks branches into `value`, and the axis of `value` that counts them."""
-    shape, node = _shape(value), value and value.producer()
+    shape, node = fixed_shape_of(value), value and value.producer()
     while node and _has_one_use(node.outputs[0]) and node.op_type in RESHAPING:
         node = node.inputs[0] and node.inputs[0].producer()
     if not node or not shape or node.op_type != "Concat" or not _has_one_use(node.outputs[0]):
         return None
-    joined, axis = _shape(node.outputs[0]), queries.attribute(node, "axis")
-    if not joined or len({_shape(part) for part in node.inputs}) > 1:
+    joined, axis = fixed_shape_of(node.outputs[0]), queries.attribute(node, "axis")
+    if not joined or len({fixed_shape_of(part) for part in node.inputs}) > 1:
         return None
-    lead, count = math.prod(joined[:axis]), len(node.inputs)
-    places = (k for k, size in enumerate(shape) if size == count and math.prod(shape[:k]) == lead)
+    elements_before, count = math.prod(joined[:axis]), len(node.inputs)
+    places = (
+        k
+        for k, size in enumerate(shape)
+        if size == count and math.prod(shape[:k]) == elements_before
+    )
     return next(((node, k) for k in places), None)
 
 
@@ -112,32 +112,34 @@ def _branches(node: ir.Node) -> Iterator[Branch]:
     if node.domain or node.op_type not in ("Mul", "MatMul", "Where", "Gather"):
         return
     if node.op_type == "Where":
-        if _is_one_number(node.inputs[0]):
+        if _is_computed_scalar(node.inputs[0]):
             yield from ((node, k, _is_set(node.inputs[0], negate=k == 2)) for k in (1, 2))
         return
     for side in (0, 1):
         value, gate = node.inputs[side], node.inputs[1 - side]
-        if node.op_type == "Mul" and _is_one_number(gate):
+        if node.op_type == "Mul" and _is_computed_scalar(gate):
             yield node, side, _is_set(gate)
         elif (
-            (found := _stack(value))
-            and (sizes := _shape(gate)) is not None
+            (found := _stacking_concat(value))
+            and (sizes := fixed_shape_of(gate)) is not None
             and queries.constant(gate) is None
         ):
             stack, axis = found
-            count, back = len(stack.inputs), axis - len(_shape(value) or ())
+            count, back = len(stack.inputs), axis - len(fixed_shape_of(value) or ())
             if node.op_type == "Gather":
                 if (
                     side == 0
-                    and _is_one_number(gate)
+                    and _is_computed_scalar(gate)
                     and queries.attribute(node, "axis", 0) in (axis, back)
                 ):
-                    yield from ((stack, k, _picks(gate, k, count)) for k in range(count))
-            elif math.prod(sizes) == count and _weighs_axis(node, side, sizes, back, count):
+                    yield from ((stack, k, _is_chosen(gate, k, count)) for k in range(count))
+            elif math.prod(sizes) == count and _gate_matches_axis(node, side, sizes, back, count):
                 yield from ((stack, k, _is_set(gate, k)) for k in range(count))
 
 
-def _weighs_axis(node: ir.Node, side: int, gate: tuple[int, ...], back: int, count: int) -> bool:
+def _gate_matches_axis(
+    node: ir.Node, side: int, gate: tuple[int, ...], back: int, count: int
+) -> bool:
     """Whether the gate's elements line up with the stack's axis `back`, counted from the end."""
     if node.op_type == "Mul":
         return len(gate) >= -back and gate[back] == count
@@ -145,18 +147,23 @@ def _weighs_axis(node: ir.Node, side: int, gate: tuple[int, ...], back: int, cou
     return back == summed[0] and gate[summed[1]] == count
 
 
-def _exclusive_cone(reader: ir.Node, index: int, order: dict[ir.Node, int]) -> list[ir.Node]:
+def _exclusive_ancestors(reader: ir.Node, index: int, order: dict[ir.Node, int]) -> list[ir.Node]:
     """The nodes that are computed for this one input and nothing else, in order."""
     value = reader.inputs[index]
-    if value is None or _shape(value) is None or value.dtype is None or not _has_one_use(value):
+    if (
+        value is None
+        or fixed_shape_of(value) is None
+        or value.dtype is None
+        or not _has_one_use(value)
+    ):
         return []
-    cone: set[ir.Node] = set()
+    ancestors: set[ir.Node] = set()
     waiting = [value]
     while waiting:
         node = waiting.pop().producer()
         if (
             node is None
-            or node in cone
+            or node in ancestors
             or node not in order
             or node.graph is not reader.graph
             or queries.subgraphs(node)
@@ -164,24 +171,25 @@ def _exclusive_cone(reader: ir.Node, index: int, order: dict[ir.Node, int]) -> l
             continue
         others = [v for v in node.outputs if v is not value]
         if all(
-            not v.is_graph_output() and all(use.node in cone for use in v.uses()) for v in others
+            not v.is_graph_output() and all(use.node in ancestors for use in v.uses())
+            for v in others
         ):
-            cone.add(node)
+            ancestors.add(node)
             waiting += [v for v in node.inputs if v is not None and v.const_value is None]
-    return sorted(cone, key=order.__getitem__)
+    return sorted(ancestors, key=order.__getitem__)
 
 
 def _put_behind_if(
-    reader: ir.Node, index: int, cone: list[ir.Node], condition: Condition, number: int
+    reader: ir.Node, index: int, ancestors: list[ir.Node], condition: Condition, number: int
 ) -> None:
     graph, value, tape, skipped = reader.graph, reader.inputs[index], Tape(), Tape()
     assert graph is not None and value is not None and value.dtype is not None
     zero = ir.tensor(np.zeros(1, value.dtype.numpy()))
-    sizes = _constant(skipped, np.array(_shape(value), np.int64))
+    sizes = _constant(skipped, np.array(fixed_shape_of(value), np.int64))
     zeros = skipped.op("ConstantOfShape", [sizes], {"value": zero})
-    graph.remove(cone)
+    graph.remove(ancestors)
     branches = {
-        "then_branch": ir.Graph([], [value], nodes=cone, name=f"selected_{number}"),
+        "then_branch": ir.Graph([], [value], nodes=ancestors, name=f"selected_{number}"),
         "else_branch": ir.Graph([], [zeros], nodes=skipped.nodes, name=f"skipped_{number}"),
     }
     reader.replace_input_with(index, tape.op("If", [condition(tape)], branches))

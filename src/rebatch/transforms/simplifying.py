@@ -27,7 +27,10 @@ _HIDDEN = "rebatch.hidden"
 
 
 def tied_to(options: Optimizing, runtime: RuntimeSettings) -> str | None:
-    """What onnxruntime's graph will need. Only its basic level keeps to standard operators."""
+    """The provider and CPU that onnxruntime's optimised graph needs, or None if it is portable.
+
+    Only the basic level keeps to standard operators.
+    """
     if options.level == "basic" and runtime.providers == ["cpu"]:
         return None
     provider = f"the {runtime.providers[0]} provider of onnxruntime"
@@ -46,13 +49,13 @@ def optimize(
     result = Optimization(tied_to=tied_to(options, runtime))
     model = load(source).model
 
-    def step(name: str, work: Callable[[], object]) -> None:
+    def run_pass(name: str, work: Callable[[], object]) -> None:
         started, before = time.perf_counter(), queries.count_nodes(model)
         try:
             work()
         except ir.passes.PassError as error:
             raise ModelError(
-                f"Cannot optimise {source}: the step '{name}' failed: {error.__cause__ or error}"
+                f"Cannot optimise {source}: the pass '{name}' failed: {error.__cause__ or error}"
             ) from error
         seconds, after = time.perf_counter() - started, queries.count_nodes(model)
         result.steps.append(
@@ -60,25 +63,27 @@ def optimize(
         )
 
     if options.inline:
-        step("inline functions", lambda: InlinePass()(model))
+        run_pass("inline functions", lambda: InlinePass()(model))
     with _random_operators_hidden(model):
-        step("onnxscript optimizer", lambda: optimizer.optimize_ir(model, inline=options.inline))
-        step("onnxscript rewriter", lambda: rewriter.rewrite(model))
-    step("save", lambda: save.save(model, portable, data))
+        run_pass(
+            "onnxscript optimizer", lambda: optimizer.optimize_ir(model, inline=options.inline)
+        )
+        run_pass("onnxscript rewriter", lambda: rewriter.rewrite(model))
+    run_pass("save", lambda: save.save(model, portable, data))
     with tempfile.TemporaryDirectory(prefix=".optimizing-", dir=portable.parent) as scratch:
         saving = Saving(Path(scratch, "runtime.onnx"), options.aot_inlining)
 
-        def by_runtime() -> None:
+        def optimize_in_runtime() -> None:
             nonlocal model
             Session(portable, runtime, level=options.level, saving=saving)
             model = load(saving.path).model
 
-        step(f"onnxruntime, {options.level} level", by_runtime)
+        run_pass(f"onnxruntime, {options.level} level", optimize_in_runtime)
         if result.tied_to:
             model.metadata_props[TIED_KEY] = result.tied_to
         else:
             _drop_unused_opsets(model)
-        step(
+        run_pass(
             "save onnxruntime's graph",
             lambda: save.save(model, tied if result.tied_to else portable, data),
         )
@@ -87,10 +92,10 @@ def optimize(
 
 @contextlib.contextmanager
 def _random_operators_hidden(model: ir.Model) -> Iterator[None]:
-    """Constant folding would freeze a draw, and subexpression elimination merge two of them.
+    """Hide random nodes from the optimizer, which would fold them or merge two equal ones.
 
-    As an unknown operator with a number of its own, a node is safe from both. So is a node whose
-    subgraph or function draws.
+    An unknown domain prevents the folding, and a unique attribute the merging. A node that has a
+    random one in its subgraph or function gets the attribute too.
     """
     bodies = [model.graph, *(function.graph for function in model.functions.values())]
     opset = model.opset_imports.get("", 1)

@@ -1,4 +1,4 @@
-"""Spell out that a float16 model is computed in float32.
+"""Add the casts that make a float16 model compute in float32.
 
 The CPU provider does so by itself, but in a loop's body only after its fusions, and it then casts
 the weights and the whole batch again in every iteration.
@@ -11,31 +11,34 @@ import onnx_ir as ir
 from rebatch.graph import queries
 
 _HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_NAME_A_TYPE = {"to", "dtype", "output_dtype"}
+_TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype"}
 
 
 def widen(model: ir.Model) -> bool:
-    """Rewrite an annotated model, whose inputs and outputs keep their types. False if it is left
-    as it was."""
+    """Rewrite an annotated model, keeping its input and output types. Returns whether it did."""
     graph = model.graph
     readers = [node for node in graph if any(map(_is_half, node.inputs))]
-    if not readers or any(map(queries.subgraphs, graph)) or not all(map(_takes_floats, readers)):
+    if (
+        not readers
+        or any(map(queries.subgraphs, graph))
+        or not all(map(_works_in_float32, readers))
+    ):
         return False
     # These take their type from their operands, and so become float32 with them.
-    following = {v for node in readers if node.op_type != "Cast" for v in node.outputs}
-    following = set(filter(_is_half, following))
+    retyped = {v for node in readers if node.op_type != "Cast" for v in node.outputs}
+    retyped = set(filter(_is_half, retyped))
     read = dict.fromkeys(v for node in readers for v in node.inputs if v and _is_half(v))
-    for value in (value for value in read if value not in following):
+    for value in (value for value in read if value not in retyped):
         uses, cast = list(value.uses()), _cast(value, _FULL)
-        if maker := value.producer():
-            graph.insert_after(maker, cast)
+        if producer := value.producer():
+            graph.insert_after(producer, cast)
         else:
             graph.insert_before(graph[0], cast)
         for node, index in uses:
             node.replace_input_with(index, cast.outputs[0])
-    for value in following:
+    for value in retyped:
         value.dtype = _FULL
-    for value in [value for value in dict.fromkeys(graph.outputs) if value in following]:
+    for value in [value for value in dict.fromkeys(graph.outputs) if value in retyped]:
         _narrow_output(graph, value)
     return True
 
@@ -44,11 +47,11 @@ def _is_half(value: ir.Value | None) -> bool:
     return value is not None and value.dtype == _HALF
 
 
-def _takes_floats(node: ir.Node) -> bool:
+def _works_in_float32(node: ir.Node) -> bool:
     """Whether the node computes the same from float32 operands."""
     values = [value for value in (*node.inputs, *node.outputs) if value and value.name != ""]
     known = all(isinstance(value.type, ir.TensorType) for value in values)
-    return known and (node.op_type == "Cast" or _NAME_A_TYPE.isdisjoint(node.attributes))
+    return known and (node.op_type == "Cast" or _TYPE_ATTRIBUTES.isdisjoint(node.attributes))
 
 
 def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:

@@ -15,15 +15,15 @@ from rebatch.engine.registry import rule
 from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
 
 Branch = Callable[[Context], Sequence[Value]]
-Placement = Layout | Literal["shared"]  # how a value crosses the border of a subgraph
+Placement = Layout | Literal["shared"]  # how a value enters or leaves a subgraph
 SHARED: Final = "shared"
 
 
-def placed(batched: bool, layout: Layout) -> Placement:
+def placement_for(batched: bool, layout: Layout) -> Placement:
     return layout if batched else SHARED
 
 
-def crossing(context: Context, value: Value, placement: Placement) -> ir.Value:
+def boundary_tensor(context: Context, value: Value, placement: Placement) -> ir.Value:
     if placement == SHARED:
         assert isinstance(value, Shared)
         return value.value
@@ -41,7 +41,7 @@ def result(call: Call, value: ir.Value, placement: Placement, index: int) -> Val
 def add_result(context: Context, value: Value, placement: Placement) -> None:
     """Return a value from the subgraph that `context` emits."""
     shape = value.shape if placement == SHARED else views.view_shape(value.shape, placement)
-    context.builder.output(crossing(context, value, placement), value.dtype, shape)
+    context.builder.output(boundary_tensor(context, value, placement), value.dtype, shape)
 
 
 @rule("If")
@@ -53,7 +53,9 @@ def if_(context: Context, call: Call) -> Sequence[Value]:
     inner = [context.child(context.builder.subgraph()) for _ in range(2)]
     results = [inner[0].run(then), inner[1].run(otherwise)]
     placements = [
-        placed(any(isinstance(value, Batched) for value in pair), views.usual_layout(row.shape))
+        placement_for(
+            any(isinstance(value, Batched) for value in pair), views.default_layout(row.shape)
+        )
         for row, *pair in zip(rows, *results, strict=True)
     ]
     for branch, values in zip(inner, results, strict=True):
@@ -70,8 +72,8 @@ def route(
 ) -> list[Batched]:
     """Run each branch on the rows that take it, and put the results back in order.
 
-    Running both on all rows and selecting would fault on a row that a branch was guarding against,
-    and would cost both.
+    Running both on all rows and selecting would take the time of both, and would fail on a row that
+    the condition keeps out of a branch.
     """
     builder = context.builder
     flags = builder.op("Reshape", context.view(condition, STACKED), [-1])
@@ -106,20 +108,20 @@ def _has_rows(builder: Builder, numbers: ir.Value) -> ir.Value:
 def _on_rows(
     context: Context, numbers: ir.Value, branch: Branch, rows: Sequence[Value]
 ) -> list[ir.Value]:
-    """A branch's stacked results for some rows. With none it is skipped, as many kernels fail."""
+    """Run a branch on some rows. Many kernels fail on zero rows, so it is then skipped."""
     builder = context.builder
     body, skipped = builder.subgraph(), builder.subgraph()
     body.batch = body.op("Shape", numbers)
 
     def selected(x: Batched) -> Batched:
-        layout = views.usual_layout(x.shape)
+        layout = views.default_layout(x.shape)
         value = views.take_rows(body, x, layout, numbers)
         return Batched(x.shape, x.dtype, body, layout, {layout: value})
 
     inner = context.child(body, selected)
     for value, row in zip(branch(inner), rows, strict=True):
         body.output(inner.view(value, STACKED), row.type, views.view_shape(row.shape, STACKED))
-        # Not a constant: before opset 11 the runtime would take its sizes for both branches'.
+        # Before opset 11 onnxruntime would assume a constant's shape for both branches.
         none = skipped.op("Shape", numbers)
         shape = skipped.concat(none, *(none if size is None else [size] for size in row.dims))
         skipped.output(skipped.op("Expand", skipped.zero(row.type), shape), row.type, None)

@@ -30,18 +30,18 @@ def batch_first_input(
     return call.results(call.emit([context.view(x, layout), *others], **changes), layout)
 
 
-def layout_avoiding(x: Value, busy: Collection[int]) -> Layout:
-    return views.free_layout([x], busy)
+def layout_avoiding(x: Value, used_axes: Collection[int]) -> Layout:
+    return views.common_layout([x], used_axes)
 
 
-def as_samples(
+def merge_into_sample_axis(
     context: Context,
     call: Call,
     inputs: Mapping[int, int],
     outputs: Mapping[int, int] | None = None,
     **changes: Any,
 ) -> list[Batched]:
-    """Merge the batch into the axis on which the operator already keeps samples apart.
+    """Merge the batch into the operator's own sample axis, such as the N of a Conv's NCHW.
 
     `inputs` and `outputs` give that axis by position. An input that is not listed must be shared,
     and an output that is not listed has it first.
@@ -55,25 +55,25 @@ def as_samples(
 
 
 def broadcast(
-    context: Context, operands: Sequence[Value], busy: int = 0
+    context: Context, operands: Sequence[Value], used_axes: int = 0
 ) -> tuple[list[ir.Value], Layout]:
-    """Views that broadcast as the rows do, with the batch kept off the last `busy` axes.
+    """Views that broadcast as the rows do, with no batch on the last `used_axes` axes.
 
     Shared operands are left as they are, since broadcasting aligns axes from the back.
     """
     batched = [x for x in operands if isinstance(x, Batched)]
     if len(batched) == 1 and all(x.shape == () for x in operands if x is not batched[0]):
-        layout = layout_avoiding(batched[0], range(-busy, 0))
+        layout = layout_avoiding(batched[0], range(-used_axes, 0))
         return [_operand(context, x, layout) for x in operands], layout
     rank = max(x.rank for x in operands)
     aligned = [
         views.with_rank(context.builder, x, rank) if isinstance(x, Batched) else x for x in operands
     ]
-    # An operand of full rank knows where the batch belongs. A smaller one only follows.
+    # The operands of full rank decide the layout. Those of lower rank adapt to it.
     leaders = [x for x in batched if x.rank == rank] or [
         x for x in aligned if isinstance(x, Batched)
     ]
-    layout = views.free_layout(leaders, range(rank - busy, rank))
+    layout = views.common_layout(leaders, range(rank - used_axes, rank))
     if layout is not STACKED:
         back = layout - rank
         rows = [x.dims[back] for x in aligned if isinstance(x, Batched)]
@@ -90,7 +90,7 @@ def _operand(context: Context, x: Value, layout: Layout) -> ir.Value:
 def batch_in_front(
     context: Context, call: Call, value: ir.Value, position: int, index: int = 0
 ) -> Batched:
-    """A result that has the batch as an axis of its own at `position`."""
+    """Make a stacked result from a tensor that has the batch as an extra axis at `position`."""
     if position:
         value = context.builder.move_axis(value, call.row(index).rank + 1, position, 0)
     return call.result(value, STACKED, index)
@@ -101,7 +101,7 @@ def reshape(context: Context, x: Value, shape: Sequence[int]) -> Value:
 
 
 def select(context: Context, condition: Value, chosen: Value, other: Value) -> Value:
-    """Where, also for the types for which onnxruntime has no kernel of it."""
+    """Apply Where, also to the types for which onnxruntime has no Where kernel."""
     if chosen.type not in _WITHOUT_WHERE:
         return context.apply("Where", condition, chosen, other)
     wide = (context.apply("Cast", x, to=int(ir.DataType.INT64)) for x in (chosen, other))
@@ -114,7 +114,7 @@ def expand_like(context: Context, x: Value, like: Value) -> Value:
     return context.apply("Expand", x, context.apply("Shape", like))
 
 
-def by_definition(context: Context, call: Call) -> list[Value]:
+def batch_function_body(context: Context, call: Call) -> list[Value]:
     """Batch the simpler operators by which the standard defines this one."""
     node, opsets = call.node, context.builder.opsets
     schema = find_schema(node, opsets)
@@ -131,7 +131,7 @@ def by_definition(context: Context, call: Call) -> list[Value]:
     _resolve_attributes(function, defaults | dict(node.attributes))
     for formal, value in zip(function.inputs, call.inputs, strict=False):
         if value is not None:
-            context.stand_in(value, formal)
+            context.placeholder(value, formal)
     for inner in function:
         context.job.analysis.annotate([inner])
         context.dispatch(inner)

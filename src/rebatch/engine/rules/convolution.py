@@ -13,7 +13,7 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import as_samples, reshape
+from rebatch.engine.rules.common import merge_into_sample_axis, reshape
 from rebatch.engine.values import STACKED, Batched, Value
 from rebatch.runtime.arrays import Array
 
@@ -23,22 +23,22 @@ from rebatch.runtime.arrays import Array
 @rule("QLinearConv", "QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT)
 @rule("NhwcConv", "NhwcMaxPool", "GroupNorm", domain=MICROSOFT)
 def by_sample(context: Context, call: Call) -> list[Batched]:
-    return as_samples(context, call, {0: 0})
+    return merge_into_sample_axis(context, call, {0: 0})
 
 
 @rule("FusedConv", domain=MICROSOFT)
 def fused_conv(context: Context, call: Call) -> list[Batched]:
-    return as_samples(context, call, {0: 0, 3: 0})
+    return merge_into_sample_axis(context, call, {0: 0, 3: 0})
 
 
 @rule("DeformConv")
 def deform_conv(context: Context, call: Call) -> list[Batched]:
-    return as_samples(context, call, {0: 0, 2: 0, 4: 0})
+    return merge_into_sample_axis(context, call, {0: 0, 2: 0, 4: 0})
 
 
 @rule("CausalConvWithState")
 def causal_conv(context: Context, call: Call) -> list[Batched]:
-    return as_samples(context, call, {0: 0, 3: 0})
+    return merge_into_sample_axis(context, call, {0: 0, 3: 0})
 
 
 def _row_offsets(context: Context, x: Value) -> ir.Value:
@@ -49,8 +49,8 @@ def _row_offsets(context: Context, x: Value) -> ir.Value:
 
 @rule("MaxPool")
 def max_pool(context: Context, call: Call) -> list[Batched]:
-    results = as_samples(context, call, {0: 0})
-    if len(results) > 1 and call.node.outputs[1].name != "":  # indices count through the batch
+    results = merge_into_sample_axis(context, call, {0: 0})
+    if len(results) > 1 and call.node.outputs[1].name != "":  # the indices span all rows
         stacked = context.view(results[1], STACKED)
         own = context.builder.op("Sub", stacked, _row_offsets(context, call[0]))
         results[1] = call.result(own, STACKED, 1)
@@ -76,9 +76,9 @@ def max_unpool(context: Context, call: Call) -> list[Batched]:
 @rule("Conv", "ConvTranspose")
 def conv(context: Context, call: Call) -> Value | list[Batched]:
     if not call.is_batched(1, 2):
-        return as_samples(context, call, {0: 0})
+        return merge_into_sample_axis(context, call, {0: 0})
     if call.is_batched(1):
-        y = _with_own_kernels(context, call)
+        y = _with_per_row_kernels(context, call)
     else:
         y = context.apply(call.op_type, call[0], call[1], **call.node.attributes)
     if (bias := call.optional(2)) is None:
@@ -86,8 +86,8 @@ def conv(context: Context, call: Call) -> Value | list[Batched]:
     return context.apply("Add", y, views.unsqueezed(context.builder, bias, range(1, y.rank - 1)))
 
 
-def _with_own_kernels(context: Context, call: Call) -> Value:
-    """A kernel for each row, as a matrix product for each row and group over the input's patches.
+def _with_per_row_kernels(context: Context, call: Call) -> Value:
+    """Convolve each row with its own kernel, as a matrix product over input patches (im2col).
 
     One convolution with a group for each row would do, but `group` is an attribute and so cannot
     follow the batch size.
@@ -99,7 +99,7 @@ def _with_own_kernels(context: Context, call: Call) -> Value:
     for k in reversed(range(rank)):  # [N, C, *L] -> [N, C, K0, P0, K1, P1, ...]
         zero = context.constant(0, x.type)
         slot = apply("Expand", zero, context.constant([*x.fixed[: 2 + k], 1, *x.fixed[3 + k :]]))
-        table = _taps(call, k, lengths[k], kernel[k], places[k])
+        table = _input_positions(call, k, lengths[k], kernel[k], places[k])
         x = apply(
             "Gather", apply("Concat", x, slot, axis=2 + k), context.constant(table), axis=2 + k
         )
@@ -113,7 +113,7 @@ def _with_own_kernels(context: Context, call: Call) -> Value:
     return reshape(context, y, call.row().fixed)
 
 
-def _taps(call: Call, axis: int, length: int, kernel: int, places: int) -> Array:
+def _input_positions(call: Call, axis: int, length: int, kernel: int, places: int) -> Array:
     """The input position under each kernel element and output place, or `length` for none."""
 
     def along(name: str, default: int) -> int:

@@ -29,7 +29,7 @@ def unary(context: Context, call: Call) -> list[Batched]:
 def broadcasting(context: Context, call: Call) -> list[Batched]:
     operands = [call[k] for k in range(len(call.inputs))]
     inputs, layout = broadcast(context, operands)
-    if call.op_type in ("SwiGLU", "GeGLU"):  # these want equal shapes
+    if call.op_type in ("SwiGLU", "GeGLU"):  # these need equal shapes
         inputs = [context.view(x, layout) for x in operands]
     return call.results(call.emit(inputs), layout)
 

@@ -19,19 +19,19 @@ from rebatch.graph.shapes import fully_fixed
 def gather(context: Context, call: Call) -> Batched:
     axis = call.attribute("axis", 0)
     if not call.is_batched(0):
-        return _look_up(context, call, call[0].axis(axis))
+        return _shared_data(context, call, call[0].axis(axis))
     if not call.is_batched(1):
-        return _pick_alike(context, call, axis)
-    return _pick_each_row(context, call, call[0].axis(axis))
+        return _shared_indices(context, call, axis)
+    return _per_row_data_and_indices(context, call, call[0].axis(axis))
 
 
 @rule("GatherBlockQuantized", domain=MICROSOFT)
 def gather_quantized(context: Context, call: Call) -> Batched:
-    return _look_up(context, call, call[0].axis(call.attribute("gather_axis", 0)))
+    return _shared_data(context, call, call[0].axis(call.attribute("gather_axis", 0)))
 
 
-def _look_up(context: Context, call: Call, axis: int) -> Batched:
-    """A shared table. The indices' axes, the batch among them, take the place of `axis`."""
+def _shared_data(context: Context, call: Call, axis: int) -> Batched:
+    """Gather from shared data. The indices' axes, the batch among them, replace `axis`."""
     indices = call.batched(1)
     value = call.emit(
         [call.shared(0), context.view(indices, indices.layout), *call.shared_from(2)]
@@ -41,12 +41,12 @@ def _look_up(context: Context, call: Call, axis: int) -> Batched:
     return call.result(value, axis + indices.layout)
 
 
-def _pick_alike(context: Context, call: Call, axis: int) -> Batched:
+def _shared_indices(context: Context, call: Call, axis: int) -> Batched:
     x, indices = call.batched(), call[1]
     fixed, known = fully_fixed(call.row().shape), indices.constant
-    is_only_one = known is not None and known.size == 1 and known.item() in (0, -1)
+    picks_only_element = known is not None and known.size == 1 and known.item() in (0, -1)
     if (
-        is_only_one
+        picks_only_element
         and fixed is not None
         and fully_fixed(x.shape) is not None
         and x.fixed[axis] == 1
@@ -61,7 +61,7 @@ def _pick_alike(context: Context, call: Call, axis: int) -> Batched:
     return call.result(value, layout)
 
 
-def _pick_each_row(context: Context, call: Call, axis: int) -> Batched:
+def _per_row_data_and_indices(context: Context, call: Call, axis: int) -> Batched:
     """Lay the rows end to end along `axis`, and move each row's indices to its own part."""
     builder, x, indices = context.builder, call[0], call[1]
     size = x.dims[axis]
@@ -75,10 +75,10 @@ def _pick_each_row(context: Context, call: Call, axis: int) -> Batched:
 @rule("GatherElements")
 def gather_elements(context: Context, call: Call) -> list[Batched]:
     x, indices, axis = call[0], call[1], call.attribute("axis", 0)
-    if not call.is_batched(0):  # the indices may be of any length on `axis`, so no copies of x
+    if not call.is_batched(0):  # the indices may be of any length on `axis`, so x is not copied
         axis = x.axis(axis)
         return call.results(call.emit([call.shared(0), context.view(indices, axis)]), axis)
-    layout = views.free_layout([x, indices], [axis])
+    layout = views.common_layout([x, indices], [axis])
     inputs = [context.view(x, layout), context.view(indices, layout)]
     return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
 

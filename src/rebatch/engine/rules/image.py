@@ -13,7 +13,7 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import as_samples
+from rebatch.engine.rules.common import merge_into_sample_axis
 from rebatch.engine.values import STACKED, Batched
 from rebatch.graph.shapes import fully_fixed
 
@@ -23,7 +23,7 @@ _SHIFTING_MODES = ("tf_crop_and_resize", "tf_half_pixel_for_nn")
 @rule("GridSample")
 @rule("GridSample", domain=MICROSOFT)
 def grid_sample(context: Context, call: Call) -> list[Batched]:
-    return as_samples(context, call, {0: 0, 1: 0})
+    return merge_into_sample_axis(context, call, {0: 0, 1: 0})
 
 
 @rule("AffineGrid")
@@ -52,7 +52,7 @@ def roi_align(context: Context, call: Call) -> list[Batched]:
 
 @rule("Resize", "Upsample")
 def resize(context: Context, call: Call) -> Batched:
-    """The batch rides on a first axis that is not resized. If the row has none, it gets one."""
+    """Put the batch on a first axis that is not resized, and add one if the row has none."""
     x = call.batched()
     axes = [x.axis(axis) for axis in call.attribute("axes", range(x.rank))]
     if axes != list(range(x.rank)):
@@ -115,20 +115,20 @@ def _resize_by_scales(context: Context, call: Call) -> Batched:
 
 def _resize_to_sizes(context: Context, call: Call) -> Batched:
     if call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise Decline("the batch size would enter its aspect ratio")
+        raise Decline("the batch size would change its aspect ratio")
     first = call[0].dims[0]
     added = _added_axes(call, keeps_first=first is not None and call.row().dims[0] == first)
-    held = _with_leading_axes(context, call, added)
-    inputs: list[Operand] = [held, *call.shared_from(1)]
-    if (scales := _whole_scales(call)) is not None:
+    view = _with_leading_axes(context, call, added)
+    inputs: list[Operand] = [view, *call.shared_from(1)]
+    if (scales := _integer_scales(call)) is not None:
         inputs[2:] = [np.array([*[1] * added, *scales], np.float32)]
     else:
-        inputs[3] = _batched_sizes(context, call, held, added)
+        inputs[3] = _batched_sizes(context, call, view, added)
     return _resized(call, inputs, added, axes=None)
 
 
-def _whole_scales(call: Call) -> list[int] | None:
-    """Sizes that are whole multiples, as scales. The runtime's blocked layouts need constants."""
+def _integer_scales(call: Call) -> list[int] | None:
+    """The scales, if all are integers. onnxruntime's blocked layouts need constant scales."""
     before, after = fully_fixed(call[0].shape), fully_fixed(call.row().shape)
     if (
         before is None
@@ -139,17 +139,17 @@ def _whole_scales(call: Call) -> list[int] | None:
     return [a // b for b, a in zip(before, after, strict=True)]
 
 
-def _batched_sizes(context: Context, call: Call, held: ir.Value, added: int) -> ir.Value:
+def _batched_sizes(context: Context, call: Call, view: ir.Value, added: int) -> ir.Value:
     builder, sizes = context.builder, call.shared(3)
     assert sizes is not None
     return builder.concat(
-        builder.sizes(held, 0, added or 1), builder.slice(sizes, 0, 0 if added else 1)
+        builder.sizes(view, 0, added or 1), builder.slice(sizes, 0, 0 if added else 1)
     )
 
 
 @rule("STFT")
 def stft(context: Context, call: Call) -> list[Batched]:
-    return as_samples(context, call, {0: 0})
+    return merge_into_sample_axis(context, call, {0: 0})
 
 
 @rule("DFT")
@@ -157,7 +157,7 @@ def dft(context: Context, call: Call) -> list[Batched]:
     x, is_input = call.batched(), context.builder.opset >= 20
     (axis,) = call.integers("axis", 2) or [-2 if is_input else 1]
     layout = 0 if x.axis(axis) else STACKED
-    axis, held = x.axis(axis) + (layout is STACKED), context.view(x, layout)
+    axis, view = x.axis(axis) + (layout is STACKED), context.view(x, layout)
     if is_input:
-        return call.results(call.emit([held, call.shared(1), axis]), layout)
-    return call.results(call.emit([held, call.shared(1)], axis=axis), layout)
+        return call.results(call.emit([view, call.shared(1), axis]), layout)
+    return call.results(call.emit([view, call.shared(1)], axis=axis), layout)

@@ -36,7 +36,7 @@ def product(
     # A vector is a matrix of one row on the left, and of one column on the right.
     left = views.unsqueezed(builder, a, [0] * (a.rank == 1))
     right = views.unsqueezed(builder, b, [1] * (b.rank == 1))
-    (x, y), layout = broadcast(context, [left, right], busy=2)
+    (x, y), layout = broadcast(context, [left, right], used_axes=2)
     rank = max(left.rank, right.rank) + (layout is STACKED)
     added = [axis for axis, operand in ((rank - 2, a), (rank - 1, b)) if operand.rank == 1]
     return call.result(builder.squeeze(emit(x, y), *added), layout)
@@ -57,7 +57,7 @@ def fused_matmul(context: Context, call: Call) -> Batched:
         raise Decline("it transposes its batch axes")
     if min(call[0].rank, call[1].rank) < 2:
         raise Decline("an operand is a vector")
-    inputs, layout = broadcast(context, [call[0], call[1]], busy=2)
+    inputs, layout = broadcast(context, [call[0], call[1]], used_axes=2)
     return call.result(call.emit(inputs)[0], layout)
 
 
@@ -66,8 +66,8 @@ def gemm(context: Context, call: Call) -> Value:
     apply, a, b, c = context.apply, call[0], call[1], call.optional(2)
     bias_fits = c is None or (c.shape is not None and c.shape[:-1] in ((), (1,)))
     if not call.is_batched(1, 2) and bias_fits:
-        held = context.view(a, call.attribute("transA", 0))
-        return call.result(call.emit([held, *call.shared_from(1)])[0], 0)
+        view = context.view(a, call.attribute("transA", 0))
+        return call.result(call.emit([view, *call.shared_from(1)])[0], 0)
     left, right = (
         apply("Transpose", x, perm=[1, 0]) if call.attribute(flag) else x
         for x, flag in ((a, "transA"), (b, "transB"))
@@ -86,8 +86,8 @@ def fused_gemm(context: Context, call: Call) -> Batched:
     bias = call.optional(2 if call.op_type == "FusedGemm" else 6)
     if bias is not None and bias.dims[:-1] not in ((), (1,)):
         raise Decline("its bias is a matrix")
-    held = context.view(call.batched(), call.attribute("transA", 0))
-    return call.result(call.emit([held, *call.shared_from(1)])[0], 0)
+    view = context.view(call.batched(), call.attribute("transA", 0))
+    return call.result(call.emit([view, *call.shared_from(1)])[0], 0)
 
 
 @rule("BiasGelu", "FastGelu", "MatMulNBits", "MatMulBnb4", domain=MICROSOFT)
@@ -104,7 +104,7 @@ def of_matrices(context: Context, call: Call) -> list[Batched]:
 @rule("Einsum")
 def einsum(context: Context, call: Call) -> Batched:
     equation, (terms, output) = call.attribute("equation"), subscripts(call.node)
-    if label := _carrying_label(call, terms, output):
+    if label := _batch_label(call, terms, output):
         merged = [
             context.view(call[k], term.index(label)) if label in term else call.shared(k)
             for k, term in enumerate(terms)
@@ -122,7 +122,7 @@ def einsum(context: Context, call: Call) -> Batched:
     return call.result(call.emit(inputs, equation=batched)[0], STACKED)
 
 
-def _carrying_label(call: Call, terms: list[str], output: str) -> str | None:
+def _batch_label(call: Call, terms: list[str], output: str) -> str | None:
     """The label of the axis that has the batch, if the equation keeps its positions apart."""
     batched = [(x, t) for x, t in zip(call.inputs, terms, strict=True) if isinstance(x, Batched)]
     first, term = batched[0]

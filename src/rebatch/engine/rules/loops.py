@@ -16,8 +16,8 @@ from rebatch.engine.rules.branches import (
     SHARED,
     Placement,
     add_result,
-    crossing,
-    placed,
+    boundary_tensor,
+    placement_for,
     result,
     route,
 )
@@ -30,7 +30,7 @@ from rebatch.graph.shapes import dims_of, shape_of
 _BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
 
 
-def _formal(body: Builder, original: ir.Value, placement: Placement) -> Value:
+def _body_input(body: Builder, original: ir.Value, placement: Placement) -> Value:
     shape = dims_of(original)
     if not queries.is_tensor(original):
         raise Decline("it carries a sequence")
@@ -42,12 +42,12 @@ def _formal(body: Builder, original: ir.Value, placement: Placement) -> Value:
 
 def _placements(originals: Sequence[ir.Value], batched: Sequence[bool]) -> list[Placement]:
     return [
-        placed(flag, views.usual_layout(dims_of(v)))
+        placement_for(flag, views.default_layout(dims_of(v)))
         for v, flag in zip(originals, batched, strict=False)
     ]
 
 
-def _settle(
+def _emit_body(
     context: Context,
     graph: ir.Graph,
     start: Sequence[Value],
@@ -59,10 +59,12 @@ def _settle(
     while True:
         inner = context.child(context.builder.subgraph())
         carried = _placements(graph.inputs[fixed:], batched)
-        every: list[Placement] = [SHARED] * fixed
-        every += [*carried, *extra]
-        formals = [_formal(inner.builder, *pair) for pair in zip(graph.inputs, every, strict=True)]
-        results = inner.run(graph, formals)
+        placements: list[Placement] = [SHARED] * fixed
+        placements += [*carried, *extra]
+        body_inputs = [
+            _body_input(inner.builder, *pair) for pair in zip(graph.inputs, placements, strict=True)
+        ]
+        results = inner.run(graph, body_inputs)
         after = results[bool(fixed) :]
         grown = [was or isinstance(v, Batched) for was, v in zip(batched, after, strict=False)]
         if grown == batched:
@@ -70,9 +72,9 @@ def _settle(
         batched = grown
 
 
-def _add_steps(inner: Context, steps: Sequence[Value]) -> list[Placement]:
-    placements = [placed(isinstance(value, Batched), STACKED) for value in steps]
-    for value, placement in zip(steps, placements, strict=True):
+def _add_scan_outputs(inner: Context, scanned: Sequence[Value]) -> list[Placement]:
+    placements = [placement_for(isinstance(value, Batched), STACKED) for value in scanned]
+    for value, placement in zip(scanned, placements, strict=True):
         add_result(inner, value, placement)
     return placements
 
@@ -83,17 +85,17 @@ def loop(context: Context, call: Call) -> Sequence[Value]:
     start = [call[k] for k in range(2, len(call.inputs))]
     if call.is_batched(0, 1):
         return _until_all_stop(context, call, start)
-    inner, carried, (goes_on, *results) = _settle(context, graph, start, fixed=2)
-    if isinstance(goes_on, Batched):
+    inner, carried, (keep_going, *results) = _emit_body(context, graph, start, fixed=2)
+    if isinstance(keep_going, Batched):
         return _until_all_stop(context, call, start)
-    add_result(inner, goes_on, SHARED)
+    add_result(inner, keep_going, SHARED)
     for value, placement in zip(results, carried, strict=False):
         add_result(inner, value, placement)
-    steps = _add_steps(inner, results[len(start) :])
-    inputs = [crossing(context, *pair) for pair in zip(start, carried, strict=True)]
+    scanned = _add_scan_outputs(inner, results[len(start) :])
+    inputs = [boundary_tensor(context, *pair) for pair in zip(start, carried, strict=True)]
     outputs = call.emit([call.shared(0), call.shared(1), *inputs], body=inner.builder)
     finals = [result(call, outputs[k], placement, k) for k, placement in enumerate(carried)]
-    for k, placement in enumerate(steps, len(start)):
+    for k, placement in enumerate(scanned, len(start)):
         if placement == SHARED:
             finals.append(call.shared_result(outputs[k], k))
         else:  # after no iteration the runtime returns 0 for every open size, the batch too
@@ -107,7 +109,7 @@ def loop(context: Context, call: Call) -> Sequence[Value]:
 
 
 def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Sequence[Value]:
-    """Rows stop at different iterations. Each runs the body on the rows that are still going."""
+    """Batch a loop whose rows stop at different iterations. Only unfinished rows run the body."""
     graph, trips = call.attribute("body"), call.optional(0)
     if len(call.node.outputs) > len(start):
         raise Decline("it collects results, and its rows stop at different iterations")
@@ -132,22 +134,22 @@ def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Seq
     inner = context.child(body)
     iteration = Shared((), _INT64, body.input(_INT64, ()))
     body.input(_BOOL, ())
-    going = _formal(body, ir.val("going", _BOOL, ()), STACKED)
-    values = [_formal(body, original, STACKED) for original in graph.inputs[2:]]
+    going = _body_input(body, ir.val("going", _BOOL, ()), STACKED)
+    values = [_body_input(body, original, STACKED) for original in graph.inputs[2:]]
 
     def advance(scope: Context) -> Sequence[Value]:
         # The body may take these two as scalars or with the shape [1].
         number, running = (
-            reshape(scope, value, [1] * len(dims_of(formal) or ()))
-            for value, formal in zip(
+            reshape(scope, value, [1] * len(dims_of(body_input) or ()))
+            for value, body_input in zip(
                 (iteration, scope.constant(True, _BOOL)), graph.inputs[:2], strict=True
             )
         )
-        flag, *results = scope.run(graph, [number, running, *map(scope.adopt, values)])
+        flag, *results = scope.run(graph, [number, running, *map(scope.import_value, values)])
         return [reshape(scope, flag, []), *results]
 
     def stay(scope: Context) -> Sequence[Value]:
-        return [scope.constant(False, _BOOL), *map(scope.adopt, values)]
+        return [scope.constant(False, _BOOL), *map(scope.import_value, values)]
 
     flag, *results = route(inner, going, advance, stay, [Value((), _BOOL), *rows])
     still = is_going(inner, flag, inner.apply("Add", iteration, inner.constant(1)))
@@ -167,11 +169,11 @@ def scan(context: Context, call: Call) -> Sequence[Value]:
     operands = [call[k] for k in range(len(call.inputs))]
     count = len(operands) - call.attribute("num_scan_inputs")
     start, sequences = operands[:count], operands[count:]
-    sliced = [placed(isinstance(value, Batched), STACKED) for value in sequences]
-    inner, carried, results = _settle(context, call.attribute("body"), start, 0, sliced)
+    sliced = [placement_for(isinstance(value, Batched), STACKED) for value in sequences]
+    inner, carried, results = _emit_body(context, call.attribute("body"), start, 0, sliced)
     for value, placement in zip(results, carried, strict=False):
         add_result(inner, value, placement)
-    steps = _add_steps(inner, results[count:])
+    scanned = _add_scan_outputs(inner, results[count:])
 
     def axes(side: str, placements: Sequence[Placement]) -> list[int] | None:
         given = [scan_axis(call.node, side, k) for k in range(len(placements))]
@@ -181,11 +183,14 @@ def scan(context: Context, call: Call) -> Sequence[Value]:
         ] or None
 
     outputs = call.emit(
-        [crossing(context, *pair) for pair in zip(operands, [*carried, *sliced], strict=True)],
+        [
+            boundary_tensor(context, *pair)
+            for pair in zip(operands, [*carried, *sliced], strict=True)
+        ],
         body=inner.builder,
         scan_input_axes=axes("input", sliced),
-        scan_output_axes=axes("output", steps),
+        scan_output_axes=axes("output", scanned),
     )
     return [
-        result(call, outputs[k], placement, k) for k, placement in enumerate([*carried, *steps])
+        result(call, outputs[k], placement, k) for k, placement in enumerate([*carried, *scanned])
     ]

@@ -1,4 +1,4 @@
-"""The operators of classical machine learning, which take a table with a line for each sample."""
+"""The operators of classical machine learning, which take a [samples, features] matrix."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from rebatch.engine.values import STACKED, Batched
 @rule("Scaler", "Normalizer", "Imputer", domain=ML)
 @rule("TfIdfVectorizer")
 def same_rank(context: Context, call: Call) -> list[Batched]:
-    """A vector counts as one sample, and so stacked vectors are a table."""
+    """A vector counts as one sample, and so stacked vectors are a valid matrix."""
     if call[0].rank > 2:
-        raise Decline("its input is not a table")
+        raise Decline("its input has more than two axes")
     return batch_first_input(context, call, STACKED if call[0].rank == 1 else 0)
 
 
@@ -24,7 +24,7 @@ def same_rank(context: Context, call: Call) -> list[Batched]:
 @rule("LinearRegressor", "LinearClassifier", "SVMRegressor", "SVMClassifier", domain=ML)
 @rule("FeatureVectorizer", domain=ML)
 def predict(context: Context, call: Call) -> list[Batched]:
-    """A vector counts as one sample, and the results are tables either way."""
+    """A vector counts as one sample, and the results are matrices either way."""
     tables = [views.with_rank(context.builder, call[k], 2) for k in range(len(call.inputs))]
     return call.results(call.emit([context.view(table, 0) for table in tables]), 0)
 

@@ -11,8 +11,8 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import as_samples, expand_like, reshape
-from rebatch.engine.rules.reduction import from_axis_on
+from rebatch.engine.rules.common import expand_like, merge_into_sample_axis, reshape
+from rebatch.engine.rules.reduction import over_trailing_axes
 from rebatch.engine.values import Batched, Value
 
 
@@ -43,7 +43,7 @@ def layer_norm(context: Context, call: Call) -> Sequence[Value]:
         v.shape and set(v.shape[: axis - x.rank if axis >= 0 else axis]) - {1} for v in affine
     )
     if not call.is_batched(1, 2) and not is_wide:
-        return from_axis_on(context, call, axis)
+        return over_trailing_axes(context, call, axis)
     y, *statistics = _without_affine(context, call, x.fixed[axis:])
     return [_affine(context, y, call[1], call.optional(2)), *statistics]
 
@@ -51,7 +51,7 @@ def layer_norm(context: Context, call: Call) -> Sequence[Value]:
 @rule("InstanceNormalization", "GroupNormalization")
 def instance_norm(context: Context, call: Call) -> Value | list[Batched]:
     if not call.is_batched(1, 2):
-        return as_samples(context, call, {0: 0})
+        return merge_into_sample_axis(context, call, {0: 0})
     x = call[0]
     if call[1].fixed != x.dims[1:2]:
         raise Decline("it has a scale for each group and row")
@@ -64,7 +64,7 @@ def batch_norm(context: Context, call: Call) -> Sequence[Value]:
     apply, x = context.apply, call[0]
     training = call.attribute("training_mode") or len(call.node.outputs) > 1
     if not training and not call.is_batched(1, 2, 3, 4):
-        return as_samples(context, call, {0: 0})
+        return merge_into_sample_axis(context, call, {0: 0})
     if not call.attribute("spatial", 1) or any(call[k].type != x.type for k in range(1, 5)):
         raise Decline("its statistics are not by channel, or are of another type")
     scale, bias, mean, variance = (_per_channel(context, call[k], x) for k in range(1, 5))
@@ -75,10 +75,12 @@ def batch_norm(context: Context, call: Call) -> Sequence[Value]:
         mean = apply("ReduceMean", x, axes=others)
         centred = apply("Sub", x, mean)
         variance = apply("ReduceMean", apply("Mul", centred, centred), axes=others)
-        kept = call.attribute("momentum", 0.9)
+        momentum = call.attribute("momentum", 0.9)
         for old, new in ((call[3], mean), (call[4], variance)):
-            step = apply("Mul", reshape(context, new, [-1]), context.constant(1 - kept, x.type))
-            running.append(_affine(context, old, context.constant(kept, x.type), step))
+            update = apply(
+                "Mul", reshape(context, new, [-1]), context.constant(1 - momentum, x.type)
+            )
+            running.append(_affine(context, old, context.constant(momentum, x.type), update))
     epsilon = context.constant(call.attribute("epsilon", 1e-5), x.type)
     factor = apply("Div", scale, apply("Sqrt", apply("Add", variance, epsilon)))
     return [_affine(context, apply("Sub", x, mean), factor, bias), *running]
@@ -89,7 +91,7 @@ def skip_layer_norm(context: Context, call: Call) -> list[Batched]:
     x, skip = call[0], call[1]
     if skip.rank != x.rank or (skip.dims[0] == 1 and x.dims[0] != 1):
         call.inputs[1] = expand_like(context, skip, x)
-    return as_samples(context, call, {0: 0, 1: 0})
+    return merge_into_sample_axis(context, call, {0: 0, 1: 0})
 
 
 @rule("EmbedLayerNormalization", "QEmbedLayerNormalization", domain=MICROSOFT)
@@ -98,4 +100,4 @@ def embed_layer_norm(context: Context, call: Call) -> list[Batched]:
     if call.op_type == "EmbedLayerNormalization" and call.optional(8):
         call.inputs[8] = expand_like(context, call[8], call[0])
         by_sample.append(8)
-    return as_samples(context, call, dict.fromkeys(by_sample, 0))
+    return merge_into_sample_axis(context, call, dict.fromkeys(by_sample, 0))

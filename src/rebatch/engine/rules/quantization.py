@@ -11,7 +11,12 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import as_samples, batch_first_input, layout_avoiding, reshape
+from rebatch.engine.rules.common import (
+    batch_first_input,
+    layout_avoiding,
+    merge_into_sample_axis,
+    reshape,
+)
 from rebatch.engine.rules.linalg import product
 from rebatch.engine.values import Batched, Value, shifted
 
@@ -22,12 +27,12 @@ def _cast(context: Context, x: Value, dtype: ir.DataType) -> Value:
     return context.apply("Cast", x, to=int(dtype))
 
 
-def _is_single(parameter: Value | None) -> bool:
+def _is_per_tensor(parameter: Value | None) -> bool:
     return parameter is None or parameter.shape in ((), (1,))
 
 
 def _scalar(context: Context, parameter: Value) -> Value:
-    if not _is_single(parameter):
+    if not _is_per_tensor(parameter):
         raise Decline("it has a scale or zero point for each row and channel")
     return reshape(context, parameter, [])
 
@@ -35,9 +40,9 @@ def _scalar(context: Context, parameter: Value) -> Value:
 def _quantize(context: Context, x: Value, scale: Value, zero: Value, dtype: ir.DataType) -> Value:
     """QuantizeLinear spelled out, with the zero point as a float."""
     apply, bounds = context.apply, np.iinfo(dtype.numpy())
-    steps = apply("Add", apply("Round", apply("Div", x, scale)), zero)
+    levels = apply("Add", apply("Round", apply("Div", x, scale)), zero)
     low, high = (context.constant(bound, _FLOAT) for bound in (bounds.min, bounds.max))
-    return _cast(context, apply("Clip", steps, low, high), dtype)
+    return _cast(context, apply("Clip", levels, low, high), dtype)
 
 
 @rule("QuantizeLinear", "DequantizeLinear")
@@ -46,15 +51,15 @@ def quantize_linear(context: Context, call: Call) -> Value | list[Batched]:
     if call.attribute("block_size"):
         raise Decline("it quantises its input in blocks")
     if call.is_batched(1, 2):
-        return _with_own_scale(context, call)
-    if _is_single(call[1]):
+        return _with_per_row_scale(context, call)
+    if _is_per_tensor(call[1]):
         return batch_first_input(context, call, call.batched().layout)
     axis = call.attribute("axis", 1)
     layout = layout_avoiding(call[0], [axis])
     return batch_first_input(context, call, layout, axis=shifted(axis, layout))
 
 
-def _with_own_scale(context: Context, call: Call) -> Value:
+def _with_per_row_scale(context: Context, call: Call) -> Value:
     x, scale, given = call[0], _scalar(context, call[1]), call.optional(2)
     quantized = call.row().type if call.op_type == "QuantizeLinear" else x.type
     if scale.type != _FLOAT or quantized not in (ir.DataType.UINT8, ir.DataType.INT8):
@@ -81,9 +86,9 @@ def dynamic_quantize(context: Context, call: Call) -> Sequence[Value]:
 @rule("MatMulInteger", "ConvInteger")
 def integer_product(context: Context, call: Call) -> Value | list[Batched]:
     if call.is_batched(2):
-        return _with_own_zero_point(context, call)
+        return _with_per_row_zero_point(context, call)
     if call.op_type == "ConvInteger":
-        return as_samples(context, call, {0: 0})
+        return merge_into_sample_axis(context, call, {0: 0})
     zero_points = call.shared_from(2)
     _check_per_tensor(call, [2], 1, [3])
     return product(context, call, call[0], call[1], lambda a, b: call.emit([a, b, *zero_points])[0])
@@ -92,14 +97,14 @@ def integer_product(context: Context, call: Call) -> Value | list[Batched]:
 def _check_per_tensor(call: Call, left: Sequence[int], weights: int, right: Sequence[int]) -> None:
     """The kernels take a parameter for each column only with a single matrix of weights."""
     by_column = all(
-        p is None or _is_single(p) or (p.rank == 1 and not call.is_batched(weights))
+        p is None or _is_per_tensor(p) or (p.rank == 1 and not call.is_batched(weights))
         for p in map(call.optional, right)
     )
-    if not by_column or not all(_is_single(call.optional(k)) for k in left):
+    if not by_column or not all(_is_per_tensor(call.optional(k)) for k in left):
         raise Decline("its scales or zero points span several matrices")
 
 
-def _with_own_zero_point(context: Context, call: Call) -> Value:
+def _with_per_row_zero_point(context: Context, call: Call) -> Value:
     """The kernels take one zero point z. In exact integers, f(x - z) = f(x) - z * f(1)."""
     apply, x, weights = context.apply, call[0], call[1]
 
@@ -108,7 +113,7 @@ def _with_own_zero_point(context: Context, call: Call) -> Value:
         return apply(call.op_type, operand, weights, zero, call.optional(3), **call.node.attributes)
 
     shape = apply("Shape", x)
-    if call.op_type == "MatMulInteger" and x.rank > 1:  # one line of ones stands for all
+    if call.op_type == "MatMulInteger" and x.rank > 1:  # one vector of ones is enough
         shape = apply(
             "Concat",
             context.constant([1]),

@@ -8,7 +8,7 @@ from rebatch.engine import views
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
-from rebatch.engine.rules.common import as_samples
+from rebatch.engine.rules.common import merge_into_sample_axis
 from rebatch.engine.values import Batched, Value
 from rebatch.graph.operators import is_random
 
@@ -16,7 +16,7 @@ from rebatch.graph.operators import is_random
 @rule("RandomNormal", "RandomUniform")
 def draw(context: Context, call: Call) -> Batched:
     builder, row = context.builder, call.row()
-    layout = views.usual_layout(row.shape)
+    layout = views.default_layout(row.shape)
     shape = builder.concat(builder.batch, *filter(None, [row.fixed[layout == 0 :]]))
     like = builder.op("Expand", builder.constant(0, ir.DataType.FLOAT), shape)
     attributes = {**call.node.attributes, "shape": None, "dtype": int(row.type)}
@@ -28,10 +28,10 @@ def draw_like(context: Context, call: Call) -> Value | list[Batched]:
     x = call[0]
     if call.op_type == "Dropout" and len(call.node.outputs) == 1 and not is_random(call.node):
         return x
-    layout = x.layout if isinstance(x, Batched) else views.usual_layout(x.shape)
+    layout = x.layout if isinstance(x, Batched) else views.default_layout(x.shape)
     return call.results(call.emit([context.view(x, layout), *call.shared_from(1)]), layout)
 
 
 @rule("Multinomial")
 def multinomial(context: Context, call: Call) -> list[Batched]:
-    return as_samples(context, call, {0: 0})
+    return merge_into_sample_axis(context, call, {0: 0})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
-from rebatch.engine.rules.common import as_samples
+from rebatch.engine.rules.common import merge_into_sample_axis
 from rebatch.engine.values import STACKED, Batched
 
 
@@ -21,4 +21,4 @@ def recurrent(context: Context, call: Call) -> list[Batched]:
             call.inputs[k] = Batched(
                 (None,) * 3, x.dtype, context.builder, STACKED, {STACKED: stacked}
             )
-    return as_samples(context, call, inputs, outputs)
+    return merge_into_sample_axis(context, call, inputs, outputs)

@@ -8,7 +8,7 @@ from rebatch.engine.builder import takes_input
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import batch_first_input, by_definition, layout_avoiding
+from rebatch.engine.rules.common import batch_first_input, batch_function_body, layout_avoiding
 from rebatch.engine.values import STACKED, Batched, Layout, Value, shifted
 
 
@@ -27,14 +27,14 @@ def reduce(context: Context, call: Call) -> Batched | list[Batched]:
     # "All axes" means the row's, and must be spelled out to leave the batch alone.
     axes = [x.axis(axis) if x.shape else axis for axis in axes] or list(range(x.rank))
     layout = layout_avoiding(x, axes)
-    held, moved = context.view(x, layout), [shifted(axis, layout) for axis in axes]
+    view, moved = context.view(x, layout), [shifted(axis, layout) for axis in axes]
     changes = {}
     if not axes:  # a scalar
-        held, moved, changes = builder.unsqueeze(held, 1), [1], {"keepdims": 0}
+        view, moved, changes = builder.unsqueeze(view, 1), [1], {"keepdims": 0}
     if takes_input(call.op_type, "axes", builder.opset):
-        value = call.emit([held, moved], **changes)[0]
+        value = call.emit([view, moved], **changes)[0]
     else:
-        value = call.emit([held], axes=moved, **changes)[0]
+        value = call.emit([view], axes=moved, **changes)[0]
     return call.result(value, _layout_after(call, layout, axes))
 
 
@@ -56,16 +56,16 @@ def along_axis(context: Context, call: Call) -> list[Batched]:
 
 @rule("Softmax", "LogSoftmax", "Hardmax", until=13)
 def flattening_softmax(context: Context, call: Call) -> list[Batched]:
-    return from_axis_on(context, call, call.attribute("axis", 1))
+    return over_trailing_axes(context, call, call.attribute("axis", 1))
 
 
 @rule("QLinearSoftmax", domain=MICROSOFT)
 def quantized_softmax(context: Context, call: Call) -> list[Batched]:
-    return from_axis_on(context, call, call.attribute("axis", -1))
+    return over_trailing_axes(context, call, call.attribute("axis", -1))
 
 
-def from_axis_on(context: Context, call: Call, axis: int) -> list[Batched]:
-    """An operator that takes `axis` and all axes after it as one."""
+def over_trailing_axes(context: Context, call: Call, axis: int) -> list[Batched]:
+    """Batch an operator that treats `axis` and all axes after it as one axis."""
     x = call.batched()
     layout = STACKED if x.shape is None else layout_avoiding(x, range(x.axis(axis), x.rank))
     return batch_first_input(context, call, layout, axis=shifted(axis, layout))
@@ -80,5 +80,5 @@ def cumulative(context: Context, call: Call) -> list[Batched]:
 
 @rule("LogCumSumExp", "MeanVarianceNormalization")
 @rule("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
-def defined_by_others(context: Context, call: Call) -> list[Value]:
-    return by_definition(context, call)
+def function_operator(context: Context, call: Call) -> list[Value]:
+    return batch_function_body(context, call)

@@ -10,7 +10,7 @@ from rebatch.engine import views
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
-from rebatch.engine.rules.common import as_samples, reshape
+from rebatch.engine.rules.common import merge_into_sample_axis, reshape
 from rebatch.engine.rules.gather import with_row_numbers
 from rebatch.engine.values import STACKED, Batched, Value, shifted
 from rebatch.graph.shapes import fully_fixed
@@ -19,14 +19,14 @@ from rebatch.graph.shapes import fully_fixed
 @rule("ScatterElements", "Scatter")
 def scatter_elements(context: Context, call: Call) -> list[Batched]:
     operands, axis = [call[0], call[1], call[2]], call.attribute("axis", 0)
-    layout = views.free_layout(operands, [axis])
+    layout = views.common_layout(operands, [axis])
     inputs = [context.view(x, layout) for x in operands]
     return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
 
 
 @rule("ScatterND")
 def scatter_nd(context: Context, call: Call) -> Value:
-    if (box := _written_box(call)) is not None:
+    if (box := _assigned_slices(call)) is not None:
         lengths = [len(span) for span in box]
         updates = reshape(context, call[2], [*lengths, *call[0].fixed[len(box) :]])
         return _assign(context, call[0], updates, box, 0)
@@ -34,7 +34,7 @@ def scatter_nd(context: Context, call: Call) -> Value:
     return call.result(call.emit([x, with_row_numbers(context, call[1]), written])[0], STACKED)
 
 
-def _written_box(call: Call) -> list[range] | None:
+def _assigned_slices(call: Call) -> list[range] | None:
     """The slices that were assigned to, if this is a traced `x[a:b, c:d] = y`."""
     indices, shape = call[1].constant, fully_fixed(call[0].shape)
     if indices is None or not indices.size or shape is None or not math.prod(shape):
@@ -56,7 +56,7 @@ def _written_box(call: Call) -> list[range] | None:
 
 
 def _assign(context: Context, x: Value, updates: Value, box: list[range], axis: int) -> Value:
-    """Cut and join, which copies whole blocks where ScatterND would read an index an element."""
+    """Assign by Slice and Concat. They copy blocks, while ScatterND reads each element's index."""
     if axis == len(box):
         return updates
     span, size = box[axis], x.fixed[axis]
@@ -74,4 +74,4 @@ def _assign(context: Context, x: Value, updates: Value, box: list[range], axis: 
 
 @rule("TensorScatter")
 def tensor_scatter(context: Context, call: Call) -> list[Batched]:
-    return as_samples(context, call, {0: 0, 1: 0, 2: 0})
+    return merge_into_sample_axis(context, call, {0: 0, 1: 0, 2: 0})

@@ -19,9 +19,9 @@ def _row_shape(context: Context, x: Batched) -> ir.Value:
     builder = context.builder
     if x.layout is STACKED or x.shape is None or x.shape[x.layout] is None:
         return builder.sizes(context.view(x, STACKED), 1)
-    held = context.view(x, x.layout)
+    view = context.view(x, x.layout)
     own = [x.shape[x.layout] or 0]
-    return builder.concat(builder.sizes(held, 0, x.layout), own, builder.sizes(held, x.layout + 1))
+    return builder.concat(builder.sizes(view, 0, x.layout), own, builder.sizes(view, x.layout + 1))
 
 
 @rule("Shape")
@@ -57,7 +57,7 @@ def reshape(context: Context, call: Call) -> Batched:
     assert target is not None
     # A 0 copies the input's size at its place, so the batch and the row's own zeros stay aligned.
     batch = builder.batch if call.attribute("allowzero") else [0]
-    if x.layout == views.usual_layout(x.shape) == views.usual_layout(call.row().shape) == 0:
+    if x.layout == views.default_layout(x.shape) == views.default_layout(call.row().shape) == 0:
         whole = builder.concat(batch, builder.slice(target, 0, 1))
         return call.result(call.emit([context.view(x, 0), whole])[0], 0)
     whole = builder.concat(batch, target)
@@ -89,11 +89,13 @@ def squeeze(context: Context, call: Call) -> Batched:
     # With no axes the operator would also drop the batch, whenever it is 1.
     axes = call.integers("axes", 1) or [k for k, size in enumerate(x.fixed) if size == 1]
     layout = layout_avoiding(x, axes)
-    home = layout if layout is STACKED else layout - sum(x.axis(axis) < layout for axis in axes)
+    batch_axis = (
+        layout if layout is STACKED else layout - sum(x.axis(axis) < layout for axis in axes)
+    )
     if (fixed := _fixed_result(call)) is not None:
-        return views.reshaped(x, fixed, home)
+        return views.reshaped(x, fixed, batch_axis)
     moved = [shifted(axis, layout) for axis in axes]
-    return call.result(context.builder.squeeze(context.view(x, layout), *moved), home)
+    return call.result(context.builder.squeeze(context.view(x, layout), *moved), batch_axis)
 
 
 @rule("Transpose")
@@ -102,12 +104,18 @@ def transpose(context: Context, call: Call) -> Batched:
     order = list(call.attribute("perm") or range(x.rank)[::-1])
     if order == sorted(order):
         return x
-    home = x.layout
+    batch_axis = x.layout
     # A batch that is merged into a longer axis would be moved out of last place again at once.
-    if home is STACKED or x.shape is None or (x.shape[home] != 1 and order[-1] == home):
+    if (
+        batch_axis is STACKED
+        or x.shape is None
+        or (x.shape[batch_axis] != 1 and order[-1] == batch_axis)
+    ):
         moved = call.emit([context.view(x, STACKED)], perm=[0, *(axis + 1 for axis in order)])
         return call.result(moved[0], STACKED)
-    return call.result(call.emit([context.view(x, home)], perm=order)[0], order.index(home))
+    return call.result(
+        call.emit([context.view(x, batch_axis)], perm=order)[0], order.index(batch_axis)
+    )
 
 
 @rule("Concat")
@@ -115,7 +123,7 @@ def concat(context: Context, call: Call) -> Value | list[Batched]:
     parts, axis = [call[k] for k in range(len(call.inputs))], call.attribute("axis")
     if len(parts) == 1:
         return parts[0]
-    layout = views.free_layout(parts, [axis])
+    layout = views.common_layout(parts, [axis])
     inputs = [context.view(part, layout) for part in parts]
     return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
 
@@ -123,7 +131,7 @@ def concat(context: Context, call: Call) -> Value | list[Batched]:
 @rule("QLinearConcat", domain=MICROSOFT)
 def quantized_concat(context: Context, call: Call) -> list[Batched]:
     tensors, axis = range(2, len(call.inputs), 3), call.attribute("axis")
-    layout = views.free_layout([call[k] for k in tensors], [axis])
+    layout = views.common_layout([call[k] for k in tensors], [axis])
     inputs = [
         context.view(call[k], layout) if k in tensors else call.shared(k)
         for k in range(len(call.inputs))

@@ -39,10 +39,10 @@ def slice_(context: Context, call: Call) -> Value:
         return x
     axes, starts, ends, steps = map(list, zip(*cuts, strict=True))
     layout = layout_avoiding(x, axes)
-    axes, held = [shifted(axis, layout) for axis in axes], context.view(x, layout)
+    axes, view = [shifted(axis, layout) for axis in axes], context.view(x, layout)
     if context.builder.opset < 10:
-        return call.result(call.emit([held], starts=starts, ends=ends, axes=axes)[0], layout)
-    return call.result(call.emit([held, starts, ends, axes, steps])[0], layout)
+        return call.result(call.emit([view], starts=starts, ends=ends, axes=axes)[0], layout)
+    return call.result(call.emit([view, starts, ends, axes, steps])[0], layout)
 
 
 def _bound_count(call: Call) -> int:
@@ -108,14 +108,14 @@ def pad(context: Context, call: Call) -> Value | list[Batched]:
     layout = layout_avoiding(x, [k for k in range(len(before)) if before[k] or after[k]])
     if layout is not STACKED:
         return batch_first_input(context, call, layout)
-    held, pads = context.view(x, STACKED), [0, *before, 0, *after]
+    view, pads = context.view(x, STACKED), [0, *before, 0, *after]
     if builder.opset < 11:
-        return call.results(call.emit([held], pads=pads), STACKED)
-    return call.results(call.emit([held, pads, call.shared(2)]), STACKED)
+        return call.results(call.emit([view], pads=pads), STACKED)
+    return call.results(call.emit([view, pads, call.shared(2)]), STACKED)
 
 
 def _pad_each_row(context: Context, call: Call) -> Value:
-    """Each place of the result reads a place of the input, or takes the fill value."""
+    """Each element of the result is gathered from the input, or is the fill value."""
     apply, number = context.apply, context.constant
     x, mode = call[0], call.attribute("mode", "constant")
     axes = [x.axis(axis) for axis in call.integers("axes", 3)] or list(range(x.rank))
