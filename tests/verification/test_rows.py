@@ -177,7 +177,7 @@ def test_recorded_rows_reach_a_fault_that_drawn_ones_cannot(tmp_path, command):
     ("inputs", "message"),
     [
         ({"z": {"low": 0, "high": 1}}, "'z' is not among the model's inputs"),
-        ({"x": {"columns": {4: [1]}}}, "4 is no column"),
+        ({"x": {"columns": {4: [1]}}}, "4 is not a column"),
         ({"x": {"choices": ["left"]}}, "are not float32 values"),
         ({"x": {"shape": [1, 5]}}, "a row has the shape"),
         ("missing.npz", "Cannot read rows"),

@@ -19,7 +19,7 @@ from rebatch.settings import Distribution, InputSpec
 SCALES = np.array([1, 0.1, 1, 10, 1, 0.01, 1, 3])
 _SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
 _MAX_ZERO_ROW_SIZE = 1024
-_WORDS = ["a", "bb", "Cat", "dog and cat", "7", "émile"]
+_STRINGS = ["a", "bb", "Cat", "dog and cat", "7", "émile"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Input:
         return self.dtype.kind not in "iubO"
 
     @property
-    def free(self) -> Array:
+    def unconstrained(self) -> Array:
         """A mask of the float elements that neither the graph nor the user constrains."""
         bounded = np.isfinite(self.hint.low) | np.isfinite(self.hint.high)
         for elements, _ in self.hint.equals:
@@ -72,14 +72,15 @@ def draw(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Arr
     if x.spec.low is not None or x.spec.choices:
         values = _from_settings(x, x.spec, (count, size), rng)
     elif x.dtype.kind == "O":
-        values = rng.choice(np.array([*x.hint.words, *_WORDS], object), (count, size))
+        values = rng.choice(np.array([*x.hint.strings, *_STRINGS], object), (count, size))
     else:
         values = _from_hints(x, scales, style, rng)
     values = values.astype(x.dtype).reshape(count, *x.shape)
     for column, spec in x.spec.columns.items():
         if not x.shape or not -x.shape[-1] <= column < x.shape[-1]:
             raise UsageError(
-                f"inputs.{x.name}.columns: {column} is no column of the shape {list(x.shape)}."
+                f"inputs.{x.name}.columns: {column} is not a column of this input, "
+                f"whose rows have the shape {list(x.shape)}."
             )
         flat = _from_settings(x, spec, (count, math.prod(x.shape[:-1])), rng)
         values[..., column] = flat.reshape(count, *x.shape[:-1])
@@ -123,12 +124,15 @@ def _even_integers(low: Array, high: Array, count: int, rng: np.random.Generator
 
 
 def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Array:
+    """Draw flattened rows within the graph's bounds, and in `style` where it sets none."""
     hint, count = x.hint, len(scales)
     low, high = hint.low, hint.high
     if not x.is_float:
-        usual = _integer_range(x, style)
-        low = np.where(np.isfinite(low), low, np.minimum(usual[0], high))
-        high = np.where(np.isfinite(high), high, np.maximum(usual[1], low + usual[1] - usual[0]))
+        default = _integer_range(x, style)
+        low = np.where(np.isfinite(low), low, np.minimum(default[0], high))
+        high = np.where(
+            np.isfinite(high), high, np.maximum(default[1], low + default[1] - default[0])
+        )
         if x.dtype.kind in "iu":
             bounds = np.iinfo(x.dtype)
             low, high = (np.clip(side, bounds.min, bounds.max) for side in (low, high))
@@ -143,7 +147,7 @@ def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator)
             values[:, at] = place(values[:, at], low[at], high[at])
         at = hint.is_integer & np.isfinite(low) & np.isfinite(high)
         values[:, at] = _even_integers(low[at], high[at], count, rng)
-    _meet_conditions(x, values, rng)
+    _exercise_comparisons(x, values, rng)
     if is_mask(x.name) and x.shape and not x.spec.columns and (high <= 1).all():
         _shape_like_padding_masks(values.reshape(count, -1, x.shape[-1]), rng)
     return values
@@ -192,7 +196,7 @@ def _add_edge_cases(values: Array, scales: Array) -> Array:
     return values
 
 
-def _meet_conditions(x: Input, values: Array, rng: np.random.Generator) -> None:
+def _exercise_comparisons(x: Input, values: Array, rng: np.random.Generator) -> None:
     """Make the graph's comparisons come out both ways, which chance alone would not.
 
     Some rows get the exact values that the graph tests for, and others get values on both sides of

@@ -43,10 +43,10 @@ class Hint:
     is_integer: Array  # true for an index or a count, even in a float tensor
     equals: list[tuple[Array, Array]]  # elements, and a value that each is tested for
     thresholds: list[tuple[Array, Array]]  # elements, and a value that each is compared with
-    words: list[str] = field(default_factory=list)  # the strings that the graph looks for
+    strings: list[str] = field(default_factory=list)  # the strings that the graph looks for
 
 
-class _Collector:
+class _HintCollector:
     """Visits nodes, and traces what each requires of its operands back to input elements."""
 
     def __init__(self, graph: ir.Graph, opsets: Mapping[str, int]) -> None:
@@ -58,7 +58,7 @@ class _Collector:
         self.is_integer = np.zeros(count, bool)
         self.equals: list[tuple[Array, Array]] = []
         self.thresholds: list[tuple[Array, Array]] = []
-        self.words: list[str] = []
+        self.strings: list[str] = []
 
     def solve(
         self, value: ir.Value | None, *targets: ArrayLike
@@ -93,11 +93,11 @@ class _Collector:
         if (found := self.solve(value, low, high, np.add(low, 1))) is None:
             return
         elements, (at_low, at_high, after_low), clamped = found
-        kind = int(soft or clamped)
+        is_soft = int(soft or clamped)
         if is_integer and clamped:  # go a little past the clamp, so that it takes effect
             at_high = at_high + (after_low - at_low) * 2
-        np.maximum.at(self.low[kind], elements, np.minimum(at_low, at_high))
-        np.minimum.at(self.high[kind], elements, np.maximum(at_low, at_high))
+        np.maximum.at(self.low[is_soft], elements, np.minimum(at_low, at_high))
+        np.minimum.at(self.high[is_soft], elements, np.maximum(at_low, at_high))
         if is_integer:
             self.is_integer[elements[(np.abs(after_low - at_low) == 1) & (at_low % 1 == 0)]] = True
 
@@ -108,20 +108,22 @@ class _Collector:
 
     def visit(self, node: ir.Node) -> None:
         first, second = (queries.optional_input(node, k) for k in (0, 1))
-        table, op = dims_of(first), node.op_type
+        shape, op = dims_of(first), node.op_type
         if op in ("Gather", "GatherElements", "Scatter", "ScatterElements", "GatherBlockQuantized"):
             self.index(
-                second, table and table[attribute(node, "axis", attribute(node, "gather_axis", 0))]
+                second, shape and shape[attribute(node, "axis", attribute(node, "gather_axis", 0))]
             )
-        elif op in ("GatherND", "ScatterND") and table and (tuples := dims_of(second)):
+        elif op in ("GatherND", "ScatterND") and shape and (index_shape := dims_of(second)):
             self.index(
                 second,
-                table[attribute(node, "batch_dims", 0) :][: tuples[-1]] if tuples[-1] else None,
+                shape[attribute(node, "batch_dims", 0) :][: index_shape[-1]]
+                if index_shape[-1]
+                else None,
             )
         elif op == "OneHot":
             self.index(first, queries.constant(second))
         elif op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"):
-            self.index(second, table and table[1])
+            self.index(second, shape and shape[1])
         elif op in _COMPARISONS:
             self._visit_comparison(node)
         elif op in _DOMAINS:
@@ -140,8 +142,8 @@ class _Collector:
             self.bound(first, 0, _MAX_LOOP_ITERATIONS, is_integer=True)
         elif (
             op in ("RNN", "GRU", "LSTM")
-            and table
-            and (sequence_length := table[attribute(node, "layout", 0)])
+            and shape
+            and (sequence_length := shape[attribute(node, "layout", 0)])
         ):
             self.bound(queries.optional_input(node, 4), 1, sequence_length, is_integer=True)
         elif op == "Slice":
@@ -155,7 +157,7 @@ class _Collector:
         for value, other in (node.inputs, node.inputs[::-1]):
             number = queries.constant(other)
             if number is not None and number.dtype.kind in "OUS":
-                self.words += [_text(word) for word in number.ravel()]
+                self.strings += [_text(string) for string in number.ravel()]
             elif number is not None and (found := self.solve(value, number)):
                 listed = self.equals if node.op_type == "Equal" else self.thresholds
                 listed.append((found[0], found[1][0]))
@@ -194,7 +196,7 @@ class _Collector:
         ):
             self.bound(operand(_MASK_INPUT_POSITIONS[op]), 0, 1, is_integer=True)
         for name in ("keys_strings", "cats_strings", "pool_strings"):
-            self.words += [_text(word) for word in attribute(node, name, ())]
+            self.strings += [_text(string) for string in attribute(node, name, ())]
         for name in ("keys_int64s", "cats_int64s", "keys_floats"):
             keys, shape = attribute(node, name), dims_of(operand(0))
             if not keys or shape is None:
@@ -208,17 +210,17 @@ def is_mask(name: str) -> bool:
     return bool(re.search(r"masks?(?![a-z])", name.lower()))
 
 
-def _text(word: str | bytes) -> str:
-    return word.decode() if isinstance(word, bytes) else str(word)
+def _text(string: str | bytes) -> str:
+    return string.decode() if isinstance(string, bytes) else str(string)
 
 
 def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
     """Return a hint for each input. The shapes in `graph` must have been inferred and fixed."""
-    found = _Collector(graph, opsets)
+    found = _HintCollector(graph, opsets)
     for node in queries.nested(graph):
         found.visit(node)
-    is_free = np.isinf(found.low[0]) & np.isinf(found.high[0])
-    low, high = (np.where(is_free, side[1], side[0]) for side in (found.low, found.high))
+    has_no_hard_bound = np.isinf(found.low[0]) & np.isinf(found.high[0])
+    low, high = (np.where(has_no_hard_bound, side[1], side[0]) for side in (found.low, found.high))
     ends = [*found.origins.starts.values(), found.origins.count]
     hints = {}
     for value, start, end in zip(graph.inputs, ends, ends[1:], strict=False):
@@ -241,6 +243,6 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
             found.is_integer[part],
             for_this_input(found.equals),
             for_this_input(found.thresholds),
-            found.words,
+            found.strings,
         )
     return hints

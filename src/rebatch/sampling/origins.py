@@ -45,10 +45,12 @@ class Origin:
 
 
 class Origins:
+    """Finds the `Origin` of values in one graph, whose input shapes must be fixed."""
+
     def __init__(self, graph: ir.Graph, opsets: Mapping[str, int]) -> None:
         self._evaluator = NodeEvaluator(opsets)
-        self.starts: dict[ir.Value, int] = {}
-        self.count = 0
+        self.starts: dict[ir.Value, int] = {}  # the index of each input's first element
+        self.count = 0  # the number of elements in all inputs
         for value in graph.inputs:
             self.starts[value] = self.count
             self.count += math.prod(fixed_shape_of(value) or ())

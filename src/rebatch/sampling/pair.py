@@ -27,10 +27,12 @@ from rebatch.signature.unbatch import Unbatcher
 
 @dataclass
 class ModelPair:
+    """The two model files, with what is needed to draw rows for them and join those rows."""
+
     original: Path
     batched: Path
     settings: VerifySettings
-    model: ir.Model  # the original, prepared for the engine
+    model: ir.Model  # the original's graph, after `prepare`
     interface: Interface
     batched_interface: Interface
     axes: dict[str, Axis]  # the batch axis of each input
@@ -54,8 +56,8 @@ class ModelPair:
         for value in model.graph.inputs:
             if not queries.is_tensor(value):
                 raise ModelError(
-                    f"{original} has the input {value.name!r}, which is no tensor, so no rows can "
-                    "be drawn for it."
+                    f"{original} has the input {value.name!r}, which is not a tensor, so no rows "
+                    "can be drawn for it."
                 )
         declared = {value: declared_shape(value) for value in model.graph.inputs}
         chosen = choose_inputs(model, declared, settings.axes)
@@ -80,4 +82,5 @@ class ModelPair:
 
 
 def _unit_axis_or_new(spec: TensorSpec, axis: Axis) -> Axis:
+    """Keep `axis` if the input has the size 1 there, so that a row keeps its declared shape."""
     return axis if isinstance(axis, int) and spec.shape and spec.shape[axis] == 1 else "new"

@@ -27,7 +27,7 @@ from rebatch.signature.interface import Interface
 _SCORING_ROWS = 8
 _GOOD_SCORE = 0.7
 _MAX_SHARED_VALUES = 6
-_MAX_SIZES = 12
+_MAX_SHAPES = 12
 # A shared input with fewer elements is treated as a switch, and takes several values. A larger one
 # is treated as a weight, and is drawn once.
 _MIN_WEIGHT_SIZE = 64
@@ -55,6 +55,7 @@ class Scenario:
         return _outcomes([x for x in self.inputs if x.name in self.shared], self.shared)
 
     def check_batch(self, batch: int) -> None:
+        """Raise `UsageError` if the inputs of a batch this large would exceed the size limit."""
         if batch * self.row_bytes > limits.MAX_INPUT_BYTES:
             raise UsageError(
                 f"A batch of {batch:,} takes {batch * self.row_bytes:,} bytes of input, above the "
@@ -73,6 +74,8 @@ def _outcomes(inputs: Sequence[Input], row: Row) -> tuple[bytes, ...]:
 
 
 class Sampler:
+    """Draws rows that the original accepts, from its graph, the settings or recorded rows."""
+
     def __init__(
         self,
         model: ir.Model,
@@ -101,13 +104,13 @@ class Sampler:
         return max((len(array) for array in self._recorded.values()), default=0)
 
     def scenarios(self, original: Session, varied: bool = True) -> list[Scenario]:
-        """Find scenarios in which the original runs, with the main one first.
+        """Find scenarios in which the original runs, starting with the best (the *main* one).
 
         With `varied`, these include other shared values and a second set of sizes.
         """
         found: list[Scenario] = []
         fallback: tuple[float, list[Scenario]] = (0, [])
-        good_sizes = 0
+        accepted_shapes = 0
         for shapes in sizes.candidates(self._declared):
             for scored in self._scored_scenarios(original, shapes):
                 best, runnable = scored[0][0], [scenario for score, scenario in scored if score]
@@ -120,11 +123,11 @@ class Sampler:
             # own. For instance, each sample rate of an audio model has its own window length.
             covered = {scenario.outcomes for scenario in found}
             new = [scenario for scenario in runnable if scenario.outcomes not in covered]
-            good_sizes += 1
-            found += new or runnable[: good_sizes <= 2]
+            accepted_shapes += 1
+            found += new or runnable[: accepted_shapes <= 2]
             covered |= {scenario.outcomes for scenario in new}
             is_complete = all(scenario.outcomes in covered for _, scenario in scored)
-            if not varied or good_sizes >= (2 if is_complete else _MAX_SIZES):
+            if not varied or accepted_shapes >= (2 if is_complete else _MAX_SHAPES):
                 break
         if not (found := found or fallback[1]):
             raise self._no_valid_row(original)

@@ -48,6 +48,7 @@ def _unequal_sizes(declared: Mapping[str, Shape], length: int) -> dict[str, tupl
 
 
 def _has_cache(declared: Mapping[str, Shape]) -> bool:
+    """Whether the model takes a key-value cache, judging by the names of its dimensions."""
     return any("past" in str(size).lower() for shape in declared.values() for size in shape)
 
 

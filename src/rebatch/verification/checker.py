@@ -22,11 +22,13 @@ _MAX_GROUP_BYTES = 512 << 20
 # grow by this factor, because each one loads the models again.
 _FIRST_GROUP_SIZE = 64
 _NEGLIGIBLE_BYTES = 1 << 20
-# Once a stream is this many times the tolerance away, its later steps are not compared.
+# Once a row of a rollout is this many times the tolerance away, its later steps are not compared.
 _DIVERGED_RATIO = 30
 
 
 class RowChecker:
+    """Compares rows, and keeps for each batch size its row count and largest difference."""
+
     def __init__(
         self, pair: ModelPair, tolerance: Tolerance, skipped_outputs: Collection[str]
     ) -> None:
@@ -34,7 +36,7 @@ class RowChecker:
         self._pair, self._tolerance, self._skipped_outputs = pair, tolerance, skipped_outputs
         self.unbatcher = pair.unbatcher()
         self.sizes: dict[int, SizeCheck] = {}
-        self.too_large: set[int] = set()
+        self.too_large: set[int] = set()  # the batch sizes skipped for lack of memory
 
     def record(self, size: int, gap: Gap) -> None:
         """Count one compared row in the figures of its batch size."""

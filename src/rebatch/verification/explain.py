@@ -34,6 +34,8 @@ class Explanation:
 
 
 class Explainer:
+    """Tests one mismatched row at a time for ill-conditioning, and then for flips."""
+
     def __init__(self, pair: ModelPair, tolerance: Tolerance) -> None:
         self._probe, self._tolerance = Probe(pair), tolerance
         self._allows_noise = not (

@@ -21,9 +21,11 @@ def plan(original: Session, scenario: Scenario, pool: Sequence[Sample]) -> list[
         neighbour = dict(rows[-1][0])
         with np.errstate(all="ignore"):
             for x in scenario.inputs:
-                if x.name not in scenario.shared and x.free.any():
+                if x.name not in scenario.shared and x.unconstrained.any():
                     values = neighbour[x.name]
-                    neighbour[x.name] = np.where(x.free, values * factor, values).astype(x.dtype)
+                    neighbour[x.name] = np.where(x.unconstrained, values * factor, values).astype(
+                        x.dtype
+                    )
         with contextlib.suppress(RunError):
             if any(neighbour[name] is not array for name, array in rows[-1][0].items()):
                 result = original.run(neighbour)

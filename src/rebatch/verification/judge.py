@@ -18,6 +18,8 @@ _EXPLAINED_AT_ONCE = 64
 
 
 class Judge:
+    """A row outside the tolerance is a *mismatch*, and a *fault* unless rounding explains it."""
+
     def __init__(
         self, pair: ModelPair, tolerance: Tolerance, checker: RowChecker, result: Verification
     ) -> None:
@@ -26,8 +28,8 @@ class Judge:
     def first_fault(self, mismatches: Sequence[RowMismatch]) -> RowMismatch | None:
         """Return the first mismatch that rounding does not explain. Count those that it does."""
         result = self._result
-        if broken := [mismatch for mismatch in mismatches if mismatch.got is None]:
-            return broken[0]
+        if failed_batches := [mismatch for mismatch in mismatches if mismatch.got is None]:
+            return failed_batches[0]
         explained: dict[Hashable, Explanation | None] = {}
         flips_by_stream: dict[tuple[int, int | None], int] = {}
         for position, mismatch in enumerate(mismatches):

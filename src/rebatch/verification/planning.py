@@ -18,6 +18,8 @@ _EXTRA_ROWS = 32
 
 
 class Planner:
+    """Does all the runs of the original, so that its session can close before the comparison."""
+
     def __init__(self, pair: ModelPair, result: Verification, label: str) -> None:
         """`result` receives the counts and notes, and `label` names the original in errors."""
         self._pair, self._result, self._label = pair, result, label
@@ -73,7 +75,8 @@ class Planner:
                     f"state: the original cannot be fed its own states. {error}"
                 ) from error
             result.notes.append(
-                f"No rollout was made: fed its own {quoted(result.state)}, the original fails."
+                "No rollout was made, because the original fails when it is fed its own "
+                f"{quoted(result.state)}."
             )
             return []
         if (steps := len(streams.steps)) < rollout.STEPS:

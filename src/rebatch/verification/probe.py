@@ -54,7 +54,7 @@ class Probe:
         model = instrument.open_model(pair.original)
         self._graph, self.opsets = model.graph, model.opset_imports
         self.discontinuities = find_discontinuities(pair.model)
-        self._noise_switch = self._add_input("amount", ir.DataType.FLOAT)
+        self._noise_switch = self._add_input("is_noisy", ir.DataType.FLOAT)
         self._defaults: Row = {}
         self._numbers = itertools.count()
         # `pair.model` is the same graph with its types and constants inferred. Facts are read from
@@ -80,7 +80,7 @@ class Probe:
         `overrides` gives, by the same keys, values that the operators take instead. The results
         still hold the computed input, not the override.
         """
-        controls = {f"{PROBE_PREFIX}amount": np.array(noisy, np.float32), **self._defaults}
+        controls = {f"{PROBE_PREFIX}is_noisy": np.array(noisy, np.float32), **self._defaults}
         for key, value in overrides.items():
             controls |= {f"{key}.value": value, f"{key}.on": np.array(True)}
         return self._session.run(row | controls)
@@ -112,7 +112,7 @@ class Probe:
                     parent.outputs[:] = [noisy if v is value else v for v in parent.outputs]
 
     def _noise_nodes(self, value: ir.Value | None, dtype: ir.DataType) -> list[ir.Node]:
-        """Nodes that compute value * (1 + amount * uniform noise)."""
+        """Nodes that compute value * (1 + is_noisy * uniform noise)."""
         error, number, tape = ROUNDING_ERROR[dtype], next(self._numbers), ir.tape.Tape()
         # Spread the seeds out, because consecutive ones give nearly the same first draws.
         seed = float(number * 2_654_435_761 % (1 << 24))
@@ -150,7 +150,7 @@ class Probe:
             return ir.Graph([], copy.outputs, nodes=[copy], name="branch")
 
         observed = tape.op("Identity", [original_input])
-        observed.name = f"{site.key}.shown"
+        observed.name = f"{site.key}.observed"
         chosen = tape.op(
             "If", [is_overridden], {"then_branch": branch(given), "else_branch": branch(observed)}
         )

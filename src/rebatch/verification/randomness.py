@@ -33,7 +33,8 @@ DRAWS = 400
 # A pinned draw lies this far into a uniform range, or this many deviations above a normal mean.
 _PINNED_AT = 0.37
 _FALSE_ALARM_RATE = 1e-9
-_MAX_ELEMENTS = 256
+_MAX_ELEMENTS = 256  # a larger output is sampled at even intervals
+# Identical draws in two rows prove sharing only if more runs than this gave an unusual value.
 _MIN_EVENTS = 20
 _CAST_LIKE_OPSET = 15
 _DROPOUT_PREFIX = "rebatch.dropout."

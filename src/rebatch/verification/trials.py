@@ -26,15 +26,14 @@ ROWS_PER_SIZE = 24
 
 @dataclass
 class Trial:
-    """One batch, or a rollout of several steps in which `state` maps outputs to the inputs they
-    feed.
-    """
+    """One batch, or a rollout of several steps, with the results that each row must have."""
 
     purpose: str  # a phrase for the failure message, such as "with the rows permuted"
     # The rows of each step, as the original saw them. A plain batch has a single step.
     steps: list[list[Row]]
     # The original's results, or None for a row that is only a neighbour and is not compared.
     expected: list[list[Row | None]]
+    # In a rollout, this maps each state output to the input that it feeds at the next step.
     state: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -61,7 +60,7 @@ class Trial:
 def pool_size(pair: ModelPair, scenario: Scenario) -> int:
     """How many rows to draw: enough to reach rare branches, but fewer if they are slow or large."""
     by_time = max(
-        min(most, time / max(scenario.seconds_per_row, 1e-9)) for most, time in _POOL_BUDGETS
+        min(rows, seconds / max(scenario.seconds_per_row, 1e-9)) for rows, seconds in _POOL_BUDGETS
     )
     by_memory = MAX_POOL_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1)
     # Round down to three times a power of two, so that noise in the timing rarely changes the rows.

@@ -81,6 +81,8 @@ def _run(
 
 
 class _Verifier:
+    """One verification. Copies of random models are written to the folder `scratch`."""
+
     def __init__(
         self, pair: ModelPair, result: Verification, scratch: Path, saved: replay.Saved | None
     ) -> None:
