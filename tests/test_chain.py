@@ -8,6 +8,9 @@ from support import files_under, policy, run_model, weights, with_data_file, wri
 import rebatch
 from rebatch import MismatchError, ModelError, UsageError, demo
 from rebatch.files import save
+from rebatch.runtime.session import Session
+from rebatch.sampling.pair import ModelPair
+from rebatch.settings import VerifySettings
 from rebatch.transforms import merging
 
 CHAIN = "chain.onnx"
@@ -187,6 +190,21 @@ def test_each_model_keeps_its_own_states(tmp_path, state, following):
 
     fed = rebatch.chain({"a": cell, "b": cell}, CHAIN, {f"b.{state}": f"a.{following}"})
     assert rebatch.convert(fed, "fed.onnx").state == {f"a.{following}": f"a.{state}"}
+
+
+def test_a_models_name_does_not_change_the_rows_that_are_drawn(tmp_path):
+    text = """m (float[1, 6] x, float[1, 6] mask, int64[1] sr) => (float[1, 6] y, bool[1] wide) {
+        y = Mul(x, mask)
+        wide = Equal(sr, high)
+    }"""
+    model = write_model(tmp_path / "a.onnx", text, high=np.array(16000))
+    path, settings = rebatch.chain({"mask": model}, CHAIN), VerifySettings(threads=1)
+    sampler = ModelPair.open(path, path, settings, one_row=True).sampler
+    rows = sampler.draw(sampler.scenarios(Session(path, settings))[0], 64)
+    drawn = {name: np.unique([one[name] for one in rows]) for name in rows[0]}
+    assert drawn["mask.x"].min() < 0
+    assert list(drawn["mask.mask"]) == [0, 1]
+    assert list(drawn["mask.sr"]) == [8000, 16000]
 
 
 def test_an_output_that_is_an_input_too(tmp_path):

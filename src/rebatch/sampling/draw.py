@@ -148,13 +148,13 @@ def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator)
         at = hint.is_integer & np.isfinite(low) & np.isfinite(high)
         values[:, at] = _even_integers(low[at], high[at], count, rng)
     _exercise_comparisons(x, values, rng)
-    if is_mask(x.name) and x.shape and not x.spec.columns and (high <= 1).all():
+    if is_mask(x.hint.own_name) and x.shape and not x.spec.columns and (high <= 1).all():
         _shape_like_padding_masks(values.reshape(count, -1, x.shape[-1]), rng)
     return values
 
 
 def _integer_range(x: Input, style: Style) -> tuple[int, int]:
-    if x.dtype.kind == "b" or is_mask(x.name):
+    if x.dtype.kind == "b" or is_mask(x.hint.own_name):
         return 0, 1
     # A large tensor of 8- or 16-bit integers is probably an image or audio, which uses the whole
     # range.
@@ -209,7 +209,7 @@ def _exercise_comparisons(x: Input, values: Array, rng: np.random.Generator) -> 
         elements, numbers = (np.concatenate(side) for side in zip(*conditions, strict=True))
         if (
             is_equality
-            and re.fullmatch(r"sr|.*rate.*", x.name.lower())
+            and re.fullmatch(r"sr|.*rate.*", hint.own_name.lower())
             and np.isin(numbers, _SAMPLE_RATES).any()
         ):
             values[:, elements] = rng.choice(_SAMPLE_RATES[:2], (count, 1))

@@ -15,6 +15,7 @@ from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Dims, dims_of
 from rebatch.runtime.arrays import Array
 from rebatch.sampling.origins import Origins
+from rebatch.signature.chains import own_input_names
 
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _DOMAINS = {
@@ -38,6 +39,7 @@ _MAX_LOOP_ITERATIONS = 6
 class Hint:
     """What the graph says about one input. The arrays have an entry for each flattened element."""
 
+    own_name: str  # without the prefix of a chain, which says nothing about the values
     low: Array
     high: Array
     is_integer: Array  # true for an index or a count, even in a float tensor
@@ -222,7 +224,7 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
     has_no_hard_bound = np.isinf(found.low[0]) & np.isinf(found.high[0])
     low, high = (np.where(has_no_hard_bound, side[1], side[0]) for side in (found.low, found.high))
     ends = [*found.origins.starts.values(), found.origins.count]
-    hints = {}
+    hints, own_names = {}, own_input_names(graph)
     for value, start, end in zip(graph.inputs, ends, ends[1:], strict=False):
 
         def for_this_input(
@@ -234,10 +236,11 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
             )
             return [(at[keep] - start, numbers[keep]) for at, numbers, keep in kept if keep.any()]
 
-        part = slice(start, end)
-        if is_mask(value.name or "") and np.isinf(low[part]).all() and np.isinf(high[part]).all():
+        part, own_name = slice(start, end), own_names[value.name or ""]
+        if is_mask(own_name) and np.isinf(low[part]).all() and np.isinf(high[part]).all():
             low[part], high[part], found.is_integer[part] = 0, 1, True
         hints[value.name or ""] = Hint(
+            own_name,
             low[part],
             np.maximum(low[part], high[part]),
             found.is_integer[part],

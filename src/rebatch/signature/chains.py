@@ -1,8 +1,8 @@
-"""Find the states of a chain, model by model.
+"""What a chain records about its models, so that each is understood as it would be on its own.
 
-States are recognised by their names and positions. A chain hides both: it puts `<model>.` before
-each name, and drops the inputs that are wired. So it records each model's own inputs and outputs in
-its graph's metadata.
+States and masks are recognised by their names and positions. A chain hides both: it puts `<model>.`
+before each name, and drops the inputs that are wired. So it records each model's own inputs and
+outputs in its graph's metadata.
 """
 
 from __future__ import annotations
@@ -51,6 +51,13 @@ def members_of(graph: ir.Graph, inputs: Sequence[str], outputs: Sequence[str]) -
         raise ModelError(
             f"The {KEY!r} entry in its metadata is damaged. Chain its models again."
         ) from error
+
+
+def own_input_names(graph: ir.Graph) -> dict[str, str]:
+    """Map each input's name to the one that it has in its own model."""
+    names = [value.name or "" for value in graph.inputs]
+    own = {one.prefix + name: name for one in members_of(graph, names, []) for name in one.inputs}
+    return {name: own.get(name, name) for name in names}
 
 
 def pair_in_each_model(
