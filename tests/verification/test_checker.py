@@ -1,10 +1,13 @@
 """The order in which batches are checked, what is counted, and batches that do not fit."""
 
+from types import SimpleNamespace
+
 import pytest
 from verification.faults import FAULTS
 
 import rebatch
 from rebatch.runtime.session import OutOfMemoryError, Session
+from rebatch.verification import checker
 
 pytestmark = pytest.mark.usefixtures("few_rows")
 
@@ -36,3 +39,21 @@ def test_a_size_that_runs_out_of_memory_is_noted_and_later_sizes_still_run(
     check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path), batch_sizes=[19])
     assert check.notes == ["Not checked, for lack of memory: batch 19."]
     assert check.mismatch.batch == 101
+
+
+def test_a_size_that_is_projected_not_to_fit_in_memory_is_never_run(tmp_path, monkeypatch):
+    run, sizes = Session.run, [0]
+
+    def recording(self, feed):
+        sizes.append(len(feed["x"]))
+        return run(self, feed)
+
+    # The process seems to grow by 1 MB for each row of its largest batch, with 120 MB to spare.
+    process = SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=max(sizes) << 20))
+    monkeypatch.setattr(Session, "run", recording)
+    monkeypatch.setattr(checker, "psutil", SimpleNamespace(Process=lambda: process))
+    monkeypatch.setattr(checker, "host", SimpleNamespace(available_memory=lambda: 120 << 20))
+    case = FAULTS["leak"]
+    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path), batch_sizes=[200, 400])
+    assert check.notes == ["Not checked, for lack of memory: batch 400."]
+    assert max(sizes) == 200

@@ -40,3 +40,23 @@ def test_each_output_gets_the_tolerance_of_the_least_precise_type_behind_it(tmp_
     pair.sampler.annotate({"x": (1, 6)})
     rtols = default_rtols(pair.model.graph)
     assert (rtols["coarse"], rtols["fine"]) == (5e-3, 1e-4)
+
+
+def test_a_position_that_is_small_in_every_row_is_held_to_its_own_size():
+    rows = [{"y": np.float32([100, 1])}, {"y": np.float32([10, 0.01])}]
+    allowed = Tolerance({}, VerifySettings(), rows).allowed("y", rows[1]["y"])
+    np.testing.assert_allclose(allowed, [1e-3, 1e-5], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tiny", "passes"), [(np.float32, 1e-39, True), (np.float16, 3e-5, False)]
+)
+def test_a_subnormal_may_be_flushed_to_zero_except_in_half_precision(dtype, tiny, passes):
+    assert (gap([0], [tiny], dtype).tolerance_ratio <= 1) == passes
+
+
+def test_a_passing_row_reports_the_largest_error_of_any_output():
+    want = {"large": np.float32([1024]), "small": np.float32([1])}
+    got = {"large": np.float32([1024 + 2**-7]), "small": np.float32([1 + 2**-14])}
+    worst = Tolerance({}, VerifySettings(), [want]).worst(got, want)
+    assert (worst.output, worst.error) == ("small", 2**-7)

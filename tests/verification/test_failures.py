@@ -7,7 +7,7 @@ import shlex
 import numpy as np
 import pytest
 from verification.faults import DENSE, FAULTS, leak
-from verification.models import Case, weights
+from verification.models import BATCH_SIZE, Case, weights
 
 import rebatch
 
@@ -89,3 +89,14 @@ def test_only_saved_failures_of_the_same_model_are_replayed(tmp_path, command):
     status, lines = command(*words)
     assert status == 2
     assert "is not a failure that rebatch saved" in lines[-1]
+
+
+def test_the_first_divergent_node_is_found_where_the_batch_replaces_several_unit_axes(tmp_path):
+    signature = "(float[B,6] x) => (float[B,6] y)"
+    body = "wide = Unsqueeze(x, v0)\n [culprit] h = Sin(wide)\n s = Squeeze(h, v0)\n y = Tanh(s)"
+    case = Case(signature, body)
+    case.other = BATCH_SIZE + (
+        "many = Greater(batch, i1)\n a = Sin(x)\n b = Cos(x)\n h = Where(many, b, a)\n y = Tanh(h)"
+    )
+    mismatch = rebatch.verify(case.original(tmp_path), case.changed(tmp_path)).mismatch
+    assert mismatch.first_node == "culprit (Sin)"

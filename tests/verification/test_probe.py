@@ -55,3 +55,23 @@ def test_noise_can_flip_an_operator_in_a_loop_only_if_its_input_is_rounded(
     case = Case("(float[B,4] x) => (float[B,4] y)", body, constants={"yes": np.bool_(True)})
     pair = opened(case, tmp_path, {"x": weights(1, 4)})
     assert has_discontinuity_in_loop(pair.model) == expected
+
+
+def test_each_of_several_close_pairs_in_a_ranking_can_flip(tmp_path):
+    case = Case("(float[B,4] x) => (float[B,4] top, int64[B,4] y)", "top, y = TopK(x, v4)")
+    row = {"x": np.float32([[1, 1 + 2**-22, 2, 2 + 2**-21]])}
+    probe = Probe(opened(case, tmp_path, row))
+    (site,) = probe.discontinuities
+    moved = dict(FlipFinder(probe).crossings(site, probe.run(row, {}), np.full((1, 4), 1e-6)))
+    assert moved == pytest.approx({0: 1, 1: 1, 2: 2, 3: 2}, abs=1e-6)
+
+
+@pytest.mark.parametrize(("noise", "flips"), [(1e-6, 2), (1e-8, None)])
+def test_flips_are_counted_only_if_the_noise_reaches_the_boundary(noise, flips, tmp_path):
+    case = Case("(float[B,3] x) => (float[B,3] y)", "y = Floor(x)")
+    row = {"x": np.float32([[1 - 2**-22, 2 + 2**-22, 0.5]])}
+    probe = Probe(opened(case, tmp_path, row))
+    (site,) = probe.discontinuities
+    batched_input = np.float32([[1, 2 - 2**-22, 0.5]])
+    observed = probe.run(row, {})
+    assert FlipFinder(probe).count(site, observed, batched_input, np.full((1, 3), noise)) == flips

@@ -7,6 +7,7 @@ import pytest
 from verification.models import Case, weights
 
 import rebatch
+from rebatch.verification import replay, rollout
 
 pytestmark = pytest.mark.usefixtures("few_rows")
 
@@ -124,3 +125,40 @@ def test_a_chaotic_stream_may_diverge_by_rounding_alone(seed, tmp_path):
     check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path), seed=seed)
     assert check.mismatch is None
     assert check.ill_conditioned_rows > 0
+
+
+@pytest.mark.parametrize(("growth", "steps"), [(0.5, range(192, 193)), (3.0, range(49, 100))])
+def test_a_cheap_model_is_rolled_out_further_until_its_state_overflows(
+    growth, steps, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(rollout, "_BUDGET_SECONDS", np.inf)
+    signature = "(float[B,4] x, float[B,4] h) => (float[B,4] hn)"
+    case = Case(signature, "kept = Mul(h, growth)\n hn = Add(kept, x)", "", {"growth": growth})
+    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path))
+    assert check.passed
+    assert check.rollout_steps in steps
+
+
+def test_a_state_that_the_original_rejects_is_a_note_unless_the_user_paired_it(tmp_path):
+    case = positioned(4)
+    case.body = case.body.replace("i1", "i9")
+    files = case.original(tmp_path), case.twin(tmp_path)
+    check = rebatch.verify(*files)
+    assert (check.passed, check.rollout_steps) == (True, 0)
+    assert check.notes[0].startswith("No rollout was made")
+    with pytest.raises(rebatch.UsageError, match="cannot be fed its own states"):
+        rebatch.verify(*files, state={"position_out": "position_in"})
+
+
+def test_a_fault_late_in_a_rollout_is_not_put_down_to_rounding(tmp_path):
+    signature = "(float[B,4] x, int64[B,1] count_in) => (float[B,4] y, int64[B,1] count_out)"
+    body = "count_out = Add(count_in, i1)\n t = Tanh(x)\n"
+    fault = "late = Greater(count_out, limit)\n bad = Mul(t, off)\n y = Where(late, bad, t)"
+    constants = {"limit": np.int64(30), "off": 1.001}
+    case = Case(signature, body + "y = Identity(t)", body + fault, constants)
+    rows = tmp_path / "rows.npz"
+    check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path), save_rows=rows)
+    found = check.mismatch
+    assert (check.ill_conditioned_rows, check.boundary_flips) == (0, 0)
+    assert f"row {found.row}, step {found.step}, in a rollout" in found.cause
+    assert len(replay.read(rows).steps) == found.step + 1

@@ -178,6 +178,7 @@ def test_a_sum_that_cancels_does_not_excuse_a_small_leak(tmp_path):
 
 
 @pytest.mark.usefixtures("few_rows")
-def test_a_given_tolerance_is_not_widened(tmp_path):
+@pytest.mark.parametrize("tolerance", [{"rtol": 1e-4}, {"atol": 1e-12}])
+def test_a_given_tolerance_is_not_widened(tolerance, tmp_path):
     rows = nearly_cancelling_rows(tmp_path)
-    assert not verify(cancelling(), tmp_path, inputs=rows, rtol=1e-4).passed
+    assert not verify(cancelling(), tmp_path, inputs=rows, **tolerance).passed

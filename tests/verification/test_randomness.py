@@ -1,0 +1,56 @@
+"""Pinned draws, and draws that two rows share only in part."""
+
+import numpy as np
+import pytest
+from verification.faults import noisy
+from verification.models import Case
+
+import rebatch
+from rebatch.runtime.session import Session
+from rebatch.settings import RuntimeSettings
+from rebatch.verification import randomness
+
+
+def run_pinned(model, x):
+    pinned = randomness.pin(model, model.with_name("pinned.onnx"))
+    return Session(pinned, RuntimeSettings()).run({"x": x})["y"]
+
+
+@pytest.mark.parametrize(
+    ("draw", "low", "high"),
+    [
+        ("RandomNormalLike", 0, 1),
+        ("RandomNormalLike<mean=5.0, scale=0.1>", 5, 5.1),
+        ("RandomUniformLike", 0, 1),
+        ("RandomUniformLike<low=-8.0, high=-7.0>", -8, -7),
+    ],
+)
+def test_a_pinned_draw_is_one_likely_value_that_is_neither_the_mean_nor_a_bound(
+    draw, low, high, tmp_path
+):
+    model = Case("(float[B,6] x) => (float[B,6] y)", f"y = {draw}(x)").original(tmp_path)
+    (value,) = np.unique(run_pinned(model, np.zeros((1, 6), np.float32)))
+    assert low + 1e-3 < value < high - 1e-3
+
+
+def test_a_pinned_dropout_keeps_every_value_so_that_it_hides_no_fault(tmp_path):
+    constants = {"ratio": 0.875, "training": np.bool_(True)}
+    case = Case(
+        "(float[B,6] x) => (float[B,6] y)", "y = Dropout(x, ratio, training)", "", constants
+    )
+    expanded = randomness.expand_dropout(case.original(tmp_path), tmp_path / "expanded.onnx")
+    x = np.float32([[1, 2, 3, 4, 5, 6]])
+    np.testing.assert_array_equal(run_pinned(expanded, x), 8 * x)
+
+
+@pytest.mark.usefixtures("few_rows")
+def test_rows_that_share_most_of_their_noise_are_a_mismatch(tmp_path):
+    mixed = """
+        own = RandomNormalLike<scale=0.1>(x)
+        n = Add(own, common)
+    """
+    case = noisy(
+        "common = RandomNormal<shape=[1, 6]>()" + mixed, "common = RandomNormalLike(x)" + mixed
+    )
+    mismatch = rebatch.verify(case.original(tmp_path), case.changed(tmp_path)).mismatch
+    assert "shares its draws with another row" in mismatch.cause
