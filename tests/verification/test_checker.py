@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from verification.faults import FAULTS
+from verification.faults import FAULTS, dense
 
 import rebatch
 from rebatch.runtime.session import OutOfMemoryError, Session
@@ -57,3 +57,10 @@ def test_a_size_that_is_projected_not_to_fit_in_memory_is_never_run(tmp_path, mo
     check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path), batch_sizes=[200, 400])
     assert check.notes == ["Not checked, for lack of memory: batch 400."]
     assert max(sizes) == 200
+
+
+def test_a_difference_within_the_tolerance_is_reported_and_needs_no_excuse(tmp_path):
+    case = dense("y = Mul(t, off)", off=1.00005)
+    check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path))
+    assert (check.passed, check.ill_conditioned_rows, check.boundary_flips) == (True, 0, 0)
+    assert max(size.tolerance_used for size in check.sizes) == pytest.approx(0.5, rel=0.02)

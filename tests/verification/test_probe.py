@@ -75,3 +75,12 @@ def test_flips_are_counted_only_if_the_noise_reaches_the_boundary(noise, flips, 
     batched_input = np.float32([[1, 2 - 2**-22, 0.5]])
     observed = probe.run(row, {})
     assert FlipFinder(probe).count(site, observed, batched_input, np.full((1, 3), noise)) == flips
+
+
+def test_top_values_that_move_without_changing_places_are_no_flip(tmp_path):
+    case = Case("(float[B,3] x) => (float[B,2] top, int64[B,2] y)", "top, y = TopK(x, v2)")
+    row = {"x": np.float32([[1, 2, 3]])}
+    probe = Probe(opened(case, tmp_path, row))
+    (site,) = probe.discontinuities
+    moved, noise = np.nextafter(row["x"], np.float32(4)), np.full((1, 3), 1e-6)
+    assert FlipFinder(probe).count(site, probe.run(row, {}), moved, noise) == 0
