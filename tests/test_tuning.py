@@ -1,6 +1,7 @@
 import contextlib
 import hashlib
 import json
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from support import (
 import rebatch
 from rebatch import demo
 from rebatch.cli import main
+from rebatch.engine.transform import Transform
 from rebatch.files.save import save
 from rebatch.runtime.session import Saving, Session
 from rebatch.settings import ConvertSettings
@@ -169,6 +171,18 @@ def test_only_variants_that_need_it_raise_the_opset(tmp_path):
     assert plain == again < tiled
 
 
+@pytest.mark.parametrize(("opset", "analyses"), [(8, 2), (21, 1)])
+def test_tile_sizes_share_an_analysis_with_each_other_and_with_a_recent_enough_original(
+    tmp_path, monkeypatch, opset, analyses
+):
+    transform = mock.Mock(wraps=Transform)
+    monkeypatch.setattr("rebatch.tuning.variants.Transform", transform)
+    text = "m (float[1, 3] x) => (float[1, 3] y) { y = Relu(x) }"
+    variants = Variants(write_model(tmp_path / "m.onnx", text, opset), ConvertSettings())
+    assert all(variants.build(VariantPlan(tile=tile)) for tile in (None, 4, 16))
+    assert transform.call_count == analyses
+
+
 class Timer:
     """Replaces the tuner's timings and its clock, so that no test depends on the machine's speed.
 
@@ -257,6 +271,15 @@ def test_the_search_ends_with_its_budget_but_tries_one_variant(tmp_path, timer, 
     tune(policy(tmp_path / "m.onnx"), batch=32, seconds=10)
     assert timer.searched == ["plain", "tiles of 16", "tiles of 4"][:variants]
     assert timer.timed[-1] == timer.searched
+
+
+def test_the_timings_fit_the_budget_and_the_finalists_get_the_longest(tmp_path, timer, monkeypatch):
+    best_times = mock.Mock(wraps=timer.best_times)
+    monkeypatch.setattr(tuner, "best_times", best_times)
+    tune(policy(tmp_path / "m.onnx"), seconds=10)
+    *search, final = (call.args[2] for call in best_times.call_args_list)
+    assert 0 < min(search) <= max(search) < final
+    assert sum(search) + final < 5  # building and verifying the variants need time too
 
 
 @pytest.mark.parametrize(("seconds", "tiled"), [(0.5, "routed, tiles of 1"), (2.0, "tiles of 1")])
