@@ -1,6 +1,8 @@
 """Small random graphs. They test the layouts that one operator hands to the next.
 
-For a longer search, add `--hypothesis-profile=thorough --hypothesis-seed=N` to pytest's options.
+For a search of 5000 graphs, with any number as the seed:
+
+    pytest tests/engine/test_properties.py --hypothesis-profile=thorough --hypothesis-seed=1
 """
 
 import itertools
@@ -265,7 +267,10 @@ def check_random_graph(rng):
         units = [axis for axis, size in enumerate(value.shape) if size == 1]
         axes[name] = rng.choice([*units, *units, "new", *["shared"] * bool(k)])
     model = case.model()
-    batched, original = Batched(model, axes), session(model, optimise=False)
+    # A size such as seq / 4 is 1 only at the tested length, so the batch may not be put there.
+    has_open_size = any("seq" in value.shape for value in case.inputs.values())
+    uninferred = [output.name for output in model.graph.output] if has_open_size else []
+    batched, original = Batched(model, axes, uninferred=uninferred), session(model, optimise=False)
     for size in case.batch_sizes():
         batched.compare(original, case.rows(size, axes))
     if not graph.may_loop:
