@@ -4,13 +4,15 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import scaling, speed
+from benchmarks import scaling, speed, stepping
 from rebatch import host
 
 BENCHMARKS = {
     "sonic": speed.sonic,
     "families": speed.families,
     "reported": speed.reported,
+    "overhead": stepping.overhead,
+    "gpu": stepping.gpu,
     "nodes": scaling.nodes,
     "planning": scaling.planning,
     "large": scaling.large,

@@ -57,7 +57,22 @@ FAMILIES: dict[str, Callable[[str, int], tuple[str, WeightShapes]]] = {
 
 
 def write(family: str, path: Path, dynamic: bool) -> Path:
-    text, shapes = FAMILIES[family](*(("batch", -1) if dynamic else ("1", 1)))
+    return _write(path, *FAMILIES[family](*(("batch", -1) if dynamic else ("1", 1))))
+
+
+def write_policy(path: Path) -> Path:
+    """A small locomotion policy at batch 1, whose LSTM takes and returns its states."""
+    text = """policy (float[1, 47] obs, float[1, 1, 64] h_in, float[1, 1, 64] c_in)
+        => (float[1, 12] action, float[1, 1, 64] h_out, float[1, 1, 64] c_out) {
+        time = Constant<value_ints = [0]>()  steps = Unsqueeze(obs, time)
+        all, h_out, c_out = LSTM<hidden_size = 64>(steps, w, r, "", "", h_in, c_in)
+        last = Squeeze(h_out, time)  a = MatMul(last, w1)  b = Elu(a)  action = MatMul(b, w2) }"""
+    return _write(
+        path, text, {"w": (1, 256, 47), "r": (1, 256, 64), "w1": (64, 32), "w2": (32, 12)}
+    )
+
+
+def _write(path: Path, text: str, shapes: WeightShapes) -> Path:
     model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 17]>' + text)
     rng = np.random.default_rng(0)
     for name, shape in shapes.items():

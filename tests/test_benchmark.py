@@ -1,6 +1,7 @@
 """Time is simulated here. Real timings belong to `make benchmark`."""
 
 import fcntl
+import functools
 import itertools
 import os
 
@@ -9,10 +10,12 @@ from support import policy
 
 import rebatch
 from rebatch import host
-from rebatch.benchmark import search
+from rebatch.benchmark import points, search, workload
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.results import Point, Timing
+from rebatch.runner.runner import Runner
+from rebatch.runtime.session import Session
 
 
 def simulated(durations, rows=10, budget=2.0):
@@ -89,7 +92,6 @@ def test_a_batch_that_does_not_fit_is_a_marked_point(tmp_path, monkeypatch):
     measuring = {"seconds": 0.02, "memory": False, "thread_sweep": True}
     result = rebatch.bench(batched, source, batch_sizes=[2, 4096], benchmark=measuring)
     assert [point.status for point in result.points] == ["ok", "out of memory"]
-    assert result.points[0].gain == result.points[0].rows_per_s / result.loop.rows_per_s
     assert [(p.threads, p.batch) for p in result.thread_sweep] == [
         (1, 2),
         (1, 4096),
@@ -109,3 +111,28 @@ def test_timed_runs_lock_their_cpus(tmp_path, monkeypatch):
         with pytest.raises(BlockingIOError):
             fcntl.flock(taken, fcntl.LOCK_EX | fcntl.LOCK_NB)
     fcntl.flock(taken, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_the_gain_is_against_a_loop_over_the_original_and_the_runner_is_timed(
+    tmp_path, monkeypatch
+):
+    """On a simulated clock a row alone takes 1 ms, and a step of the runner 2 ms at any size."""
+    source, batched = policy(tmp_path / "m.onnx"), tmp_path / "b.onnx"
+    rebatch.convert(source, batched)
+    now = [0.0]
+
+    def taking(seconds):
+        def call(*_):
+            now[0] += seconds
+
+        return call
+
+    monkeypatch.setattr(Runner, "step", taking(0.002))
+    monkeypatch.setattr(Session, "bind", lambda *_: taking(0.001))
+    for module in (points, workload):
+        monkeypatch.setattr(module, "measure", functools.partial(measure, clock=lambda: now[0]))
+    result = rebatch.bench(
+        batched, source, batch_sizes=[1, 8], deadline_ms=1, benchmark={"memory": False}
+    )
+    assert [point.gain for point in result.points] == pytest.approx([0.5, 4])
+    assert result.points[1].rows_per_s == pytest.approx(4000)

@@ -21,7 +21,8 @@ from rebatch.signature.interface import Interface
 from rebatch.transforms.chaining import chain_models
 from rebatch.transforms.wires import parse_wires
 
-MODES = 3
+MODE_COLUMNS = ((1, 641), (644, 911), (911, 1751))  # the part of the input that each mode reads
+MODES = len(MODE_COLUMNS)
 WIRE = {"decoder.obs_dict[0:64]": "encoder.encoded_tokens"}
 _FLOAT = ir.DataType.FLOAT
 _LEVELS = 32
@@ -73,7 +74,7 @@ def encoder(seed: int = 0, shrink: int = 1, dynamic: bool = False) -> ir.Model:
         place = b.concat(np.zeros((1, 1), np.int64), b.unsqueeze(mode, 1), axis=1)
         one_hot = b.op("ScatterND", np.zeros((1, MODES), np.float32), place, np.ones(1, np.float32))
     tokens = []
-    for start, end in ((1, 641), (644, 911), (911, 1751)):
+    for start, end in MODE_COLUMNS:
         latent = net.mlp(b.slice(net.obs, 1, start, end), end - start, (2048, 1024, 512, 512), 64)
         bounded = b.op("Tanh", b.op("Reshape", latent, [net.reshape_rows, 2, 32]))
         scaled = b.op("Mul", bounded, b.constant((_LEVELS - 1) / 2, _FLOAT))

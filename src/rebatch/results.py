@@ -155,6 +155,7 @@ class Point(Timing):
     loop_rows_per_s: float = 0.0
     gain: float = 0.0
     peak_memory_mib: float | None = None
+    peak_gpu_memory_mib: float | None = None
     eager_rows_per_s: float | None = None
 
 
@@ -169,12 +170,33 @@ class Recommendation(Result):
         return [point for point in (self.best, self.within_deadline) if point]
 
 
+class CpuNode(Result):
+    node: str
+    operator: str
+
+
+class CpuFallback(Result):
+    """The nodes that ran on the CPU in one step on a GPU, and the copies between the two."""
+
+    batch: int
+    nodes: list[CpuNode] = []
+    copies: int = 0
+    copied_bytes: int = 0
+
+
+class GpuUse(Result):
+    name: str
+    no_cuda_graph: str | None = None  # why steps are not replayed from a CUDA graph
+    fallback: CpuFallback | None = None  # None if no batch fitted in memory
+
+
 class Benchmark(Result):
     points: list[Point] = []
-    search: list[Point] = []  # the other sizes that were timed for the recommendation
+    search: list[Point] = []  # the other batch sizes that were timed for the recommendation
     thread_sweep: list[Point] = []
     loop: Timing
     recommendation: Recommendation
+    gpu: GpuUse | None = None
     notes: list[str] = []
 
 
@@ -206,7 +228,7 @@ Status = Literal["pass", "fail", "error"]
 
 
 class ModelResult(Result):
-    """One model's way through the pipeline. Each stage adds its part to the one before."""
+    """All that the pipeline found out about one model. Each stage adds its part."""
 
     checkpoint: str
     name: str
@@ -225,12 +247,13 @@ class ModelResult(Result):
     thread_sweep: list[Point] = []
     loop: Timing | None = None
     recommendation: Recommendation | None = None
+    gpu: GpuUse | None = None
     notes: list[str] = []
     jobs: list[Job] = []
 
 
 class ChainResult(Result):
-    """A checkpoint's models, run one after another."""
+    """A checkpoint's models, timed in turn. Despite the name, they are not wired into a chain."""
 
     checkpoint: str
     models: list[str]

@@ -1,1 +1,1 @@
-"""Measure what a batch buys."""
+"""Measure a batched model's speed and memory."""

@@ -1,4 +1,4 @@
-"""Keep two timed runs on one host off each other's CPUs."""
+"""Make two benchmarks on one host wait for each other if they share a CPU."""
 
 from __future__ import annotations
 

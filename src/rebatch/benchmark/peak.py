@@ -12,21 +12,32 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import rebatch
+from rebatch.benchmark.stepping import Stepper
 from rebatch.errors import SurroundingsError
+from rebatch.runtime import cuda
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import OutOfMemoryError, Session
+from rebatch.runtime.providers import gpu_number
+from rebatch.runtime.session import OutOfMemoryError
 from rebatch.settings import Axis, RuntimeSettings
 
 _OUT_OF_MEMORY = 12
 
 
-def peak_bytes(
+class Peak(NamedTuple):
+    """In bytes."""
+
+    host: int
+    gpu: int | None = None
+
+
+def measure_peak(
     model: Path, settings: RuntimeSettings, row: Row, axes: Mapping[str, Axis], batch: int
-) -> int:
+) -> Peak:
     """Raises `OutOfMemoryError` if the batch does not fit."""
     # The child must import this very copy of rebatch, which may not be installed where it runs.
     library = str(Path(rebatch.__file__).parent.parent)
@@ -42,13 +53,16 @@ def peak_bytes(
         raise SurroundingsError(
             f"Measuring memory at batch {batch} ended with status {child.returncode}: {last}"
         )
-    return int(child.stdout.split()[-1])
+    return Peak(*map(int, child.stdout.splitlines()[-1].split()))
 
 
 def main() -> None:
     with contextlib.suppress(OSError):  # if the kernel has to kill something, let it be this
         Path("/proc/self/oom_score_adj").write_text("1000")
     model, settings, row, axes, batch = pickle.load(sys.stdin.buffer)
+    number = gpu_number(settings)
+    gpus = [] if number is None else [cuda.gpu(number)]
+    before = [gpu.used_bytes() for gpu in gpus]
     try:
         feed = {
             name: array
@@ -58,12 +72,11 @@ def main() -> None:
             else np.repeat(array, batch, axis)
             for name, array in row.items()
         }
-        session = Session(model, settings)
-        for _ in range(2):
-            session.run(feed)
+        step = Stepper(model, settings, axes, alone=False).step(feed, batch)
+        step()
     except (OutOfMemoryError, MemoryError):
         os._exit(_OUT_OF_MEMORY)
-    print(own_peak())
+    print(own_peak(), *(gpu.used_bytes() - used for gpu, used in zip(gpus, before, strict=True)))
 
 
 def own_peak() -> int:

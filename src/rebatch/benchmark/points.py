@@ -1,4 +1,4 @@
-"""Benchmark one model, or several that run one after another."""
+"""Benchmark one model, or several in turn."""
 
 from __future__ import annotations
 
@@ -8,18 +8,22 @@ import psutil
 
 from rebatch.benchmark import search
 from rebatch.benchmark.exclusive import own_cpus
+from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.benchmark.workload import Workload
 from rebatch.progress import Progress, silent
-from rebatch.results import Benchmark, Point, Timing
-from rebatch.runtime.session import OutOfMemoryError, Session
+from rebatch.results import Benchmark, CpuFallback, GpuUse, Point, Timing
+from rebatch.runtime import cuda, placement
+from rebatch.runtime.providers import gpu_number
+from rebatch.runtime.session import OutOfMemoryError
 from rebatch.settings import DEFAULT_BATCH_SIZES, BenchSettings, RuntimeSettings
 
 _LARGE_BYTES = 1 << 30
+_TRACED_BATCH = 2 * placement.SHAPE_ELEMENTS
 
 
 class _Timer:
-    """Times the workloads as one call, at one thread count."""
+    """Times one step of all the workloads in turn, at one thread count."""
 
     def __init__(
         self,
@@ -37,51 +41,53 @@ class _Timer:
             if len(loops) == 1
             else Timing(rows_per_s=1 / sum(1 / t.rows_per_s for t in loops))
         )
-        self._sessions: list[Session] = []
-        self._largest = self._grown = 0
+        self._steppers: list[Stepper] = []
+        self._largest_batch = self._most_bytes = 0
+        self.no_cuda_graph: str | None = None
 
     def point(self, batch: int, memory: bool = False) -> Point:
         self._progress(f"batch {batch}")
         try:
             timing = self._time(batch, memory)
         except (OutOfMemoryError, MemoryError):
-            self._sessions = []
+            self._steppers = []
             return Point(
                 batch=batch,
                 threads=self._threads,
                 status="out of memory",
                 loop_rows_per_s=self.loop.rows_per_s,
             )
-        peak = self._workloads[0].peaks.get(batch) if memory else None
-        return Point(
+        point = Point(
             batch=batch,
             threads=self._threads,
             loop_rows_per_s=self.loop.rows_per_s,
             gain=timing.rows_per_s / self.loop.rows_per_s,
-            peak_memory_mib=None if peak is None else peak / 2**20,
             **timing.model_dump(),
         )
+        if memory:
+            self._workloads[0].add_peaks(point)
+        return point
 
     def _time(self, batch: int, memory: bool) -> Timing:
         process = psutil.Process()
         # A batch that is projected to be large is first tried in a process that may be killed.
-        apart = memory or self._grown * batch > self._largest * _LARGE_BYTES
-        if apart:
-            self._sessions = []  # their arenas never shrink, and that process needs the room
+        in_child = memory or self._most_bytes * batch > self._largest_batch * _LARGE_BYTES
+        if in_child:
+            self._steppers = []  # their arenas never shrink, and that process needs the room
         for workload in self._workloads:
-            workload.check_fit(batch, measured=apart)
-        self._sessions = self._sessions or [
-            Session(w.pair.batched, self._runtime, alone=len(self._workloads) == 1)
-            for w in self._workloads
+            workload.check_fit(batch, measured=in_child)
+        self._steppers = self._steppers or [
+            workload.stepper(self._runtime, alone=len(self._workloads) == 1)
+            for workload in self._workloads
         ]
         feeds = [workload.feed(batch) for workload in self._workloads]
         before = process.memory_info().rss
-        for session, feed in zip(self._sessions, feeds, strict=True):
-            session.run(feed)  # the bare call below would not tell a lack of memory from a fault
-        if batch > self._largest:
-            self._largest, self._grown = batch, max(self._grown, process.memory_info().rss - before)
-        calls = [session.bind(feed) for session, feed in zip(self._sessions, feeds, strict=True)]
-        call = calls[0] if len(calls) == 1 else lambda: [one() for one in calls]
+        steps = [each.step(feed, batch) for each, feed in zip(self._steppers, feeds, strict=True)]
+        if batch > self._largest_batch:
+            self._largest_batch = batch
+            self._most_bytes = max(self._most_bytes, process.memory_info().rss - before)
+        self.no_cuda_graph = self._steppers[0].no_cuda_graph
+        call = steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
         return confirmed(lambda: measure([call], batch, self._seconds), self._deadline_ms)
 
 
@@ -100,6 +106,7 @@ def run(
         result = Benchmark(
             points=points, search=searched, loop=timer.loop, recommendation=recommendation
         )
+        no_cuda_graph = timer.no_cuda_graph
         del timer
         if settings.benchmark.thread_sweep and len(workloads) == 1:
             for threads in [1 << k for k in range(granted.bit_length()) if 1 << k < granted]:
@@ -108,6 +115,21 @@ def run(
                 del timer
             result.thread_sweep += points
     for point in recommendation.points if memory else ():
-        workloads[0].check_fit(point.batch, measured=True)
-        point.peak_memory_mib = workloads[0].peaks[point.batch] / 2**20
+        workloads[0].add_peaks(point)
+    if len(workloads) == 1 and (number := gpu_number(settings)) is not None:
+        result.gpu = GpuUse(
+            name=cuda.device_name(number),
+            no_cuda_graph=no_cuda_graph,
+            fallback=_fallback(workloads[0], settings, [*points, *searched]),
+        )
     return result
+
+
+def _fallback(
+    workload: Workload, settings: RuntimeSettings, timed: Sequence[Point]
+) -> CpuFallback | None:
+    if not any(point.status == "ok" for point in timed):
+        return None
+    too_large = [point.batch for point in timed if point.status != "ok"]
+    batch = min([_TRACED_BATCH, *(max(1, size // 2) for size in too_large)])
+    return placement.cpu_fallback(workload.pair.batched, settings, workload.feed(batch), batch)

@@ -9,13 +9,13 @@ from rebatch.results import Point, Recommendation
 LARGEST = 1 << 16
 _RESOLUTION = 1 / 16
 _WORTH_DOUBLING = 1.1
-_MAX_STEPS = 24
+_MAX_TIMINGS = 24
 
 
 def recommend(
     known: Iterable[Point], time_batch: Callable[[int], Point], deadline_ms: float
 ) -> tuple[Recommendation, list[Point]]:
-    """Returns the points that it timed too."""
+    """Return the recommendation, and the further points that were timed to find it."""
     points = {point.batch: point for point in known}
     added: list[Point] = []
 
@@ -47,7 +47,7 @@ def recommend(
         grows = usable[-1].rows_per_s > _WORTH_DOUBLING * max(smaller, default=0)
         return min(LARGEST, usable[-1].batch * 2) if grows else None
 
-    while len(added) < _MAX_STEPS and (batch := next_for_deadline() or next_for_throughput()):
+    while len(added) < _MAX_TIMINGS and (batch := next_for_deadline() or next_for_throughput()):
         points[batch] = time_batch(batch)
         added.append(points[batch])
     within = largest_meeting()

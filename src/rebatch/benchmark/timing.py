@@ -47,8 +47,11 @@ def best_times(
 
 
 def confirmed(take: Callable[[], Timing], deadline_ms: float) -> Timing:
-    """One stall of the machine must not end the search for the deadline, so an unsettled timing
-    that misses it by its tail alone gives way to a settled one, whatever that one says."""
+    """Take a timing, and repeat it if a stall of the machine may have made it miss the deadline.
+
+    That is so if its rate did not settle and only its slowest calls were late. The first repeat
+    that settles replaces it, whether it is better or worse.
+    """
     first = take()
     if first.settled or not first.p50_ms <= deadline_ms < first.p99_ms:
         return first
@@ -61,7 +64,7 @@ def measure(
     budget: float,
     clock: Clock = time.perf_counter,
 ) -> Timing:
-    """Time `calls` in turn, each on `rows` rows, for at most about `budget` seconds."""
+    """Time `calls` one after another, each on `rows` rows, for at most about `budget` seconds."""
     turn = 0
 
     def window(seconds: float, fewest: int) -> list[float]:

@@ -6,9 +6,10 @@ import itertools
 from dataclasses import dataclass, field
 
 from rebatch import host, limits
-from rebatch.benchmark import peak
+from rebatch.benchmark.peak import Peak, measure_peak
+from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import measure
-from rebatch.results import Timing
+from rebatch.results import Point, Timing
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, Session
 from rebatch.sampling.pair import ModelPair
@@ -25,7 +26,7 @@ class Workload:
     pair: ModelPair
     scenario: Scenario
     rows: list[Row]
-    peaks: dict[int, int] = field(default_factory=dict)
+    peaks: dict[int, Peak] = field(default_factory=dict)
 
     @classmethod
     def of(cls, pair: ModelPair) -> Workload:
@@ -40,18 +41,21 @@ class Workload:
     def feed(self, batch: int) -> Row:
         return join(list(itertools.islice(itertools.cycle(self.rows), batch)), self.pair.axes)
 
+    def stepper(self, settings: RuntimeSettings, alone: bool = True) -> Stepper:
+        return Stepper(self.pair.batched, settings, self.pair.axes, alone)
+
     def time_loop(self, settings: RuntimeSettings, seconds: float) -> Timing:
         """The original, called once for each row."""
         session = Session(self.pair.original, settings, alone=True)
         return measure([session.bind(row) for row in self.rows], 1, seconds)
 
     def projected_bytes(self, batch: int) -> float:
-        """The memory that a batch will take, by the line through the two largest measured."""
+        """The memory that a batch will take, extrapolated from the two largest measured."""
         need = float(batch * (self.scenario.row_bytes + self.scenario.output_bytes))
         if len(self.peaks) > 1:
             (small, low), (large, high) = sorted(self.peaks.items())[-2:]
             # A few rows' worth is lost in the allocator's noise, and must not be scaled up.
-            need = max(need, (high - low - (8 << 20)) / (large - small) * batch)
+            need = max(need, (high.host - low.host - (8 << 20)) / (large - small) * batch)
         return need
 
     def check_fit(self, batch: int, measured: bool) -> None:
@@ -61,6 +65,13 @@ class Workload:
             raise OutOfMemoryError(f"A batch of {batch} does not fit in memory.")
         if measured and batch not in self.peaks:
             pair = self.pair
-            self.peaks[batch] = peak.peak_bytes(
+            self.peaks[batch] = measure_peak(
                 pair.batched, pair.settings, self.rows[0], pair.axes, batch
             )
+
+    def add_peaks(self, point: Point) -> None:
+        """Measure the memory at a point's batch size, and put it into the point."""
+        self.check_fit(point.batch, measured=True)
+        peak = self.peaks[point.batch]
+        point.peak_memory_mib = peak.host / 2**20
+        point.peak_gpu_memory_mib = None if peak.gpu is None else peak.gpu / 2**20

@@ -85,6 +85,7 @@ def benchmark(task: ModelTask, result: ModelResult) -> None:
         )
     result.benchmark, result.search, result.loop = measured.points, measured.search, measured.loop
     result.thread_sweep, result.recommendation = measured.thread_sweep, measured.recommendation
+    result.gpu = measured.gpu
 
 
 def time_in_turn(task: InTurnTask, result: ChainResult) -> None:

@@ -69,7 +69,8 @@ def _hardware_change(before: ModelResult, after: ModelResult) -> str | None:
     def hardware(model: ModelResult) -> str:
         job = timing_job(model)
         where = f"{job.cpu_model} ({', '.join(job.providers)})" if job else "unknown hardware"
-        return f"{where}, {model.threads} threads"
+        gpu = f", {model.gpu.name}" if model.gpu else ""
+        return f"{where}{gpu}, {model.threads} threads"
 
     return (
         None

@@ -23,7 +23,13 @@ def as_html(summary: Summary) -> str:
     )
     environment.filters |= {
         function.__name__: function
-        for function in (wording.number, wording.best, wording.within_deadline, wording.remark)
+        for function in (
+            wording.number,
+            wording.best,
+            wording.within_deadline,
+            wording.remark,
+            wording.gpu_facts,
+        )
     }
     models = sorted(summary.models, key=lambda model: model.status == "pass")
     namesakes: dict[str, list[ModelResult]] = collections.defaultdict(list)

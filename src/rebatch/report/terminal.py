@@ -83,7 +83,7 @@ def show_tuning(tuning: Tuning) -> None:
 
 def show_optimization(optimization: Optimization) -> None:
     rows = [(s.name, number(s.seconds), s.nodes_before, s.nodes_after) for s in optimization.steps]
-    _table(["step", "seconds", "nodes before", "nodes after"], rows)
+    _table(["pass", "seconds", "nodes before", "nodes after"], rows)
 
 
 def show_verification(check: Verification) -> None:
@@ -103,7 +103,7 @@ def show_verification(check: Verification) -> None:
     for note in check.notes:
         say(f"Note: {note}")
     if check.mismatch and check.mismatch.first_node:
-        say(f"The models first part at the node {check.mismatch.first_node}.")
+        say(f"The first node at which the models differ is {check.mismatch.first_node}.")
     if check.mismatch and check.mismatch.replay:
         say(f"Replay: {check.mismatch.replay}")
 
@@ -117,6 +117,7 @@ def verdict(checks: Sequence[tuple[str, Verification]]) -> str:
 
 
 def _points(points: Sequence[Point]) -> None:
+    on_gpu = any(point.peak_gpu_memory_mib is not None for point in points)
     headings = [
         "batch",
         "threads",
@@ -127,6 +128,7 @@ def _points(points: Sequence[Point]) -> None:
         "p99 ms",
         "samples",
         "peak MiB",
+        *["peak GPU MiB"] * on_gpu,
         "",
     ]
     rows = [
@@ -136,6 +138,7 @@ def _points(points: Sequence[Point]) -> None:
             *map(number, (p.rows_per_s, p.gain, p.p50_ms, p.p95_ms, p.p99_ms)),
             p.samples,
             number(p.peak_memory_mib),
+            *[number(p.peak_gpu_memory_mib)] * on_gpu,
             wording.remark(p),
         ]
         for p in points
@@ -146,6 +149,8 @@ def _points(points: Sequence[Point]) -> None:
 def show_benchmark(benchmark: Benchmark) -> None:
     _points(benchmark.thread_sweep or benchmark.points)
     recommendation = benchmark.recommendation
+    for fact in wording.gpu_facts(benchmark.gpu) if benchmark.gpu else ():
+        say(fact)
     for note in benchmark.notes:
         say(f"Note: {note}")
     say(f"Per-row loop: {number(benchmark.loop.rows_per_s)} rows/s")

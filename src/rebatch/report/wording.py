@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 import re
 from collections.abc import Sequence
 
-from rebatch.results import Point, Recommendation
+from rebatch.results import GpuUse, Point, Recommendation
 
 
 def printable(text: object) -> str:
@@ -55,3 +56,22 @@ def within_deadline(recommendation: Recommendation | None) -> str:
 
 def remark(point: Point) -> str:
     return point.status if point.status != "ok" else "" if point.settled else "did not settle"
+
+
+def gpu_facts(gpu: GpuUse) -> list[str]:
+    graph = f"without a CUDA graph, because {gpu.no_cuda_graph}"
+    facts = [f"Timed on the GPU {gpu.name}, {graph if gpu.no_cuda_graph else 'as a CUDA graph'}."]
+    if (fallback := gpu.fallback) is None:
+        return facts
+    if fallback.nodes:
+        counts = collections.Counter(node.operator for node in fallback.nodes)
+        listed = ", ".join(f"{count} {operator}" for operator, count in counts.most_common())
+        facts.append(f"These nodes fall back to the CPU: {listed}.")
+    else:
+        facts.append("No node falls back to the CPU.")
+    if fallback.copies:
+        facts.append(
+            f"A step of {fallback.batch} rows makes {fallback.copies:,} copies between the CPU "
+            f"and the GPU, of {fallback.copied_bytes:,} bytes in all."
+        )
+    return facts

@@ -122,7 +122,8 @@ class Gpu:
     def used_bytes(self) -> int:
         """The memory that all processes together hold on this GPU."""
         free, total = c_size_t(), c_size_t()
-        _call("cuMemGetInfo_v2", byref(free), byref(total))
+        with self:
+            _call("cuMemGetInfo_v2", byref(free), byref(total))
         return total.value - free.value
 
 

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rebatch.benchmark.exclusive import own_cpus
+from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import best_times
 from rebatch.benchmark.workload import Workload
 from rebatch.errors import LoopError, ModelError
 from rebatch.files import save
 from rebatch.progress import Progress, silent
 from rebatch.results import Conversion, Tuned, Tuning, Variant
-from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import Session, check_available
+from rebatch.runtime.session import check_available
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import TuneSettings
 from rebatch.tuning.variants import VariantPlan, Variants
@@ -99,14 +99,13 @@ class _VariantSearch:
             ModelPair.open(self._source, self.path(VariantPlan()), self._settings)
         )
         workload.scenario.check_batch(batch)
-        feed = workload.feed(batch)
         for plan in self._plans(batch):
             if len(self.seconds) > 1 and time.perf_counter() > deadline:
                 break
             self._progress(f"timing {plan}")
             try:
                 if plan == VariantPlan() or self._write(plan):
-                    self._time([plan], feed, rounds=2, seconds=budget / 200)
+                    self._time([plan], workload, batch, rounds=2, seconds=budget / 200)
             except (ModelError, LoopError):
                 if plan == VariantPlan():
                     raise
@@ -121,7 +120,8 @@ class _VariantSearch:
         if len(finalists) > 1 and size <= _MAX_FINALIST_BYTES:
             self._time(
                 finalists,
-                feed,
+                workload,
+                batch,
                 rounds=2,
                 seconds=min(budget * _FINAL_SHARE, 400 * self.seconds[VariantPlan()]),
             )
@@ -154,10 +154,13 @@ class _VariantSearch:
         save.write(model, self.path(plan), self._settings.external_data)
         return True
 
-    def _time(self, plans: list[VariantPlan], feed: Row, rounds: int, seconds: float) -> None:
+    def _time(
+        self, plans: list[VariantPlan], workload: Workload, batch: int, rounds: int, seconds: float
+    ) -> None:
         """Record each variant's shortest call, since other load on the machine affects it least."""
-        sessions = {plan: Session(self.path(plan), self._settings) for plan in plans}
-        for session in sessions.values():
-            session.run(feed)
-        calls = {plan: session.bind(feed) for plan, session in sessions.items()}
+        feed, axes = workload.feed(batch), workload.pair.axes
+        calls = {
+            plan: Stepper(self.path(plan), self._settings, axes, alone=False).step(feed, batch)
+            for plan in plans
+        }
         self.seconds |= best_times(calls, rounds, seconds)

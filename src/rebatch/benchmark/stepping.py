@@ -1,0 +1,48 @@
+"""Step a batched file through the runner, so that a timing is what a user's loop gets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from rebatch.runner.backend import Backend
+from rebatch.runner.backends import open_backend
+from rebatch.runner.model import BatchedModel
+from rebatch.runner.runner import Runner
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.providers import gpu_number
+from rebatch.settings import Axis, RuntimeSettings
+
+
+class Stepper:
+    """States are fed like other inputs. Left to run on, they could decay into denormal numbers."""
+
+    def __init__(
+        self, path: Path, settings: RuntimeSettings, axes: Mapping[str, Axis], alone: bool
+    ) -> None:
+        self._model = BatchedModel.read(path, axes, state={})
+        self._settings, self._alone = settings, alone
+        self._backend: Backend | None = None
+        self.no_cuda_graph: str | None = None
+
+    def step(self, feed: Row, batch: int) -> Callable[[], object]:
+        """A call that runs one step on `feed` and waits for it. It has been made once already."""
+        on_gpu = gpu_number(self._settings) is not None
+        if on_gpu:  # a CUDA graph is recorded for one batch size
+            self._backend = None
+        self._backend = backend = self._backend or open_backend(
+            self._model, self._settings, batch, alone=self._alone
+        )
+        self.no_cuda_graph = backend.no_cuda_graph
+        runner = Runner(self._model, backend, batch)
+        with backend.active():
+            inputs = {name: backend.take(name, array, array.dtype) for name, array in feed.items()}
+
+        def call() -> object:
+            outputs = runner.step(inputs)
+            if on_gpu:
+                runner.synchronize()
+            return outputs
+
+        call()
+        return call
