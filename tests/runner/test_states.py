@@ -9,7 +9,8 @@ import rebatch
 
 COUNTER = """count (float[1, 4] obs, float t_in) => (float[1, 4] y, float t_out) {
     y = Add(obs, t_in)  one = Constant<value_float = 1.0>()  t_out = Add(t_in, one) }"""
-CACHE = """cache (float[1, 1] x, float[1, time] past) => (float[1, 1] total, float[1, more] present) {
+CACHE = """cache (float[1, 1] x, float[1, time] past)
+    => (float[1, 1] total, float[1, more] present) {
     present = Concat<axis = 1>(past, x)  total = ReduceMax<axes = [1]>(present) }"""
 
 
