@@ -7,9 +7,18 @@ import sys
 
 import numpy as np
 import pytest
-from support import QUICK, constant_output, policy, run_model, with_data_file, write_model
+from support import (
+    QUICK,
+    assert_batches,
+    constant_output,
+    policy,
+    run_model,
+    with_data_file,
+    write_model,
+)
 
 from rebatch import SurroundingsError, UsageError
+from rebatch.engine import registry
 from rebatch.pipeline import jobs, plan, stages
 from rebatch.pipeline.session import Run
 from rebatch.pipeline.summary import gather
@@ -248,3 +257,16 @@ def test_a_chain_is_planned_without_importing_onnx(tmp_path):
         assert not {{"onnx", "onnx_ir", "onnxruntime"}} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("config", [{}, {"optimize": True}, {"tune": {"batch": 4, "seconds": 0.1}}])
+def test_a_node_whose_rule_is_at_fault_is_looped_and_published(tmp_path, monkeypatch, config):
+    wrong = registry.Entry(lambda context, call: context.apply("Abs", call[0]), range(99))
+    monkeypatch.setitem(registry.REGISTRY, ("", "Tanh"), [wrong])
+    source = policy(tmp_path / "ckpt/m.onnx")
+    result = execute("ckpt", **config)[1]["m"]
+    assert result.status == "pass", result.cause
+    assert [node.operator for node in result.conversion.looped] == ["Tanh"]
+    assert "converted again" in result.conversion.notes[-1]
+    assert_batches(source, tmp_path / "results" / result.published, (4, 8))
+    assert not list(tmp_path.rglob("*rows.npz"))

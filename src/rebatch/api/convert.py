@@ -8,13 +8,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rebatch.api import evidence
+from rebatch.api import evidence, retry
+from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
 from rebatch.errors import UsageError, prefixed, quoted
 from rebatch.files import atomic, save
 from rebatch.files.load import ModelFile, load
 from rebatch.progress import Progress, silent
-from rebatch.results import Conversion, VerifiedConversion
+from rebatch.results import Conversion, Verification, VerifiedConversion
 from rebatch.runtime.session import check_available
 from rebatch.settings import Axis, ConvertSettings, DataMode, VerifySettings
 from rebatch.signature.interface import Interface
@@ -38,9 +39,10 @@ def convert(
 
     `state` maps each output that is a state to its input, where their names do not show it.
 
-    With `verify`, the result is checked first and written only if it passes. Otherwise
-    `MismatchError` is raised. The other keywords are then those of `rebatch.verify`, and the
-    returned object also has the `verification`.
+    With `verify`, the result is checked first and written only if it passes. A node whose rule
+    is at fault is looped, which `notes` then says. If that does not help, `MismatchError` is
+    raised. The other keywords are those of `rebatch.verify`, and the returned object also has the
+    `verification`.
     """
     given = {"axes": axes, "state": state, "pad_ragged": pad_ragged, "forbid_loops": forbid_loops}
     chosen = VerifySettings.of(settings | given)
@@ -73,11 +75,15 @@ def tensor_names(source: Path) -> list[str]:
 
 
 def convert_file(
-    source: ModelFile, destination: Path, settings: ConvertSettings, data: DataMode = "auto"
+    source: ModelFile,
+    destination: Path,
+    settings: ConvertSettings,
+    data: DataMode = "auto",
+    suspects: Suspects = NO_SUSPECTS,
 ) -> Conversion:
     """Convert and save without verifying. `source.model` is changed, and cannot be used again."""
     save.check_destination(destination, source.files)
-    model, conversion = _batched(source, settings)
+    model, conversion = _batched(source, settings, suspects)
     Signature.of(conversion, source.path.name, source.sha256).store(model.metadata_props)
     save.save(model, destination, data)
     return conversion
@@ -100,11 +106,32 @@ def convert_verified(
         conversion = convert_file(loaded, staged, settings, data)
         del loaded  # verification needs the memory
         progress("verifying")
-        check = verifier.run(source, staged, settings, evidence.rows_file(evidence_folder, source))
+        rows = evidence.rows_file(evidence_folder or staged.parent, source)
+        check = verifier.run(source, staged, settings, rows)
+        if retried := convert_again(source, staged, check, settings, data, progress):
+            conversion, check = retried.conversion, retried.verification
         evidence.install_if_passed(source, staged, destination, check)
     return VerifiedConversion(**dict(conversion), verification=check)
 
 
-def _batched(source: ModelFile, settings: ConvertSettings) -> tuple[ir.Model, Conversion]:
+def convert_again(
+    source: Path,
+    path: Path,
+    check: Verification,
+    settings: VerifySettings,
+    data: DataMode = "auto",
+    progress: Progress = silent,
+) -> retry.Retried | None:
+    """If the conversion at `path` failed its `check`, try to replace it with one that passes."""
+
+    def attempt(staged: Path, suspects: Suspects) -> Conversion:
+        return convert_file(load(source), staged, settings, data, suspects)
+
+    return retry.with_loops(source, path, check, attempt, settings, progress)
+
+
+def _batched(
+    source: ModelFile, settings: ConvertSettings, suspects: Suspects = NO_SUSPECTS
+) -> tuple[ir.Model, Conversion]:
     with prefixed(f"Cannot convert {source.path}."):
-        return Transform(source.model, settings).run()
+        return Transform(source.model, settings).run(suspects=suspects)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rebatch.api import evidence
+from rebatch.api.convert import convert_again
 from rebatch.files import atomic, save
 from rebatch.files.load import load
 from rebatch.progress import Progress, silent
@@ -48,7 +49,7 @@ def tune_verified(
     """Write the fastest variant only if it passes verification. A mismatch is returned."""
     save.check_destination(destination, load(source).files)
     with atomic.staging(destination) as staged:
-        rows = evidence.rows_file(evidence_folder, source)
+        rows = evidence.rows_file(evidence_folder or staged.parent, source)
         tuned = tune_file(source, staged, settings, rows, progress)
         evidence.install_if_passed(source, staged, destination, tuned.verification)
     return tuned
@@ -63,4 +64,10 @@ def tune_file(
 ) -> Tuned:
     """Write the fastest variant that passes to `path`, or the plain conversion if none does."""
     path.parent.mkdir(exist_ok=True)
-    return write_fastest(source, path, settings, save_rows, progress)
+    tuned = write_fastest(source, path, settings, save_rows, progress)
+    data = settings.external_data
+    if retried := convert_again(source, path, tuned.verification, settings, data, progress):
+        # Loops change which variant is fastest, so the timings so far say nothing.
+        tuned = write_fastest(source, path, settings, save_rows, progress, retried.suspects)
+        tuned.conversion.notes.append(retried.note)
+    return tuned

@@ -14,6 +14,7 @@ from rebatch.engine.builder import Builder, takes_input, typed
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.fallback import RowLoop
+from rebatch.engine.suspects import Suspects
 from rebatch.engine.values import Batched, Layout, Shared, Value
 from rebatch.errors import ModelError
 from rebatch.graph import queries
@@ -33,6 +34,7 @@ class Job:
     analysis: ShapeAnalysis
     ragged: dict[ir.Value, ir.Node]
     find_rule: Callable[[str, str, int], Rule | None]  # by domain, operator and opset
+    suspects: Suspects
     weights: dict[ir.Value, Shared] = field(default_factory=dict)
 
 
@@ -164,6 +166,8 @@ class Context:
 
     def _apply_rule(self, call: Call) -> Sequence[Value]:
         node = call.node
+        if node in self.job.suspects:
+            raise Decline("its rule gave other results than the original")
         rule = self.job.find_rule(
             node.domain, node.op_type, self.builder.opsets.get(node.domain, 1)
         )

@@ -13,6 +13,7 @@ from rebatch.engine.builder import Builder
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context, Job
 from rebatch.engine.outputs import Outputs
+from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.tiles import Tiles
 from rebatch.engine.values import Batched
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
@@ -74,14 +75,19 @@ class Transform:
             graph, self._declared, self.inputs, self._raggedness, self._settings
         )
 
-    def run(self, tile: int | None = None) -> tuple[ir.Model, Conversion]:
+    def run(
+        self, tile: int | None = None, suspects: Suspects = NO_SUSPECTS
+    ) -> tuple[ir.Model, Conversion]:
         """Build the batched model.
 
         With `tile` it runs that many rows at a time. If it cannot, this raises `Decline`.
+        The `suspects` run in a per-row loop.
         """
         graph = self.model.graph
         builder = Builder(self.model.opset_imports)
-        context = Context(Job(self.analysis, self._raggedness.causes, registry.find), builder)
+        context = Context(
+            Job(self.analysis, self._raggedness.causes, registry.find, suspects), builder
+        )
         inputs = [
             interface.add_input(builder, value, self._declared[value], choice.axis)
             for value, choice in self.inputs.items()

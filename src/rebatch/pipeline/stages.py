@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rebatch.api.bench import time_eager, time_models
-from rebatch.api.convert import convert_file
+from rebatch.api.convert import convert_again, convert_file
 from rebatch.api.tune import tune_file
 from rebatch.api.verify import verify_file, verify_points
 from rebatch.errors import MismatchError, SurroundingsError
@@ -30,14 +30,18 @@ def convert(task: ModelTask, result: ModelResult) -> None:
 
 def tune(task: ModelTask, result: ModelResult) -> None:
     """If the fastest variant fails its check, the plain conversion goes on to `verify` instead."""
-    path = task.model_written_by("tune")
-    tuned = tune_file(Path(result.source.path), path, task.settings, progress=_log.info)
+    path, rows = task.model_written_by("tune"), task.folder / "tuning_rows.npz"
+    tuned = tune_file(Path(result.source.path), path, task.settings, rows, _log.info)
+    rows.unlink(missing_ok=True)  # `verify` saves the evidence of a model that still fails
     result.conversion, result.tuning = tuned.conversion, tuned.tuning
 
 
 def optimize(task: ModelTask, result: ModelResult) -> None:
     from rebatch.api.optimize import optimize_file  # onnxscript is slow to import
 
+    if task.stage_before("optimize") == "convert":  # later, a fault could be the optimizer's
+        _verify_written_by("convert", task, result)
+        result.verification = result.batched_sha256 = None
     settings, path = task.settings, task.model_written_by("optimize")
     tied = layout.tied_path(path, settings.providers[0])
     result.optimization = made = optimize_file(
@@ -53,10 +57,7 @@ def optimize(task: ModelTask, result: ModelResult) -> None:
 
 
 def verify(task: ModelTask, result: ModelResult) -> None:
-    result.batched_sha256 = stamps.sha256(layout.written_files(task.candidate))
-    rows = task.folder / "failing_rows.npz"
-    result.verification = verify_file(Path(result.source.path), task.candidate, task.settings, rows)
-    _require_pass(result.verification)
+    _verify_written_by(task.stage_before("verify"), task, result)
 
 
 def publish(task: ModelTask, result: ModelResult) -> None:
@@ -107,6 +108,21 @@ def time_in_turn(task: InTurnTask, result: ChainResult) -> None:
             raise MismatchError(f"{record.name}: {error}") from error
     result.points = sorted([*measured.points, *measured.search], key=lambda point: point.batch)
     result.recommendation = measured.recommendation
+
+
+def _verify_written_by(stage: str | None, task: ModelTask, result: ModelResult) -> None:
+    """Verify the model of a stage. A plain conversion that fails is tried again with loops."""
+    original, path, settings = Path(result.source.path), task.model_written_by(stage), task.settings
+    digest = stamps.sha256(layout.written_files(path))
+    check = verify_file(original, path, settings, task.folder / "failing_rows.npz")
+    if stage == "convert" and (
+        retried := convert_again(original, path, check, settings, settings.external_data, _log.info)
+    ):
+        result.conversion, check = retried.conversion, retried.verification
+        digest = stamps.sha256(layout.written_files(path))
+        tasks.write(result, task.record(stage))  # for the next run, should this job be killed
+    result.batched_sha256, result.verification = digest, check
+    _require_pass(check)
 
 
 def _verify_recommended(

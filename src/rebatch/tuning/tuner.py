@@ -12,6 +12,7 @@ from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import best_times
 from rebatch.benchmark.workload import Workload
+from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.errors import LoopError, ModelError
 from rebatch.files import save
 from rebatch.progress import Progress, silent
@@ -40,6 +41,7 @@ def write_fastest(
     settings: TuneSettings,
     save_rows: Path | None = None,
     progress: Progress = silent,
+    suspects: Suspects = NO_SUSPECTS,
 ) -> Tuned:
     """Write the fastest variant to `path`, or the plain conversion if that fails verification."""
     assert settings.tune is not None
@@ -49,7 +51,7 @@ def write_fastest(
         TuneSettings, batch_sizes=[*(settings.batch_sizes or ()), target.batch]
     )
     with tempfile.TemporaryDirectory(prefix=".tuning-", dir=path.parent) as scratch:
-        search = _VariantSearch(source, Path(scratch, path.name), settings, progress)
+        search = _VariantSearch(source, Path(scratch, path.name), settings, progress, suspects)
         with own_cpus():
             winner = search.run(target.batch, target.seconds)
         notes = []
@@ -80,11 +82,16 @@ class _VariantSearch:
     """Writes and times one variant after another. `seconds` holds each one's time per call."""
 
     def __init__(
-        self, source: Path, scratch: Path, settings: TuneSettings, progress: Progress
+        self,
+        source: Path,
+        scratch: Path,
+        settings: TuneSettings,
+        progress: Progress,
+        suspects: Suspects,
     ) -> None:
         self._source, self._scratch = source, scratch
         self._settings, self._progress = settings, progress
-        self._variants = Variants(source, settings)
+        self._variants = Variants(source, settings, suspects)
         self.conversions: dict[VariantPlan, Conversion] = {}
         self.seconds: dict[VariantPlan, float] = {}
 

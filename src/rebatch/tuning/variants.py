@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from rebatch.engine import tiles
 from rebatch.engine.decline import Decline
+from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
 from rebatch.errors import prefixed
 from rebatch.files.load import load
@@ -35,8 +36,10 @@ class VariantPlan:
 class Variants:
     """Builds the variants of one model. Those that differ only in tile size share an analysis."""
 
-    def __init__(self, source: Path, settings: ConvertSettings) -> None:
-        self._source, self._settings = source, settings
+    def __init__(
+        self, source: Path, settings: ConvertSettings, suspects: Suspects = NO_SUSPECTS
+    ) -> None:
+        self._source, self._settings, self._suspects = source, settings, suspects
         self._sha256 = load(source).sha256
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
 
@@ -47,7 +50,7 @@ class Variants:
             opset = 1 if plan == VariantPlan() else tiles.OPSET
             transform = self._cached_transform(replace(plan, tile=None), opset)
             try:
-                built = None if transform is None else transform.run(plan.tile)
+                built = None if transform is None else transform.run(plan.tile, self._suspects)
             except Decline:
                 return None
         if built is not None:

@@ -1,0 +1,43 @@
+"""The nodes whose rules are not trusted, so that they run in a per-row loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from rebatch.graph import queries
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Nodes are written as a mismatch names them: `label (Operator)`."""
+
+    nodes: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()  # every node of these operators is a suspect
+
+    def __contains__(self, node: ir.Node) -> bool:
+        return (
+            node.op_type in self.operators
+            or f"{queries.label(node)} ({node.op_type})" in self.nodes
+        )
+
+    def __str__(self) -> str:
+        return ", ".join([*self.nodes, *(f"every {name} node" for name in self.operators)])
+
+    def including(self, node: str) -> Suspects:
+        """Add a node. The second node of one operator adds all of them, as layers repeat."""
+        operator = _operator(node)
+        if node in self.nodes or operator in self.operators:
+            return self
+        others = tuple(other for other in self.nodes if _operator(other) != operator)
+        if others == self.nodes:
+            return Suspects((*self.nodes, node), self.operators)
+        return Suspects(others, (*self.operators, operator))
+
+
+NO_SUSPECTS = Suspects()
+
+
+def _operator(node: str) -> str:
+    return node.rpartition(" (")[2].removesuffix(")")

@@ -1,0 +1,72 @@
+"""A rule that is at fault costs speed, not the conversion."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import assert_batches, files_under, write_model
+
+import rebatch
+from rebatch.api import retry
+from rebatch.cli import main
+from rebatch.engine import registry, rules  # noqa: F401 (fills the registry)
+
+
+@pytest.fixture
+def faulty(tmp_path, monkeypatch):
+    """Writes a chain of operators. The rules of all but Neg compute Abs instead."""
+
+    def write(*operators):
+        for operator in set(operators) - {"Neg"}:
+            wrong = registry.Entry(lambda context, call: context.apply("Abs", call[0]), range(99))
+            monkeypatch.setitem(registry.REGISTRY, ("", operator), [wrong])
+        nodes = "\n".join(f"v{k + 1} = {name}(v{k})" for k, name in enumerate(operators))
+        text = f"m (float[1, 4] v0) => (float[1, 4] v{len(operators)}) {{ {nodes} }}"
+        return write_model(tmp_path / "m.onnx", text)
+
+    return write
+
+
+def looped(conversion):
+    return [node.node for node in conversion.looped]
+
+
+def test_only_the_nodes_at_fault_are_looped(tmp_path, faulty):
+    source, batched = faulty("Sin", "Neg", "Tanh"), tmp_path / "b.onnx"
+    converted = rebatch.convert(source, batched, verify=True)
+    assert looped(converted) == ["v1", "v3"]
+    assert "per-row loop for v1 (Sin), v3 (Tanh)" in converted.notes[-1]
+    assert_batches(source, batched, (4,), name="v0")
+    assert files_under(tmp_path) == ["b.onnx", "m.onnx"]
+
+
+def test_a_rule_that_fails_in_every_layer_does_not_use_up_the_tries(tmp_path, faulty):
+    source = faulty(*["Neg", "Sin"] * (retry.MAX_RETRIES + 1))
+    converted = rebatch.convert(source, tmp_path / "b.onnx", verify=True)
+    assert [node.operator for node in converted.looped] == ["Sin"] * (retry.MAX_RETRIES + 1)
+
+
+def test_tuning_keeps_the_loop_in_its_variants(tmp_path, faulty):
+    source, batched = faulty("Neg", "Sin"), tmp_path / "b.onnx"
+    tuned = rebatch.tune(source, batched, batch=4, threads=1, seconds=0.1)
+    assert looped(tuned.conversion) == ["v2"]
+    assert "per-row loop for v2 (Sin)" in tuned.conversion.notes[-1]
+    assert_batches(source, batched, (4,), name="v0")
+
+
+@pytest.mark.parametrize(
+    ("options", "note"), [([], "did not help"), (["--forbid-loops"], "loops are forbidden")]
+)
+def test_a_model_that_still_fails_keeps_its_first_mismatch(
+    tmp_path, faulty, monkeypatch, capsys, options, note
+):
+    monkeypatch.setattr(retry, "MAX_RETRIES", 1)
+    source, evidence = faulty("Sin", "Neg", "Tanh"), tmp_path / "evidence"
+    assert main(["convert", str(source), "--json", "--save-failure", str(evidence), *options]) == 1
+    (report,) = json.loads(capsys.readouterr().out)["models"]
+    check = report["verification"]
+    assert report["written"] is None and report["conversion"]["looped"] == []
+    assert check["mismatch"]["first_node"] == "v1 (Sin)" and note in check["notes"][-1]
+    assert Path(check["mismatch"]["saved_rows"]).parent == evidence
+    assert main([*check["mismatch"]["replay"].split()[1:], "--json"]) == 1
+    assert "v1 (Sin)" in capsys.readouterr().out
