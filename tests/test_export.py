@@ -3,10 +3,12 @@ from collections import OrderedDict, namedtuple
 import onnx
 import pytest
 import torch
-from support import files_under
+from support import files_under, run_model
 
 import rebatch
 from rebatch.sources.export import leaves, map_tensors
+from rebatch.sources.pytorch import Module
+from rebatch.sources.training import training_mode_advice
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EXPORTERS = pytest.mark.parametrize("dynamo", [True, False])
@@ -117,3 +119,57 @@ def test_a_module_that_writes_to_its_inputs_leaves_the_example_unchanged(tmp_pat
     example = (torch.ones(1, 3), [torch.ones(1, 3)])
     rebatch.export(InPlace(), example, tmp_path / "m.onnx", True, dynamo=dynamo)
     assert example[1][0].tolist() == [[1, 1, 1]]
+
+
+@pytest.mark.parametrize("as_last_argument", [False, True])
+def test_keywords_out_of_the_signatures_order_validate(tmp_path, as_last_argument):
+    class Keywords(torch.nn.Module):
+        def forward(self, x, a=None, scale=3.0, b=None):
+            return x + scale * a - b
+
+    x, a, b = torch.arange(6.0).reshape(3, 1, 2)
+    keywords = {"b": b, "a": a}
+    args, options = ((x, keywords), {}) if as_last_argument else (x, {"kwargs": keywords})
+    rebatch.export(Keywords(), args, tmp_path / "m.onnx", True, dynamo=False, **options)
+    assert len(onnx.load(tmp_path / "m.onnx").graph.input) == 4
+
+
+def test_a_program_with_time_first_keeps_its_steps(tmp_path):
+    class Differences(torch.nn.Module):
+        def forward(self, x):
+            return x.cumsum(0) - x[2]
+
+    steps = torch.arange(14.0).reshape(7, 1, 2)
+    time = {0: torch.export.Dim("time", min=3)}
+    program = torch.export.export(Differences(), (steps,), dynamic_shapes=[time])
+    torch.export.save(program, tmp_path / "m.pt2")
+    Module.load(str(tmp_path / "m.pt2"), None).export(tmp_path / "m.onnx")
+    (got,) = run_model(tmp_path / "m.onnx", x=steps[:5].numpy())
+    assert got.tolist() == Differences()(steps[:5]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("layer", "depends_on_mode"),
+    [
+        (torch.nn.Dropout(), True),
+        (torch.nn.BatchNorm1d(2), True),
+        (torch.nn.Dropout(0.0), False),
+        (torch.nn.BatchNorm1d(2, track_running_stats=False), False),
+        (torch.nn.InstanceNorm1d(2), False),
+    ],
+)
+def test_training_mode_is_recognised_where_it_matters(layer, depends_on_mode):
+    for training in (True, False):
+        program = torch.export.export(layer.train(training), (torch.ones(1, 2, 4),))
+        assert bool(training_mode_advice(program)) == (training and depends_on_mode)
+
+
+def test_a_program_in_training_mode_is_explained(tmp_path):
+    torch.manual_seed(0)
+    row = torch.ones(1, 64)
+    program = torch.export.export(torch.nn.Dropout(), (row,))
+    torch.export.save(program, tmp_path / "m.pt2")
+    with pytest.raises(rebatch.ModelError, match=r"m\.pt2.*training mode.*dropout.*eval\(\)"):
+        Module.load(str(tmp_path / "m.pt2"), None)
+    with pytest.raises(rebatch.MismatchError, match="training mode"):
+        rebatch.export(program, row, tmp_path / "m.onnx", True, dynamo=True)

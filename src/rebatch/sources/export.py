@@ -20,6 +20,7 @@ from rebatch.graph import queries
 from rebatch.runtime.arrays import Array
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
+from rebatch.sources.training import training_mode_advice
 
 try:
     import torch
@@ -42,7 +43,7 @@ def export_module(
     with atomic.staging(destination) as staged, _eval_mode(net):
         exported = staged.parent / "exported" / "model.onnx"
         exported.parent.mkdir()
-        export_options: dict[str, Any] = {"verbose": False, **options}
+        export_options: dict[str, Any] = _copied({"verbose": False, **options})
         # The exporter gets copies, since a module may write to its inputs.
         torch.onnx.export(net, _copied(arguments), str(exported), **export_options)
         loaded = load(exported)
@@ -65,9 +66,13 @@ def export_module(
                     rtol,
                     atol,
                 )
-        except (MismatchError, ModelError):
+        except (MismatchError, ModelError) as error:
             if save_on_validation_fail:
                 save.install(staged, destination)
+            if isinstance(net, torch.export.ExportedProgram) and (
+                advice := training_mode_advice(net)
+            ):
+                raise type(error)(f"{error} {advice}") from error
             raise
         save.install(staged, destination)
 
@@ -127,11 +132,30 @@ def as_array(value: Any) -> Array:
     return tensor.numpy()
 
 
+def split_arguments(
+    net: Any, arguments: tuple[Any, ...], options: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments and keywords that the exporter calls `net` with, in its order of inputs."""
+    keywords = options.get("kwargs")
+    if options.get("dynamo", inspect.signature(torch.onnx.export).parameters["dynamo"].default):
+        return arguments, dict(keywords or {})
+    # The TorchScript exporter reads a last dict as keywords. It passes keywords and defaults in the
+    # order of the signature, and makes an input of each, even of a number.
+    if keywords is None and arguments and isinstance(arguments[-1], dict):
+        arguments, keywords = arguments[:-1], arguments[-1]
+    try:
+        later = list(inspect.signature(net.forward).parameters.values())[len(arguments) :]
+    except ValueError:  # a traced module has no signature
+        return arguments, dict(keywords or {})
+    values = {p.name: (keywords or {}).get(p.name, p.default) for p in later}
+    ordered = {name: v for name, v in values.items() if v is not inspect.Parameter.empty}
+    return arguments, ordered | dict(keywords or {})
+
+
 def _feed(
-    net: Any, arguments: tuple[Any, ...], options: Mapping[str, Any], names: list[str]
+    net: Any, given: list[Any], options: Mapping[str, Any], names: list[str]
 ) -> dict[str, Array]:
-    """Match the module's example arguments to the input names of the exported file."""
-    given = leaves([arguments, options.get("kwargs")])
+    """Match the leaves of the example arguments to the input names of the exported file."""
     tensors = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
     if len(tensors) != len(names):
         tensors = [leaf for leaf in given if not isinstance(leaf, str)]
@@ -164,9 +188,10 @@ def _validate(
     atol: float,
 ) -> None:
     module = net.module() if isinstance(net, torch.export.ExportedProgram) else net
-    results = session.run(_feed(module, arguments, options, names))
+    arguments, keywords = split_arguments(module, arguments, options)
+    results = session.run(_feed(module, leaves([arguments, keywords]), options, names))
     with torch.no_grad():
-        returned = module(*_copied(arguments), **_copied(options.get("kwargs") or {}))
+        returned = module(*_copied(arguments), **_copied(keywords))
     expected = list(map(as_array, leaves(returned)))
     if len(expected) != len(session.outputs):
         raise MismatchError(

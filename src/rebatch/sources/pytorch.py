@@ -15,12 +15,13 @@ from typing import Any
 from rebatch.errors import ModelError, RebatchError
 from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import Factory
-from rebatch.sources.export import export_module, leaves, map_tensors, torch
+from rebatch.sources.export import export_module, leaves, map_tensors, split_arguments, torch
+from rebatch.sources.training import training_mode_advice
 
 
 @dataclass
 class Module:
-    """A PyTorch module, its example inputs for one row, and the options for exporting it."""
+    """A PyTorch module, its example inputs, and the options for exporting it."""
 
     net: Any
     example: tuple[Any, ...]
@@ -55,11 +56,12 @@ class Module:
         """
         torch.set_num_threads(threads)
         net = self.net.module() if isinstance(self.net, torch.export.ExportedProgram) else self.net
+        example = split_arguments(net, self.example, self.options)
 
         def call_on(arrays: Row) -> Callable[[], Any]:
             tensors = iter(map(_as_tensor, arrays.values()))
-            arguments = map_tensors(lambda example: next(tensors, example), self.example)
-            return lambda: net(*arguments, **self.options.get("kwargs", {}))
+            arguments, keywords = map_tensors(lambda tensor: next(tensors, tensor), example)
+            return lambda: net(*arguments, **keywords)
 
         with torch.inference_mode():
             row_size = sum(leaf.numel() for leaf in leaves(call_on(rows[0])())[:1])
@@ -81,19 +83,10 @@ def _from_program(path: Path) -> Module:
     program = torch.export.load(path)
     if program.example_inputs is None:
         raise ModelError(f"{path} was saved without its example inputs. Save it again with them.")
+    if advice := training_mode_advice(program):
+        raise ModelError(f"Cannot use {path}. {advice}")
+    # The export keeps the program's dynamic axes. Which of them is the batch is found later.
     example, keywords = program.example_inputs
-    placeholders = [
-        node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
-    ]
-    # An input with a dynamic first axis has an example of several rows, so keep only the first.
-    is_dynamic = iter(
-        [
-            bool(v.dim()) and not isinstance(v.shape[0], int)
-            for n in placeholders
-            if isinstance(v := n.meta["val"], torch.Tensor)
-        ]
-    )
-    example, keywords = map_tensors(lambda t: t[:1] if next(is_dynamic) else t, (example, keywords))
     return Module(program, tuple(example), {"dynamo": True, "kwargs": keywords})
 
 
