@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from rebatch import limits
 from rebatch.engine import interface, padding, registry, rules  # noqa: F401 (fills the registry)
 from rebatch.engine.assemble import Assembly
 from rebatch.engine.builder import Builder
@@ -41,6 +42,7 @@ class Transform:
         self._notes: list[str] = []
         opset = model.opset_imports.get("")
         prepare.prepare(model)
+        _check_nesting(model.graph)
         prepare.require_opset(model, min_opset)
         self._analyse()
         if self._outputs.ragged and settings.pad_ragged and model.opset_imports[""] < padding.OPSET:
@@ -153,6 +155,14 @@ class Transform:
             f"A row is one whole call of the original, and a new axis is added in front: a batch "
             f"of B rows holds B x {size} samples."
         ]
+
+
+def _check_nesting(graph: ir.Graph) -> None:
+    if queries.nesting(graph) > limits.MAX_NESTING:
+        raise ModelError(
+            f"It has graphs nested more than {limits.MAX_NESTING} deep, which is the limit. "
+            "Export it with flatter control flow."
+        )
 
 
 def _check_inputs(inputs: Mapping[ir.Value, AxisChoice], batched: list[ir.Value]) -> None:

@@ -124,7 +124,7 @@ def _too_deep(path: Path) -> ModelError:
 
 def _prepare_graph(graph: onnx.GraphProto, path: Path, depth: int) -> None:
     """Check the nesting, and make sparse initializers dense, since onnx-ir would drop them."""
-    if depth > limits.MAX_NESTING:
+    if depth > limits.MAX_FILE_NESTING:
         raise _too_deep(path)
     for sparse in graph.sparse_initializer:
         values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))

@@ -51,6 +51,8 @@ class ShapeAnalysis:
         self.assumed: dict[ir.Node, dict[int, int]] = {}
         self._evaluator = NodeEvaluator(opsets)
         self._symbols = Symbols(self._evaluator)
+        # The carried shapes of the loop that is being annotated, and of the loops inside it.
+        self._carried: dict[ir.Graph, list[Shape | None]] = {}
 
     def set_sizes(self, value: ir.Value, shape: Sequence[Size] | None) -> None:
         """Set a shape. Every open size gets a name, so that equal sizes can be recognised."""
@@ -245,8 +247,14 @@ class ShapeAnalysis:
         after: Sequence[ir.Value],
         final: Sequence[ir.Value],
     ) -> None:
-        """Widen the carried shapes until an iteration keeps them."""
+        """Widen the carried shapes until an iteration keeps them.
+
+        An inner loop is annotated in each round of the outer one. It goes on from what it has
+        widened so far, as starting anew would double the work with each level.
+        """
+        is_outermost = not self._carried
         assumed: list[Shape | None] = [shape_of(value) for value in initial]
+        assumed = list(map(_as_open_as, assumed, self._carried.setdefault(body, assumed)))
         while True:
             for value, start, shape in zip(before, initial, assumed, strict=False):
                 value.type = (start and start.type) or value.type
@@ -256,6 +264,9 @@ class ShapeAnalysis:
             if widened == assumed:
                 break
             assumed = widened
+        self._carried[body] = assumed
+        if is_outermost:
+            self._carried.clear()
         for value, inner, shape in zip(final, before, assumed, strict=False):
             value.type = inner.type
             self.set_sizes(value, shape)
@@ -372,6 +383,12 @@ def _most_specific(first: Shape, second: Shape | None) -> Shape:
     if second is None or len(second) != len(first):
         return first
     return [b if isinstance(b, int) or a is None else a for a, b in zip(first, second, strict=True)]
+
+
+def _as_open_as(shape: Shape | None, earlier: Shape | None) -> Shape | None:
+    if shape is None or earlier is None or len(shape) != len(earlier):
+        return None
+    return [None if old is None else size for size, old in zip(shape, earlier, strict=True)]
 
 
 def _common_sizes(first: Shape | None, second: Shape | None) -> Shape | None:

@@ -25,6 +25,11 @@ def nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
             yield from nested(graph)
 
 
+def nesting(graph: ir.Graph) -> int:
+    """How many levels of subgraphs lie below a graph."""
+    return max((1 + nesting(inner) for node in graph for inner in subgraphs(node)), default=0)
+
+
 def captured(graph: ir.Graph) -> list[ir.Value]:
     """The values that a subgraph takes from the graphs around it."""
     own = {*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)}

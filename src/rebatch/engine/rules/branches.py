@@ -68,12 +68,18 @@ def if_(context: Context, call: Call) -> Sequence[Value]:
 
 
 def route(
-    context: Context, condition: Value, then: Branch, otherwise: Branch, rows: Sequence[Value]
+    context: Context,
+    condition: Value,
+    then: Branch,
+    otherwise: Branch,
+    rows: Sequence[Value],
+    then_has_rows: bool = False,
 ) -> list[Batched]:
     """Run each branch on the rows that take it, and put the results back in order.
 
     Running both on all rows and selecting would take the time of both, and would fail on a row that
-    the condition keeps out of a branch.
+    the condition keeps out of a branch. With `then_has_rows`, at least one row must take `then`,
+    which saves a level of nesting.
     """
     builder = context.builder
     flags = builder.op("Reshape", context.view(condition, STACKED), [-1])
@@ -82,8 +88,10 @@ def route(
         for mask in (flags, builder.op("Not", flags))
     ]
     parts = [
-        _on_rows(context, numbers, branch, rows)
-        for numbers, branch in zip(taking, (then, otherwise), strict=True)
+        _on_rows(context, taking[0], then)
+        if then_has_rows
+        else _on_rows_if_any(context, taking[0], then, rows),
+        _on_rows_if_any(context, taking[1], otherwise, rows),
     ]
     order = builder.concat(*taking)
     scatter = "ScatterElements" if builder.opset >= 11 else "Scatter"
@@ -105,12 +113,8 @@ def _has_rows(builder: Builder, numbers: ir.Value) -> ir.Value:
     return builder.op("Greater", builder.op("Size", numbers), 0)
 
 
-def _on_rows(
-    context: Context, numbers: ir.Value, branch: Branch, rows: Sequence[Value]
-) -> list[ir.Value]:
-    """Run a branch on some rows. Many kernels fail on zero rows, so it is then skipped."""
-    builder = context.builder
-    body, skipped = builder.subgraph(), builder.subgraph()
+def _context_for_rows(context: Context, numbers: ir.Value) -> Context:
+    body = context.builder.subgraph()
     body.batch = body.op("Shape", numbers)
 
     def selected(x: Batched) -> Batched:
@@ -118,7 +122,23 @@ def _on_rows(
         value = views.take_rows(body, x, layout, numbers)
         return Batched(x.shape, x.dtype, body, layout, {layout: value})
 
-    inner = context.child(body, selected)
+    return context.child(body, selected)
+
+
+def _on_rows(context: Context, numbers: ir.Value, branch: Branch) -> list[ir.Value]:
+    """Run a branch on one row or more, in the graph that `context` emits."""
+    inner = _context_for_rows(context, numbers)
+    results = [inner.view(value, STACKED) for value in branch(inner)]
+    context.builder.drafts += inner.builder.drafts
+    return results
+
+
+def _on_rows_if_any(
+    context: Context, numbers: ir.Value, branch: Branch, rows: Sequence[Value]
+) -> list[ir.Value]:
+    """Run a branch on some rows. Many kernels fail on zero rows, so it is then skipped."""
+    builder, inner = context.builder, _context_for_rows(context, numbers)
+    body, skipped = inner.builder, builder.subgraph()
     for value, row in zip(branch(inner), rows, strict=True):
         body.output(inner.view(value, STACKED), row.type, views.view_shape(row.shape, STACKED))
         # Before opset 11 onnxruntime would assume a constant's shape for both branches.

@@ -1,7 +1,12 @@
-"""`Loop` and `Scan`: batch the body, until the set of batched carried values stops growing."""
+"""`Loop` and `Scan`: batch the body, until the set of batched carried values stops growing.
+
+An inner loop is emitted in each round of the outer one. It goes on from what its earlier rounds
+found, as starting anew would double the work with each level.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -55,10 +60,11 @@ def _emit_body(
     extra: Sequence[Placement] = (),
 ) -> tuple[Context, list[Placement], list[Value]]:
     """Emit a body whose inputs are `fixed` shared ones, the carried values, and `extra` ones."""
-    batched = [isinstance(value, Batched) for value in start]
+    originals, known = graph.inputs[fixed:], context.job.batched_in_loops
+    batched = [isinstance(v, Batched) or o in known for v, o in zip(start, originals, strict=False)]
     while True:
         inner = context.child(context.builder.subgraph())
-        carried = _placements(graph.inputs[fixed:], batched)
+        carried = _placements(originals, batched)
         placements: list[Placement] = [SHARED] * fixed
         placements += [*carried, *extra]
         body_inputs = [
@@ -70,6 +76,7 @@ def _emit_body(
         if grown == batched:
             return inner, carried, results
         batched = grown
+        known.update(itertools.compress(originals, batched))
 
 
 def _add_scan_outputs(inner: Context, scanned: Sequence[Value]) -> list[Placement]:
@@ -83,10 +90,12 @@ def _add_scan_outputs(inner: Context, scanned: Sequence[Value]) -> list[Placemen
 def loop(context: Context, call: Call) -> Sequence[Value]:
     builder, graph = context.builder, call.attribute("body")
     start = [call[k] for k in range(2, len(call.inputs))]
-    if call.is_batched(0, 1):
+    condition, known = graph.inputs[1], context.job.batched_in_loops
+    if call.is_batched(0, 1) or condition in known:
         return _until_all_stop(context, call, start)
     inner, carried, (keep_going, *results) = _emit_body(context, graph, start, fixed=2)
     if isinstance(keep_going, Batched):
+        known.add(condition)
         return _until_all_stop(context, call, start)
     add_result(inner, keep_going, SHARED)
     for value, placement in zip(results, carried, strict=False):
@@ -151,7 +160,9 @@ def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Seq
     def stay(scope: Context) -> Sequence[Value]:
         return [scope.constant(False, _BOOL), *map(scope.import_value, values)]
 
-    flag, *results = route(inner, going, advance, stay, [Value((), _BOOL), *rows])
+    flag, *results = route(
+        inner, going, advance, stay, [Value((), _BOOL), *rows], then_has_rows=True
+    )
     still = is_going(inner, flag, inner.apply("Add", iteration, inner.constant(1)))
     body.output(any_row(inner, still), _BOOL, ())
     for value in (still, *results):
