@@ -19,7 +19,7 @@ from rebatch.progress import Progress, silent
 from rebatch.results import Benchmark, Point, Verification
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import BenchSettings, Factory, VerifySettings
-from rebatch.signature.interface import Interface, names_its_batch
+from rebatch.verification.axes import takes_batches
 
 
 def bench(model: str | Path, original: str | Path | None = None, **settings: Any) -> Benchmark:
@@ -54,7 +54,7 @@ def bench_verified(
     """Verify the file before timing it, and the recommended sizes after. A mismatch is returned."""
     with tempfile.TemporaryDirectory(prefix="rebatch-") as scratch:
         batched, notes = model, []
-        if original == model and names_its_batch(Interface.of(load(model).model)):
+        if original == model and takes_batches(model, settings):
             notes = ["With no --original, the loop calls this same file with one row."]
         elif original == model:
             batched = Path(scratch, layout.batched_name(model.stem))

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from rebatch.api import evidence, retry
+from rebatch.api.axes import settle_axes
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
 from rebatch.errors import UsageError, prefixed, quoted
@@ -133,5 +134,10 @@ def convert_again(
 def _batched(
     source: ModelFile, settings: ConvertSettings, suspects: Suspects = NO_SUSPECTS
 ) -> tuple[ir.Model, Conversion]:
+    settled = settle_axes(source, settings)
     with prefixed(f"Cannot convert {source.path}."):
-        return Transform(source.model, settings).run(suspects=suspects)
+        model, conversion = Transform(source.model, settled.applied_to(settings)).run(
+            suspects=suspects
+        )
+    settled.explain(conversion)
+    return model, conversion

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rebatch.api import evidence
+from rebatch.api.axes import settle_axes
 from rebatch.api.convert import convert_again
 from rebatch.files import atomic, save
 from rebatch.files.load import load
@@ -64,10 +65,14 @@ def tune_file(
 ) -> Tuned:
     """Write the fastest variant that passes to `path`, or the plain conversion if none does."""
     path.parent.mkdir(exist_ok=True)
-    tuned = write_fastest(source, path, settings, save_rows, progress)
+    settled = settle_axes(load(source), settings)
+    tuned = write_fastest(source, path, settings, save_rows, progress, settled=settled)
     data = settings.external_data
     if retried := convert_again(source, path, tuned.verification, settings, data, progress):
         # Loops change which variant is fastest, so the timings so far say nothing.
-        tuned = write_fastest(source, path, settings, save_rows, progress, retried.suspects)
+        tuned = write_fastest(
+            source, path, settings, save_rows, progress, retried.suspects, settled
+        )
         tuned.conversion.notes.append(retried.note)
+    settled.explain(tuned.conversion)
     return tuned

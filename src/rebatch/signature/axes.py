@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 
 from rebatch.errors import UsageError
 from rebatch.graph.shapes import Dims, Shape, Size
@@ -10,7 +11,8 @@ from rebatch.results import AxisChoice
 from rebatch.settings import Axis
 
 BATCH = "batch"
-_BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz|nb|num_?envs?|n_?envs?)$", re.I)
+# A chain renames the `N` of its second model to `size2_N`.
+_BATCH_NAME = re.compile(r"batch|^(size\d+_)*(n|b|bs|bsz|nb|num_?envs?|n_?envs?)$", re.I)
 _OTHER_NAME = re.compile(
     r"seq|time|len|frame|sample|token|step|past|height|width|channel|feat|^[tlshwc]$", re.I
 )
@@ -21,13 +23,19 @@ def is_batch_name(size: Size) -> bool:
     return isinstance(size, str) and bool(_BATCH_NAME.search(size))
 
 
-def batch_candidates(shape: Shape) -> list[int]:
+def says_batch(size: Size) -> bool:
+    """Whether a name leaves no doubt. One such as `N` is only a hint."""
+    return isinstance(size, str) and BATCH in size.lower()
+
+
+def batch_candidates(shape: Shape, ruled_out: Container[int] = ()) -> list[int]:
     """The axes that could be the batch, the likelier ones first."""
-    named = [k for k, size in enumerate(shape) if is_batch_name(size)]
-    units = [k for k, size in enumerate(shape) if size == 1]
+    sizes = {k: size for k, size in enumerate(shape) if k not in ruled_out}
+    named = [k for test in (says_batch, is_batch_name) for k in sizes if test(sizes[k])]
+    units = [k for k, size in sizes.items() if size == 1]
     open_ = [
         k
-        for k, size in enumerate(shape)
+        for k, size in sizes.items()
         if size is None or (isinstance(size, str) and not _OTHER_NAME.search(size))
     ]
     leading = [0] if 0 in open_ else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import onnx_ir as ir
 
@@ -33,17 +33,24 @@ def analysis_for(
 
 
 def choose_inputs(
-    model: ir.Model, declared: Mapping[ir.Value, Shape | None], given: Mapping[str, Axis]
+    model: ir.Model,
+    declared: Mapping[ir.Value, Shape | None],
+    given: Mapping[str, Axis],
+    ruled_out: Collection[tuple[str, int]] = (),
 ) -> dict[ir.Value, AxisChoice]:
-    """Choose each input's axis from its shape or, if that is ambiguous, from its consumers."""
+    """Choose each input's axis from its shape or, if that is ambiguous, from its consumers.
+
+    `ruled_out` lists the inputs and axes that are known not to be the batch.
+    """
     graph = model.graph
     chosen: dict[ir.Value, AxisChoice] = {}
     options: dict[ir.Value, list[int]] = {}
     for value in graph.inputs:
         shape, name = declared[value], value.name or ""
+        passed_over = [axis for other, axis in ruled_out if other == name]
         if name in given:
             chosen[value] = given_axis(name, given[name], shape)
-        elif not (found := batch_candidates(shape or [])):
+        elif not (found := batch_candidates(shape or [], passed_over)):
             chosen[value] = AxisChoice(axis="new", reason="it has no axis of size 1")
         elif found == [0] or (shape and is_batch_name(shape[found[0]])):
             chosen[value] = _choice_by_shape(shape or [], found[0])
@@ -129,6 +136,8 @@ def choose_outputs(
         isinstance(c.axis, int) and (declared[v] or [])[c.axis] != 1 for v, c in inputs.items()
     )
 
+    within_rows = _names_within_rows(declared, inputs)
+
     def is_batch_axis_of_state(value: ir.Value, state: ir.Value, axis: int) -> bool:
         """Whether the output has its batch on the same axis as the state that it feeds.
 
@@ -163,8 +172,11 @@ def choose_outputs(
         if arrivals := [k for k in arrivals if shape[k] == 1]:
             return AxisChoice(axis=arrivals[0], reason="the inputs' batch axis ends up there")
         promised = declared[value] or []
+        taken = [
+            k for k, size in enumerate(promised) if size in within_rows and shape[k : k + 1] != (1,)
+        ]
         for axis in (
-            batch_candidates(promised) if open_batch and len(promised) == len(shape) else ()
+            batch_candidates(promised, taken) if open_batch and len(promised) == len(shape) else ()
         ):
             if shape[axis] == 1 or (
                 shape[axis] is None and (not axis or is_batch_name(promised[axis]))
@@ -175,6 +187,19 @@ def choose_outputs(
         return AxisChoice(axis="new", reason="it has no axis of size 1")
 
     return {value: choose(value) for value in graph.outputs}
+
+
+def _names_within_rows(
+    declared: Mapping[ir.Value, Shape | None], inputs: Mapping[ir.Value, AxisChoice]
+) -> set[str]:
+    """The names that the inputs give to sizes within a row, and never to their batch axes."""
+    names = [
+        (size, axis == choice.axis)
+        for value, choice in inputs.items()
+        for axis, size in enumerate(declared[value] or ())
+        if isinstance(size, str)
+    ]
+    return {name for name, _ in names} - {name for name, is_batch in names if is_batch}
 
 
 def choose_states(

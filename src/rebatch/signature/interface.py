@@ -11,7 +11,7 @@ from rebatch.errors import MismatchError, quoted
 from rebatch.graph import queries
 from rebatch.graph.shapes import Shape, compatible, shape_of, without_names
 from rebatch.settings import Axis
-from rebatch.signature.axes import is_batch_name, lengths_name
+from rebatch.signature.axes import is_batch_name, lengths_name, says_batch
 
 
 @dataclass(frozen=True)
@@ -93,11 +93,13 @@ def _input_axis(name: str, row: Shape | None, batch: Shape | None, guessed: Axis
         )
     if len(batch) > len(row):
         return "new"
+    if guessed == "shared" and batch == row:  # only the user shares an input
+        return "shared"
     named = [k for k in is_open if is_batch_name(batch[k])]
     opened = [k for k in is_open if isinstance(row[k], int)]
     for found in (
         [k for k in named if k in opened],
-        [k for k in named if "batch" in str(batch[k]).lower()],
+        [k for k in named if says_batch(batch[k])],
         [k for k in opened if row[k] == 1],
         named,  # such as `n`, which may as well count something else
         opened,

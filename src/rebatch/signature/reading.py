@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rebatch.graph.shapes import Shape, Size
 from rebatch.settings import Axis
-from rebatch.signature.axes import BATCH, batch_candidates, is_batch_name
+from rebatch.signature.axes import BATCH, batch_candidates, is_batch_name, says_batch
 from rebatch.signature.interface import Interface
 from rebatch.signature.metadata import Signature
 
@@ -26,7 +26,7 @@ def declared_axes(interface: Interface) -> dict[str, Axis]:
     """The axes of a file with no signature. A tensor that lacks the batch is shared."""
     shapes = [spec.shape or [] for spec in interface.inputs.values()]
     names = [size for shape in shapes for size in shape if is_batch_name(size)]
-    clear = [name for name in names if BATCH in str(name).lower()]
+    clear = [name for name in names if says_batch(name)]
     batch = BATCH if BATCH in names else next(iter(clear or names), None)
     tensors = interface.outputs | interface.inputs
     return {name: _axis(spec.shape, batch) for name, spec in tensors.items()}

@@ -40,6 +40,7 @@ class Trace:
             0  # a consumer has its batch elsewhere, or joins tensors along this axis
         )
         self.broadcast = 0  # broadcast against a longer axis of another input
+        self.grown_to: set[int] = set()  # the sizes above 1 that candidates are stretched to
         self.aligned: set[int] = set()  # groups that arrive on the same axis of one value
         for bit, (value, axis) in enumerate(candidates):
             self.arrivals.setdefault(value, {})[axis] = 1 << bit
@@ -87,6 +88,7 @@ class Trace:
             return
         if shape is not None and (axis >= len(shape) or shape[axis] not in (1, None)):
             self.arrivals.setdefault(value, {})
+            self.grown_to.update(filter(None, shape[axis : axis + 1]))
             return
         axes = self.arrivals.setdefault(value, {})
         if axes.get(axis, bits) != bits:

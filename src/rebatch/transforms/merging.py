@@ -11,7 +11,7 @@ from rebatch.errors import ModelError
 from rebatch.graph import queries
 from rebatch.graph.evaluator import find_schema
 from rebatch.graph.prepare import require_opset
-from rebatch.signature.axes import batch_candidates, is_batch_name
+from rebatch.signature.axes import batch_candidates, says_batch
 from rebatch.transforms.wires import full_name
 
 
@@ -61,15 +61,15 @@ def prefix_names(name: str, model: ir.Model) -> None:
 def separate_size_names(model: ir.Model, taken: set[str]) -> None:
     """Rename the open sizes whose names are `taken` by earlier models, and add this model's.
 
-    In one graph, sizes of one name are equal, which two models' `length` need not be. Their batch
-    is the same row, so it keeps its name.
+    In one graph, sizes of one name are equal, which two models' `length` need not be. A size that
+    is called a batch is the same row, so it keeps its name, but `N` may count anything.
     """
     own = set()
 
     def renamed(size: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(size, int):
             return size
-        if size.value is None or is_batch_name(size.value):
+        if size.value is None or says_batch(size.value):
             return size.value
         # A name such as `T` says that its axis is not the batch, and the new one has to as well.
         word = "size" if batch_candidates([size.value]) else "length"

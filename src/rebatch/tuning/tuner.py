@@ -22,6 +22,7 @@ from rebatch.sampling.pair import ModelPair
 from rebatch.settings import TuneSettings
 from rebatch.tuning.variants import VariantPlan, Variants
 from rebatch.verification import verifier
+from rebatch.verification.settling import AS_DECLARED, Settled
 
 # Widely spaced sizes come first, so that a short time budget still covers the whole range.
 _TILE_SIZES = (16, 4, 1, 64, 8, 2, 32, 128)
@@ -42,6 +43,7 @@ def write_fastest(
     save_rows: Path | None = None,
     progress: Progress = silent,
     suspects: Suspects = NO_SUSPECTS,
+    settled: Settled = AS_DECLARED,
 ) -> Tuned:
     """Write the fastest variant to `path`, or the plain conversion if that fails verification."""
     assert settings.tune is not None
@@ -51,7 +53,8 @@ def write_fastest(
         TuneSettings, batch_sizes=[*(settings.batch_sizes or ()), target.batch]
     )
     with tempfile.TemporaryDirectory(prefix=".tuning-", dir=path.parent) as scratch:
-        search = _VariantSearch(source, Path(scratch, path.name), settings, progress, suspects)
+        converting = settled.applied_to(settings)  # the verifier finds the axes for itself
+        search = _VariantSearch(source, Path(scratch, path.name), converting, progress, suspects)
         with own_cpus():
             winner = search.run(target.batch, target.seconds)
         notes = []

@@ -1,11 +1,65 @@
-"""Report the batch axes along which verification joined and split the rows."""
+"""Check and report the batch axes along which verification joined and split the rows."""
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from rebatch.errors import quoted
-from rebatch.results import Verification
+from rebatch.files.load import load
+from rebatch.results import Mismatch, Verification
 from rebatch.sampling.pair import ModelPair
+from rebatch.settings import VerifySettings
+from rebatch.signature.interface import Interface, names_its_batch
 from rebatch.signature.unbatch import Unbatcher
+from rebatch.verification.mixing import Finding, MixingProbe
+from rebatch.verification.settling import flags, other_reading, places, probe_if_in_doubt, settle
+
+
+def check(pair: ModelPair, result: Verification) -> None:
+    """Fail `result` if the batch lies on an axis that the original treats as part of one row.
+
+    Comparing rows cannot show this, because each row then has a single entry on that axis.
+    """
+    if pair.one_row:
+        return
+    probe = MixingProbe(pair.original, pair.interface, pair.settings)
+    for group, finding in probe.findings(pair.axes):
+        found = f"original {finding.value} {places(group)}"
+        is_given = all(_is_given(pair, name, axis) for name, axis in group.items())
+        others = flags(other_reading(probe.shapes, group))
+        if finding.rules_out and is_given:
+            result.notes.append(
+                f"The {found}. You gave that axis as the batch, so each entry is a row of its own, "
+                "and a batch differs from one call of the original on the same array."
+            )
+        elif finding.rules_out:
+            result.mismatch = Mismatch(
+                cause=f"{pair.batched.name} has its batch on the wrong axis: the {found}. Convert "
+                f"it again, or choose the axis with `{others}`. If each entry there is meant to be "
+                f"a row of its own, verify with `{flags(group)}`"
+            )
+            return
+        elif finding is Finding.UNKNOWN and not is_given:
+            result.notes.append(
+                f"The {found}, so it is not shown that this axis is the batch. If it counts the "
+                f"parts of one row, convert with `{others}`."
+            )
+
+
+def _is_given(pair: ModelPair, name: str, axis: int) -> bool:
+    return pair.settings.axes.get(name) in (
+        axis,
+        axis - len(pair.interface.inputs[name].shape or ()),
+    )
+
+
+def takes_batches(original: Path, settings: VerifySettings) -> bool:
+    """Whether a model names a batch axis, and running it does not contradict that name."""
+    interface = Interface.of(load(original).model)
+    if not names_its_batch(interface):
+        return False
+    probe = probe_if_in_doubt(original, interface, settings)
+    return probe is None or not settle(probe, settings.axes).inputs
 
 
 def report(pair: ModelPair, unbatcher: Unbatcher, result: Verification) -> None:

@@ -9,12 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rebatch.errors import MismatchError
-from rebatch.files.load import load
 from rebatch.results import Mismatch, Verification
 from rebatch.runtime.session import seed_draws
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.signature.interface import Interface, names_its_batch
 from rebatch.verification import axes, locate, outputs, randomness, replay
 from rebatch.verification.checker import RowChecker
 from rebatch.verification.compare import Tolerance, default_rtols
@@ -47,9 +45,9 @@ def run_same(
 ) -> Verification:
     """Check that `changed`, which has the same inputs and outputs, computes what `original` does.
 
-    Unless the original names a batch axis, each row is run through both files as it is.
+    Unless the original takes a batch, each row is run through both files as it is.
     """
-    one_row = not names_its_batch(Interface.of(load(original).model))
+    one_row = not axes.takes_batches(original, settings)
     return _run(original, changed, settings, save_rows, None, (), one_row)
 
 
@@ -69,6 +67,9 @@ def _run(
         pair = ModelPair.open(original, batched, settings, one_row)
     except MismatchError as error:
         result.mismatch = Mismatch(cause=f"{batched.name} does not fit the original: {error}")
+        return result
+    axes.check(pair, result)
+    if result.mismatch is not None:
         return result
     with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
         fault = _Verifier(pair, result, Path(folder), saved).find_fault(only_sizes)

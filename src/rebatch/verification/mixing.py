@@ -1,0 +1,285 @@
+"""Run the original with several entries on an open axis, to see whether it can be the batch."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+import math
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch.errors import ModelError, RebatchError, UsageError
+from rebatch.graph import queries
+from rebatch.graph.dependence import dependents, depends_on
+from rebatch.graph.ragged import Raggedness
+from rebatch.graph.shapes import fixed_shape_of
+from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.session import RunError, Session
+from rebatch.sampling.sampler import Sampler
+from rebatch.settings import Axis, ConvertSettings, VerifySettings
+from rebatch.signature import doubts
+from rebatch.signature.doubts import InputAxes
+from rebatch.signature.interface import Interface
+from rebatch.signature.rows import find_axis, split
+from rebatch.signature.trace import Trace
+from rebatch.verification import instrument, randomness
+from rebatch.verification.compare import RTOL, default_rtols, is_float
+from rebatch.verification.discontinuities import is_discontinuous
+from rebatch.verification.slots import Slots, feed
+
+# The first count that is no declared size is used, so that no shapes fit by coincidence.
+_COUNTS = (5, 7, 11, 13)
+# These bound the search for another count, if the original does not run with that one.
+_MAX_LENGTHS, _MAX_BYTES = 4, 1 << 26
+# A label often stays the same when the scores behind it move, so labels are tested more often.
+_ROUNDS_FOR_LABELS = 8
+# One entry and several take different kernels, so only a change of this share counts between them.
+_GROSS_CHANGE = 0.1
+_EXTREMES = {"ReduceMax", "ReduceMin", "GlobalMaxPool", "MaxPool", "TopK", "ArgMax", "ArgMin"}
+
+
+class Finding(enum.Enum):
+    """Each value completes the sentence "The original ... axis 1 of 'x'"."""
+
+    SEPARATE = "keeps apart the entries on"
+    SINGLE = "runs only with one entry on"
+    UNKNOWN = "could not be tested here with several entries on"
+    MIXED = "mixes the entries on"
+    UNLIKE = "gives an entry another result when it has another place on"
+    SEVERAL = "needs several entries on"
+
+    @property
+    def rules_out(self) -> bool:
+        """Whether this shows that the axis is not the batch."""
+        return self in (Finding.MIXED, Finding.UNLIKE, Finding.SEVERAL)
+
+
+class MixingProbe:
+    """Tests axes of one original. It is loaded in the runtime only when an axis is in doubt."""
+
+    def __init__(self, original: Path, interface: Interface, settings: ConvertSettings) -> None:
+        self._original, self.interface = original, interface
+        # The job that converts may have no GPU, and the answer does not depend on the provider.
+        self._settings = settings.part(VerifySettings, providers=["cpu"], seed=0)
+        self.shapes = {
+            name: spec.shape
+            for name, spec in interface.inputs.items()
+            if spec.shape is not None and settings.axes.get(name) != "shared"
+        }
+
+    def findings(self, axes: Mapping[str, Axis]) -> list[tuple[InputAxes, Finding]]:
+        """What the original does on each group of doubtful axes among the batch axes `axes`."""
+        groups = doubts.doubtful_groups(self.shapes, axes)
+        if not groups:
+            return []
+        # A real batch has to grow in all inputs at once, whatever each of them calls it.
+        everything = doubts.open_axes(self.shapes, axes)
+        together = self._test(everything, axes)
+        if together is Finding.SEPARATE or groups == [everything]:
+            return [(group, together) for group in groups]
+        alone = [(group, self._test(group, axes)) for group in groups]
+        has_named_batch = sum(map(len, groups)) < len(everything)
+        if has_named_batch or any(finding.rules_out for _, finding in alone):
+            return alone
+        return [(group, together) for group in groups]
+
+    @cached_property
+    def model(self) -> ir.Model:
+        return instrument.open_model(self._original)
+
+    @cached_property
+    def _session(self) -> Session:
+        if not randomness.random_outputs(self.model, pinned=False):
+            return Session(self._original, self._settings)
+        with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
+            pinned = randomness.pin(self._original, Path(folder, self._original.name))
+            return Session(pinned, self._settings)
+
+    def _test(self, group: InputAxes, axes: Mapping[str, Axis]) -> Finding:
+        shared = {name for name, axis in axes.items() if axis == "shared"}
+        namesakes = doubts.namesakes(self.shapes, group)
+        grown = {name: axis for name, axis in namesakes if name not in shared} | group
+        try:
+            session = self._session
+            try:
+                sampler, entries = self._draw({**axes, **grown}, 2 * self._count)
+            except ModelError:
+                return self._without_single_entries(grown, axes)
+            for count in self._counts(grown, entries[0]):
+                try:
+                    session.run(feed(entries[:1] * count, grown))
+                except RunError:
+                    continue
+                if count != self._count:
+                    sampler, entries = self._draw({**axes, **grown}, 2 * count)
+                return self._compare(sampler, entries, grown, {**axes, **grown})
+            return self._without_joined_entries(grown, entries[0])
+        except RebatchError:
+            return Finding.UNKNOWN
+
+    @cached_property
+    def _count(self) -> int:
+        specs = [*self.interface.inputs.values(), *self.interface.outputs.values()]
+        sizes = {size for spec in specs for size in spec.shape or ()}
+        return next((count for count in _COUNTS if count not in sizes), _COUNTS[0])
+
+    def _counts(self, grown: InputAxes, entry: Row) -> Iterator[int]:
+        """The numbers of entries to try, until the original runs with one of them.
+
+        A table of positions may be short. Or it may fit one length exactly, and then a single entry
+        runs only because it is broadcast to that length.
+        """
+        yield from (self._count, 2)
+        graph, size = self.model.graph, sum(entry[name].nbytes for name in grown)
+        trace = Trace(graph, [(v, grown[v.name]) for v in graph.inputs if v.name in grown])
+        lengths = sorted(n for n in trace.grown_to if n > 2 and n * size <= _MAX_BYTES)
+        yield from lengths[:_MAX_LENGTHS]
+
+    def _draw(self, axes: Mapping[str, Axis], count: int) -> tuple[Sampler, list[Row]]:
+        """Draw `count` rows that the original accepts. A batch axis has one entry in each."""
+        try:
+            sampler = Sampler(self.model, self.interface, axes, self._settings, 0)
+        except UsageError:  # the user's rows may have several entries on the axis under test
+            generated = self._settings.part(VerifySettings, inputs={})
+            sampler = Sampler(self.model, self.interface, axes, generated, 0)
+        scenario = sampler.scenarios(self._session, varied=False)[0]
+        rows = sampler.valid_rows(self._session, scenario, count, mixed_scales=False)
+        return sampler, [row for row, _ in itertools.islice(itertools.cycle(rows), count)]
+
+    def _without_single_entries(self, grown: InputAxes, axes: Mapping[str, Axis]) -> Finding:
+        """No row with one entry runs. See whether a longer one does, as a filter's window needs."""
+        _, (row,) = self._draw({**axes, **dict.fromkeys(grown, "new")}, 1)
+        is_longer = any(row[name].shape[axis] > 1 for name, axis in grown.items())
+        return Finding.SEVERAL if is_longer else Finding.UNKNOWN
+
+    def _without_joined_entries(self, grown: InputAxes, entry: Row) -> Finding:
+        """Joined entries do not run. See whether they do with a table of all pairs of entries."""
+        square = feed([entry] * self._count, grown)
+        tied = [
+            (name, axis)
+            for name in grown
+            for axis, size in enumerate(self.shapes[name])
+            if doubts.is_doubtful(size) and square[name].shape[axis] == 1
+        ]
+        for name, axis in tied:
+            square[name] = np.repeat(square[name], self._count, axis)
+        with contextlib.suppress(RunError):
+            if tied and self._session.run(square):
+                return Finding.MIXED
+        return Finding.SINGLE
+
+    def _compare(
+        self, sampler: Sampler, entries: list[Row], grown: InputAxes, axes: Mapping[str, Axis]
+    ) -> Finding:
+        graph, count = self.model.graph, len(entries) // 2
+        copies = feed(entries[:1] * count, grown)
+        one, several = self._session.run(entries[0]), self._session.run(copies)
+        outputs = self._output_axes(one, several, grown, count)
+        if outputs is None:
+            return Finding.MIXED
+        again = self._session.run(copies)
+        drawn = randomness.random_outputs(self.model, pinned=True)
+        outputs = {
+            name: axis
+            for name, axis in outputs.items()
+            if name not in drawn and not _changed_grossly(several[name], again[name])
+        }
+        if not outputs:
+            return Finding.UNKNOWN
+        rtols = default_rtols(graph)
+        usual = RTOL[ir.DataType.FLOAT]
+        slots = Slots(
+            self._session, count, grown, outputs, {n: rtols.get(n, usual) for n in outputs}
+        )
+        same_extremes = _computes_a_scale(graph) and not _pools(graph, sampler, entries[0], copies)
+        # Rounding can flip a discontinuity in one entry, but hardly in most of them.
+        allowed = 0.5 if any(map(is_discontinuous, queries.nested(graph))) else 0
+        rounds = 1 if any(is_float(one[name].dtype) for name in outputs) else _ROUNDS_FOR_LABELS
+        if rounds > 1:
+            entries = self._draw(axes, 2 * count * rounds)[1]
+        held = {name: array for name, array in entries[0].items() if name not in grown}
+        for start in range(0, len(entries), 2 * count):
+            batch = [entry | held for entry in entries[start : start + 2 * count]]
+            if slots.interact(batch, same_extremes):
+                return Finding.MIXED
+            if slots.share_unlike(batch) > allowed:
+                return Finding.UNLIKE
+        counts_entries = any(
+            is_float(one[name].dtype)
+            and _changed_grossly(one[name], split(several[name], axis, count)[0])
+            for name, axis in outputs.items()
+        )
+        return Finding.MIXED if counts_entries else Finding.SEPARATE
+
+    def _output_axes(
+        self, one: Row, copies: Row, grown: InputAxes, count: int
+    ) -> dict[str, Axis] | None:
+        """Where the entries lie in each output that can be compared.
+
+        This is None if an output grows otherwise than a batch does, as a cache or a table of pairs.
+        """
+        graph = self.model.graph
+        sources = [value for value in graph.inputs if value.name in grown]
+        reached = {*sources, *dependents(graph, sources)}
+        raggedness = Raggedness(sources, [value for value in graph.inputs if value not in sources])
+        raggedness.visit(graph)
+        axes: dict[str, Axis] = {}
+        for value in filter(reached.__contains__, graph.outputs):
+            name, cause = value.name or "", raggedness.causes.get(value)
+            axis = find_axis(one[name].shape, copies[name].shape, count)
+            # The parts of a ragged output cannot be told apart, unless it has only one.
+            is_ragged = cause is not None and not queries.subgraphs(cause)
+            if axis is None and cause is None:
+                return None
+            if axis is not None and one[name].size and (not is_ragged or axis == "shared"):
+                axes[name] = axis
+        return axes
+
+
+def _changed_grossly(before: Array, after: Array) -> bool:
+    if before.shape != after.shape or not is_float(before.dtype):
+        return not np.array_equal(before, after)
+    before, after = (
+        np.nan_to_num(a.astype(np.float64), posinf=0, neginf=0) for a in (before, after)
+    )
+    return bool(np.abs(before - after).sum() > _GROSS_CHANGE * np.abs(before).sum())
+
+
+def _computes_a_scale(graph: ir.Graph) -> bool:
+    """Whether the graph quantises a tensor with a scale that it takes from the data."""
+    nodes = list(queries.nested(graph))
+    extremes = {node.outputs[0] for node in nodes if node.op_type in ("ReduceMax", "ReduceMin")}
+
+    def follows_extremes(values: Sequence[ir.Value | None]) -> bool:
+        return bool(extremes) and depends_on(filter(None, values), extremes)
+
+    return any(
+        node.op_type.startswith("DynamicQuantize")
+        or (node.op_type == "QuantizeLinear" and follows_extremes(node.inputs[1:2]))
+        or (node.op_type == "Round" and follows_extremes(node.inputs))
+        for node in nodes
+    )
+
+
+def _pools(graph: ir.Graph, sampler: Sampler, one: Row, several: Row) -> bool:
+    """Whether the graph takes extremes across the entries for more than one scale.
+
+    Copies of entries leave those unchanged too, so they would hide the maximum that a point cloud
+    network takes of each feature.
+    """
+    nodes = [node for node in queries.nested(graph) if node.op_type in _EXTREMES]
+
+    def shapes(row: Row) -> list[list[tuple[int, ...] | None]]:
+        sampler.annotate({name: array.shape for name, array in row.items()})
+        return [[fixed_shape_of(n.inputs[0]), fixed_shape_of(n.outputs[0])] for n in nodes]
+
+    return bool(nodes) and any(
+        source != longer and result is not None and result == same and math.prod(result) > 1
+        for (longer, same), (source, result) in zip(shapes(several), shapes(one), strict=True)
+    )

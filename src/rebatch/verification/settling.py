@@ -1,0 +1,129 @@
+"""Settle doubtful batch axes by running the original, and word what was found."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from rebatch.graph.shapes import Shape
+from rebatch.results import AxisChoice, Conversion
+from rebatch.settings import Axis, ConvertSettings
+from rebatch.signature import doubts
+from rebatch.signature.choice import choose_inputs
+from rebatch.signature.doubts import InputAxes
+from rebatch.signature.interface import Interface
+from rebatch.signature.trace import Trace
+from rebatch.verification.mixing import Finding, MixingProbe
+
+S = TypeVar("S", bound=ConvertSettings)
+
+
+@dataclass(frozen=True)
+class Settled:
+    """The inputs' axes, if they differ from what the shapes suggest, and notes for the user."""
+
+    inputs: dict[str, AxisChoice] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def applied_to(self, settings: S) -> S:
+        axes = {name: choice.axis for name, choice in self.inputs.items()}
+        return settings.model_copy(update={"axes": settings.axes | axes})
+
+    def explain(self, conversion: Conversion) -> None:
+        """Add the reasons and notes to a conversion that was made with `applied_to`."""
+        conversion.inputs |= self.inputs
+        conversion.notes += self.notes
+
+
+AS_DECLARED = Settled()
+
+
+def settle(probe: MixingProbe, given: Mapping[str, Axis]) -> Settled:
+    """Choose the inputs' axes, passing over each one that the original shows not to be a batch."""
+    shapes = probe.shapes
+    ruled_out: dict[tuple[str, int], str] = {}
+    while True:
+        chosen = _choose(probe, given, ruled_out)
+        axes = {name: choice.axis for name, choice in chosen.items()}
+        groups = doubts.doubtful_groups(shapes, axes)
+        is_settled = all(name in given for group in groups for name in group)
+        findings = [
+            (own, finding)
+            for group, finding in ([] if is_settled else probe.findings(axes))
+            if (own := {name: axis for name, axis in group.items() if name not in given})
+        ]
+        refuted = [(group, finding) for group, finding in findings if finding.rules_out]
+        if not refuted:
+            break
+        for group, finding in refuted:
+            for name, axis in [*doubts.namesakes(shapes, group), *group.items()]:
+                ruled_out[name, axis] = f"the original {finding.value} axis {axis}"
+        # The queries of cross-attention stay apart, but belong to a row as its keys do.
+        mixed = [name for group, _ in refuted for name in group]
+        for group, _ in findings:
+            if doubts.unit_axes(shapes, [*mixed, *group]):
+                for place in group.items():
+                    ruled_out.setdefault(place, f"it is laid out like {mixed[0]!r}")
+    notes = [note for group, finding in findings if (note := _note(probe, group, finding))]
+    for (name, _), reason in ruled_out.items():
+        if name not in given:
+            chosen[name] = AxisChoice(axis=axes[name], reason=reason)
+    return Settled(chosen if ruled_out else {}, notes)
+
+
+def probe_if_in_doubt(
+    original: Path, interface: Interface, settings: ConvertSettings
+) -> MixingProbe | None:
+    """A probe of the original, unless its declared shapes and the user's axes leave no doubt."""
+    probe = MixingProbe(original, interface, settings)
+    free = (shape for name, shape in probe.shapes.items() if name not in settings.axes)
+    return probe if any(map(doubts.may_be_in_doubt, free)) else None
+
+
+def _choose(
+    probe: MixingProbe, given: Mapping[str, Axis], ruled_out: Mapping[tuple[str, int], str]
+) -> dict[str, AxisChoice]:
+    declared = {v: probe.interface.inputs[v.name or ""].shape for v in probe.model.graph.inputs}
+    chosen = choose_inputs(probe.model, declared, given, ruled_out)
+    return {value.name or "": choice for value, choice in chosen.items()}
+
+
+def _note(probe: MixingProbe, group: InputAxes, finding: Finding) -> str:
+    """Say which flag settles an axis that is kept although another reading remains."""
+    others = other_reading(probe.shapes, group)
+    if finding is Finding.UNKNOWN:
+        doubt = f"The original {finding.value} {places(group)}, which was taken as the batch."
+    elif (
+        finding is Finding.SEPARATE and "new" not in others.values() and not _is_fixed(probe, group)
+    ):
+        doubt = f"The batch was taken to be {places(group)}, but an axis of size 1 would fit too."
+    else:
+        return ""
+    return (
+        f"{doubt} If that axis counts the parts of one row, such as tokens or points, pass "
+        f"`{flags(others)}`. To confirm the choice, pass `{flags(group)}`."
+    )
+
+
+def _is_fixed(probe: MixingProbe, group: InputAxes) -> bool:
+    """Whether an operator, such as a Conv, has its batch on this axis by definition."""
+    graph = probe.model.graph
+    return bool(
+        Trace(graph, [(v, group[v.name]) for v in graph.inputs if v.name in group]).required
+    )
+
+
+def other_reading(shapes: Mapping[str, Shape], group: InputAxes) -> dict[str, Axis]:
+    """The batch axes that remain if those in `group` are part of a row."""
+    return {name: shapes[name].index(1) if 1 in shapes[name] else "new" for name in group}
+
+
+def places(group: InputAxes) -> str:
+    return " and ".join(f"axis {axis} of {name!r}" for name, axis in group.items())
+
+
+def flags(axes: Mapping[str, Axis]) -> str:
+    return " ".join(f"--axis {shlex.quote(f'{name}={axis}')}" for name, axis in axes.items())

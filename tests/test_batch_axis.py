@@ -1,0 +1,219 @@
+"""An open axis is the batch only if the original keeps the entries on it apart."""
+
+import numpy as np
+import pytest
+from support import run_model, weights, write_model
+
+import rebatch
+from rebatch.runtime.session import Session
+from rebatch.verification import mixing
+from rebatch.verification.slots import Slots
+
+CONSTANTS = {
+    "w": weights(4, 4),
+    "table": weights(16, 4, seed=1),
+    "short_table": weights(4, 4, seed=2),
+    "filters": weights(2, 1, 3),
+    "zero": np.array([0]),
+    "one": np.array([1]),
+    "two": np.array([2]),
+    "end": np.array([1 << 30]),
+    "first": np.array(0),
+    "second": np.array(1),
+    "one_row": np.array([1, 4]),
+}
+ATTEND = (
+    "k = Transpose<perm=[0,2,1]>({0})  s = MatMul({0}, k)  p = Softmax(s)  {1} = MatMul(p, {0})"
+)
+ATTENTION = ATTEND.format("x", "y")
+TIME_FIRST = f"""t = Transpose<perm=[1,0,2]>(x)  {ATTEND.format("t", "a")}
+    y = Transpose<perm=[1,0,2]>(a)"""
+LAYER = "h = MatMul(x, w)  y = Tanh(h)"
+POOL = "h = MatMul({0}, w)  y = ReduceMax<axes=[{1}], keepdims=0>(h)"
+QUANTISE = "q, scale, offset = DynamicQuantizeLinear(x)  d = DequantizeLinear(q, scale, offset) "
+POSITIONS = "n = Shape<start=1, end=2>(x)  p = Slice({}, zero, n)  y = Add(x, p)"
+
+# Each case has the declared shapes of `x` and `y`, the nodes, a row's shape and the batch axis.
+WITHIN_A_ROW = {
+    "attention": ("1,N,4", "1,N,4", ATTENTION, (1, 5, 4), 0),
+    "unnamed time first": ("?,1,4", "?,1,4", TIME_FIRST, (5, 1, 4), 1),
+    "tf2onnx time first": ("unk__7,1,4", "unk__8,1,4", TIME_FIRST, (5, 1, 4), 1),
+    "point cloud": ("1,N,4", "1,4", POOL.format("x", 1), (1, 5, 4), 0),
+    "bare points": ("num_points,4", "4", POOL.format("x", 0), (5, 4), "new"),
+    "causal": ("1,N,4", "1,N,4", "y = CumSum(x, second)", (1, 5, 4), 0),
+    "last token": (
+        "N,1,4",
+        "1,4",
+        "s = CumSum(x, first)  y = ReduceMean<axes=[0], keepdims=0>(s)",
+        (5, 1, 4),
+        1,
+    ),
+    "positions": ("1,N,4", "1,N,4", POSITIONS.format("table"), (1, 5, 4), 0),
+    "few positions": ("1,N,4", "1,N,4", POSITIONS.format("short_table"), (1, 3, 4), 0),
+    "one length": ("1,N,4", "1,16,4", "y = Add(x, table)", (1, 16, 4), 0),
+    "window": ("1,1,n", "1,2,m", "y = Conv(x, filters)", (1, 1, 9), 0),
+    "quantised attention": ("1,N,4", "1,N,4", QUANTISE + ATTEND.format("d", "y"), (1, 5, 4), 0),
+    "quantised points": ("1,N,4", "1,4", QUANTISE + POOL.format("d", 1), (1, 5, 4), 0),
+}
+BATCHES = {
+    "separate": ("N,4", "N,4", LAYER),
+    "named": ("batch_size,4", "batch_size,4", "y = CumSum(x, first)"),
+    "single": ("N,4", "1,4", "r = Reshape(x, one_row)  y = MatMul(r, w)"),
+    "scale": ("N,4", "N,4", QUANTISE + "y = MatMul(d, w)"),
+    "noise": ("N,4", "N,4", "r = RandomNormalLike(x)  y = Add(x, r)"),
+}
+
+
+def write(path, inputs, outputs, nodes):
+    used = {name: value for name, value in CONSTANTS.items() if name in nodes}
+    return write_model(path, f"g ({inputs}) => ({outputs}) {{ {nodes} }}", **used)
+
+
+def x_to_y(folder, x, y, nodes, *_):
+    return write(folder / "model.onnx", f"float[{x}] x", f"float[{y}] y", nodes)
+
+
+def attention(folder):
+    return x_to_y(folder, *WITHIN_A_ROW["attention"])
+
+
+def axes_of(conversion):
+    return {name: choice.axis for name, choice in conversion.inputs.items()}
+
+
+def assert_whole_rows(original, batched, shape=(1, 5, 4), axis=0, name="x"):
+    rows = np.random.default_rng(0).normal(size=(3, *shape)).astype(np.float32)
+    feed = rows if axis == "new" else np.concatenate(rows, axis)
+    want = np.array([run_model(original, **{name: row})[0] for row in rows])
+    got = run_model(batched, **{name: feed})[0]
+    if got.ndim == feed.ndim and axis == 1:
+        got = np.moveaxis(got, 1, 0)
+    np.testing.assert_allclose(got.reshape(want.shape), want, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", WITHIN_A_ROW)
+def test_an_axis_within_a_row_is_not_the_batch(tmp_path, case):
+    *_, shape, axis = WITHIN_A_ROW[case]
+    original, batched = x_to_y(tmp_path, *WITHIN_A_ROW[case]), tmp_path / "batched.onnx"
+    conversion = rebatch.convert(original, batched, verify=True)
+    assert axes_of(conversion) == {"x": axis}
+    assert conversion.inputs["x"].reason.startswith("the original")
+    assert_whole_rows(original, batched, shape, axis)
+
+
+@pytest.mark.parametrize("case", [case for case in WITHIN_A_ROW if case != "window"])
+def test_the_verifier_fails_a_file_that_is_batched_within_a_row(tmp_path, case):
+    original, batched = x_to_y(tmp_path, *WITHIN_A_ROW[case]), tmp_path / "batched.onnx"
+    axis = int(WITHIN_A_ROW[case][0].startswith("1"))
+    rebatch.convert(original, batched, {"x": axis})
+    cause = rebatch.verify(original, batched).mismatch.cause
+    assert "wrong axis" in cause
+    assert f"axis {axis} of 'x'" in cause
+
+
+@pytest.mark.parametrize("case", BATCHES)
+def test_a_real_batch_axis_stays(tmp_path, case):
+    original = x_to_y(tmp_path, *BATCHES[case])
+    conversion = rebatch.convert(original, tmp_path / "batched.onnx", verify=True)
+    assert axes_of(conversion) == {"x": 0}
+    assert not [note for note in conversion.notes + conversion.verification.notes if "axis" in note]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "next_cache = Concat<axis=1>(cache, x)",
+        "c = Concat<axis=1>(cache, x)  next_cache = Slice(c, two, end, one)",
+    ],
+    ids=["growing", "sliding"],
+)
+def test_a_bare_cache_has_its_batch_in_front(tmp_path, nodes):
+    original = write(
+        tmp_path / "model.onnx",
+        "float[1,2] x, float[1,n] cache",
+        "float[1,1] y, float[1,m] next_cache",
+        f"{nodes}  y = ReduceMean<axes=[1]>(next_cache)",
+    )
+    conversion = rebatch.convert(original, tmp_path / "batched.onnx", verify=True)
+    assert axes_of(conversion) == {"x": 0, "cache": 0}
+    assert {choice.axis for choice in conversion.outputs.values()} == {0}
+    assert conversion.state == {"next_cache": "cache"}
+
+
+def test_the_queries_of_cross_attention_follow_its_keys(tmp_path):
+    nodes = "k = Transpose<perm=[0,2,1]>(m)  s = MatMul(x, k)  p = Softmax(s)  y = MatMul(p, m)"
+    inputs = "float[1,N,4] x, float[1,n,4] m"
+    original = write(tmp_path / "model.onnx", inputs, "float[1,N,4] y", nodes)
+    conversion = rebatch.convert(original, tmp_path / "batched.onnx", verify=True)
+    assert axes_of(conversion) == {"x": 0, "m": 0}
+
+
+def test_a_label_shows_mixed_entries_too(tmp_path):
+    nodes = ATTEND.format("x", "a") + "  y = ArgMax<axis=2, keepdims=0>(a)"
+    original = write(tmp_path / "model.onnx", "float[1,N,4] x", "int64[1,N] y", nodes)
+    assert axes_of(rebatch.inspect(original)) == {"x": 0}
+
+
+def test_two_readings_get_a_note_until_the_user_chooses(tmp_path):
+    original = x_to_y(tmp_path, "1,N,4", "1,N,4", LAYER)
+    conversion = rebatch.inspect(original)
+    assert axes_of(conversion) == {"x": 1}
+    assert "--axis x=0" in conversion.notes[0]
+    assert not rebatch.inspect(original, {"x": 1}).notes
+
+
+def test_an_original_that_cannot_run_gets_a_note(tmp_path):
+    original = x_to_y(tmp_path, "1,N,4", "1,N,4", "y = custom.Unknown(x)")
+    conversion = rebatch.inspect(original)
+    assert axes_of(conversion) == {"x": 1}
+    assert "could not be tested" in conversion.notes[0]
+    assert "--axis x=0" in conversion.notes[0]
+
+
+def test_an_axis_that_the_user_gives_to_the_verifier_passes_with_a_note(tmp_path):
+    original = attention(tmp_path)
+    conversion = rebatch.convert(original, tmp_path / "batched.onnx", {"x": 1}, verify=True)
+    assert any("mixes the entries" in note for note in conversion.verification.notes)
+
+
+@pytest.mark.parametrize("shape", ["1,4", "1,seq,4", "1,?,4", "batch,N,4"])
+def test_the_original_is_not_run_without_doubt(tmp_path, monkeypatch, shape):
+    monkeypatch.setattr(mixing, "Session", lambda *_, **__: pytest.fail("the original was run"))
+    assert axes_of(rebatch.inspect(x_to_y(tmp_path, shape, shape, LAYER))) == {"x": 0}
+
+
+def test_tuning_settles_the_axis(tmp_path):
+    original, batched = attention(tmp_path), tmp_path / "batched.onnx"
+    tuned = rebatch.tune(original, batched, batch=8, seconds=0.2)
+    assert "mixes" in tuned.conversion.inputs["x"].reason
+    assert_whole_rows(original, batched)
+
+
+def test_an_optimized_model_is_checked_with_several_entries(tmp_path):
+    original = attention(tmp_path)
+    assert rebatch.optimize(original).verification.passed
+
+
+def test_the_benchmark_converts_a_model_whose_name_for_tokens_suggests_a_batch(tmp_path):
+    quick = {"seconds": 0.01, "memory": False}
+    measured = rebatch.bench(
+        attention(tmp_path), batch_sizes=[2], deadline_ms=0.001, benchmark=quick
+    )
+    assert not any("same file" in note for note in measured.notes)
+
+
+def test_each_model_of_a_chain_keeps_its_own_meaning_of_a_name(tmp_path):
+    models = {
+        "tokens": attention(tmp_path / "tokens"),
+        "rows": x_to_y(tmp_path / "rows", *BATCHES["separate"]),
+    }
+    chained = rebatch.chain(models, tmp_path / "chain.onnx", verify=True)
+    conversion = rebatch.convert(chained, tmp_path / "batched.onnx", verify=True)
+    assert axes_of(conversion) == {"tokens.x": 0, "rows.x": 0}
+
+
+@pytest.mark.parametrize(("nodes", "mixes"), [(LAYER, False), ("y = Softmax<axis=0>(x)", True)])
+def test_the_slots_of_a_fixed_axis_can_be_tested(tmp_path, nodes, mixes):
+    session = Session(x_to_y(tmp_path, "16,4", "16,4", nodes))
+    slots = Slots(session, 16, {"x": 0}, {"y": 0}, {"y": 1e-4})
+    assert slots.interact([{"x": weights(1, 4, seed=k)} for k in range(32)]) == mixes
