@@ -1,5 +1,6 @@
 import numpy as np
-from engine.oracle import NEWEST, U8, Case, F, Int, Pos, Rows, W, table
+import pytest
+from engine.oracle import NEWEST, U8, Batched, Case, F, Half, Int, Pos, Rows, W, session, table
 
 MS = "com.microsoft"
 DYNAMIC = "q, s, p = DynamicQuantizeLinear(x);"
@@ -33,6 +34,34 @@ def weights(*shape):
         when="s",
         x=U8(2, 3),
         s=Pos(2),
+    ),
+    Case(
+        "y = QuantizeLinear(x, s, p); y1 = DequantizeLinear(y, s, p)",
+        (19, 23, 25),
+        x=Half(1, 64),
+        s=F(low=0.005, high=0.05, dtype=np.float16),
+        p=U8(),
+    ),
+    Case("y = QuantizeLinear<precision=10>(x, s)", (23,), x=Pos(1, 64), s=F(low=0.01, high=0.02)),
+    Case("y = QuantizeLinear<output_dtype=3>(x, s)", (21, 25), x=F(1, 6), s=Pos()),
+    Case("y = DequantizeLinear<output_dtype=1>(x, s)", (23,), x=U8(1, 6), s=Pos()),
+    Case(
+        "a = Abs(x); m = ReduceMax<keepdims=0>(a); s = Div(m, top); y = QuantizeLinear(x, s, p);"
+        "y1 = DequantizeLinear(y, s, p)",
+        (13, 21),
+        x=Rows([[0.0] * 8], W(1, 8), [[1, -1, 0.5, -0.5, 0, 2, -2, 0.25]]),
+        top=127.0,
+        p=np.int8(0),
+    ),
+    Case(
+        "y, y1, y2 = DynamicQuantizeLinear(x)",
+        (18, NEWEST),
+        x=Rows(
+            *([first, *W(63)] for first in (np.inf, -np.inf, 1.0)),
+            [np.inf, -np.inf, *W(62)],
+            [3e38, -3e38, *W(62)],
+            [1e-44] * 64,
+        ),
     ),
     Case("y, y1, y2 = DynamicQuantizeLinear(x)", (11, NEWEST), x=F(1, "seq", 3)),
     Case("y, y1, y2 = DynamicQuantizeLinear(x)", x=Rows([0.0, 0], [1.0, 3], [-1.0, -7], [-1.0, 1])),
@@ -91,3 +120,21 @@ def weights(*shape):
 )
 def test_rows_match(case, opset):
     case.check(opset)
+
+
+@pytest.mark.parametrize("count", [1, 2, 9])
+@pytest.mark.parametrize("value", [np.inf, -np.inf])
+def test_an_infinite_input_does_not_become_a_plausible_result(value, count):
+    layer = f"{MS}.DynamicQuantizeMatMul"
+    case = Case(
+        f"h = {layer}(x, w, s, z); r = Relu(h); y = {layer}(r, w, s, z)",
+        x=F(1, 64),
+        w=weights(64, 64),
+        s=0.01,
+        z=POINT,
+    )
+    model, rows = case.model(), case.rows(count, {})
+    rows[-1]["x"][0, 5] = value
+    batched = Batched(model)
+    assert not np.isfinite(batched.run(rows)["y"][-1]).any()
+    batched.compare(session(model, optimise=False), rows)

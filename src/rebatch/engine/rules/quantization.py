@@ -21,6 +21,7 @@ from rebatch.engine.rules.linalg import product
 from rebatch.engine.values import Batched, Value, shifted
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
+_WITHOUT_QUANTIZE_KERNEL = 28  # onnxruntime 1.32 loads this opset, but not its QuantizeLinear
 
 
 def _cast(context: Context, x: Value, dtype: ir.DataType) -> Value:
@@ -37,12 +38,28 @@ def _scalar(context: Context, parameter: Value) -> Value:
     return reshape(context, parameter, [])
 
 
-def _quantize(context: Context, x: Value, scale: Value, zero: Value, dtype: ir.DataType) -> Value:
-    """QuantizeLinear spelled out, with the zero point as a float."""
-    apply, bounds = context.apply, np.iinfo(dtype.numpy())
-    levels = apply("Add", apply("Round", apply("Div", x, scale)), zero)
+def _as_float(context: Context, x: Value) -> Value:
+    return x if x.type == _FLOAT else _cast(context, x, _FLOAT)
+
+
+def _rounded_to(context: Context, x: Value, precision: ir.DataType) -> Value:
+    """The nearest number of that precision, as float32."""
+    return _as_float(context, x if precision in (_FLOAT, x.type) else _cast(context, x, precision))
+
+
+def _quantize(context: Context, quotient: Value, zero: Value, dtype: ir.DataType) -> Value:
+    """What QuantizeLinear does after it has divided by the scale. Both values are float32."""
+    apply = context.apply
+    levels = apply("Add", apply("Round", quotient), zero)
+    # The kernel gives NaN the lowest level, and a Cast does not. A row of zeros that is divided by
+    # its largest magnitude is all NaN.
+    if context.builder.opset < _WITHOUT_QUANTIZE_KERNEL:
+        one, no_offset = context.constant(1, _FLOAT), context.constant(0, dtype)
+        return apply("QuantizeLinear", levels, one, no_offset)
+    bounds = np.iinfo(dtype.numpy())
     low, high = (context.constant(bound, _FLOAT) for bound in (bounds.min, bounds.max))
-    return _cast(context, apply("Clip", levels, low, high), dtype)
+    raised = apply("Where", apply("Greater", levels, low), levels, low)
+    return _cast(context, apply("Min", raised, high), dtype)
 
 
 @rule("QuantizeLinear", "DequantizeLinear")
@@ -59,15 +76,29 @@ def quantize_linear(context: Context, call: Call) -> Value | list[Batched]:
     return batch_first_input(context, call, layout, axis=shifted(axis, layout))
 
 
+def _precision(context: Context, call: Call) -> ir.DataType:
+    """The type that the kernel computes in. It is float32, but for QuantizeLinear from opset 23."""
+    if call.op_type != "QuantizeLinear" or call.node.domain or context.builder.opset < 23:
+        return _FLOAT
+    precision = ir.DataType(call.attribute("precision") or call[1].type)
+    if precision not in (_FLOAT, ir.DataType.FLOAT16):
+        raise Decline(f"its scale differs between rows, and it divides in {precision.name}")
+    return precision
+
+
 def _with_per_row_scale(context: Context, call: Call) -> Value:
-    x, scale, given = call[0], _scalar(context, call[1]), call.optional(2)
-    quantized = call.row().type if call.op_type == "QuantizeLinear" else x.type
-    if scale.type != _FLOAT or quantized not in (ir.DataType.UINT8, ir.DataType.INT8):
-        raise Decline("its scale differs between rows, in types other than float32 and 8 bits")
-    zero = _cast(context, _scalar(context, given), _FLOAT) if given else context.constant(0, _FLOAT)
-    if call.op_type == "QuantizeLinear":
-        return _quantize(context, x, scale, zero, quantized)
-    return context.apply("Mul", context.apply("Sub", _cast(context, x, _FLOAT), zero), scale)
+    quantizes, result = call.op_type == "QuantizeLinear", call.row().type
+    if (result if quantizes else call[0].type) not in (ir.DataType.UINT8, ir.DataType.INT8):
+        raise Decline("its scale differs between rows, and its levels are not 8-bit integers")
+    precision = _precision(context, call)
+    x, scale = (_rounded_to(context, v, precision) for v in (call[0], _scalar(context, call[1])))
+    given = call.optional(2)
+    zero = _as_float(context, _scalar(context, given)) if given else context.constant(0, _FLOAT)
+    if quantizes:
+        quotient = _rounded_to(context, context.apply("Div", x, scale), precision)
+        return _quantize(context, quotient, zero, result)
+    y = context.apply("Mul", context.apply("Sub", x, zero), scale)
+    return y if result == _FLOAT else _cast(context, y, result)
 
 
 @rule("DynamicQuantizeLinear")
@@ -76,10 +107,12 @@ def dynamic_quantize(context: Context, call: Call) -> Sequence[Value]:
     zero, one, levels = (context.constant(number, _FLOAT) for number in (0, 1, 255))
     low = apply("Min", apply("ReduceMin", x, keepdims=0), zero)
     span = apply("Sub", apply("Max", apply("ReduceMax", x, keepdims=0), zero), low)
-    # The standard divides by zero for a row of zeros. onnxruntime takes the scale 1 there.
-    scale = apply("Where", apply("Greater", span, zero), apply("Div", span, levels), one)
-    point = apply("Round", apply("Clip", apply("Neg", apply("Div", low, scale)), zero, levels))
-    y = _quantize(context, x, scale, point, ir.DataType.UINT8)
+    # The standard divides by zero for a row of zeros. onnxruntime takes the scale 1 there. Both
+    # comparisons are false for NaN: such a scale stays NaN, and such a zero point becomes 255.
+    scale = apply("Where", apply("Equal", span, zero), one, apply("Div", span, levels))
+    exact = apply("Neg", apply("Div", low, scale))
+    point = apply("Round", apply("Where", apply("Less", exact, levels), exact, levels))
+    y = _quantize(context, apply("Div", x, scale), point, ir.DataType.UINT8)
     return y, scale, _cast(context, point, ir.DataType.UINT8)
 
 
