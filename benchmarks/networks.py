@@ -72,6 +72,20 @@ def write_policy(path: Path) -> Path:
     )
 
 
+def write_guarded(path: Path) -> Path:
+    """A policy at batch 1 with guards that ordinary rows do not trigger."""
+    text = """guarded (float[1, 12] obs) => (float[1, 4] action) {
+        zero = Constant<value = float {0}>()  alarm = Constant<value = float {40}>()
+        low = Constant<value = float {-100}>()  high = Constant<value = float {100}>()
+        missing = IsNaN(obs)  known = Where(missing, zero, obs)
+        a = MatMul(known, w1)  b = Clip(a, low, high)  c = Elu(b)  wanted = MatMul(c, w2)
+        size = Abs(wanted)  peak = ReduceMax<keepdims = 0>(size)  unsafe = Greater(peak, alarm)
+        action = If(unsafe) <
+            then_branch = damp () => (float[1, 4] damped) { damped = Div(wanted, peak) },
+            else_branch = keep () => (float[1, 4] kept) { kept = Identity(wanted) }> }"""
+    return _write(path, text, {"w1": (12, 16), "w2": (16, 4)})
+
+
 def _write(path: Path, text: str, shapes: WeightShapes) -> Path:
     model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 17]>' + text)
     rng = np.random.default_rng(0)

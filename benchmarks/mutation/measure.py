@@ -1,0 +1,82 @@
+"""Make the mutants of one model, and give each of them to the verifier."""
+
+import contextlib
+import functools
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import rebatch
+from benchmarks.mutation import changes
+from benchmarks.mutation.isolation import Died, isolated
+from benchmarks.mutation.search import Search
+from rebatch.errors import RebatchError
+
+CONVERTED = "converted.onnx"
+_ATTEMPTS_PER_MUTANT = 25
+_SEARCH_SECONDS, _VERIFY_SECONDS = 20, 180
+
+
+@dataclass
+class Mutant:
+    file: str
+    kind: str
+    change: str
+    shown_by: str  # the distribution on which the search saw it differ
+
+
+def mutants(original: Path, folder: Path, count: int, seed: int) -> list[Mutant]:
+    """Write up to `count` mutants that differ into `folder`, or reuse those that are there."""
+    listing = folder / "mutants.json"
+    if not listing.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        rng = np.random.default_rng([seed, zlib.crc32(original.name.encode())])
+        kept = _make_mutants(original, folder, count, rng)
+        listing.write_text(json.dumps([asdict(mutant) for mutant in kept], indent=1))
+    return [Mutant(**fields) for fields in json.loads(listing.read_text())]
+
+
+def _make_mutants(
+    original: Path, folder: Path, count: int, rng: np.random.Generator
+) -> list[Mutant]:
+    axes = rebatch.convert(original, folder / CONVERTED).axes
+    converted = onnx.load(folder / CONVERTED).SerializeToString()
+    search = Search(converted, axes, rng)
+    # A model that differs from itself has random outputs, so every mutant would seem to differ.
+    if not search.batches or search.difference(converted):
+        return []
+    kept: list[Mutant] = []
+    tried = {None}
+    for attempt in range(count * _ATTEMPTS_PER_MUTANT):
+        if len(kept) == count:
+            break
+        kind = list(changes.KINDS)[attempt % len(changes.KINDS)]
+        model = onnx.load_from_string(converted)
+        if (change := changes.KINDS[kind](model, rng)) in tried:
+            continue
+        tried.add(change)
+        mutant = model.SerializeToString()
+        with contextlib.suppress(Died):
+            if shown_by := isolated(functools.partial(search.difference, mutant), _SEARCH_SECONDS):
+                kept.append(Mutant(f"mutant_{len(kept)}.onnx", kind, change, shown_by))
+                (folder / kept[-1].file).write_bytes(mutant)
+    return kept
+
+
+def verdict(original: Path, mutant: Path) -> str:
+    """Return "caught" for a mismatch, "survived" for a pass, and otherwise what went wrong."""
+
+    def verify() -> str:
+        try:
+            return "survived" if rebatch.verify(original, mutant).passed else "caught"
+        except RebatchError as error:
+            return f"error ({error})"
+
+    try:
+        return isolated(verify, _VERIFY_SECONDS)
+    except Died as error:
+        return f"no verdict ({error})"
