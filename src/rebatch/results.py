@@ -56,6 +56,14 @@ class SizeCheck(Result):
     tolerance_used: float = 0.0
 
 
+class Unreached(Result):
+    """An outcome of an If, Where or Clip in the original that no compared row had."""
+
+    node: str
+    operator: str
+    outcome: str  # such as "else branch", "true side" or "upper limit"
+
+
 class Mismatch(Result):
     cause: str
     output: str | None = None
@@ -78,6 +86,7 @@ class Verification(Result):
     rollout_steps: int = 0
     boundary_flips: int = 0
     ill_conditioned_rows: int = 0
+    unreached: list[Unreached] = []
     notes: list[str] = []
     seed: int = 0
     seconds: float = 0.0

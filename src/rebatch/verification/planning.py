@@ -23,12 +23,13 @@ class Planner:
     def __init__(self, pair: ModelPair, result: Verification, label: str) -> None:
         """`result` receives the counts and notes, and `label` names the original in errors."""
         self._pair, self._result, self._label = pair, result, label
+        self.scenarios: list[Scenario] = []  # those that `plan` drew from, the main one first
 
     def plan(self, only_sizes: Sequence[int]) -> list[Trial]:
         """Plan every trial or, with `only_sizes`, just plain batches of those sizes."""
         pair, result, sampler = self._pair, self._result, self._pair.sampler
         original = Session(pair.original, pair.settings, label=self._label)
-        main, *others = sampler.scenarios(original)
+        main, *others = self.scenarios = sampler.scenarios(original)
         for size in () if pair.one_row else pair.settings.batch_sizes or ():
             main.check_batch(size)
         pool = sampler.valid_rows(original, main, trials.pool_size(pair, main))

@@ -13,7 +13,7 @@ from rebatch.results import Mismatch, Verification
 from rebatch.runtime.session import seed_draws
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification import axes, locate, outputs, randomness, replay
+from rebatch.verification import axes, locate, outputs, randomness, reach, replay
 from rebatch.verification.checker import RowChecker
 from rebatch.verification.compare import Tolerance, default_rtols
 from rebatch.verification.judge import Judge
@@ -112,6 +112,8 @@ class _Verifier:
         planned = (
             planner.plan(only_sizes) if self._saved is None else planner.plan_replay(self._saved)
         )
+        if self._saved is None and not only_sizes:
+            planned += reach.extend(pair, planner.scenarios, planned, result)
         expected = {
             id(r): r for trial in planned for step in trial.expected for r in step if r is not None
         }
