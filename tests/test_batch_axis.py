@@ -51,6 +51,7 @@ WITHIN_A_ROW = {
     "positions": ("1,N,4", "1,N,4", POSITIONS.format("table"), (1, 5, 4), 0),
     "few positions": ("1,N,4", "1,N,4", POSITIONS.format("short_table"), (1, 3, 4), 0),
     "one length": ("1,N,4", "1,16,4", "y = Add(x, table)", (1, 16, 4), 0),
+    "dilated": ("1,1,n", "1,2,n", "y = Conv<dilations=[8], pads=[8,8]>(x, filters)", (1, 1, 20), 0),
     "window": ("1,1,n", "1,2,m", "y = Conv(x, filters)", (1, 1, 9), 0),
     "quantised attention": ("1,N,4", "1,N,4", QUANTISE + ATTEND.format("d", "y"), (1, 5, 4), 0),
     "quantised points": ("1,N,4", "1,4", QUANTISE + POOL.format("d", 1), (1, 5, 4), 0),
@@ -101,10 +102,10 @@ def test_an_axis_within_a_row_is_not_the_batch(tmp_path, case):
     assert_whole_rows(original, batched, shape, axis)
 
 
-@pytest.mark.parametrize("case", [case for case in WITHIN_A_ROW if case != "window"])
+@pytest.mark.parametrize("case", WITHIN_A_ROW)
 def test_the_verifier_fails_a_file_that_is_batched_within_a_row(tmp_path, case):
     original, batched = x_to_y(tmp_path, *WITHIN_A_ROW[case]), tmp_path / "batched.onnx"
-    axis = int(WITHIN_A_ROW[case][0].startswith("1"))
+    axis = [size.isdigit() for size in WITHIN_A_ROW[case][0].split(",")].index(False)
     rebatch.convert(original, batched, {"x": axis})
     cause = rebatch.verify(original, batched).mismatch.cause
     assert "wrong axis" in cause
@@ -146,6 +147,22 @@ def test_the_queries_of_cross_attention_follow_its_keys(tmp_path):
     original = write(tmp_path / "model.onnx", inputs, "float[1,N,4] y", nodes)
     conversion = rebatch.convert(original, tmp_path / "batched.onnx", verify=True)
     assert axes_of(conversion) == {"x": 0, "m": 0}
+
+
+def test_the_verifier_finds_that_an_input_of_several_entries_is_shared(tmp_path):
+    nodes = "k = Transpose(m)  s = MatMul(x, k)  p = Softmax(s)  y = MatMul(p, m)"
+    original = write(tmp_path / "model.onnx", "float[1,4] x, float[N,4] m", "float[1,4] y", nodes)
+    rebatch.convert(original, tmp_path / "batched.onnx", {"m": "shared"})
+    check = rebatch.verify(original, tmp_path / "batched.onnx")
+    assert check.passed
+    assert any("'m', so all rows share" in note for note in check.notes)
+
+
+def test_the_boxes_that_suppress_each_other_belong_to_one_row(tmp_path):
+    inputs = "float[1,N,4] boxes, float[1,1,N] scores"
+    nodes = "y = NonMaxSuppression(boxes, scores, end)"
+    original = write(tmp_path / "model.onnx", inputs, "int64[K,3] y", nodes)
+    assert axes_of(rebatch.inspect(original, pad_ragged=True)) == {"boxes": 0, "scores": 0}
 
 
 def test_a_label_shows_mixed_entries_too(tmp_path):

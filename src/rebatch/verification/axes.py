@@ -8,20 +8,23 @@ from rebatch.errors import quoted
 from rebatch.files.load import load
 from rebatch.results import Mismatch, Verification
 from rebatch.sampling.pair import ModelPair
-from rebatch.settings import VerifySettings
+from rebatch.settings import Axis, VerifySettings
+from rebatch.signature.axes import says_batch
 from rebatch.signature.interface import Interface, names_its_batch
 from rebatch.signature.unbatch import Unbatcher
 from rebatch.verification.mixing import Finding, MixingProbe
 from rebatch.verification.settling import flags, other_reading, places, probe_if_in_doubt, settle
 
 
-def check(pair: ModelPair, result: Verification) -> None:
+def check(pair: ModelPair, result: Verification) -> ModelPair:
     """Fail `result` if the batch lies on an axis that the original treats as part of one row.
 
     Comparing rows cannot show this, because each row then has a single entry on that axis.
+    The pair to go on with is returned. It differs if an input turns out to be shared.
     """
     if pair.one_row:
-        return
+        return pair
+    shared: dict[str, Axis] = {}
     probe = MixingProbe(pair.original, pair.interface, pair.settings)
     for group, finding in probe.findings(pair.axes):
         found = f"original {finding.value} {places(group)}"
@@ -32,18 +35,35 @@ def check(pair: ModelPair, result: Verification) -> None:
                 f"The {found}. You gave that axis as the batch, so each entry is a row of its own, "
                 "and a batch differs from one call of the original on the same array."
             )
+        elif finding.rules_out and all(_lacks_the_batch(pair, name) for name in group):
+            shared |= dict.fromkeys(group, "shared")
+            result.notes.append(
+                f"{pair.batched.name} has no batch axis in {quoted(group)}, so all rows share one "
+                f"value there: the {found}."
+            )
         elif finding.rules_out:
             result.mismatch = Mismatch(
                 cause=f"{pair.batched.name} has its batch on the wrong axis: the {found}. Convert "
                 f"it again, or choose the axis with `{others}`. If each entry there is meant to be "
                 f"a row of its own, verify with `{flags(group)}`"
             )
-            return
+            return pair
         elif finding is Finding.UNKNOWN and not is_given:
             result.notes.append(
                 f"The {found}, so it is not shown that this axis is the batch. If it counts the "
                 f"parts of one row, convert with `{others}`."
             )
+    if not shared:
+        return pair
+    settings = pair.settings.model_copy(update={"axes": pair.settings.axes | shared})
+    return ModelPair.open(pair.original, pair.batched, settings)
+
+
+def _lacks_the_batch(pair: ModelPair, name: str) -> bool:
+    """Whether the file names its batch in other inputs, and declares this one as it was."""
+    inputs = pair.batched_interface.inputs
+    named = {key for key, spec in inputs.items() if any(map(says_batch, spec.shape or ()))}
+    return bool(named) and name not in named and inputs[name] == pair.interface.inputs[name]
 
 
 def _is_given(pair: ModelPair, name: str, axis: int) -> bool:

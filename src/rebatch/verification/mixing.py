@@ -35,6 +35,8 @@ from rebatch.verification.slots import Slots, feed
 
 # The first count that is no declared size is used, so that no shapes fit by coincidence.
 _COUNTS = (5, 7, 11, 13)
+# A dilated filter reaches only distant entries. So many are tried where the graph casts doubt too.
+_FAR = 67
 # These bound the search for another count, if the original does not run with that one.
 _MAX_LENGTHS, _MAX_BYTES = 4, 1 << 26
 # A label often stays the same when the scores behind it move, so labels are tested more often.
@@ -93,6 +95,10 @@ class MixingProbe:
     def model(self) -> ir.Model:
         return instrument.open_model(self._original)
 
+    def trace(self, group: InputAxes) -> Trace:
+        graph = self.model.graph
+        return Trace(graph, [(v, group[v.name]) for v in graph.inputs if v.name in group])
+
     @cached_property
     def _session(self) -> Session:
         if not randomness.random_outputs(self.model, pinned=False):
@@ -135,9 +141,10 @@ class MixingProbe:
         A table of positions may be short. Or it may fit one length exactly, and then a single entry
         runs only because it is broadcast to that length.
         """
+        trace, size = self.trace(grown), sum(entry[name].nbytes for name in grown)
+        if trace.contradicted and _FAR * size <= _MAX_BYTES:
+            yield _FAR
         yield from (self._count, 2)
-        graph, size = self.model.graph, sum(entry[name].nbytes for name in grown)
-        trace = Trace(graph, [(v, grown[v.name]) for v in graph.inputs if v.name in grown])
         lengths = sorted(n for n in trace.grown_to if n > 2 and n * size <= _MAX_BYTES)
         yield from lengths[:_MAX_LENGTHS]
 

@@ -15,7 +15,6 @@ from rebatch.signature import doubts
 from rebatch.signature.choice import choose_inputs
 from rebatch.signature.doubts import InputAxes
 from rebatch.signature.interface import Interface
-from rebatch.signature.trace import Trace
 from rebatch.verification.mixing import Finding, MixingProbe
 
 S = TypeVar("S", bound=ConvertSettings)
@@ -94,25 +93,16 @@ def _choose(
 def _note(probe: MixingProbe, group: InputAxes, finding: Finding) -> str:
     """Say which flag settles an axis that is kept although another reading remains."""
     others = other_reading(probe.shapes, group)
+    is_fixed = probe.trace(group).required  # an operator such as a Conv has its batch there
     if finding is Finding.UNKNOWN:
         doubt = f"The original {finding.value} {places(group)}, which was taken as the batch."
-    elif (
-        finding is Finding.SEPARATE and "new" not in others.values() and not _is_fixed(probe, group)
-    ):
+    elif finding is Finding.SEPARATE and "new" not in others.values() and not is_fixed:
         doubt = f"The batch was taken to be {places(group)}, but an axis of size 1 would fit too."
     else:
         return ""
     return (
         f"{doubt} If that axis counts the parts of one row, such as tokens or points, pass "
         f"`{flags(others)}`. To confirm the choice, pass `{flags(group)}`."
-    )
-
-
-def _is_fixed(probe: MixingProbe, group: InputAxes) -> bool:
-    """Whether an operator, such as a Conv, has its batch on this axis by definition."""
-    graph = probe.model.graph
-    return bool(
-        Trace(graph, [(v, group[v.name]) for v in graph.inputs if v.name in group]).required
     )
 
 

@@ -68,7 +68,7 @@ def _run(
     except MismatchError as error:
         result.mismatch = Mismatch(cause=f"{batched.name} does not fit the original: {error}")
         return result
-    axes.check(pair, result)
+    pair = axes.check(pair, result)
     if result.mismatch is not None:
         return result
     with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
