@@ -144,8 +144,24 @@ def test_a_program_with_time_first_keeps_its_steps(tmp_path):
     program = torch.export.export(Differences(), (steps,), dynamic_shapes=[time])
     torch.export.save(program, tmp_path / "m.pt2")
     Module.load(str(tmp_path / "m.pt2"), None).export(tmp_path / "m.onnx")
-    (got,) = run_model(tmp_path / "m.onnx", x=steps[:5].numpy())
-    assert got.tolist() == Differences()(steps[:5]).tolist()
+    converted = rebatch.convert(tmp_path / "m.onnx", tmp_path / "b.onnx")
+    assert converted.inputs["x"].axis == 1
+    batch = torch.arange(30.0).reshape(5, 3, 2)
+    (got,) = run_model(tmp_path / "b.onnx", x=batch.numpy())
+    assert got.tolist() == Differences()(batch).tolist()
+
+
+def test_eager_timing_feeds_the_batch_to_keywords_too():
+    class Difference(torch.nn.Module):
+        def forward(self, x, a=None, b=None):
+            return x + a - b
+
+    one = torch.zeros(1, 2)
+    module = Module(Difference(), (one,), {"dynamo": False, "kwargs": {"b": one, "a": one}})
+    feed = {name: torch.full((3, 2), 2.0**k).numpy() for k, name in enumerate("xab")}
+    row = {name: array[:1] for name, array in feed.items()}
+    with module.eager_calls([row], feed, 3, torch.get_num_threads()) as ((call,), rows):
+        assert rows == 3 and call().tolist() == [[-1, -1]] * 3
 
 
 @pytest.mark.parametrize(
