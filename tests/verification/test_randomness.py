@@ -54,3 +54,25 @@ def test_rows_that_share_most_of_their_noise_are_a_mismatch(tmp_path):
     )
     mismatch = rebatch.verify(case.original(tmp_path), case.changed(tmp_path)).mismatch
     assert "shares its draws with another row" in mismatch.cause
+
+
+@pytest.mark.usefixtures("few_rows")
+@pytest.mark.parametrize("draw", ["RandomNormalLike(x)", "Bernoulli(chance)"])
+def test_verifying_leaves_the_callers_draws_alone(draw, tmp_path):
+    body = f"chance = Sigmoid(x)\n n = {draw}\n y = Add(x, n)"
+    case = Case("(float[B,64] x) => (float[B,64] y)", body)
+    original, feed = case.original(tmp_path), {"x": np.zeros((1, 64), np.float32)}
+    before = Session(original).run(feed)["y"]
+    assert rebatch.verify(original, case.twin(tmp_path), seed=1234).passed
+    np.testing.assert_array_equal(Session(original).run(feed)["y"], before)
+
+
+@pytest.mark.parametrize("draw", ["RandomUniformLike(x)", "Bernoulli(x)"])
+def test_the_seed_alone_decides_the_draws_of_a_verification(draw, tmp_path):
+    model = Case("(float[B,64] x) => (float[B,64] y)", f"y = {draw}").original(tmp_path)
+
+    def drawn(seed):
+        seeded = randomness.seed_draws(model, tmp_path / "seeded.onnx", seed)
+        return Session(seeded).run({"x": np.full((1, 64), 0.5, np.float32)})["y"].tolist()
+
+    assert drawn(0) == drawn(0) != drawn(1)

@@ -162,3 +162,32 @@ def test_a_fault_late_in_a_rollout_is_not_put_down_to_rounding(tmp_path):
     assert (check.ill_conditioned_rows, check.boundary_flips) == (0, 0)
     assert f"row {found.row}, step {found.step}, in a rollout" in found.cause
     assert len(replay.read(rows).steps) == found.step + 1
+
+
+def windowed(returned, width):
+    """A cache of 40 entries. The faulty form is wrong once an entry of 7 has become the oldest."""
+    signature = f"""
+        (float[B,1] x, float[B,40] past_0) => (float[B,1] y, float[B,{width}] present_0)
+    """
+    body = f"""
+        tiny = Mul(x, zero)
+        new = Add(tiny, mark)
+        all = Concat<axis=1>(past_0, new)
+        present_0 = Identity({returned})
+        oldest = Slice(past_0, v0, v1, v1)
+        right = Add(oldest, x)
+    """
+    fault = "hit = Equal(oldest, mark)\n y = Where(hit, x, right)"
+    return Case(signature, body + "y = Identity(right)", body + fault, {"mark": 7.0})
+
+
+@pytest.mark.parametrize(("returned", "width"), [("all", 41), ("new", 1)])
+def test_a_cache_with_a_fixed_window_keeps_its_latest_entries(returned, width, tmp_path, command):
+    case = windowed(returned, width)
+    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path))
+    assert (check.passed, check.state) == (True, {"present_0": "past_0"})
+    assert check.rollout_steps >= 48
+    files = case.original(tmp_path), case.changed(tmp_path)
+    mismatch = rebatch.verify(*files, save_rows=tmp_path / "rows.npz").mismatch
+    assert mismatch.step == 40 - mismatch.row  # each stream starts a step ahead of the one before
+    assert command(*shlex.split(mismatch.replay)[1:])[0] == 1

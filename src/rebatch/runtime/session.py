@@ -17,7 +17,7 @@ from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.faults import OutOfMemoryError, RunError, translated
 from rebatch.settings import RuntimeSettings
 
-__all__ = ["OutOfMemoryError", "RunError", "Saving", "Session", "check_available", "seed_draws"]
+__all__ = ["OutOfMemoryError", "RunError", "Saving", "Session", "check_available"]
 
 Level = Literal["none", "basic", "extended", "all"]
 T = TypeVar("T")
@@ -122,12 +122,6 @@ def check_available(settings: RuntimeSettings) -> None:
     """Refuse a missing provider, GPU or operator library before any work is done."""
     providers.for_onnxruntime(settings, {})
     _options(settings, "none", None)
-
-
-def seed_draws(seed: int) -> None:
-    """Make the random operators of later sessions repeatable."""
-    # Each node adds its index, and the generator takes the seeds 0 and 1 for one and the same.
-    ort.set_seed(int(np.random.default_rng(seed).integers(1 << 20, 1 << 30)))
 
 
 def _options(settings: RuntimeSettings, level: Level, saving: Saving | None) -> ort.SessionOptions:

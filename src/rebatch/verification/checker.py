@@ -16,6 +16,7 @@ from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.compare import Gap, Tolerance
 from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.trials import Trial
+from rebatch.verification.windows import carry
 
 _MAX_GROUP_BYTES = 512 << 20
 # The first group of mismatches is small, so that an obvious fault is reported early. Later groups
@@ -104,9 +105,8 @@ class RowChecker:
         worst: dict[int, RowMismatch] = {}
         carried: list[Row] = [{} for _ in range(trial.size)]
         for step, (rows, expected) in enumerate(zip(trial.steps, trial.expected, strict=True)):
-            feed = join(
-                [row | state for row, state in zip(rows, carried, strict=True)], self._pair.axes
-            )
+            fed = [row | state for row, state in zip(rows, carried, strict=True)]
+            feed = join(fed, self._pair.axes)
             try:
                 results = self.unbatcher.rows(session.run(feed), expected)
             except (RunError, ShapeMismatch) as error:
@@ -127,5 +127,8 @@ class RowChecker:
                     first.setdefault(k, worst[k])
                 elif gap.tolerance_ratio <= 1:
                     self.record(trial.size, gap)
-            carried = [{name: r[output] for output, name in trial.state.items()} for r in results]
+            carried = [
+                carry(self._pair.interface, trial.state, row, result)
+                for row, result in zip(fed, results, strict=True)
+            ]
         return [*first.values(), *(m for k, m in worst.items() if m is not first[k])]

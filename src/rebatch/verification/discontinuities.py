@@ -6,8 +6,8 @@ called a *flip*.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -32,6 +32,7 @@ ROUNDING_ERROR = {
     ir.DataType.FLOAT16: 2.0**-9,
 }
 PROBE_PREFIX = "rebatch.probe."
+_LOOP_TRACE_OPSET = 10  # following a loop takes a Slice with computed bounds
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Discontinuity:
     input_name: str  # the input's name in the original
     node: ir.Node  # the node in `ModelPair.model`, which has its types inferred
     operand: int  # the input's position among the node's inputs
+    turn: int | None = None  # inside a loop, which run of the node this is
+
+    def at(self, turn: int | None) -> Discontinuity:
+        """This input in one turn, which has a key of its own."""
+        return self if turn is None else replace(self, key=f"{self.key}#{turn}", turn=turn)
 
 
 def is_discontinuous(node: ir.Node) -> bool:
@@ -58,12 +64,23 @@ def _is_float(value: ir.Value) -> bool:
     return value.dtype in ROUNDING_ERROR and value.const_value is None and queries.is_tensor(value)
 
 
-def outside_loops(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    """Yield the nodes that run at most once, so that each input has one value to override."""
+def _nodes_within(nodes: Iterable[ir.Node], entered: Container[str]) -> Iterator[ir.Node]:
     for node in nodes:
         yield node
-        for branch in queries.subgraphs(node) if node.op_type == "If" else ():
-            yield from outside_loops(branch)
+        for graph in queries.subgraphs(node) if node.op_type in entered else ():
+            yield from _nodes_within(graph, entered)
+
+
+def outside_loops(model: ir.Model) -> list[ir.Node]:
+    """The nodes that run at most once, so that each input has one value to override."""
+    return list(_nodes_within(model.graph, {"If"}))
+
+
+def followed_nodes(model: ir.Model) -> list[ir.Node]:
+    """The nodes whose inputs the probe can observe and override."""
+    if model.opset_imports.get("", 0) < _LOOP_TRACE_OPSET:
+        return outside_loops(model)
+    return list(_nodes_within(model.graph, {"If", "Loop", "Scan"}))
 
 
 def varying_floats(model: ir.Model) -> set[ir.Value]:
@@ -79,7 +96,7 @@ def find_discontinuities(model: ir.Model) -> list[Discontinuity]:
     floats = varying_floats(model)
     places = [
         (node, k, value.name or "")
-        for node in filter(is_discontinuous, outside_loops(model.graph))
+        for node in filter(is_discontinuous, followed_nodes(model))
         for k, value in enumerate(node.inputs)
         if value is not None and value in floats
     ]
@@ -89,13 +106,13 @@ def find_discontinuities(model: ir.Model) -> list[Discontinuity]:
     ]
 
 
-def has_discontinuity_in_loop(model: ir.Model) -> bool:
-    """Whether noise could cause a flip inside a loop, where the probe cannot prevent it."""
+def has_hidden_discontinuity(model: ir.Model) -> bool:
+    """Whether noise could cause a flip in a subgraph that the probe cannot follow."""
 
     def gets_noise(value: ir.Value | None) -> bool:
         while value and (producer := value.producer()) and producer.op_type == "Cast":
             value = producer.inputs[0]
         return value is not None and _is_float(value) and value not in model.graph.inputs
 
-    looped = set(queries.nested(model.graph)) - set(outside_loops(model.graph))
-    return any(is_discontinuous(node) and any(map(gets_noise, node.inputs)) for node in looped)
+    hidden = set(queries.nested(model.graph)) - set(followed_nodes(model))
+    return any(is_discontinuous(node) and any(map(gets_noise, node.inputs)) for node in hidden)

@@ -18,10 +18,11 @@ from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError
 from rebatch.sampling.pair import ModelPair
 from rebatch.verification.compare import Gap, Tolerance, is_float
-from rebatch.verification.discontinuities import has_discontinuity_in_loop
+from rebatch.verification.discontinuities import Discontinuity, has_hidden_discontinuity
 from rebatch.verification.flips import MAX_TRIES, FlipFinder, same_values
 from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.probe import Probe
+from rebatch.verification.windows import carry
 
 _NOISY_RUNS = 12
 _NOISE_MARGIN = 3  # rounding may move a value this many times as far as the noisy runs did
@@ -38,10 +39,8 @@ class Explainer:
 
     def __init__(self, pair: ModelPair, tolerance: Tolerance) -> None:
         self._probe, self._tolerance = Probe(pair), tolerance
-        self._allows_noise = not (
-            tolerance.is_user_defined or has_discontinuity_in_loop(pair.model)
-        )
-        self._finder = FlipFinder(self._probe)
+        self._allows_noise = not (tolerance.is_user_defined or has_hidden_discontinuity(pair.model))
+        self._finder, self._interface = FlipFinder(self._probe), pair.interface
 
     def explain(
         self, mismatch: RowMismatch, batched_values: Mapping[str, Array]
@@ -84,10 +83,12 @@ class Explainer:
         for _ in range(_NOISY_RUNS):
             carried: Row = {}
             for row, base in zip(history, noiseless, strict=True):
-                overrides = {site.key: base[site.key] for site in self._probe.discontinuities}
+                overrides = {site.key: base[site.key] for site in self._probe.sites(base)}
                 result = self._probe.run(row | carried, overrides, noisy=True)
-                carried = {name: result[output] for output, name in state.items()}
+                carried = carry(self._interface, state, row | carried, result)
             for name, largest in noise.items():
+                if name not in result or result[name].shape != largest.shape:
+                    continue
                 with np.errstate(all="ignore"):
                     moved = np.abs(
                         result[name].astype(np.float64) - noiseless[-1][name].astype(np.float64)
@@ -113,8 +114,8 @@ class _FlipSearch:
     ) -> None:
         self._probe, self._finder, self._tolerance = probe, finder, tolerance
         self._row, self._got, self._noise, self._allowed_noise = row, got, noise, allowed_noise
-        self._sites = probe.discontinuities
         self._base = probe.run(row, {})
+        self._sites = probe.sites(self._base)
 
     def explain(self, batched_values: Mapping[str, Array]) -> Explanation | None:
         batched_inputs = {
@@ -176,20 +177,40 @@ class _FlipSearch:
         for site in self._sites:
             # A different result from an identical input is not a flip, but a different rule for
             # breaking ties.
-            if same_values(reliable_inputs.get(site.key), base[site.key]):
+            if not self._still_runs(site, base) or same_values(
+                reliable_inputs.get(site.key), base[site.key]
+            ):
                 continue
             for index, moved in self._finder.crossings(site, base, self._noise[site.key]):
                 if (tries := tries + 1) > MAX_TRIES:
                     return None
                 value = overrides.get(site.key, base[site.key]).copy()
                 value.flat[index] = moved
-                result = self._probe.run(self._row, overrides | {site.key: value})
-                gap = self._gap_to(result)
-                if (gap.count, gap.tolerance_ratio) < (best.count, best.tolerance_ratio):
-                    overrides[site.key], base, best, flips = value, result, gap, flips + 1
-                    if best.tolerance_ratio <= 1:
-                        return Explanation(best, flips)
+                for keys in self._turns_to_flip(site, base):
+                    tried = overrides | dict.fromkeys(keys, value)
+                    result = self._probe.run(self._row, tried)
+                    gap = self._gap_to(result)
+                    if (gap.count, gap.tolerance_ratio) < (best.count, best.tolerance_ratio):
+                        overrides, base, best, flips = tried, result, gap, flips + len(keys)
+                        if best.tolerance_ratio <= 1:
+                            return Explanation(best, flips)
+                        break
         return None
+
+    def _still_runs(self, site: Discontinuity, observed: Row) -> bool:
+        """An earlier flip may have ended a loop, chosen another branch or changed a size."""
+        return site.key in observed and observed[site.key].shape == self._base[site.key].shape
+
+    def _turns_to_flip(self, site: Discontinuity, observed: Row) -> list[list[str]]:
+        """The keys to override: the later turns that have the same input, or else only this one."""
+        alike = [
+            other.key
+            for other in (self._sites if site.turn is not None else ())
+            if (other.node, other.operand) == (site.node, site.operand)
+            and (other.turn or 0) >= (site.turn or 0)
+            and same_values(observed.get(other.key), observed[site.key])
+        ]
+        return [alike, [site.key]] if len(alike) > 1 else [[site.key]]
 
     def _flips_per_site(self, observed: Row, batched_inputs: Row) -> Iterator[int | None]:
         """Yield, for each discontinuity, how many flips the batched model's input to it causes.
@@ -197,7 +218,8 @@ class _FlipSearch:
         Yield None where that input differs from the `observed` one by more than rounding.
         """
         for site in self._sites:
-            if (value := batched_inputs.get(site.key)) is not None:
+            value = batched_inputs.get(site.key)
+            if value is not None and self._still_runs(site, observed):
                 noise = self._noise[site.key]
                 gap = self._tolerance.gap(site.input_name, value, observed[site.key], noise)
                 is_wrong = gap.tolerance_ratio > 1

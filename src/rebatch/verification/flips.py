@@ -35,7 +35,9 @@ class FlipFinder:
         """The operator's result with `value` as its input. For TopK it is the indices."""
         node = site.node
         others = {
-            s.operand: observed[s.key] for s in self._probe.discontinuities if s.node is site.node
+            s.operand: observed[s.at(site.turn).key]
+            for s in self._probe.discontinuities
+            if s.node is site.node
         }
         inputs = [
             value if k == site.operand else others.get(k, queries.constant(v))

@@ -24,11 +24,19 @@ from rebatch.verification.discontinuities import (
     ROUNDING_ERROR,
     Discontinuity,
     find_discontinuities,
-    has_discontinuity_in_loop,
+    followed_nodes,
+    has_hidden_discontinuity,
     is_discontinuous,
     outside_loops,
     varying_floats,
 )
+from rebatch.verification.kernel_errors import (
+    AbsoluteError,
+    absolute_error,
+    error_size,
+    random_sign,
+)
+from rebatch.verification.loop_trace import LoopTrace
 
 # These operators only copy or select values, so they add no rounding error and get no noise.
 _EXACT = {
@@ -46,6 +54,7 @@ _SUMMING = {
     *("AveragePool", "GlobalAveragePool", "RNN", "GRU", "LSTM", "DFT", "STFT", "LinearRegressor"),
     *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "BatchNormalization"),
     *("MeanVarianceNormalization", "QuantizeLinear", "DynamicQuantizeLinear"),
+    *("HardSigmoid", "HardSwish"),
 }
 
 
@@ -66,12 +75,17 @@ class Probe:
             graph: node for node in copies.values() for graph in queries.subgraphs(node)
         }
         floats = varying_floats(pair.model)
-        for annotated in (
-            outside_loops(pair.model.graph) if has_discontinuity_in_loop(pair.model) else copies
-        ):
+        is_partial = has_hidden_discontinuity(pair.model)
+        for annotated in followed_nodes(pair.model) if is_partial else copies:
             self._add_noise(annotated, copies[annotated], floats)
+        self._traces: dict[str, LoopTrace] = {}
+        run_once = set(outside_loops(pair.model))
         for site in self.discontinuities:
-            self._add_override(site, copies[site.node])
+            node = copies[site.node]
+            if site.node in run_once:
+                self._add_override(site, node)
+            else:
+                self._traces[site.key] = LoopTrace(site, node, self._graph, self._parent_nodes)
         self._session = instrument.start_session(model, pair.settings)
 
     def run(self, row: Row, overrides: Mapping[str, Array], noisy: bool = False) -> Row:
@@ -81,9 +95,37 @@ class Probe:
         still hold the computed input, not the override.
         """
         controls = {f"{PROBE_PREFIX}is_noisy": np.array(noisy, np.float32), **self._defaults}
+        by_turn: dict[str, dict[int, Array]] = {key: {} for key in self._traces}
         for key, value in overrides.items():
-            controls |= {f"{key}.value": value, f"{key}.on": np.array(True)}
-        return self._session.run(row | controls)
+            looped, is_turn, turn = key.partition("#")
+            if is_turn:
+                by_turn[looped][int(turn)] = value
+            else:
+                controls |= {f"{key}.value": value, f"{key}.on": np.array(True)}
+        while True:
+            for key, trace in self._traces.items():
+                controls |= trace.controls(by_turn[key])
+            result = self._session.run(row | controls)
+            traced = [(trace, trace.read(result.pop(key))) for key, trace in self._traces.items()]
+            if all(turns is not None for _, turns in traced):
+                return result | {
+                    trace.site.at(turn).key: value
+                    for trace, turns in traced
+                    for turn, value in enumerate(turns or ())
+                }
+
+    def sites(self, result: Row) -> list[Discontinuity]:
+        """The discontinuities of one run, in the order of running. Each turn counts as one."""
+        found: list[Discontinuity] = []
+        for is_looped, group in itertools.groupby(
+            self.discontinuities, lambda site: site.key in self._traces
+        ):
+            sites = list(group)
+            for turn in itertools.count() if is_looped else [None]:
+                if not (ran := [site.at(turn) for site in sites if site.at(turn).key in result]):
+                    break
+                found += ran
+        return found
 
     def _add_input(self, name: str, dtype: ir.DataType) -> ir.Value:
         self._graph.inputs.append(ir.val(PROBE_PREFIX + name.removeprefix(PROBE_PREFIX), dtype))
@@ -102,17 +144,21 @@ class Probe:
                 node.replace_input_with(k, nodes[-1].outputs[0])
         for result, value in zip(annotated.outputs, node.outputs, strict=True):
             if node.op_type not in _EXACT and value.name and result.dtype and result in floats:
-                users, nodes = list(value.uses()), self._noise_nodes(value, result.dtype)
+                users = list(value.uses())
+                nodes = self._noise_nodes(value, result.dtype, absolute_error(node))
                 noisy = nodes[-1].outputs[0]
                 value.name, noisy.name, noisy.type = noisy.name, value.name, value.type
+                noisy.shape = value.shape
                 graph.insert_after(node, nodes)
                 for user, index in users:
                     user.replace_input_with(index, noisy)
                 for parent in [graph, *graph.subgraphs()] if value.is_graph_output() else ():
                     parent.outputs[:] = [noisy if v is value else v for v in parent.outputs]
 
-    def _noise_nodes(self, value: ir.Value | None, dtype: ir.DataType) -> list[ir.Node]:
-        """Nodes that compute value * (1 + is_noisy * uniform noise)."""
+    def _noise_nodes(
+        self, value: ir.Value | None, dtype: ir.DataType, absolute: AbsoluteError | None = None
+    ) -> list[ir.Node]:
+        """Nodes that compute value * (1 + is_noisy * uniform noise), plus any absolute error."""
         error, number, tape = ROUNDING_ERROR[dtype], next(self._numbers), ir.tape.Tape()
         # Spread the seeds out, because consecutive ones give nearly the same first draws.
         seed = float(number * 2_654_435_761 % (1 << 24))
@@ -121,7 +167,13 @@ class Probe:
         )
         noise = tape.op("Cast", [tape.op("Mul", [drawn, self._noise_switch])], {"to": int(dtype)})
         one = tape.op("Constant", [], {"value": ir.tensor(np.ones((), dtype.numpy()))})
-        tape.op("Mul", [value, tape.op("Add", [one, noise])])
+        noisy = tape.op("Mul", [value, tape.op("Add", [one, noise])])
+        if absolute and value and (kernel := value.producer()):
+            # The error has its full size and a random sign, so a few runs show it in every element.
+            sign = random_sign(tape, drawn)
+            size = error_size(tape, absolute, kernel.inputs[0], dtype)
+            offset = tape.op("Mul", [tape.op("Mul", [sign, self._noise_switch]), size])
+            tape.op("Add", [noisy, tape.op("Cast", [offset], {"to": int(dtype)})])
         for k, node in enumerate(tape.nodes):
             node.name = node.outputs[0].name = f"{PROBE_PREFIX}noise.{number}.{k}"
         return list(tape.nodes)

@@ -96,6 +96,23 @@ def _save(model: ir.Model, destination: Path) -> Path:
     return destination
 
 
+def seed_draws(source: Path, destination: Path, seed: int) -> Path:
+    """Write a copy whose draws are repeatable. The runtime's global seed belongs to the caller.
+
+    A node without a seed gets a common number plus its place in its graph, as it does in
+    onnxruntime. Nodes that would share their draws there therefore share them here.
+    """
+    model = instrument.open_model(source)
+    # The attribute is a float32, which holds whole numbers up to 2**24.
+    common = int(np.random.default_rng(seed).integers(1 << 20, 1 << 23))
+    for graph in (model.graph, *model.graph.subgraphs()):
+        for place, node in enumerate(node for node in graph if node.op_type != "Constant"):
+            if is_random(node) and "seed" not in node.attributes:
+                kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
+                node.attributes["seed"] = kind("seed", common + place)
+    return _save(model, destination)
+
+
 def pin(source: Path, destination: Path) -> Path:
     """Write a copy in which every normal and uniform draw is a fixed number."""
     model = instrument.open_model(source)

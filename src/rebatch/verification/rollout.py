@@ -18,9 +18,10 @@ from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.signature.chains import pair_in_each_model
-from rebatch.signature.states import pair_states
+from rebatch.signature.states import pair_by_name, pair_states
 from rebatch.verification.compare import is_float
 from rebatch.verification.trials import Sample, Trial
+from rebatch.verification.windows import carry, names_a_cache, window_axis
 
 STEPS = 48
 # A model is rolled out for _MAX_STEPS instead of STEPS if that fits these budgets.
@@ -39,11 +40,15 @@ def find_state(pair: ModelPair, sample: Sample) -> dict[str, str]:
             result[output].shape, accepted_shape
         )
 
+    def is_window(output: str, name: str) -> bool:
+        axis = window_axis(pair.interface.inputs[name], row[name], result[output])
+        return axis is not None and (names_a_cache(name) or names_a_cache(output))
+
     given = pair.settings.state
     require_known(given, result, "state", "outputs")
     require_known(filter(None, given.values()), row, "state", "inputs")
     for output, name in given.items():
-        if name and not fits(output, name):
+        if name and not (fits(output, name) or is_window(output, name)):
             raise UsageError(
                 f"state: the output {output!r} ({_describe_array(result[output])}) cannot feed "
                 f"the input {name!r} ({_describe_array(row[name])})."
@@ -51,7 +56,22 @@ def find_state(pair: ModelPair, sample: Sample) -> dict[str, str]:
     if given:
         return {output: name for output, name in given.items() if name}
     inputs = list(pair.interface.inputs)
-    return pair_in_each_model(pair.model.graph, pair_states, inputs, list(result), fits)
+    graph, outputs = pair.model.graph, list(result)
+    # Shapes that differ are weak evidence, so a window is paired only by its name.
+    named = pair_in_each_model(graph, pair_by_name, inputs, outputs, fits)
+    windows = pair_in_each_model(
+        graph,
+        pair_by_name,
+        inputs,
+        outputs,
+        lambda o, name: o not in named and name not in named.values() and is_window(o, name),
+    )
+    states = pair_in_each_model(graph, pair_states, inputs, outputs, fits)
+    return windows | {
+        output: name
+        for output, name in states.items()
+        if output not in windows and name not in windows.values()
+    }
 
 
 def _describe_array(array: Array) -> str:
@@ -71,7 +91,7 @@ def run_original(
     for step, new_rows in enumerate(steps):
         rows = list(new_rows)
         for k, result in enumerate(results):
-            carried = {name: result[output] for output, name in state.items()}
+            carried = carry(pair.interface, state, trial.steps[-1][k], result)
             rows[k] = _grow_masks(pair, rows[k], carried) | carried
         try:
             results = [original.run(row) for row in rows]
@@ -117,7 +137,8 @@ def plan(
     """
     rng, (sample, result) = pair.sampler.rng, pool[0]
     # A cache that grows has one length for all rows, and costs more with each step.
-    grows = any(result[output].shape != sample[name].shape for output, name in state.items())
+    carried = carry(pair.interface, state, sample, result)
+    grows = any(value.shape != sample[name].shape for name, value in carried.items())
     affordable = min(
         _BUDGET_SECONDS / max(scenario.seconds_per_row, 1e-9),
         _BUDGET_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1),

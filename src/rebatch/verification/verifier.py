@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ from pathlib import Path
 
 from rebatch.errors import MismatchError
 from rebatch.results import Mismatch, Verification
-from rebatch.runtime.session import seed_draws
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
 from rebatch.verification import axes, locate, outputs, randomness, reach, replay
@@ -62,7 +62,6 @@ def _run(
 ) -> Verification:
     started = time.perf_counter()
     result = Verification(seed=settings.seed)
-    seed_draws(settings.seed)
     try:
         pair = ModelPair.open(original, batched, settings, one_row)
     except MismatchError as error:
@@ -99,6 +98,10 @@ class _Verifier:
             files = rewritten(randomness.expand_dropout, "plain")
             pair = ModelPair.open(*files, pair.settings, pair.one_row)
         self._random_outputs = randomness.random_outputs(pair.model, pinned=False)
+        if self._random_outputs:
+            seeded = functools.partial(randomness.seed_draws, seed=pair.settings.seed)
+            original, batched = rewritten(seeded, "seeded")
+            pair = dataclasses.replace(pair, original=original, batched=batched)
         # Rows are compared with the random draws pinned, and distributions without.
         self._unpinned = self._pair = pair
         if self._random_outputs:

@@ -1,0 +1,169 @@
+"""Observe and override a discontinuity's input inside a Loop or Scan, for each *turn* on its own.
+
+A turn is one run of the operator. Two more states are carried through the loops around it, both of
+a constant shape, as Scan requires:
+
+- The *trace* is a queue of float64 values, which holds every float type exactly. A turn appends its
+  input's elements, sizes and rank, and as many of the oldest values drop out.
+- The *bounds* say which part of the flat overrides belongs to each turn. A turn takes the first
+  two, and drops one. An empty part leaves the input as it was computed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch.graph import queries
+from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.session import RunError
+from rebatch.verification.discontinuities import Discontinuity
+
+_FIRST_CAPACITY, _MAX_CAPACITY = 1 << 10, 1 << 24
+_UNUSED = -1.0  # fills a new trace, and is no rank
+_END = 2**62
+
+
+class LoopTrace:
+    """Instruments `node`, the probe's copy of `site.node`. `parents` maps bodies to nodes."""
+
+    def __init__(
+        self,
+        site: Discontinuity,
+        node: ir.Node,
+        main: ir.Graph,
+        parents: Mapping[ir.Graph, ir.Node],
+    ) -> None:
+        annotated = site.node.inputs[site.operand]
+        assert annotated is not None and annotated.dtype is not None and node.graph is not None
+        self.site, self._dtype, self._capacity = site, annotated.dtype, _FIRST_CAPACITY
+        self._rank = None if annotated.shape is None else len(annotated.shape)
+        self._numbers = itertools.count()
+        states, self._given = self._new_states(), self._vector(ir.DataType.DOUBLE)
+        main.inputs.extend([*states, self._given])
+        self._input_names = [value.name or "" for value in (*states, self._given)]
+        around, graph = [], node.graph
+        while (parent := parents.get(graph)) is not None and parent.graph is not None:
+            around.append((parent, graph))
+            graph = parent.graph
+        trace, _ = self._thread(around[::-1], node, states)
+        trace.name = site.key
+        main.outputs.append(trace)
+
+    def controls(self, overrides: Mapping[int, Array]) -> Row:
+        """The probe's inputs that start a trace, and override the input in the given turns."""
+        parts = [np.ravel(overrides.get(turn, ())) for turn in range(max(overrides, default=0) + 2)]
+        bounds = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        arrays = np.full(self._capacity, _UNUSED), bounds, np.concatenate(parts, dtype=np.float64)
+        return dict(zip(self._input_names, arrays, strict=True))
+
+    def read(self, trace: Array) -> list[Array] | None:
+        """The input at each turn, or None if the trace overflowed. The next one is then longer."""
+        turns: list[Array] = []
+        end = len(trace)
+        while end > 0 and (rank := int(trace[end - 1])) < end:
+            if rank == _UNUSED:
+                return turns[::-1]
+            stop = end - 1 - rank
+            shape = [int(size) for size in trace[stop : end - 1]]
+            if (end := stop - math.prod(shape)) >= 0:
+                turns.append(trace[end:stop].astype(self._dtype.numpy()).reshape(shape))
+        if self._capacity >= _MAX_CAPACITY:
+            raise RunError(f"{queries.label(self.site.node)} takes too many values to follow.")
+        self._capacity *= 2
+        return None
+
+    def _name(self) -> str:
+        return f"{self.site.key}.trace.{next(self._numbers)}"
+
+    def _vector(self, dtype: ir.DataType) -> ir.Value:
+        return ir.val(self._name(), dtype, ir.Shape([None]))
+
+    def _new_states(self) -> list[ir.Value]:
+        return [self._vector(ir.DataType.DOUBLE), self._vector(ir.DataType.INT64)]
+
+    def _declared(self, states: Sequence[ir.Value]) -> list[ir.Value]:
+        """Name the states and give them a type and rank, which the outputs of a body need."""
+        for value, like in zip(states, self._new_states(), strict=True):
+            value.name, value.type, value.shape = like.name, like.type, like.shape
+        return list(states)
+
+    def _thread(
+        self, around: Sequence[tuple[ir.Node, ir.Graph]], node: ir.Node, states: list[ir.Value]
+    ) -> list[ir.Value]:
+        """Pass `states` through the nodes `around`, outermost first, and return their results."""
+        if not around:
+            return self._record(node, *states)
+        (parent, body), *inner = around
+        if parent.op_type == "If":
+            body.outputs.extend(self._thread(inner, node, states))
+            (other,) = (branch for branch in queries.subgraphs(parent) if branch is not body)
+            copies = [ir.node("Identity", [state]) for state in states]
+            unchanged = self._declared([copy.outputs[0] for copy in copies])
+            other.extend(copies)
+            other.outputs.extend(unchanged)
+            return self._insert_outputs(parent, len(parent.outputs))
+        # The new states come first. In a Loop they follow the count and the condition.
+        first_input, first_output = (2, 1) if parent.op_type == "Loop" else (0, 0)
+        operands = [*parent.inputs, *[None] * (first_input - len(parent.inputs))]
+        operands[first_input:first_input] = states
+        parent.resize_inputs(len(operands))
+        for k, operand in enumerate(operands):
+            parent.replace_input_with(k, operand)
+        carried = self._new_states()
+        results = self._thread(inner, node, carried)
+        for k in range(len(states)):
+            body.inputs.insert(first_input + k, carried[k])
+            body.outputs.insert(first_output + k, results[k])
+        return self._insert_outputs(parent, 0)
+
+    def _insert_outputs(self, node: ir.Node, position: int) -> list[ir.Value]:
+        """Give a node two outputs for the states, moving those from `position` on back by two."""
+        count = len(node.outputs)
+        node.resize_outputs(count + 2)
+        for k in reversed(range(position, count)):
+            old, new = node.outputs[k], node.outputs[k + 2]
+            new.name, new.type, new.shape, old.name = old.name, old.type, old.shape, self._name()
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        return self._declared(node.outputs[position : position + 2])
+
+    def _record(self, node: ir.Node, trace: ir.Value, bounds: ir.Value) -> list[ir.Value]:
+        """Insert one turn's work before `node`, and return the states that it leaves."""
+        tape, computed = ir.tape.Tape(), node.inputs[self.site.operand]
+
+        def index(value: int | ir.Value) -> ir.Value:
+            if isinstance(value, ir.Value):
+                return value
+            return tape.op("Constant", [], {"value": ir.tensor(np.array([value], np.int64))})
+
+        def part(vector: ir.Value, start: int | ir.Value, stop: int | ir.Value) -> ir.Value:
+            return tape.op("Slice", [vector, index(start), index(stop)])
+
+        def joined(*vectors: ir.Value) -> ir.Value:
+            return tape.op("Concat", vectors, {"axis": 0})
+
+        def as_double(value: ir.Value | None) -> ir.Value:
+            return tape.op("Cast", [value], {"to": int(ir.DataType.DOUBLE)})
+
+        shape = tape.op("Shape", [computed])
+        flat = tape.op("Reshape", [as_double(computed), index(-1)])
+        entry = joined(flat, as_double(joined(shape, tape.op("Shape", [shape]))))
+        states = [
+            part(joined(trace, entry), tape.op("Shape", [entry]), _END),
+            joined(part(bounds, 1, _END), part(bounds, -1, _END)),
+        ]
+        override = part(self._given, part(bounds, 0, 1), part(bounds, 1, 2))
+        taken = part(joined(override, flat), 0, tape.op("Shape", [flat]))
+        chosen = tape.op("Cast", [tape.op("Reshape", [taken, shape])], {"to": int(self._dtype)})
+        if self._rank is not None:
+            chosen.type, chosen.shape = ir.TensorType(self._dtype), ir.Shape([None] * self._rank)
+        for made in tape.nodes:
+            made.name = made.outputs[0].name = self._name()
+        assert node.graph is not None
+        node.graph.insert_before(node, tape.nodes)
+        node.replace_input_with(self.site.operand, chosen)
+        return self._declared(states)
