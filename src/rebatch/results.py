@@ -76,6 +76,14 @@ class Mismatch(Result):
     replay: str | None = None
 
 
+class Accepted(Result):
+    """Rows that are outside the tolerance for one accepted cause, and how far they are off."""
+
+    rows: int = 0  # counted like the rows of a `SizeCheck`: once for each time they were compared
+    max_abs_diff: float = 0.0
+    output: str | None = None  # the output with that difference
+
+
 class Verification(Result):
     mismatch: Mismatch | None = None
     axes: dict[str, Axis] = {}
@@ -86,6 +94,8 @@ class Verification(Result):
     rollout_steps: int = 0
     boundary_flips: int = 0
     ill_conditioned_rows: int = 0
+    flipped: Accepted = Accepted()
+    ill_conditioned: Accepted = Accepted()
     unreached: list[Unreached] = []
     notes: list[str] = []
     seed: int = 0
@@ -98,6 +108,7 @@ class Verification(Result):
 
     @property
     def max_abs_diff(self) -> float:
+        """The largest difference apart from that of accepted flips, which `flipped` gives."""
         return max((size.max_abs_diff for size in self.sizes), default=0.0)
 
 

@@ -6,7 +6,7 @@ from verification.models import Case, weights
 
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification.discontinuities import has_discontinuity_in_loop
+from rebatch.verification.discontinuities import has_hidden_discontinuity
 from rebatch.verification.flips import FlipFinder
 from rebatch.verification.probe import Probe
 
@@ -54,7 +54,9 @@ def test_noise_can_flip_an_operator_in_a_loop_only_if_its_input_is_rounded(
     """
     case = Case("(float[B,4] x) => (float[B,4] y)", body, constants={"yes": np.bool_(True)})
     pair = opened(case, tmp_path, {"x": weights(1, 4)})
-    assert has_discontinuity_in_loop(pair.model) == expected
+    assert not has_hidden_discontinuity(pair.model)
+    pair.model.opset_imports[""] = 9  # too old for the probe to follow a loop
+    assert has_hidden_discontinuity(pair.model) == expected
 
 
 def test_each_of_several_close_pairs_in_a_ranking_can_flip(tmp_path):

@@ -182,3 +182,19 @@ def test_a_sum_that_cancels_does_not_excuse_a_small_leak(tmp_path):
 def test_a_given_tolerance_is_not_widened(tolerance, tmp_path):
     rows = nearly_cancelling_rows(tmp_path)
     assert not verify(cancelling(), tmp_path, inputs=rows, **tolerance).passed
+
+
+@pytest.mark.usefixtures("few_rows")
+def test_the_last_lines_give_the_size_and_share_of_the_flips(tmp_path, command):
+    rows = weights(32, 16).astype(float)
+    rows *= 2.5 / (rows @ DISCONTINUOUS["Round"][2][:, :1])
+    np.savez(path := tmp_path / "rows.npz", x=rows.astype(np.float32))
+    case = ending_in("Round", REORDERED, same_names=True)
+    check = verify(case, tmp_path, inputs=path)
+    flipped, compared = check.flipped, sum(size.rows for size in check.sizes)
+    assert (flipped.max_abs_diff, flipped.output) == (1 / 16, "y")
+    assert 0 < flipped.rows < compared
+    _, lines = command("verify", case.original(tmp_path), case.changed(tmp_path), "--inputs", path)
+    assert f"{flipped.rows:,} of {compared:,} compared rows" in lines[-2]
+    assert "move 'y' by up to 6.2e-02" in lines[-2]
+    assert lines[-1] == f"OK: worst max abs diff {check.max_abs_diff:.1e}"

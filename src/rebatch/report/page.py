@@ -25,6 +25,7 @@ def as_html(summary: Summary) -> str:
         function.__name__: function
         for function in (
             wording.number,
+            wording.accepted,
             wording.best,
             wording.within_deadline,
             wording.remark,

@@ -96,10 +96,6 @@ def show_verification(check: Verification) -> None:
     for output in check.outputs:
         if output.status != "checked":
             say(f"Output {output.name!r} is {output.status}: {output.note}.")
-    if check.boundary_flips:
-        say(f"Accepted {check.boundary_flips} flips of values that sit on a rounding boundary.")
-    if check.ill_conditioned_rows:
-        say(f"Accepted {check.ill_conditioned_rows} rows as ill-conditioned in the original.")
     for note in check.notes:
         say(f"Note: {note}")
     if check.mismatch and check.mismatch.first_node:
@@ -109,7 +105,15 @@ def show_verification(check: Verification) -> None:
 
 
 def verdict(checks: Sequence[tuple[str, Verification]]) -> str:
-    """The closing line. Each check comes with a label, which is empty if there is only one."""
+    """The closing lines: what was accepted outside the tolerance, and then OK or MISMATCH.
+
+    Each check comes with a label, which is empty if there is only one.
+    """
+    accepted = [label + line for label, check in checks for line in wording.accepted(check)]
+    return "\n".join([*accepted, _last_line(checks)])
+
+
+def _last_line(checks: Sequence[tuple[str, Verification]]) -> str:
     failed = [f"{label}{check.mismatch.cause}" for label, check in checks if check.mismatch]
     if failed:
         return "MISMATCH: " + " ".join("; ".join(failed).split())
@@ -186,6 +190,9 @@ def show_summary(summary: Summary, outdir: Path) -> None:
             for c, name, p in parts
         ],
     )
+    for model in summary.models:
+        for line in wording.accepted(model.verification) if model.verification else ():
+            say(f"{model.checkpoint}/{model.name}: {line}")
     for checkpoint, name, part in parts:
         if part.status != "pass":
             say(f"{part.status}: {checkpoint}/{name}: {part.cause}")

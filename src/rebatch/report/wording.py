@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from rebatch.results import GpuUse, Point, Recommendation
+from rebatch.results import Accepted, GpuUse, Point, Recommendation, Verification
 
 
 def printable(text: object) -> str:
@@ -34,6 +34,40 @@ def ranges(numbers: Sequence[int]) -> str:
     grouped = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     runs = [[value for _, value in run] for _, run in grouped]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def accepted(check: Verification) -> list[str]:
+    """A sentence for each cause for which rows outside the tolerance were accepted."""
+    compared = sum(size.rows for size in check.sizes)
+
+    def share(part: Accepted) -> str:
+        return f"{part.rows:,} of {compared:,} compared rows ({100 * part.rows / compared:.3g}%)"
+
+    def size(part: Accepted) -> str:
+        if math.isfinite(part.max_abs_diff):
+            return f"move {part.output!r} by up to {part.max_abs_diff:.1e}"
+        return f"give {part.output!r} another string, NaN or infinity"
+
+    sentences = []
+    # A summary of the first release has the counts only.
+    if check.ill_conditioned.rows:
+        sentences.append(
+            f"Accepted {share(check.ill_conditioned)} as ill-conditioned in the original. "
+            f"Rounding errors {size(check.ill_conditioned)}."
+        )
+    elif check.ill_conditioned_rows:
+        sentences.append(
+            f"Accepted {check.ill_conditioned_rows} rows as ill-conditioned in the original."
+        )
+    flips = f"Accepted {check.boundary_flips} flips of values that sit on a rounding boundary"
+    if check.flipped.rows:
+        sentences.append(
+            f"{flips}, in {share(check.flipped)}. They {size(check.flipped)}, which the worst "
+            "difference leaves out."
+        )
+    elif check.boundary_flips:
+        sentences.append(f"{flips}.")
+    return sentences
 
 
 def best(recommendation: Recommendation | None) -> str:

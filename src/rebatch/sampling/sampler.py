@@ -94,7 +94,7 @@ class Sampler:
         require_known(self._specs, interface.inputs, "inputs", "inputs")
         self._recorded: dict[str, Array] = {}
         if isinstance(settings.inputs, Path):
-            self._recorded = recorded.read_rows(settings.inputs, declared, axes)
+            self._recorded = recorded.read_rows(settings.inputs, interface, declared, axes)
         self._declared = {name: self._known_shape(name, shape) for name, shape in declared.items()}
         self._annotated: dict[str, tuple[int, ...]] | None = None
         self._last_error = ""
@@ -102,6 +102,10 @@ class Sampler:
     @property
     def recorded_rows(self) -> int:
         return max((len(array) for array in self._recorded.values()), default=0)
+
+    def describe_rejected(self, original: Session, accepted: Row) -> str:
+        """Say which recorded rows the original fails on. `accepted` is a row that it runs."""
+        return recorded.describe_rejected(self._recorded, original, accepted)
 
     def scenarios(self, original: Session, varied: bool = True) -> list[Scenario]:
         """Find scenarios in which the original runs, starting with the best (the *main* one).

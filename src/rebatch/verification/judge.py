@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable, Sequence
 
-from rebatch.results import Verification
+from rebatch.results import Accepted, Verification
 from rebatch.runtime.session import RunError
 from rebatch.sampling.pair import ModelPair
 from rebatch.verification import locate
@@ -35,6 +35,7 @@ class Judge:
         for position, mismatch in enumerate(mismatches):
             # After a flip the two models have different states, so later steps cannot be compared.
             if flips_by_stream.get(mismatch.stream):
+                self._note_difference(result.flipped, mismatch)
                 continue
             if mismatch.fingerprint not in explained:
                 waiting = (m for m in mismatches[position:] if not flips_by_stream.get(m.stream))
@@ -45,12 +46,23 @@ class Judge:
             )
             if not explanation:
                 return mismatch
+            accepted = result.flipped if explanation.flips else result.ill_conditioned
+            accepted.rows += 1
+            self._note_difference(accepted, mismatch)
             result.boundary_flips += explanation.flips
             result.ill_conditioned_rows += (
                 not explanation.flips and mismatch.stream not in flips_by_stream
             )
             flips_by_stream[mismatch.stream] = explanation.flips
         return None
+
+    def _note_difference(self, accepted: Accepted, mismatch: RowMismatch) -> None:
+        """Keep the largest difference from the original, in whichever output it lies."""
+        want = mismatch.trial.expected[mismatch.step][mismatch.row or 0] or {}
+        for name, got in (mismatch.got or {}).items():
+            error = self._tolerance.gap(name, got, want[name]).error
+            if error > accepted.max_abs_diff:
+                accepted.max_abs_diff, accepted.output = error, name
 
     def _explain_next(
         self, mismatches: Iterable[RowMismatch], done: Container[Hashable]

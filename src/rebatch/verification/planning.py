@@ -34,6 +34,8 @@ class Planner:
             main.check_batch(size)
         pool = sampler.valid_rows(original, main, trials.pool_size(pair, main))
         result.rows = len(pool)
+        if len(pool) < sampler.recorded_rows:
+            result.notes += filter(None, [sampler.describe_rejected(original, pool[0][0])])
         if only_sizes:
             return trials.batches(pool, only_sizes, sampler.rng)
         if pair.one_row:

@@ -84,15 +84,20 @@ def read(path: Path) -> Saved:
             ]
             for step in range(metadata["steps"])
         ]
+        if not (columns and steps and steps[0]):
+            raise ValueError("no rows")
+        state = {str(output): name for output, name in metadata["state"].items()}
+        if not set(state.values()) <= set(columns):
+            raise ValueError("a state is not an input")
         return Saved(
             metadata["purpose"],
             steps,
             metadata["compared"],
-            metadata["state"],
-            metadata["settings"],
+            state,
+            dict(metadata["settings"]),
             metadata["one_row"],
         )
-    except (KeyError, IndexError, TypeError, json.JSONDecodeError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(
             f"{path} is not a failure that rebatch saved. Give recorded rows with --inputs."
         ) from error
