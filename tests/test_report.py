@@ -167,7 +167,7 @@ def test_the_page_gives_the_size_and_share_of_accepted_flips(tmp_path):
     model = timed()
     model.verification.boundary_flips = 5
     model.verification.flipped = Accepted(rows=2, max_abs_diff=0.09, output="<y>")
-    write_reports(summary_of(model), tmp_path)
+    write_reports(Summary(models=[model]), tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert "in 2 of 8 compared rows (25%)" in page
     assert "&lt;y&gt;&#39; by up to 9.0e-02" in page
