@@ -16,7 +16,6 @@ INT32 = {"dtype": np.int32}
     Case(
         "y, y1, y2, y3 = Attention(q, q, q, m, p, p)",
         (23,),
-        uninferred="y1 y2",
         q=F(1, 2, 1, 4),
         m=W(1, 5),
         p=F(1, 2, "seq", 4),
@@ -88,7 +87,6 @@ INT32 = {"dtype": np.int32}
     ),
     Case(
         f'y, y1, y2 = {MS}.MultiHeadAttention<num_heads=2>(q, q, q, "", "", "", p, p)',
-        uninferred="y1 y2",
         q=F(1, 1, 4),
         p=F(1, 2, "seq", 2),
     ),
@@ -114,6 +112,46 @@ INT32 = {"dtype": np.int32}
     ),
 )
 def test_rows_match(case, opset):
+    case.check(opset)
+
+
+ROTARY = f"y, y1, y2 = {MS}.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1"
+
+
+def rotary_case(inputs, tokens, total, attributes="", pairs=8, **values):
+    values = {"q": F(1, tokens, 32), "i": Int(1, tokens, high=9), **values}
+    lengths = {"n": np.int32([total - 1]), "t": Rows(total, **INT32)}
+    caches = {"c": np.cos(3 * W(16, pairs)), "s": np.sin(3 * W(16, pairs))}
+    text = f"{ROTARY}{attributes}>({inputs}, n, t, c, s, i)"
+    return Case(text, shared="t", **values, **lengths, **caches)
+
+
+@table(
+    rotary_case('q, k, k, "", ""', 3, 3, k=F(1, 3, 16)),
+    rotary_case('q, k, k, "", ""', 1, 1, ", rotary_interleaved=1", k=F(1, 1, 16)),
+    rotary_case('q, "", "", "", ""', 3, 3, q=F(1, 3, 128)),
+    rotary_case("q, k, k, p, p", 1, 5, k=F(1, 1, 16), p=F(1, 1, "seq", 16)),
+    rotary_case("q, k, k, p, p", 1, 5, k=F(1, 1, 16), p=F(1, 1, 4, 16), i=Int(1, 2, high=9)),
+)
+def test_each_row_is_rotated_by_its_own_positions(case, opset):
+    case.check(opset)
+
+
+@table(
+    Case(
+        'y, y1, y2 = Attention(q, q, q, "", p, p)', (23, 24), q=F(1, 2, 1, 4), p=F(1, 2, "seq", 4)
+    ),
+    Case("y, y1, y2 = Attention(q, k, k)", (23,), q=F(1, 1, 1, 4), k=F(1, 1, "seq", 4)),
+    Case(f"y, y1, y2 = {MS}.MultiHeadAttention<num_heads=2>(q, q, q)", q=F(1, "seq", 4)),
+    Case(
+        f'y, y1 = {MS}.Attention<num_heads=2, unidirectional=1>(x, w, b, "", p)',
+        x=F(1, 1, 4),
+        w=W(4, 12),
+        b=W(12),
+        p=F(2, 1, 2, "seq", 2),
+    ),
+)
+def test_a_cache_of_open_length_keeps_its_batch_axis(case, opset):
     case.check(opset)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from engine.oracle import EVERY, Batched, Case, F, W, convert, operators, session
+from engine.oracle import EVERY, Batched, Case, F, Str, W, convert, operators, session
 
 import rebatch
 
@@ -109,6 +109,47 @@ def test_an_opset_before_7_is_raised():
     assert batched.conversion.notes == ["The opset was raised from 6 to 7."]
     found = batched.run_whole([{"x": x} for x in W(4, 1, 3)])["y"]
     np.testing.assert_array_equal(found, W(4, 1, 3)[:, 0] ** 2)
+
+
+@pytest.mark.parametrize("opset", [7, 8])
+def test_an_opset_that_cannot_pick_rows_of_strings_is_raised(opset):
+    case = Case("t = Transpose(x); s = Squeeze(t); y = Identity(s)", x=Str(1, "seq", 2))
+    model = case.model(opset)
+    batched = Batched(model, uninferred=["y"])
+    assert batched.conversion.notes == [f"The opset was raised from {opset} to 9."]
+    batched.compare(session(model), case.rows(3, {}))
+
+
+def test_opset_7_is_raised_to_repeat_a_shared_value_of_unknown_rank():
+    case, axes = Case("y = Neg(x); y1 = Neg(a)", x=F(1, 2), a=F(3)), {"a": "shared", "y1": "new"}
+    model = case.model(7)
+    model.graph.input[1].type.tensor_type.ClearField("shape")
+    Batched(model, axes).compare(session(model), case.rows(3, axes))
+
+
+def test_sizes_of_one_name_may_differ():
+    model = onnx.parser.parse_model(f"""{HEADER}
+        g (float[1, time] frames, float[1, time] audio) => (float[1, ?] y)
+        <int64[1] rest = {{-1}}, int64[1] last = {{2}}> {{
+            both = Shape(frames)  target = Concat<axis=0>(both, rest)  hops = Reshape(audio, target)
+            hop = Shape<start=2>(hops)  count = Cast<to=1>(hop)
+            total = ReduceSum<keepdims=0>(hops, last)  y = Div(total, count)
+        }}""")
+    rows = [{"frames": W(1, 3), "audio": audio} for audio in W(4, 1, 12)]
+    Batched(model).compare(session(model), rows)
+
+
+@pytest.mark.parametrize(
+    "name", ["LSTM", "Shape", "NonZero", "Attention", "If", "Loop", "Constant", "Dropout", "Gemm"]
+)
+def test_a_custom_operator_is_not_taken_for_the_standard_one_of_its_name(name):
+    body = f'<domain: "custom", opset_import: ["": 18]> {name} (p) => (q) {{ q = Neg(p) }}'
+    case = Case(f"a = custom.{name}(x); y = Mul(a, x)", functions=body, x=F(1, 4))
+    whole, model = case.model(), case.model()
+    del model.functions[:]
+    batched = Batched(model, functions=whole.functions, uninferred=["y"])
+    assert name in batched.looped
+    batched.compare(session(whole), case.rows(3, {}))
 
 
 @pytest.mark.parametrize(

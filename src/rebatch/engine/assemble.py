@@ -81,7 +81,7 @@ class Assembly:
 
 def _prune(builder: Builder) -> set[ir.Value | None]:
     """Keep the drafts that the outputs depend on. Returns every value that they read."""
-    needed: set[ir.Value | None] = set(builder.outputs)
+    needed: set[ir.Value | None] = {*builder.outputs, *builder.checks}
     kept = []
     for draft in reversed(builder.drafts):
         if needed.isdisjoint(draft.outputs):

@@ -64,6 +64,7 @@ class Builder:
         self.drafts: list[Draft] = []
         self.inputs: list[ir.Value] = []
         self.outputs: list[ir.Value] = []
+        self.checks: list[ir.Value] = []  # computed although nothing reads them
         self._pool: dict[tuple[Any, ...], ir.Value] = parent._pool if parent else {}
         self._batch: ir.Value | None = parent._batch if parent else None
 
@@ -77,6 +78,10 @@ class Builder:
     @batch.setter
     def batch(self, value: ir.Value) -> None:
         self._batch = value
+
+    def one_if_empty(self) -> ir.Value:
+        """1 for a batch of no rows and 0 for any other, to keep a 0 out of size arithmetic."""
+        return self.cast(self.op("Equal", self.batch, [0]), ir.DataType.INT64)
 
     def subgraph(self) -> Builder:
         return Builder(self.opsets, self)

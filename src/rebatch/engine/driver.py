@@ -106,6 +106,8 @@ class Context:
                 self.loop.decline_if_bound_to_loop(node)
                 self.dispatch(node)
             except Decline as reason:
+                if self._single_row:  # a row could not be picked, and another loop would not help
+                    raise
                 self.loop.add(node, str(reason))
         self.loop.note_aliases(node.outputs)
         self.loop.visited.update(queries.nested([node]))
@@ -230,4 +232,5 @@ class Context:
 
 def _is_stored_as_constant(node: ir.Node, value: ir.Value) -> bool:
     tensor = value.const_value
-    return tensor is not None and (tensor.size <= _FOLDED_SIZE or node.op_type == "Constant")
+    is_literal = queries.operator(node) == "Constant"
+    return tensor is not None and (tensor.size <= _FOLDED_SIZE or is_literal)

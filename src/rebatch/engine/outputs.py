@@ -44,11 +44,11 @@ class Outputs:
             self._raggedness.causes.pop(value, None)
 
     def _is_ragged(self, value: ir.Value, cause: ir.Node) -> bool:
-        promised = self._declared[value]
+        promised, is_branch = self._declared[value], queries.operator(cause) == "If"
         of_inputs = {size for v in self._inputs for size in self._declared[v] or ()} - {None}
         if promised is not None and all(isinstance(s, int) or s in of_inputs for s in promised):
-            return self._settings.pad_ragged and cause.op_type != "If" and bool(promised)
-        if cause.op_type == "If":  # ragged only if the branches' shapes are known to differ
+            return self._settings.pad_ragged and not is_branch and bool(promised)
+        if is_branch:  # ragged only if the branches' shapes are known to differ
             branches = (map(dims_of, body.outputs) for body in queries.subgraphs(cause))
             return any(a and b and not compatible(a, b) for a, b in zip(*branches, strict=True))
         return True

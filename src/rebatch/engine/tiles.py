@@ -32,12 +32,15 @@ class Tiles:
         # A loop stacks results of one shape. So the tiles are made equal, and the last is filled
         # up with copies of the last row, which is as valid as that row.
         self._count = ceiling(builder.batch, builder.constant([size]))
-        rows = ceiling(builder.batch, self._count)
+        # An empty batch has no tile. It gets the table of a single row, which nothing reads.
+        empty = builder.one_if_empty()
+        listed = builder.op("Add", self._count, empty)
+        rows = ceiling(builder.op("Add", builder.batch, empty), listed)
         self._total = builder.op("Mul", self._count, rows)
-        indices = builder.arange(self._total)
+        indices = builder.arange(builder.op("Mul", listed, rows))
         is_real = builder.op("Less", indices, builder.batch)
         indices = builder.op("Where", is_real, indices, builder.op("Sub", builder.batch, [1]))
-        table = builder.reshape(indices, self._count, rows)
+        table = builder.reshape(indices, listed, rows)
         body, tile = open_loop(builder)
         # Tiles of one row have fixed shapes, and so get every fusion that the original gets.
         body.batch = builder.constant([1]) if size == 1 else rows
@@ -78,7 +81,8 @@ class Tiles:
         at = layout_of(axis) or 0
         moved = builder.move_axis(tiles, len(shape or ()) + 1, 0, at)
         before, after = builder.sizes(moved, 0, at), builder.sizes(moved, at + 2)
-        merged = builder.reshape(moved, before, self._total, after)
+        # Before opset 14 a size of 0 copies the one at its place, so the rank has to be kept.
+        merged = builder.squeeze(builder.reshape(moved, before, self._total, [1], after), at + 1)
         return builder.op("Gather", merged, builder.arange(builder.batch), axis=at)
 
 

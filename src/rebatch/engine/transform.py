@@ -27,6 +27,7 @@ from rebatch.signature.axes import row_shape
 from rebatch.signature.choice import analysis_for, choose_inputs
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too
+_MOVES_ANY_ROW = 9  # older opsets cannot pick rows of strings, or repeat a value of unknown rank
 
 
 class Transform:
@@ -39,16 +40,13 @@ class Transform:
         self._started = time.perf_counter()
         self._nodes_before = queries.count_nodes(model)
         self.model, self._settings = model, settings
-        self._notes: list[str] = []
-        opset = model.opset_imports.get("")
+        self._source_opset = model.opset_imports.get("")
         prepare.prepare(model)
         _check_nesting(model.graph)
         prepare.require_opset(model, min_opset)
         self._analyse()
         if self._outputs.ragged and settings.pad_ragged and model.opset_imports[""] < padding.OPSET:
             self.analyse_again(padding.OPSET)
-        if opset not in (None, model.opset_imports[""]):
-            self._notes.append(f"The opset was raised from {opset} to {model.opset_imports['']}.")
 
     def analyse_again(self, min_opset: int = 1) -> None:
         """Repeat the analysis. Call this after rewriting the graph."""
@@ -85,6 +83,17 @@ class Transform:
         With `tile` it runs that many rows at a time. If it cannot, this raises `Decline`.
         The `suspects` run in a per-row loop.
         """
+        try:
+            return self._build(tile, suspects)
+        except Decline as reason:
+            if tile:
+                raise
+            if self.model.opset_imports[""] >= _MOVES_ANY_ROW:
+                raise ModelError(f"One of its values has no batched form: {reason}.") from None
+        self.analyse_again(_MOVES_ANY_ROW)
+        return self.run(tile, suspects)
+
+    def _build(self, tile: int | None, suspects: Suspects) -> tuple[ir.Model, Conversion]:
         graph = self.model.graph
         builder = Builder(self.model.opset_imports)
         context = Context(
@@ -94,7 +103,9 @@ class Transform:
             interface.add_input(builder, value, self._declared[value], choice.axis)
             for value, choice in self.inputs.items()
         ]
-        first = next(value for value in inputs if isinstance(value, Batched))
+        per_row = [value for value in inputs if isinstance(value, Batched)]
+        interface.require_equal_rows(builder, per_row)
+        first = per_row[0]
         axis = first.layout or 0
         builder.batch = builder.sizes(first.views[first.layout], axis, axis + 1)
         self._outputs.refuse_ragged()
@@ -117,7 +128,7 @@ class Transform:
             outputs=outputs,
             state=self._outputs.state,
             looped=assembly.looped,
-            notes=[*self._notes, *self._note_traced_batch()],
+            notes=[*self._note_opset(), *self._note_traced_batch()],
             nodes_before=self._nodes_before,
             nodes_after=queries.count_nodes(batched),
             seconds=time.perf_counter() - self._started,
@@ -137,6 +148,12 @@ class Transform:
             model_version=source.model_version,
             doc_string=source.doc_string,
             metadata_props=dict(source.metadata_props),
+        )
+
+    def _note_opset(self) -> list[str]:
+        before, after = self._source_opset, self.model.opset_imports[""]
+        return (
+            [] if before in (None, after) else [f"The opset was raised from {before} to {after}."]
         )
 
     def _note_traced_batch(self) -> list[str]:

@@ -180,6 +180,7 @@ def _merge(builder: Builder, stacked: ir.Value, shape: Dims | None, axis: int) -
     before, after = builder.sizes(moved, 0, axis), builder.sizes(moved, axis + 2)
     if builder.opset >= _ALLOWS_ZERO:
         return builder.reshape(moved, before, merged, after)
+    merged = builder.op("Sub", merged, builder.one_if_empty())  # Reshape infers the 0 from -1
     return builder.squeeze(builder.reshape(moved, before, [1], merged, after), axis)
 
 
@@ -192,12 +193,21 @@ def _split(builder: Builder, merged: ir.Value, shape: Dims | None, axis: int) ->
     if (fixed := fully_fixed(shape)) is not None:
         split = builder.op("Reshape", merged, [*fixed[:axis], -1, *fixed[axis:]])
     else:
-        own = builder.op("Div", builder.sizes(merged, axis, axis + 1), builder.batch)
+        rows, own = builder.batch, _size_in_row(builder, merged, shape, axis)
         before, after = builder.sizes(merged, 0, axis), builder.sizes(merged, axis + 1)
         if builder.opset < _ALLOWS_ZERO:
             merged = builder.unsqueeze(merged, axis)
-        split = builder.reshape(merged, before, builder.batch, own, after)
+            rows = builder.op("Sub", rows, builder.one_if_empty())  # Reshape infers the 0 from -1
+        split = builder.reshape(merged, before, rows, own, after)
     return builder.move_axis(split, len(shape or ()) + 1, axis, 0)
+
+
+def _size_in_row(builder: Builder, merged: ir.Value, shape: Dims | None, axis: int) -> ir.Value:
+    """One row's part of a merged axis. An empty batch hides an open one, which then counts as 1."""
+    if shape is not None and shape[axis] is not None:
+        return builder.constant([shape[axis]])
+    empty, whole = builder.one_if_empty(), builder.sizes(merged, axis, axis + 1)
+    return builder.op("Div", *(builder.op("Add", size, empty) for size in (whole, builder.batch)))
 
 
 def _repeated(builder: Builder, x: Shared, layout: Layout) -> ir.Value:

@@ -14,10 +14,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rebatch.graph import einsum, queries
+from rebatch.graph import attention, einsum, queries
 from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RESHAPING
-from rebatch.graph.queries import attribute
+from rebatch.graph.queries import attribute, operator
 from rebatch.graph.shapes import Dims, Shape, Size, dims_of, fixed_shape_of, shape_of
 from rebatch.graph.symbols import Symbols
 from rebatch.graph.windows import assumed_sizes, proven_sizes
@@ -67,9 +67,19 @@ class ShapeAnalysis:
     def annotate_for(
         self, graph: ir.Graph, shapes: Mapping[ir.Value, Sequence[Size] | None]
     ) -> None:
-        """Annotate a graph whose inputs have these shapes."""
+        """Annotate a graph whose inputs have these shapes.
+
+        Files use one name for sizes that differ, and onnxruntime does not hold inputs to it. So a
+        name stands only for the first size that has it.
+        """
+        taken: set[Size] = set()
         for value in graph.inputs:
-            self.set_sizes(value, shapes[value])
+            shape = shapes[value]
+            sizes: Shape = []
+            for size in shape or ():
+                sizes.append(None if isinstance(size, str) and size in taken else size)
+                taken.add(size)
+            self.set_sizes(value, None if shape is None else sizes)
         self.annotate_graph(graph)
 
     def annotate_graph(self, graph: ir.Graph) -> None:
@@ -99,7 +109,8 @@ class ShapeAnalysis:
                 case _:
                     self._infer(node)
                     self._add_missing_shapes(node)
-                    self._drop_unreliable_attention_sizes(node)
+                    for value, shape in attention.corrected_shapes(node).items():
+                        self.set_sizes(value, shape)
                     if not node.domain:
                         self._correct_shapes(node)
                         self._fold(node)
@@ -117,7 +128,10 @@ class ShapeAnalysis:
     def _add_missing_shapes(self, node: ir.Node) -> None:
         """Add the shapes that inference leaves out although the operator fixes them."""
         outputs = [value for value in node.outputs if value.name != ""]
-        if node.op_type in ("RNN", "GRU", "LSTM"):
+        if operator(node) == "MeanVarianceNormalization" and node.inputs[0] is not None:
+            outputs[0].type = node.inputs[0].type
+            self.set_sizes(outputs[0], shape_of(node.inputs[0]))
+        elif operator(node) in ("RNN", "GRU", "LSTM"):
             for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
                 self.set_sizes(value, shape_of(value) or [None] * rank)
         elif node.domain == "ai.onnx.ml" and any(fixed_shape_of(v) is None for v in outputs):
@@ -125,24 +139,6 @@ class ShapeAnalysis:
                 outputs, self._evaluator.probe_shapes(node) or (), strict=False
             ):
                 self.set_sizes(value, shape)
-
-    def _drop_unreliable_attention_sizes(self, node: ir.Node) -> None:
-        """Inference for the fused attention operators reads an open size as 0, also in sums."""
-        if not node.op_type.endswith("Attention"):
-            return
-        inputs = [fixed_shape_of(value) for value in node.inputs if value is not None]
-        # GroupQueryAttention's cache grows to the total length, which may be given at run time.
-        grows = node.op_type == "GroupQueryAttention" and queries.constant(node.inputs[6]) is None
-        if None not in inputs and not grows:
-            return
-        for index, value in enumerate(node.outputs):
-            if shape_of(node.inputs[0]) is None:  # then the inferred rank is a guess too
-                value.shape = None
-            elif shape := shape_of(value):
-                trusted = [size or None for size in shape]
-                if index:  # the length of a cache, or the number of keys in the attention weights
-                    trusted[-1 if index == 3 else -2] = None
-                self.set_sizes(value, trusted)
 
     def _correct_shapes(self, node: ir.Node) -> None:
         output = node.outputs[0]
@@ -296,7 +292,7 @@ def _never_breaks(loop: ir.Node, body: ir.Graph) -> bool:
         return known is not None and bool(known.all())
 
     start, keep_going = loop.inputs[1], body.outputs[0]
-    while (copy := keep_going.producer()) and copy.op_type == "Identity" and copy.inputs[0]:
+    while (copy := keep_going.producer()) and operator(copy) == "Identity" and copy.inputs[0]:
         keep_going = copy.inputs[0]
     return (start is None or is_true(start)) and (
         keep_going is body.inputs[1] or is_true(keep_going)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from rebatch.graph.queries import constant, optional_input
+from rebatch.graph.queries import constant, operator, optional_input
 
 # These return their first input's elements in the same order, and change at most its shape.
 RESHAPING = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
@@ -17,7 +17,7 @@ _RANDOM = {
 
 
 def is_random(node: ir.Node) -> bool:
-    if node.op_type == "Dropout" and (training := optional_input(node, 2)) is not None:
+    if operator(node) == "Dropout" and (training := optional_input(node, 2)) is not None:
         mode, ratio = constant(training), constant(optional_input(node, 1))
         return (mode is None or bool(mode)) and (ratio is None or bool(ratio))
     return node.op_type in _RANDOM and not node.domain

@@ -11,6 +11,12 @@ import onnx_ir as ir
 from rebatch.runtime.arrays import Array
 
 MAX_CONSTANT_SIZE = 1 << 20
+_BUILT_IN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
+
+
+def operator(node: ir.Node) -> str:
+    """The name to look a node up by. It is empty for a custom operator, whatever that is called."""
+    return node.op_type if node.domain in _BUILT_IN_DOMAINS else ""
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

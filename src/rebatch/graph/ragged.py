@@ -30,13 +30,12 @@ _SHAPE_DECIDING_INPUTS = {
 
 def has_per_row_shape(node: ir.Node, differs: Callable[[ir.Value], bool]) -> bool:
     """Whether the content of a value that `differs` between rows decides a shape in this node."""
-    positions = _SHAPE_DECIDING_INPUTS.get(
-        node.op_type, (1,) if node.op_type.startswith("Reduce") else ()
-    )
+    name = queries.operator(node)
+    positions = _SHAPE_DECIDING_INPUTS.get(name, (1,) if name.startswith("Reduce") else ())
     deciding = [queries.optional_input(node, position) for position in positions]
-    if node.op_type == "If" and not node.domain:  # the branches' shapes may differ
+    if name == "If":  # the branches' shapes may differ
         deciding = [node.inputs[0]]
-    if node.op_type == "Loop" and not node.domain:
+    if name == "Loop":
         deciding = [*node.inputs[:2], queries.subgraphs(node)[0].outputs[0]]
     return any(value is not None and differs(value) for value in deciding)
 
@@ -64,14 +63,15 @@ class Raggedness:
                 cause = node
             differs = is_random(node) or not self._differing.isdisjoint(read)
             # The shape of a value that is not ragged is the same for all rows.
-            if differs and (cause or node.op_type not in SHAPE_READING):
+            if differs and (cause or queries.operator(node) not in SHAPE_READING):
                 self._differing.update(v for v in node.outputs if v.const_value is None)
             for value in node.outputs:
                 self._record(value, cause)
 
     def _visit_body(self, node: ir.Node, body: ir.Graph, read: list[ir.Value]) -> list[ir.Value]:
         """Visit a body again and again, until nothing more is learnt of its carried values."""
-        skipped = 1 if node.op_type == "Loop" else 0  # the iteration number is the same for all
+        # A loop's iteration number is the same for all rows.
+        skipped = 1 if queries.operator(node) == "Loop" else 0
         inputs = list(body.inputs)[skipped:]
         carried = len(inputs) - queries.attribute(node, "num_scan_inputs", 0)
         sources = list(zip(inputs, node.inputs[skipped:], strict=False))

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from rebatch.graph import queries
 from rebatch.graph.dependence import depends_on
 from rebatch.graph.operators import RESHAPING
-from rebatch.graph.queries import attribute
+from rebatch.graph.queries import attribute, operator
 from rebatch.graph.shapes import Dims, dims_of, fixed_shape_of, fully_fixed
 
 # A sum of unknowns, each with its factor. The key 1 holds the constant term.
@@ -112,12 +112,12 @@ def _needs_full_window(node: ir.Node, outputs: Mapping[ir.Value, Dims]) -> bool:
         users = {use.node for value in frontier for use in value.uses()}
         if any(value in outputs for value in frontier) or any(map(_fixes_sizes, users)):
             return True
-        frontier = [user.outputs[0] for user in users if user.op_type in _KEEPS_SIZES]
+        frontier = [user.outputs[0] for user in users if operator(user) in _KEEPS_SIZES]
     return False
 
 
 def _fixes_sizes(node: ir.Node) -> bool:
-    target = queries.constant(node.inputs[1]) if node.op_type == "Reshape" else None
+    target = queries.constant(node.inputs[1]) if operator(node) == "Reshape" else None
     return target is not None and bool((target > 0).all())
 
 
@@ -137,7 +137,7 @@ def _linear_sums(value: ir.Value | None, depth: int = 0) -> list[LinearSum] | No
 
 def _sums_from_inputs(node: ir.Node, depth: int) -> list[LinearSum] | None:
     first = node.inputs[0] if node.inputs else None
-    if first is None or first.dtype not in _INTEGERS:
+    if node.domain or first is None or first.dtype not in _INTEGERS:
         return None
     if node.op_type in RESHAPING or (node.op_type == "Cast" and attribute(node, "to") in _INTEGERS):
         return _linear_sums(first, depth)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from rebatch.engine import views
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import merge_into_sample_axis
-from rebatch.engine.values import Batched, Shared
+from rebatch.engine.rules.common import merge_into_sample_axis, reshape
+from rebatch.engine.values import Batched, Shared, Value
 
 
 def _sample_axes(
@@ -90,9 +92,51 @@ def group_query_attention(context: Context, call: Call) -> list[Batched]:
     past = call.optional(3)
     if call[0].dims[1] != 1 and past is not None and past.dims[2] != 0:
         raise Decline("with a cache and several new tokens, the kernel takes one sample only")
-    return merge_into_sample_axis(
-        context, call, _sample_axes(context, call, (0, 1, 2, 3, 4, 5, 9), bias=10)
-    )
+    changes = {}
+    if call.attribute("do_rotary") and call.optional(9):
+        _rotate_beforehand(context, call)
+        changes = {"do_rotary": None, "rotary_interleaved": None}
+    axes = _sample_axes(context, call, (0, 1, 2, 3, 4, 5, 9), bias=10)
+    return merge_into_sample_axis(context, call, axes, **changes)
+
+
+def _rotate_beforehand(context: Context, call: Call) -> None:
+    """Replace the query and the key with rotated ones, and drop the inputs that rotate them.
+
+    On a first prompt the CPU kernel would give all samples the positions of the first.
+    """
+    builder, width, pairs = context.builder, call[0].dims[2], call[7].dims[1]
+    if call[0].dims[0] != 1 or width is None or pairs is None or any(call.inputs[12:]):
+        raise Decline("on a first prompt, the kernel reads the position of one sample only")
+    heads = [call.attribute("num_heads"), *[call.attribute("kv_num_heads")] * 2]
+    if call.optional(1) is None:  # the query holds the key and the value too
+        edges = np.cumsum([0, *heads]) * (width // sum(heads))
+        call.inputs[:3] = [
+            context.apply("Slice", call[0], *(context.constant([n]) for n in (start, end, 2)))
+            for start, end in itertools.pairwise(edges)
+        ]
+    positions = context.view(_rotary_positions(context, call), 0)
+    for k in (0, 1):
+        attributes = {
+            "num_heads": heads[k],
+            "rotary_embedding_dim": 2 * pairs,
+            "interleaved": call.attribute("rotary_interleaved", 0),
+        }
+        inputs = [context.view(call[k], 0), positions, call.shared(7), call.shared(8)]
+        (rotated,) = builder.node("RotaryEmbedding", inputs, attributes, domain=MICROSOFT).outputs
+        call.inputs[k] = Batched(call[k].shape, call[k].dtype, builder, 0, {0: rotated})
+    call.inputs[7:10] = [None] * 3
+
+
+def _rotary_positions(context: Context, call: Call) -> Value:
+    """The positions that the kernel uses. A first prompt counts on from the first that is given."""
+    apply, zero, one = context.apply, context.constant(0), context.constant(1)
+    tokens = apply("Gather", apply("Shape", call[0]), one)
+    steps = apply("Range", zero, tokens, one)
+    total = apply("Cast", reshape(context, call[6], []), to=int(ir.DataType.INT64))
+    counted = apply("Add", apply("Gather", call[9], context.constant([0]), axis=1), steps)
+    given = apply("Gather", call[9], steps, axis=1)
+    return apply("Where", apply("Equal", total, tokens), counted, given)
 
 
 @rule("RotaryEmbedding")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from rebatch.engine.builder import takes_input
 from rebatch.engine.call import Call
+from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import batch_first_input, batch_function_body, layout_avoiding
@@ -78,7 +79,18 @@ def cumulative(context: Context, call: Call) -> list[Batched]:
     return call.results(call.emit([context.view(x, layout), shifted(axis, layout)]), layout)
 
 
-@rule("LogCumSumExp", "MeanVarianceNormalization")
-@rule("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+@rule("MeanVarianceNormalization", since=9)
+def standardize(context: Context, call: Call) -> list[Batched]:
+    """The standard's formula cancels when the mean is large, and the kernel's does not."""
+    x = call.batched()
+    # The kernel ignores axes that its input lacks, as the default ones are below rank 4.
+    axes = [x.axis(axis) for axis in call.attribute("axes", (0, 2, 3)) if -x.rank <= axis < x.rank]
+    if not axes:
+        raise Decline("it names no axis of its input")
+    layout = layout_avoiding(x, axes)
+    return batch_first_input(context, call, layout, axes=[shifted(axis, layout) for axis in axes])
+
+
+@rule("LogCumSumExp", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 def function_operator(context: Context, call: Call) -> list[Value]:
     return batch_function_body(context, call)

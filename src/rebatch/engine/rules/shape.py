@@ -33,15 +33,16 @@ def shape(context: Context, call: Call) -> Shared:
 
 @rule("Size")
 def size(context: Context, call: Call) -> Shared:
-    builder, x = context.builder, call.batched()
-    total = builder.op("Size", context.view(x, x.layout))
-    return call.shared_result(builder.op("Div", total, builder.squeeze(builder.batch, 0)))
+    builder = context.builder
+    sizes = builder.concat([1], _row_shape(context, call.batched()))  # a scalar has no sizes
+    return call.shared_result(builder.op("ReduceProd", sizes, keepdims=0))
 
 
 @rule("EyeLike")
 def eye_like(context: Context, call: Call) -> Shared:
-    first_row = context.builder.op("Gather", context.view(call[0], STACKED), 0)
-    return call.shared_result(call.emit([first_row])[0])
+    builder, x = context.builder, call.batched()
+    like_a_row = builder.op("Expand", builder.zero(x.type), _row_shape(context, x))
+    return call.shared_result(call.emit([like_a_row])[0])
 
 
 def _fixed_result(call: Call) -> tuple[int, ...] | None:
