@@ -7,6 +7,7 @@ import onnxruntime as ort
 import pytest
 from engine.oracle import EVERY, Batched, Case, F, Int, Str, W, operators, session, table
 
+import rebatch
 from rebatch.engine.transform import Transform
 from rebatch.settings import ConvertSettings
 
@@ -59,6 +60,16 @@ def test_tiles_and_inputs_of_unknown_rank_are_checked_too(tile):
     np.testing.assert_array_equal(run(None, {"a": W(3, 3), "b": W(3, 3)})[1], -W(3, 3))
     with pytest.raises(Exception, match=UNEQUAL):
         run(None, {"a": W(3, 3), "b": W(4, 3)})
+
+
+def test_the_check_on_rows_survives_optimising(tmp_path):
+    source, target = tmp_path / "batched.onnx", tmp_path / "optimised.onnx"
+    onnx.save(built(Case("y = Add(a, b)", a=F(1, 3), b=F(1, 3)).model()), source)
+    rebatch.optimize(source, target)
+    run = session(onnx.load(target)).run
+    np.testing.assert_array_equal(run(None, {"a": W(3, 3), "b": W(3, 3)}), [2 * W(3, 3)])
+    with pytest.raises(Exception, match=UNEQUAL):
+        run(None, {"a": W(3, 3), "b": W(1, 3)})
 
 
 def test_the_check_on_rows_reads_only_shapes_and_leaves_fusions_alone(tmp_path):

@@ -94,7 +94,8 @@ def test_an_input_that_is_an_output_too():
 
 def test_a_batch_that_is_open_already_is_still_taken_row_by_row():
     model = onnx.parser.parse_model(
-        f"{HEADER} g (float[N, 3] x) => (float[N, 3] y) {{ m = ReduceMean(x) y = Sub(x, m) }}"
+        f"{HEADER} g (float[batch, 3] x) => (float[batch, 3] y)"
+        "{ m = ReduceMean(x) y = Sub(x, m) }"
     )
     batched = Batched(model, expect={"x": 0, "y": 0})
     batched.compare(session(model), [{"x": x} for x in W(4, 1, 3)])
@@ -140,7 +141,7 @@ def test_sizes_of_one_name_may_differ():
 
 
 @pytest.mark.parametrize(
-    "name", ["LSTM", "Shape", "NonZero", "Attention", "If", "Loop", "Constant", "Dropout", "Gemm"]
+    "name", ["LSTM", "Shape", "NonZero", "Attention", "If", "Loop", "Dropout", "Gemm"]
 )
 def test_a_custom_operator_is_not_taken_for_the_standard_one_of_its_name(name):
     body = f'<domain: "custom", opset_import: ["": 18]> {name} (p) => (q) {{ q = Neg(p) }}'

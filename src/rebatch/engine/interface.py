@@ -13,7 +13,7 @@ from rebatch.graph.shapes import Shape, dims_of
 from rebatch.settings import Axis
 from rebatch.signature.declaring import declare
 
-_ROWS_CHECK = "rebatch/all_inputs_must_have_the_same_number_of_rows"  # the runtime's error shows it
+ROWS_CHECK = "rebatch/all_inputs_must_have_the_same_number_of_rows"  # the runtime's error shows it
 
 
 def layout_of(axis: Axis) -> Layout:
@@ -46,7 +46,7 @@ def require_equal_rows(builder: Builder, inputs: Sequence[Batched]) -> None:
     counts = (builder.op("Gather", sizes, order) for order in (places, [*places[1:], places[0]]))
     # Unless all are equal, some count exceeds the next, and is then an index that is out of range.
     check = builder.node("Gather", [[0], builder.op("Sub", *counts)], {})
-    check.name = _ROWS_CHECK
+    check.name = ROWS_CHECK
     builder.checks += check.outputs
 
 

@@ -70,8 +70,8 @@ class Trace:
         for k, (outer, inner) in enumerate(zip(node.inputs, body.inputs, strict=False)):
             self._forward(outer, inner, -1 if k >= carried else 0)
         self._visit(body)
-        results = list(body.outputs)[node.op_type == "Loop" :]
-        kept = {"If": len(results), "Loop": carried - 2}.get(node.op_type, carried)
+        results = list(body.outputs)[queries.operator(node) == "Loop" :]
+        kept = {"If": len(results), "Loop": carried - 2}.get(queries.operator(node), carried)
         for k, (inner, outer) in enumerate(zip(results, node.outputs, strict=False)):
             self._forward(inner, outer, 1 if k >= kept else 0)
 
@@ -104,10 +104,10 @@ class Trace:
                 self.contradicted |= bits & ~axes.get(wanted, 0)
         result = dims_of(node.outputs[0]) or ()
         operands = [value for value in node.inputs if value in self.arrivals]
-        if node.op_type == "Concat" and result and len(node.inputs) > 1:
+        if queries.operator(node) == "Concat" and result and len(node.inputs) > 1:
             for value in operands:
                 self.contradicted |= self._bits(value, attribute(node, "axis") % len(result))
-        if node.op_type in ("Add", "Sub", "Mul", "Div") and len(operands) == 2:
+        if queries.operator(node) in ("Add", "Sub", "Mul", "Div") and len(operands) == 2:
             for value in operands:
                 offset = len(result) - len(dims_of(value) or ())
                 for axis, size in enumerate(result[max(offset, 0) :]):
@@ -117,17 +117,17 @@ class Trace:
 
 def _batch_axes(node: ir.Node) -> dict[int, int]:
     """The inputs for which the operator's definition names a batch axis."""
-    if node.op_type in _RECURRENT:
+    if queries.operator(node) in _RECURRENT:
         return dict.fromkeys((0, 5, 6), 0 if attribute(node, "layout") else 1)
-    if node.op_type == "Gemm":
+    if queries.operator(node) == "Gemm":
         return {0: attribute(node, "transA", 0)}
-    if node.op_type == "NonMaxSuppression":
+    if queries.operator(node) == "NonMaxSuppression":
         return {0: 0, 1: 0}
-    return {0: 0} if node.op_type in _BATCH_FIRST | _ATTENTION else {}
+    return {0: 0} if queries.operator(node) in _BATCH_FIRST | _ATTENTION else {}
 
 
 def _links(node: ir.Node) -> Iterable[Link]:
-    op = node.op_type
+    op = queries.operator(node)
     source, result = dims_of(node.inputs[0]), dims_of(node.outputs[0])
     if op in _RECURRENT:
         axis = _batch_axes(node)[0]

@@ -41,7 +41,9 @@ def route(model: ir.Model) -> int:
     for node in list(graph):
         for reader, index, condition in list(_branches(node)) if node.graph is graph else ():
             ancestors = _exclusive_ancestors(reader, index, order)
-            if any(n.op_type in _HEAVY for n in ancestors) and not any(map(is_random, ancestors)):
+            if any(queries.operator(n) in _HEAVY for n in ancestors) and not any(
+                map(is_random, ancestors)
+            ):
                 _put_behind_if(reader, index, ancestors, condition, routed)
                 routed += 1
     if routed:
@@ -88,9 +90,14 @@ def _is_chosen(choice: ir.Value | None, index: int, count: int) -> Condition:
 def _stacking_concat(value: ir.Value | None) -> tuple[ir.Node, int] | None:
     """The Concat that stacks branches into `value`, and the axis of `value` that counts them."""
     shape, node = fixed_shape_of(value), value and value.producer()
-    while node and _has_one_use(node.outputs[0]) and node.op_type in RESHAPING:
+    while node and _has_one_use(node.outputs[0]) and queries.operator(node) in RESHAPING:
         node = node.inputs[0] and node.inputs[0].producer()
-    if not node or not shape or node.op_type != "Concat" or not _has_one_use(node.outputs[0]):
+    if (
+        not node
+        or not shape
+        or queries.operator(node) != "Concat"
+        or not _has_one_use(node.outputs[0])
+    ):
         return None
     joined, axis = fixed_shape_of(node.outputs[0]), queries.attribute(node, "axis")
     if not joined or len({fixed_shape_of(part) for part in node.inputs}) > 1:

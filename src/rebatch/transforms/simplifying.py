@@ -13,6 +13,7 @@ from onnx_ir.passes.common import InlinePass
 from onnxscript import optimizer, rewriter
 
 from rebatch import host
+from rebatch.engine.interface import ROWS_CHECK
 from rebatch.errors import ModelError
 from rebatch.files import save
 from rebatch.files.load import load
@@ -64,7 +65,7 @@ def optimize(
 
     if options.inline:
         run_pass("inline functions", lambda: InlinePass()(model))
-    with _random_operators_hidden(model):
+    with _random_operators_hidden(model), _rows_check_kept(model.graph):
         run_pass(
             "onnxscript optimizer", lambda: optimizer.optimize_ir(model, inline=options.inline)
         )
@@ -88,6 +89,16 @@ def optimize(
             lambda: save.save(model, tied if result.tied_to else portable, data),
         )
     return result
+
+
+@contextlib.contextmanager
+def _rows_check_kept(graph: ir.Graph) -> Iterator[None]:
+    """Nothing reads the check on the numbers of rows, so the optimizer would remove it."""
+    count = len(graph.outputs)
+    graph.outputs.extend([node.outputs[0] for node in graph if node.name == ROWS_CHECK])
+    yield
+    while len(graph.outputs) > count:
+        graph.outputs.pop()
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ def _names_before_reshapes(original_values: Mapping[str, ir.Value], name: str) -
     while value is not None:
         yield value.name or ""
         node = value.producer()
-        value = node.inputs[0] if node is not None and node.op_type in RESHAPING else None
+        value = node.inputs[0] if node is not None and queries.operator(node) in RESHAPING else None
 
 
 def _extract_row(whole: Array, shape: tuple[int, ...], mismatch: RowMismatch) -> Array | None:

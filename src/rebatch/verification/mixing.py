@@ -261,15 +261,17 @@ def _changed_grossly(before: Array, after: Array) -> bool:
 def _computes_a_scale(graph: ir.Graph) -> bool:
     """Whether the graph quantises a tensor with a scale that it takes from the data."""
     nodes = list(queries.nested(graph))
-    extremes = {node.outputs[0] for node in nodes if node.op_type in ("ReduceMax", "ReduceMin")}
+    extremes = {
+        node.outputs[0] for node in nodes if queries.operator(node) in ("ReduceMax", "ReduceMin")
+    }
 
     def follows_extremes(values: Sequence[ir.Value | None]) -> bool:
         return bool(extremes) and depends_on(filter(None, values), extremes)
 
     return any(
-        node.op_type.startswith("DynamicQuantize")
-        or (node.op_type == "QuantizeLinear" and follows_extremes(node.inputs[1:2]))
-        or (node.op_type == "Round" and follows_extremes(node.inputs))
+        queries.operator(node).startswith("DynamicQuantize")
+        or (queries.operator(node) == "QuantizeLinear" and follows_extremes(node.inputs[1:2]))
+        or (queries.operator(node) == "Round" and follows_extremes(node.inputs))
         for node in nodes
     )
 
@@ -280,7 +282,7 @@ def _pools(graph: ir.Graph, sampler: Sampler, one: Row, several: Row) -> bool:
     Copies of entries leave those unchanged too, so they would hide the maximum that a point cloud
     network takes of each feature.
     """
-    nodes = [node for node in queries.nested(graph) if node.op_type in _EXTREMES]
+    nodes = [node for node in queries.nested(graph) if queries.operator(node) in _EXTREMES]
 
     def shapes(row: Row) -> list[list[tuple[int, ...] | None]]:
         sampler.annotate({name: array.shape for name, array in row.items()})
