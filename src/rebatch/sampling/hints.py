@@ -110,7 +110,7 @@ class _HintCollector:
 
     def visit(self, node: ir.Node) -> None:
         first, second = (queries.optional_input(node, k) for k in (0, 1))
-        shape, op = dims_of(first), node.op_type
+        shape, op = dims_of(first), queries.operator(node)
         if op in ("Gather", "GatherElements", "Scatter", "ScatterElements", "GatherBlockQuantized"):
             self.index(
                 second, shape and shape[attribute(node, "axis", attribute(node, "gather_axis", 0))]
@@ -183,7 +183,7 @@ class _HintCollector:
         def operand(index: int) -> ir.Value | None:
             return queries.optional_input(node, index)
 
-        op = node.op_type
+        op = queries.operator(node)
         if op.endswith("EmbedLayerNormalization"):
             for ids, table in ((0, 2), (1, 4), (8, 3)):
                 self.index(operand(ids), size_of(table))

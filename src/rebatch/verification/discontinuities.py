@@ -51,13 +51,13 @@ class Discontinuity:
 
 
 def is_discontinuous(node: ir.Node) -> bool:
-    if node.op_type == "Cast":
+    if queries.operator(node) == "Cast":
         return not ir.DataType(queries.attribute(node, "to")).is_floating_point()
-    if node.op_type == "GridSample":
+    if queries.operator(node) == "GridSample":
         return queries.attribute(node, "mode") == "nearest"
-    if node.op_type == "MaxPool":
+    if queries.operator(node) == "MaxPool":
         return len(node.outputs) > 1
-    return node.op_type in RANKING | ELEMENTWISE | _OTHER_DISCONTINUOUS
+    return queries.operator(node) in RANKING | ELEMENTWISE | _OTHER_DISCONTINUOUS
 
 
 def _is_float(value: ir.Value) -> bool:
@@ -67,7 +67,7 @@ def _is_float(value: ir.Value) -> bool:
 def _nodes_within(nodes: Iterable[ir.Node], entered: Container[str]) -> Iterator[ir.Node]:
     for node in nodes:
         yield node
-        for graph in queries.subgraphs(node) if node.op_type in entered else ():
+        for graph in queries.subgraphs(node) if queries.operator(node) in entered else ():
             yield from _nodes_within(graph, entered)
 
 
@@ -110,7 +110,7 @@ def has_hidden_discontinuity(model: ir.Model) -> bool:
     """Whether noise could cause a flip in a subgraph that the probe cannot follow."""
 
     def gets_noise(value: ir.Value | None) -> bool:
-        while value and (producer := value.producer()) and producer.op_type == "Cast":
+        while value and (producer := value.producer()) and queries.operator(producer) == "Cast":
             value = producer.inputs[0]
         return value is not None and _is_float(value) and value not in model.graph.inputs
 

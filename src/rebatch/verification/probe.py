@@ -135,15 +135,20 @@ class Probe:
         graph = node.graph
         assert graph is not None
         operands = annotated.inputs[:1] if is_discontinuous(node) else annotated.inputs
-        for k, operand in enumerate(operands if node.op_type in _SUMMING else ()):
+        for k, operand in enumerate(operands if queries.operator(node) in _SUMMING else ()):
             source = operand.producer() if operand else None
-            is_exact = source is None or source.op_type in _EXACT
+            is_exact = source is None or queries.operator(source) in _EXACT
             if operand and operand.dtype and is_exact and operand in floats:
                 nodes = self._noise_nodes(node.inputs[k], operand.dtype)
                 graph.insert_before(node, nodes)
                 node.replace_input_with(k, nodes[-1].outputs[0])
         for result, value in zip(annotated.outputs, node.outputs, strict=True):
-            if node.op_type not in _EXACT and value.name and result.dtype and result in floats:
+            if (
+                queries.operator(node) not in _EXACT
+                and value.name
+                and result.dtype
+                and result in floats
+            ):
                 users = list(value.uses())
                 nodes = self._noise_nodes(value, result.dtype, absolute_error(node))
                 noisy = nodes[-1].outputs[0]

@@ -117,14 +117,14 @@ def pin(source: Path, destination: Path) -> Path:
     """Write a copy in which every normal and uniform draw is a fixed number."""
     model = instrument.open_model(source)
     for node in queries.nested(model.graph):
-        if node.op_type.startswith("RandomNormal"):
+        if queries.operator(node).startswith("RandomNormal"):
             at = queries.attribute(node, "mean", 0.0) + _PINNED_AT * queries.attribute(
                 node, "scale", 1.0
             )
             node.attributes.update(
                 {"mean": ir.AttrFloat32("mean", at), "scale": ir.AttrFloat32("scale", 1e-30)}
             )
-        elif node.op_type.startswith("RandomUniform"):
+        elif queries.operator(node).startswith("RandomUniform"):
             low, high = queries.attribute(node, "low", 0.0), queries.attribute(node, "high", 1.0)
             at = (
                 low
