@@ -1,6 +1,7 @@
 """Pinned draws, and draws that two rows share only in part."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 from verification.faults import noisy
 from verification.models import Case
@@ -76,3 +77,23 @@ def test_the_seed_alone_decides_the_draws_of_a_verification(draw, tmp_path):
         return Session(seeded).run({"x": np.full((1, 64), 0.5, np.float32)})["y"].tolist()
 
     assert drawn(0) == drawn(0) != drawn(1)
+
+
+@pytest.mark.usefixtures("few_rows")
+def test_tuning_leaves_the_callers_dropout_alone(tmp_path):
+    """Dropouts without a seed share one generator in the process, which each run advances."""
+    body, constants = "y = Dropout(x, half, training)", {"training": np.bool_(True)}
+    case = Case(
+        "(float[B,64] x) => (float[B,64] y)", "y = Dropout(x, half, training)", "", constants
+    )
+    original, feed = case.original(tmp_path), {"x": np.ones((1, 64), np.float32)}
+
+    def next_mask(between):
+        ort.set_seed(5)
+        between()
+        return Session(original).run(feed)["y"].tolist()
+
+    def tune():
+        rebatch.tune(original, tmp_path / "tuned.onnx", batch=2, threads=1, seconds=0.5)
+
+    assert next_mask(tune) == next_mask(lambda: None)

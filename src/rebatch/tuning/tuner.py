@@ -21,7 +21,7 @@ from rebatch.runtime.session import check_available
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import TuneSettings
 from rebatch.tuning.variants import VariantPlan, Variants
-from rebatch.verification import verifier
+from rebatch.verification import randomness, verifier
 from rebatch.verification.settling import AS_DECLARED, Settled
 
 # Widely spaced sizes come first, so that a short time budget still covers the whole range.
@@ -97,6 +97,7 @@ class _VariantSearch:
         self._variants = Variants(source, settings, suspects)
         self.conversions: dict[VariantPlan, Conversion] = {}
         self.seconds: dict[VariantPlan, float] = {}
+        self._is_random = False
 
     def path(self, plan: VariantPlan) -> Path:
         return self._scratch.parent / str(plan) / self._scratch.name
@@ -105,9 +106,10 @@ class _VariantSearch:
         """Return the fastest variant at this batch size, searching within `budget` seconds."""
         deadline = time.perf_counter() + budget * _SEARCH_SHARE
         self._write(VariantPlan())
-        workload = Workload.of(
-            ModelPair.open(self._source, self.path(VariantPlan()), self._settings)
-        )
+        pair = ModelPair.open(self._source, self.path(VariantPlan()), self._settings)
+        self._is_random = bool(randomness.random_outputs(pair.model, pinned=False))
+        pair.original = self._runnable(self._source, self._scratch.parent)
+        workload = Workload.of(pair)
         workload.scenario.check_batch(batch)
         for plan in self._plans(batch):
             if len(self.seconds) > 1 and time.perf_counter() > deadline:
@@ -142,6 +144,15 @@ class _VariantSearch:
             else VariantPlan()
         )
 
+    def _runnable(self, path: Path, folder: Path) -> Path:
+        """The file or, if it has random draws, a copy in `folder` with seeds of its own.
+
+        Without a seed, some kernels advance a generator that the caller's sessions also use.
+        """
+        if not self._is_random:
+            return path
+        return randomness.seed_draws(path, folder / "seeded" / path.name, self._settings.seed)
+
     def _fastest_first(self) -> list[VariantPlan]:
         return sorted(self.seconds, key=self.seconds.__getitem__)
 
@@ -169,8 +180,9 @@ class _VariantSearch:
     ) -> None:
         """Record each variant's shortest call, since other load on the machine affects it least."""
         feed, axes = workload.feed(batch), workload.pair.axes
+        paths = {plan: self._runnable(self.path(plan), self.path(plan).parent) for plan in plans}
         calls = {
-            plan: Stepper(self.path(plan), self._settings, axes, alone=False).step(feed, batch)
-            for plan in plans
+            plan: Stepper(path, self._settings, axes, alone=False).step(feed, batch)
+            for plan, path in paths.items()
         }
         self.seconds |= best_times(calls, rounds, seconds)
