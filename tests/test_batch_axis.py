@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from support import run_model, weights, write_model
+from support import by_name, run_model, snakemake, weights, write_model
 
 import rebatch
 from rebatch.runtime.session import Session
-from rebatch.verification import mixing
+from rebatch.settings import VerifySettings
+from rebatch.verification import mixing, verifier
 from rebatch.verification.slots import Slots
 
 CONSTANTS = {
@@ -206,9 +207,18 @@ def test_tuning_settles_the_axis(tmp_path):
     assert_whole_rows(original, batched)
 
 
+def test_the_pipeline_settles_the_axis(tmp_path):
+    original, out = attention(tmp_path / "checkpoint"), tmp_path / "out"
+    done = snakemake(tmp_path, checkpoints=original.parent, outdir=out, optimize=True)
+    assert done.returncode == 0, done.stdout
+    assert_whole_rows(original, out / by_name(out)["model"]["published"])
+
+
 def test_an_optimized_model_is_checked_with_several_entries(tmp_path):
     original = attention(tmp_path)
     assert rebatch.optimize(original).verification.passed
+    right_for_one_token = x_to_y(tmp_path / "changed", "1,N,4", "1,N,4", "y = Identity(x)")
+    assert not verifier.run_same(original, right_for_one_token, VerifySettings()).passed
 
 
 def test_the_benchmark_converts_a_model_whose_name_for_tokens_suggests_a_batch(tmp_path):
