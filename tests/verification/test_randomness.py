@@ -83,9 +83,7 @@ def test_the_seed_alone_decides_the_draws_of_a_verification(draw, tmp_path):
 def test_tuning_leaves_the_callers_dropout_alone(tmp_path):
     """Dropouts without a seed share one generator in the process, which each run advances."""
     body, constants = "y = Dropout(x, half, training)", {"training": np.bool_(True)}
-    case = Case(
-        "(float[B,64] x) => (float[B,64] y)", "y = Dropout(x, half, training)", "", constants
-    )
+    case = Case("(float[B,64] x) => (float[B,64] y)", body, "", constants)
     original, feed = case.original(tmp_path), {"x": np.ones((1, 64), np.float32)}
 
     def next_mask(between):

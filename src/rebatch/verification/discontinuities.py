@@ -49,6 +49,11 @@ class Discontinuity:
         """This input in one turn, which has a key of its own."""
         return self if turn is None else replace(self, key=f"{self.key}#{turn}", turn=turn)
 
+    def turn_of(self, key: str) -> int | None:
+        """The turn of this input that has the given key, if there is one."""
+        own, _, turn = key.partition("#")
+        return int(turn) if turn and own == self.key else None
+
 
 def is_discontinuous(node: ir.Node) -> bool:
     if queries.operator(node) == "Cast":

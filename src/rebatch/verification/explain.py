@@ -48,7 +48,8 @@ class Explainer:
         """Return how rounding explains a mismatch, or None if it does not.
 
         `batched_values` holds the inputs of the discontinuous operators in the batched model, and
-        the outputs of the run that exposed them, as far as their names could be matched.
+        the outputs of the run that exposed them, as far as their names could be matched. An input
+        inside a loop is there under the key of each turn.
         """
         assert mismatch.got is not None and mismatch.row is not None
         history = [rows[mismatch.row] for rows in mismatch.trial.steps[: mismatch.step + 1]]
@@ -124,7 +125,14 @@ class _FlipSearch:
             if (value := batched_values.get(site.input_name)) is not None
             and value.shape == self._base[site.key].shape
         }
-        if found := self._original_flipped() or self._follow_batched_inputs(batched_inputs):
+        # The turns of a loop come from another run, and may not line up with the original's.
+        turns = {
+            site.key: value
+            for site in self._sites
+            if (value := batched_values.get(site.key)) is not None
+            and value.shape == self._base[site.key].shape
+        }
+        if found := self._original_flipped() or self._follow_batched_inputs(turns | batched_inputs):
             return found
         # Exposing the batched model's values changes the runtime's fusions, so they can be relied
         # on only if that run gave the same outputs as the real one.
@@ -134,7 +142,11 @@ class _FlipSearch:
         )
         if is_reliable and len(batched_inputs) == len(self._sites):
             return None
-        return self._try_one_at_a_time(batched_inputs if is_reliable else {})
+        reliable_inputs = batched_inputs if is_reliable else {}
+        # A flip that did not happen can bring the result closer by chance, and hide the real one.
+        return self._try_one_at_a_time(reliable_inputs, several=True) or self._try_one_at_a_time(
+            reliable_inputs, several=False
+        )
 
     def _gap_to(self, result: Row) -> Gap:
         if any(result[name].shape != array.shape for name, array in self._got.items()):
@@ -170,8 +182,8 @@ class _FlipSearch:
                 return Explanation(gap, flips)
         return None
 
-    def _try_one_at_a_time(self, reliable_inputs: Row) -> Explanation | None:
-        """Try each possible flip, and keep those that bring the result closer to `got`."""
+    def _try_one_at_a_time(self, reliable_inputs: Row, several: bool) -> Explanation | None:
+        """Try each possible flip. With `several`, keep those that bring the result nearer `got`."""
         overrides: Row = {}
         base, best, tries, flips = self._base, self._gap_to(self._base), 0, 0
         for site in self._sites:
@@ -190,7 +202,11 @@ class _FlipSearch:
                     tried = overrides | dict.fromkeys(keys, value)
                     result = self._probe.run(self._row, tried)
                     gap = self._gap_to(result)
-                    if (gap.count, gap.tolerance_ratio) < (best.count, best.tolerance_ratio):
+                    is_closer = (gap.count, gap.tolerance_ratio) < (
+                        best.count,
+                        best.tolerance_ratio,
+                    )
+                    if is_closer and (several or gap.tolerance_ratio <= 1):
                         overrides, base, best, flips = tried, result, gap, flips + len(keys)
                         if best.tolerance_ratio <= 1:
                             return Explanation(best, flips)

@@ -7,7 +7,7 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from rebatch.results import Accepted, Verification
 from rebatch.runtime.session import RunError
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import locate
+from rebatch.verification import locate, loop_values
 from rebatch.verification.checker import RowChecker
 from rebatch.verification.compare import Tolerance
 from rebatch.verification.discontinuities import find_discontinuities
@@ -80,6 +80,8 @@ class Judge:
         input_names = [site.input_name for site in find_discontinuities(pair.model)]
         names = input_names and [*input_names, *pair.interface.outputs]
         batched_values = locate.batched_values(pair, list(distinct.values()), names)
+        turns = loop_values.batched_turns(pair, list(distinct.values()))
+        batched_values = [outer | inner for outer, inner in zip(batched_values, turns, strict=True)]
         try:
             explainer = Explainer(pair, self._tolerance)
         except RunError:

@@ -62,7 +62,7 @@ def _names_before_reshapes(original_values: Mapping[str, ir.Value], name: str) -
         value = node.inputs[0] if node is not None and queries.operator(node) in RESHAPING else None
 
 
-def _extract_row(whole: Array, shape: tuple[int, ...], mismatch: RowMismatch) -> Array | None:
+def extract_row(whole: Array, shape: tuple[int, ...], mismatch: RowMismatch) -> Array | None:
     """Cut the mismatched row out of a batched value, or return None if its layout is unknown."""
     count, row = mismatch.trial.size, mismatch.row or 0
     if (axis := find_axis(shape, whole.shape, count)) is not None:
@@ -87,7 +87,7 @@ def batched_values(
         run = _value_reader(pair, pair.batched, names) if names else None
         for _, group in itertools.groupby(mismatches, lambda mismatch: id(mismatch.feed)):
             batch = list(group)
-            _annotate_for(pair, batch[0])
+            annotate_for(pair, batch[0])
             sizes = {name: fixed_shape_of(original_values[name]) for name in names}
             shapes = {name: shape for name, shape in sizes.items() if shape is not None}
             row_bytes = 4 * sum(map(math.prod, shapes.values()))
@@ -96,7 +96,7 @@ def batched_values(
             whole = run(batch[0].feed)
             for mismatch in batch:
                 row_values = {
-                    n: _extract_row(a, shapes[n], mismatch) for n, a in whole.items() if n in shapes
+                    n: extract_row(a, shapes[n], mismatch) for n, a in whole.items() if n in shapes
                 }
                 values_by_id[id(mismatch)] = {
                     n: a.copy() for n, a in row_values.items() if a is not None
@@ -104,7 +104,7 @@ def batched_values(
     return [values_by_id.get(id(mismatch), {}) for mismatch in mismatches]
 
 
-def _annotate_for(pair: ModelPair, mismatch: RowMismatch) -> None:
+def annotate_for(pair: ModelPair, mismatch: RowMismatch) -> None:
     """Infer the original's shapes for the input sizes of this mismatch."""
     row = mismatch.trial.steps[mismatch.step][0]
     pair.sampler.annotate({name: array.shape for name, array in row.items()})
@@ -116,7 +116,7 @@ def first_divergent_node(
     """Name the original's first node whose result differs in the mismatched row."""
     if mismatch.row is None:
         return None
-    _annotate_for(pair, mismatch)
+    annotate_for(pair, mismatch)
     original_values = instrument.computed_values(pair.model)
     bytes_left, names = _MAX_BYTES // mismatch.trial.size, set()
     for name, value in original_values.items():
@@ -135,7 +135,7 @@ def first_divergent_node(
             and name in in_original
             and in_original[name].dtype == in_batched[name].dtype
         ):
-            got = _extract_row(in_batched[name], in_original[name].shape, mismatch)
+            got = extract_row(in_batched[name], in_original[name].shape, mismatch)
             if got is not None and tolerance.gap(name, got, in_original[name]).tolerance_ratio > 1:
                 return f"{queries.label(node)} ({node.op_type})"
     return None

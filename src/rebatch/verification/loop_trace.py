@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.session import RunError
+from rebatch.runtime.session import RunError, Session
 from rebatch.verification.discontinuities import Discontinuity
 
 _FIRST_CAPACITY, _MAX_CAPACITY = 1 << 10, 1 << 24
@@ -28,35 +28,54 @@ _UNUSED = -1.0  # fills a new trace, and is no rank
 _END = 2**62
 
 
-class LoopTrace:
-    """Instruments `node`, the probe's copy of `site.node`. `parents` maps bodies to nodes."""
+def run_traced(
+    session: Session, feed: Row, traces: Sequence[LoopTrace], overrides: Mapping[str, Array]
+) -> Row:
+    """Run a traced model. The overrides and the traced inputs have the keys of their turns."""
+    while True:
+        for trace in traces:
+            feed = feed | trace.controls(overrides)
+        result = session.run(feed)
+        seen = [(trace.site, trace.read(result.pop(trace.site.key))) for trace in traces]
+        if all(turns is not None for _, turns in seen):
+            return result | {
+                site.at(turn).key: value
+                for site, turns in seen
+                for turn, value in enumerate(turns or ())
+            }
 
+
+class LoopTrace:
     def __init__(
         self,
         site: Discontinuity,
         node: ir.Node,
-        main: ir.Graph,
+        operand: int,
         parents: Mapping[ir.Graph, ir.Node],
+        can_override: bool = True,
     ) -> None:
+        """Trace the input `operand` of `node` as `site`. `parents` maps subgraphs to nodes."""
         annotated = site.node.inputs[site.operand]
         assert annotated is not None and annotated.dtype is not None and node.graph is not None
         self.site, self._dtype, self._capacity = site, annotated.dtype, _FIRST_CAPACITY
+        self._operand, self._can_override = operand, can_override
         self._rank = None if annotated.shape is None else len(annotated.shape)
         self._numbers = itertools.count()
+        around, main = [], node.graph
+        while (parent := parents.get(main)) is not None and parent.graph is not None:
+            around.append((parent, main))
+            main = parent.graph
         states, self._given = self._new_states(), self._vector(ir.DataType.DOUBLE)
         main.inputs.extend([*states, self._given])
         self._input_names = [value.name or "" for value in (*states, self._given)]
-        around, graph = [], node.graph
-        while (parent := parents.get(graph)) is not None and parent.graph is not None:
-            around.append((parent, graph))
-            graph = parent.graph
         trace, _ = self._thread(around[::-1], node, states)
         trace.name = site.key
         main.outputs.append(trace)
 
-    def controls(self, overrides: Mapping[int, Array]) -> Row:
-        """The probe's inputs that start a trace, and override the input in the given turns."""
-        parts = [np.ravel(overrides.get(turn, ())) for turn in range(max(overrides, default=0) + 2)]
+    def controls(self, overrides: Mapping[str, Array]) -> Row:
+        """The model's inputs that start a trace, and override the input in the given turns."""
+        turns = {t: a for key, a in overrides.items() if (t := self.site.turn_of(key)) is not None}
+        parts = [np.ravel(turns.get(turn, ())) for turn in range(max(turns, default=0) + 2)]
         bounds = np.cumsum([0, *map(len, parts)], dtype=np.int64)
         arrays = np.full(self._capacity, _UNUSED), bounds, np.concatenate(parts, dtype=np.float64)
         return dict(zip(self._input_names, arrays, strict=True))
@@ -133,7 +152,7 @@ class LoopTrace:
 
     def _record(self, node: ir.Node, trace: ir.Value, bounds: ir.Value) -> list[ir.Value]:
         """Insert one turn's work before `node`, and return the states that it leaves."""
-        tape, computed = ir.tape.Tape(), node.inputs[self.site.operand]
+        tape, computed = ir.tape.Tape(), node.inputs[self._operand]
 
         def index(value: int | ir.Value) -> ir.Value:
             if isinstance(value, ir.Value):
@@ -156,14 +175,16 @@ class LoopTrace:
             part(joined(trace, entry), tape.op("Shape", [entry]), _END),
             joined(part(bounds, 1, _END), part(bounds, -1, _END)),
         ]
-        override = part(self._given, part(bounds, 0, 1), part(bounds, 1, 2))
-        taken = part(joined(override, flat), 0, tape.op("Shape", [flat]))
-        chosen = tape.op("Cast", [tape.op("Reshape", [taken, shape])], {"to": int(self._dtype)})
-        if self._rank is not None:
-            chosen.type, chosen.shape = ir.TensorType(self._dtype), ir.Shape([None] * self._rank)
+        if self._can_override:
+            override = part(self._given, part(bounds, 0, 1), part(bounds, 1, 2))
+            taken = part(joined(override, flat), 0, tape.op("Shape", [flat]))
+            shaped = tape.op("Reshape", [taken, shape])
+            chosen = tape.op("Cast", [shaped], {"to": int(self._dtype)})
+            if self._rank is not None:
+                chosen.dtype, chosen.shape = self._dtype, ir.Shape([None] * self._rank)
+            node.replace_input_with(self._operand, chosen)
         for made in tape.nodes:
             made.name = made.outputs[0].name = self._name()
         assert node.graph is not None
         node.graph.insert_before(node, tape.nodes)
-        node.replace_input_with(self.site.operand, chosen)
         return self._declared(states)

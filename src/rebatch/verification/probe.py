@@ -36,7 +36,7 @@ from rebatch.verification.kernel_errors import (
     error_size,
     random_sign,
 )
-from rebatch.verification.loop_trace import LoopTrace
+from rebatch.verification.loop_trace import LoopTrace, run_traced
 
 # These operators only copy or select values, so they add no rounding error and get no noise.
 _EXACT = {
@@ -85,7 +85,7 @@ class Probe:
             if site.node in run_once:
                 self._add_override(site, node)
             else:
-                self._traces[site.key] = LoopTrace(site, node, self._graph, self._parent_nodes)
+                self._traces[site.key] = LoopTrace(site, node, site.operand, self._parent_nodes)
         self._session = instrument.start_session(model, pair.settings)
 
     def run(self, row: Row, overrides: Mapping[str, Array], noisy: bool = False) -> Row:
@@ -95,24 +95,9 @@ class Probe:
         still hold the computed input, not the override.
         """
         controls = {f"{PROBE_PREFIX}is_noisy": np.array(noisy, np.float32), **self._defaults}
-        by_turn: dict[str, dict[int, Array]] = {key: {} for key in self._traces}
-        for key, value in overrides.items():
-            looped, is_turn, turn = key.partition("#")
-            if is_turn:
-                by_turn[looped][int(turn)] = value
-            else:
-                controls |= {f"{key}.value": value, f"{key}.on": np.array(True)}
-        while True:
-            for key, trace in self._traces.items():
-                controls |= trace.controls(by_turn[key])
-            result = self._session.run(row | controls)
-            traced = [(trace, trace.read(result.pop(key))) for key, trace in self._traces.items()]
-            if all(turns is not None for _, turns in traced):
-                return result | {
-                    trace.site.at(turn).key: value
-                    for trace, turns in traced
-                    for turn, value in enumerate(turns or ())
-                }
+        for key in (site.key for site in self.discontinuities if site.key in overrides):
+            controls |= {f"{key}.value": overrides[key], f"{key}.on": np.array(True)}
+        return run_traced(self._session, row | controls, list(self._traces.values()), overrides)
 
     def sites(self, result: Row) -> list[Discontinuity]:
         """The discontinuities of one run, in the order of running. Each turn counts as one."""
