@@ -97,3 +97,53 @@ def test_a_flip_in_a_loop_is_accepted_and_counted(loop, tmp_path):
 @pytest.mark.parametrize("loop", [name for name in LOOPS if name != "a comparison"])
 def test_a_jump_in_a_loop_that_is_off_the_boundary_is_a_mismatch(loop, tmp_path):
     assert not verify(loop, BIASED, tmp_path).passed
+
+
+def converted(case, folder, **settings):
+    """Verify the conversion of the case's other body, whose loops the engine has batched."""
+    rebatch.convert(case.changed(folder, batch="1"), folder / "batched.onnx")
+    return rebatch.verify(case.original(folder), folder / "batched.onnx", **settings)
+
+
+@pytest.mark.parametrize(("gain", "passes"), [(1.0, True), (1.0005, False)])
+def test_several_flips_that_feed_each_other_are_followed(gain, passes, tmp_path):
+    body = """
+        y = Loop(i8, yes, x) <body = b (int64 n, bool go, float[1,128] v)
+            => (bool on, float[1,128] next) {
+            on = Identity(go)  PRODUCT
+            a = Tanh(level)  fine = Mul(a, LEVELS)  r = Round(fine)  next = Div(r, levels)
+        }>
+    """
+    case = Case(
+        "(float[B,128] x) => (float[B,128] y)",
+        body.replace("PRODUCT", PRODUCT).replace("LEVELS", "levels"),
+        body.replace("PRODUCT", REORDERED).replace("LEVELS", "scale"),
+        {"w": weights(128, 128), "yes": np.bool_(True), "levels": 8192.0, "scale": 8192 * gain},
+    )
+    check = converted(case, tmp_path)
+    assert check.passed == passes
+    assert check.boundary_flips > check.flipped.rows or not passes
+
+
+@pytest.mark.parametrize(("product", "passes"), [(REORDERED, True), (BIASED, False)])
+def test_a_flip_may_end_a_loop(product, passes, tmp_path):
+    body = """
+        y = Loop(i4, yes, x) <body = b (int64 n, bool go, float[1,16] v)
+            => (bool on, float[1,16] next) {
+            PRODUCT  score = ReduceSum<keepdims=0>(level)
+            on = Less(score, edge)  next = Mul(v, half)
+        }>
+    """
+    case = Case(
+        "(float[B,16] x) => (float[B,16] y)",
+        body.replace("PRODUCT", PRODUCT),
+        body.replace("PRODUCT", product),
+        {"w": W[:, :1], "yes": np.bool_(True), "edge": 2.5, "bias": 0.01},
+    )
+    rows = weights(16, 16).astype(float)
+    # 2.495 is too far from the boundary for rounding, and near enough for the bias.
+    rows *= (2.5 if passes else 2.495) / (rows @ W[:, :1])
+    np.savez(tmp_path / "rows.npz", x=rows.astype(np.float32))
+    check = converted(case, tmp_path, inputs=tmp_path / "rows.npz")
+    assert check.passed == passes
+    assert (check.boundary_flips > 0) == passes

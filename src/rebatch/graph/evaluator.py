@@ -57,6 +57,7 @@ class NodeEvaluator:
         self.opsets = opsets
         self._imports = [onnx.helper.make_opsetid(*item) for item in opsets.items()]
         self._results: dict[tuple[bytes, tuple[bytes, ...]], list[Array] | None] = {}
+        self._sessions: dict[bytes, Session] = {}
         self._types: dict[bytes, dict[str, onnx.TypeProto]] = {}
 
     def output_types(self, node: ir.Node) -> list[onnx.TypeProto | None]:
@@ -75,7 +76,8 @@ class NodeEvaluator:
         """The node's results as onnxruntime computes them, or None if it cannot.
 
         Casts, integer division and Mod have corners in which evaluators differ, and the original
-        model is judged on onnxruntime.
+        model is judged on onnxruntime. Without `remember` the session is kept instead of the
+        results, for a node that is evaluated on many inputs.
         """
         feed = {f"i{k}": array for k, array in enumerate(inputs) if array is not None}
         types = {
@@ -89,7 +91,10 @@ class NodeEvaluator:
         if key not in self._results:
             self._results[key] = None
             with contextlib.suppress(RebatchError):
-                self._results[key] = list(Session(model, level="none").run(feed).values())
+                session = self._sessions.get(model) or Session(model, level="none")
+                if not remember:
+                    self._sessions[model] = session
+                self._results[key] = list(session.run(feed).values())
         return self._results[key] if remember else self._results.pop(key)
 
     def probe_shapes(self, node: ir.Node) -> list[tuple[int, ...]] | None:
