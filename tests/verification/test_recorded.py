@@ -34,6 +34,11 @@ def test_rejected_rows_are_counted_and_explained(tmp_path):
     assert "idx=77" in note
 
 
+def test_a_recording_without_a_valid_row_is_blamed(tmp_path):
+    with pytest.raises(rebatch.ModelError, match=r"rejects every recorded row.*idx=77"):
+        verify(LOOKUP, tmp_path, ids=[[77], [77]])
+
+
 def test_whole_floats_are_ids(tmp_path):
     check = verify(LOOKUP, tmp_path, ids=[[0.0], [3.0], [8.0]])
     assert check.passed

@@ -275,6 +275,13 @@ class Sampler:
             return None
 
     def _no_valid_row(self, original: Session) -> ModelError:
+        if self._recorded:
+            return ModelError(
+                f"No valid row was found for {original.label}, so nothing was verified. It "
+                "rejects every recorded row that was tried. Check that the recording belongs to "
+                f"this model. The last attempt failed with: {self._last_error}"
+            )
+
         # An integer input is the likeliest to be at fault, and after it one with an open size.
         def likelihood_of_fault(name: str) -> tuple[bool, bool]:
             dtype = self._interface.inputs[name].dtype
