@@ -71,8 +71,11 @@ class _Builder:
     Both are minus infinity for a node that does not run.
     """
 
-    def __init__(self, conditions: Sequence[Condition], opset: int, strings: set[Any]) -> None:
+    def __init__(
+        self, conditions: Sequence[Condition], opset: int, strings: set[str | None]
+    ) -> None:
         self._opset, self._strings, self._numbers = opset, strings, itertools.count()
+        self._margins: dict[tuple[ir.Graph, ir.Value | None], ir.Value | None] = {}
         self._by_node: dict[ir.Node, list[Condition]] = {}
         for condition in conditions:
             self._by_node.setdefault(condition.node, []).append(condition)
@@ -145,9 +148,15 @@ class _Builder:
         node = truth.producer() if truth is not None and depth else None
         if node is None or node.domain or not node.inputs:
             return None
+        if (graph, truth) not in self._margins:
+            self._margins[graph, truth] = self._margin_of_result(graph, node, depth)
+        return self._margins[graph, truth]
+
+    def _margin_of_result(self, graph: ir.Graph, node: ir.Node, depth: int) -> ir.Value | None:
         op = node.op_type
         if op in ("And", "Or"):
-            known = [m for v in node.inputs if (m := self._margin(graph, v, depth - 1))]
+            margins = (self._margin(graph, value, depth - 1) for value in node.inputs)
+            known = [self._broadcast(graph, m, node.outputs[0]) for m in margins if m]
             if len(known) < 2:
                 return next(iter(known), None)
             return self._op(graph, "Min" if op == "And" else "Max", *known)
@@ -161,7 +170,8 @@ class _Builder:
         if op == "Not":
             return self._op(graph, "Neg", inner)
         if op == "ReduceSum":  # a count of true elements, which is positive if any is true
-            return self._op(graph, "ReduceMax", inner, keepdims=0)
+            largest = self._op(graph, "ReduceMax", inner, keepdims=0)
+            return self._broadcast(graph, largest, node.outputs[0])
         return self._op(graph, op, inner, *node.inputs[1:], **node.attributes)
 
     def _comparison_margin(self, graph: ir.Graph, node: ir.Node, depth: int) -> ir.Value | None:
@@ -172,6 +182,7 @@ class _Builder:
         number = queries.constant(right)
         is_count = node.op_type in ("Greater", "Equal") and number is not None and not number.any()
         if is_count and (inner := self._margin(graph, left, depth - 1)):
+            inner = self._broadcast(graph, inner, node.outputs[0])
             return inner if node.op_type == "Greater" else self._op(graph, "Neg", inner)
         if node.op_type.startswith("Less"):
             left, right = right, left
@@ -179,6 +190,10 @@ class _Builder:
         if node.op_type == "Equal":
             return self._op(graph, "Neg", self._op(graph, "Abs", difference))
         return difference
+
+    def _broadcast(self, graph: ir.Graph, margin: ir.Value, like: ir.Value) -> ir.Value:
+        """Give a margin the shape of `like`. Opset 7 has no Expand, so zeros are added."""
+        return self._op(graph, "Add", margin, self._difference(graph, like, like))
 
     def _difference(self, graph: ir.Graph, left: ir.Value, right: ir.Value) -> ir.Value:
         return self._op(graph, "Sub", self._float(graph, left), self._float(graph, right))
