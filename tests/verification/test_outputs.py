@@ -186,3 +186,16 @@ def test_a_copy_must_keep_its_input_shapes(tmp_path):
     case = Case("(float[B,2] x) => (float[B,2] y)", "y = Mul(x, w)", constants={"w": np.float32(2)})
     check = verifier.run_same(case.original(tmp_path), case.twin(tmp_path, "4"), VerifySettings())
     assert "has the shape [4, 2], not [1, 2]" in check.mismatch.cause
+
+
+@pytest.mark.parametrize(("original_rank_is_wrong", "passes"), [(False, False), (True, True)])
+def test_an_output_must_have_its_declared_rank(original_rank_is_wrong, passes, tmp_path):
+    # The axes are computed, so that the runtime cannot refuse the declaration when it loads.
+    extra_axis = "a = Mul(x, zero)\n m = Cast<to = 7>(a)\n k = ReduceMax<keepdims = 0>(m)\n"
+    extra_axis += "axes = Add(k, v1)\n y = Unsqueeze(x, axes)"
+    body = extra_axis if original_rank_is_wrong else "y = Identity(x)"
+    case = Case("(float[B,3] x) => (float[B,3] y)", body, extra_axis)
+    inputs = {"x": {"low": -1, "high": 1}}
+    check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path), inputs=inputs)
+    assert check.passed == passes
+    assert passes or "but the file declares ['batch', 3]" in check.mismatch.cause

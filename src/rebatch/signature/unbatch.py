@@ -27,7 +27,7 @@ class Unbatcher:
         self, original: Interface, batched: Interface, input_axes: Mapping[str, Axis], one_row: bool
     ) -> None:
         """With `one_row` both models return a single row, so nothing is split."""
-        self._declared = batched.outputs
+        self._declared, self._declared_for_row = batched.outputs, original.outputs
         self._padded = {
             name
             for name in original.outputs
@@ -71,14 +71,25 @@ class Unbatcher:
             )
         if count > 1:
             self.axes[name] = axis
-        declared = self._declared[name].shape
-        if declared and len(declared) == whole.ndim and axis != "shared":
-            position = 0 if axis == "new" else axis
-            if isinstance(declared[position], int) and declared[position] != whole.shape[position]:
-                raise ShapeMismatch(
-                    name, f"has the shape {list(whole.shape)}, but the file declares {declared}"
-                )
+        if self._contradicts_declaration(name, whole.shape, shapes[0], axis):
+            raise ShapeMismatch(
+                name,
+                f"has the shape {list(whole.shape)}, but the file declares "
+                f"{self._declared[name].shape}",
+            )
         return split(whole, axis, count)
+
+    def _contradicts_declaration(
+        self, name: str, whole: tuple[int, ...], row: tuple[int, ...], axis: Axis
+    ) -> bool:
+        """A wrong rank is excused if the original declares a wrong one too."""
+        declared, for_row = self._declared[name].shape, self._declared_for_row[name].shape
+        if not declared or axis == "shared":
+            return False
+        if len(declared) != len(whole):
+            return for_row is not None and len(for_row) == len(row)
+        position = 0 if axis == "new" else axis
+        return isinstance(declared[position], int) and declared[position] != whole[position]
 
     def _find_axis(self, row: tuple[int, ...], whole: tuple[int, ...], count: int) -> Axis | None:
         """The batch axis that explains a result's shape, or None.
