@@ -90,6 +90,7 @@ class Verification(Result):
     outputs: list[OutputCheck] = []
     sizes: list[SizeCheck] = []
     rows: int = 0
+    extreme_rows: int = 0  # compared on top of `rows`, and left out of `sizes`
     state: dict[str, str] = {}
     rollout_steps: int = 0
     boundary_flips: int = 0

@@ -12,14 +12,14 @@ import numpy as np
 from rebatch.errors import UsageError
 from rebatch.runtime.arrays import Array
 from rebatch.sampling.hints import Hint, is_mask
+from rebatch.sampling.text import draw_strings
 from rebatch.settings import Distribution, InputSpec
 
 # Rows take these scales one after another, because a value that leaks from a large row is easy to
 # see in a small one. Half of the rows keep the scale 1.
 SCALES = np.array([1, 0.1, 1, 10, 1, 0.01, 1, 3])
 _SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
-_MAX_ZERO_ROW_SIZE = 1024
-_STRINGS = ["a", "bb", "Cat", "dog and cat", "7", "émile"]
+MAX_ZERO_ROW_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,14 @@ class Input:
         return self.dtype.kind not in "iubO"
 
     @property
+    def is_given(self) -> Array:
+        """A mask of the elements for which the user gave a range or choices."""
+        given = np.full(self.shape, self.spec.low is not None or bool(self.spec.choices))
+        for column in self.spec.columns:
+            given[..., column] = True
+        return given
+
+    @property
     def unconstrained(self) -> Array:
         """A mask of the float elements that neither the graph nor the user constrains."""
         bounded = np.isfinite(self.hint.low) | np.isfinite(self.hint.high)
@@ -72,7 +80,7 @@ def draw(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Arr
     if x.spec.low is not None or x.spec.choices:
         values = _from_settings(x, x.spec, (count, size), rng)
     elif x.dtype.kind == "O":
-        values = rng.choice(np.array([*x.hint.strings, *_STRINGS], object), (count, size))
+        values = draw_strings(x.hint.strings, x.hint.is_sentence, (count, size), rng)
     else:
         values = _from_hints(x, scales, style, rng)
     values = values.astype(x.dtype).reshape(count, *x.shape)
@@ -191,7 +199,7 @@ def _add_edge_cases(values: Array, scales: Array) -> Array:
         values[26::32] = -np.abs(values[26::32])
         # Large inputs get no row of zeros. On a blank image all positions tie, so two correct
         # models may rank them differently.
-        if values.shape[1] <= _MAX_ZERO_ROW_SIZE:
+        if values.shape[1] <= MAX_ZERO_ROW_SIZE:
             values[30::64] = 0
     return values
 

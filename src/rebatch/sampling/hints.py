@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,7 @@ from rebatch.graph import queries
 from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Dims, dims_of
 from rebatch.runtime.arrays import Array
+from rebatch.sampling import landmarks
 from rebatch.sampling.origins import Origins
 from rebatch.signature.chains import own_input_names
 
@@ -46,6 +47,32 @@ class Hint:
     equals: list[tuple[Array, Array]]  # elements, and a value that each is tested for
     thresholds: list[tuple[Array, Array]]  # elements, and a value that each is compared with
     strings: list[str] = field(default_factory=list)  # the strings that the graph looks for
+    is_sentence: bool = False  # whether the graph splits strings into words
+
+    def resized(self, old: tuple[int, ...], new: tuple[int, ...]) -> Hint:
+        """This hint for an input of another shape, whose further elements repeat the first."""
+        source = np.arange(len(self.low)).reshape(old)
+        for axis, size in enumerate(new):
+            source = source.take(np.arange(size), axis, mode="wrap")
+        source = source.ravel()
+
+        def moved(tests: list[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
+            found = []
+            for elements, numbers in tests:
+                by_element = np.full(len(self.low), np.nan)
+                by_element[elements] = numbers
+                if len(kept := np.flatnonzero(~np.isnan(by_element[source]))):
+                    found.append((kept, by_element[source[kept]]))
+            return found
+
+        return replace(
+            self,
+            low=self.low[source],
+            high=self.high[source],
+            is_integer=self.is_integer[source],
+            equals=moved(self.equals),
+            thresholds=moved(self.thresholds),
+        )
 
 
 class _HintCollector:
@@ -60,7 +87,6 @@ class _HintCollector:
         self.is_integer = np.zeros(count, bool)
         self.equals: list[tuple[Array, Array]] = []
         self.thresholds: list[tuple[Array, Array]] = []
-        self.strings: list[str] = []
 
     def solve(
         self, value: ir.Value | None, *targets: ArrayLike
@@ -152,15 +178,15 @@ class _HintCollector:
             self._visit_slice(node)
         elif op == "Cast" and attribute(node, "to") == ir.DataType.BOOL:
             self.bound(first, 0, 1, is_integer=True, soft=True)
-        if node.domain or op in ("RotaryEmbedding", "TensorScatter"):
+        if node.domain or op in ("RotaryEmbedding", "TensorScatter", "TfIdfVectorizer"):
             self._visit_specialised(node)
 
     def _visit_comparison(self, node: ir.Node) -> None:
         for value, other in (node.inputs, node.inputs[::-1]):
             number = queries.constant(other)
-            if number is not None and number.dtype.kind in "OUS":
-                self.strings += [_text(string) for string in number.ravel()]
-            elif number is not None and (found := self.solve(value, number)):
+            if number is None or number.dtype.kind in "OUS":
+                continue
+            if found := self.solve(value, number):
                 listed = self.equals if node.op_type == "Equal" else self.thresholds
                 listed.append((found[0], found[1][0]))
 
@@ -197,9 +223,7 @@ class _HintCollector:
             and len(dims_of(operand(_MASK_INPUT_POSITIONS[op])) or ()) > 1
         ):
             self.bound(operand(_MASK_INPUT_POSITIONS[op]), 0, 1, is_integer=True)
-        for name in ("keys_strings", "cats_strings", "pool_strings"):
-            self.strings += [_text(string) for string in attribute(node, name, ())]
-        for name in ("keys_int64s", "cats_int64s", "keys_floats"):
+        for name in ("keys_int64s", "cats_int64s", "keys_floats", "pool_int64s"):
             keys, shape = attribute(node, name), dims_of(operand(0))
             if not keys or shape is None:
                 continue
@@ -212,10 +236,6 @@ def is_mask(name: str) -> bool:
     return bool(re.search(r"masks?(?![a-z])", name.lower()))
 
 
-def _text(string: str | bytes) -> str:
-    return string.decode() if isinstance(string, bytes) else str(string)
-
-
 def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
     """Return a hint for each input. The shapes in `graph` must have been inferred and fixed."""
     found = _HintCollector(graph, opsets)
@@ -225,6 +245,9 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
     low, high = (np.where(has_no_hard_bound, side[1], side[0]) for side in (found.low, found.high))
     ends = [*found.origins.starts.values(), found.origins.count]
     hints, own_names = {}, own_input_names(graph)
+    has_strings = any(value.dtype == ir.DataType.STRING for value in graph.inputs)
+    words = landmarks.words(graph) if has_strings else []
+    is_sentence = has_strings and landmarks.splits_text(graph)
     for value, start, end in zip(graph.inputs, ends, ends[1:], strict=False):
 
         def for_this_input(
@@ -246,6 +269,7 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
             found.is_integer[part],
             for_this_input(found.equals),
             for_this_input(found.thresholds),
-            found.strings,
+            words,
+            is_sentence,
         )
     return hints

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -170,6 +170,32 @@ class Sampler:
         if not samples:
             raise self._no_valid_row(original)
         return samples
+
+    def drawn_inputs(self, scenario: Scenario) -> list[Input]:
+        """The inputs whose values are not recorded."""
+        return [x for x in scenario.inputs if x.name not in self._recorded]
+
+    def size_variations(self, scenario: Scenario) -> Iterator[list[sizes.Shapes]]:
+        """Other shapes for the inputs, as `sizes.variations` gives them."""
+        usual = {x.name: x.shape for x in scenario.inputs}
+        # The user's columns are counted along the last axis, so that axis keeps its size.
+        declared = {
+            x.name: [*shape[:-1], x.shape[-1]] if x.spec.columns else shape
+            for x in scenario.inputs
+            for shape in [self._declared[x.name]]
+        }
+        return sizes.variations(declared, usual, self.rng)
+
+    def resized(self, scenario: Scenario, shapes: sizes.Shapes) -> Scenario:
+        """The scenario with other input shapes. This does not analyse the graph again."""
+        inputs = [
+            replace(x, shape=shapes[x.name], hint=x.hint.resized(x.shape, shapes[x.name]))
+            for x in scenario.inputs
+        ]
+        kept = {name: a for name, a in scenario.shared.items() if a.shape == shapes[name]}
+        shared = [x for x in inputs if x.name in scenario.shared]
+        (values,) = self.draw(Scenario(shared, scenario.style, kept), 1, mixed_scales=False)
+        return Scenario(inputs, scenario.style, values)
 
     def annotate(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Infer the shapes inside the model for these input shapes."""

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
+
+import numpy as np
 
 from rebatch.graph.shapes import Shape, Size
 
 # Common token counts, image sides and audio windows, roughly with the cheap ones first.
 _LENGTHS = (12, 32, 5, 64, 128, 224, 256, 288, 512, 576, 640, 1024, 4096, 16000, 3, 2, 1)
+_SHORT = (1, 2, 3, 7)
+# Long sizes, of which the first that the original accepts is used. A prime leaves a remainder in
+# any chunk or stride. The others suit models that need a multiple or have a table of positions.
+_LONG = (521, 512, 384, 256, 197, 128, 100, 77, 64, 48)
+_MAX_VARIED_DIMENSIONS = 4
+
+Shapes = dict[str, tuple[int, ...]]
+Dimension = tuple[str, int]  # an input's name and one of its axes
 
 
 def candidates(declared: Mapping[str, Shape]) -> Iterator[dict[str, tuple[int, ...]]]:
@@ -28,6 +39,63 @@ def candidates(declared: Mapping[str, Shape]) -> Iterator[dict[str, tuple[int, .
             if shapes not in seen:
                 seen.append(shapes)
                 yield shapes
+    # Sizes with one name may have to differ, as when one counts frames and the other samples.
+    for dimension, factor in itertools.product(_open_dimensions(declared)[:8], (2, 4, 3, 160, 256)):
+        name, axis = dimension
+        yield _with_size(seen[0], [dimension], seen[0][name][axis] * factor)
+
+
+def variations(
+    declared: Mapping[str, Shape], usual: Shapes, rng: np.random.Generator
+) -> Iterator[list[Shapes]]:
+    """Yield lists of alternatives to the `usual` shapes. Of each, one that runs is to be checked.
+
+    They are short, long and unequal sizes. A shared name does not make two sizes equal.
+    """
+    dimensions = _open_dimensions(declared)
+    if not dimensions:
+        return
+
+    def all_at(length: int, tokens: int) -> Shapes:
+        return {
+            name: tuple(
+                _choose_size(size, k, shape, length, tokens, now, declared)
+                for k, (size, now) in enumerate(zip(shape, usual[name], strict=True))
+            )
+            for name, shape in declared.items()
+        }
+
+    def some(items: list[list[Dimension]]) -> list[list[Dimension]]:
+        return [items[k] for k in sorted(rng.permutation(len(items))[:_MAX_VARIED_DIMENSIONS])]
+
+    for length in _SHORT:
+        yield [all_at(length, length), all_at(length, 1)]
+    yield [all_at(length, tokens) for length in _LONG for tokens in (length, 1)]
+    by_name: dict[str | int, list[Dimension]] = {}
+    for name, axis in dimensions:
+        by_name.setdefault(declared[name][axis] or axis, []).append((name, axis))
+    singles = [[dimension] for dimension in dimensions if [dimension] not in by_name.values()]
+    for group in [*some(list(by_name.values())), *some(singles)] if len(dimensions) > 1 else ():
+        now = usual[group[0][0]][group[0][1]]
+        yield [_with_size(usual, group, size) for size in (1, 2, 3, now // 2 or 1)]
+        yield [_with_size(usual, group, size) for size in (now + 5, now * 3, now * 2)]
+        yield [_with_size(usual, group, size) for size in (*_LONG, now * 4)]
+
+
+def _open_dimensions(declared: Mapping[str, Shape]) -> list[Dimension]:
+    return [
+        (name, axis)
+        for name, shape in declared.items()
+        for axis, size in enumerate(shape)
+        if not isinstance(size, int) and "batch" not in (size or "").lower()
+    ]
+
+
+def _with_size(shapes: Shapes, dimensions: list[Dimension], size: int) -> Shapes:
+    return {
+        name: tuple(size if (name, k) in dimensions else old for k, old in enumerate(shape))
+        for name, shape in shapes.items()
+    }
 
 
 def _unequal_sizes(declared: Mapping[str, Shape], length: int) -> dict[str, tuple[int, ...]] | None:

@@ -10,6 +10,7 @@ from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.verification import independence, randomness, replay, rollout, sweep, trials
+from rebatch.verification.stress_trials import StressPlanner
 from rebatch.verification.trials import Sample, Trial
 
 # Only the main scenario gets the whole sweep. The others get these batch sizes and this many rows.
@@ -24,6 +25,7 @@ class Planner:
         """`result` receives the counts and notes, and `label` names the original in errors."""
         self._pair, self._result, self._label = pair, result, label
         self.scenarios: list[Scenario] = []  # those that `plan` drew from, the main one first
+        self.stress_trials: list[Trial] = []  # filled by `plan`, and compared apart from the rest
 
     def plan(self, only_sizes: Sequence[int]) -> list[Trial]:
         """Plan every trial or, with `only_sizes`, just plain batches of those sizes."""
@@ -44,7 +46,7 @@ class Planner:
             planned = trials.batches(pool, sweep.batch_sizes(pair, main, pool[0][1]), sampler.rng)
             planned += independence.plan(original, main, pool)
         planned += self._rollouts(original, main, pool)
-        rolled_out = {main.outcomes}
+        branches = {main.outcomes: (main, pool)}
         for scenario in others:
             extra_pool = sampler.valid_rows(
                 original, scenario, min(_EXTRA_ROWS, trials.pool_size(pair, scenario))
@@ -54,9 +56,12 @@ class Planner:
             )
             result.rows += len(extra_pool)
             # Shared values that select another branch may update the state differently.
-            if scenario.outcomes not in rolled_out:
-                rolled_out.add(scenario.outcomes)
+            if scenario.outcomes not in branches:
+                branches[scenario.outcomes] = scenario, extra_pool
                 planned += self._rollouts(original, scenario, extra_pool)
+        stress = StressPlanner(pair, original)
+        self.stress_trials = [t for branch in branches.values() for t in stress.plan(*branch)]
+        result.extreme_rows = stress.rows
         result.notes = list(dict.fromkeys(result.notes))
         return planned
 

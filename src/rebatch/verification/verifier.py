@@ -19,6 +19,7 @@ from rebatch.verification.compare import Tolerance, default_rtols
 from rebatch.verification.judge import Judge
 from rebatch.verification.mismatch import RowMismatch, describe
 from rebatch.verification.planning import Planner
+from rebatch.verification.stress import StressCheck
 
 _RANDOM_ROWS = 3  # the number of rows whose distribution is tested
 
@@ -124,6 +125,8 @@ class _Verifier:
         checker = RowChecker(pair, tolerance, randomness.random_outputs(pair.model, pinned=True))
         judge = Judge(pair, tolerance, checker, result)
         fault = next(filter(None, map(judge.first_fault, checker.mismatch_groups(planned))), None)
+        if fault is None and planner.stress_trials:
+            fault = StressCheck(pair, checker.unbatcher).find_fault(planner.stress_trials, result)
         if fault is None and self._random_outputs:
             rows = max(planned, key=lambda trial: trial.size).steps[0][:_RANDOM_ROWS]
             fault = randomness.check_draws(self._unpinned, rows, self._random_outputs)

@@ -1,0 +1,67 @@
+"""Collect the numbers and words that a graph singles out, wherever in the graph they are used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from rebatch.graph import queries
+from rebatch.runtime.arrays import Array
+
+_COMPARING = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Clip", "Min", "Max"}
+_NUMBER_ATTRIBUTES = {
+    "Imputer": ("replaced_value_float", "replaced_value_int64"),
+    "Clip": ("min", "max"),
+    "Binarizer": ("threshold",),
+    "ThresholdedRelu": ("alpha",),
+    "Shrink": ("lambd",),
+    "LabelEncoder": ("keys_int64s", "keys_floats", "keys_tensor"),
+    "CategoryMapper": ("cats_int64s",),
+    "OneHotEncoder": ("cats_int64s",),
+    "TfIdfVectorizer": ("pool_int64s",),
+}
+_WORD_ATTRIBUTES = ("pool_strings", "keys_strings", "keys_tensor", "cats_strings", "stopwords")
+_MAX_PER_NODE = 1024
+
+
+def numbers(graph: ir.Graph) -> Array:
+    """The finite limits, thresholds, sentinels and keys, each once."""
+    found = [np.ravel(part) for node in queries.nested(graph) for part in _numbers_of(node)]
+    kept = [a[:_MAX_PER_NODE].astype(np.float64) for a in found if a.dtype.kind not in "OUSb"]
+    joined = np.unique(np.concatenate([np.zeros(0), *kept]))
+    return joined[np.isfinite(joined)]
+
+
+def _numbers_of(node: ir.Node) -> Iterator[ArrayLike]:
+    if node.op_type in _COMPARING:
+        yield from (a for a in map(queries.constant, node.inputs) if a is not None)
+    for name in _NUMBER_ATTRIBUTES.get(node.op_type, ()):
+        yield _attribute_array(node, name)
+
+
+def words(graph: ir.Graph) -> list[str]:
+    """The strings that the graph looks for, in its own order, which keeps n-grams together."""
+    found: list[str] = []
+    for node in queries.nested(graph):
+        arrays = [_attribute_array(node, n) for n in _WORD_ATTRIBUTES if n in node.attributes]
+        if node.op_type == "Equal":
+            arrays += [a for a in map(queries.constant, node.inputs) if a is not None]
+        for array in arrays:
+            if array.dtype.kind in "OUS":
+                found += [
+                    word.decode(errors="replace") if isinstance(word, bytes) else str(word)
+                    for word in array.ravel()
+                ]
+    return found
+
+
+def splits_text(graph: ir.Graph) -> bool:
+    return any(node.op_type in ("Tokenizer", "StringSplit") for node in queries.nested(graph))
+
+
+def _attribute_array(node: ir.Node, name: str) -> Array:
+    value = queries.attribute(node, name, ())
+    return np.asarray(value.numpy() if isinstance(value, ir.TensorProtocol) else value)

@@ -1,0 +1,157 @@
+"""Plan the *stress* trials: batches with extreme rows, and batches of unusual open sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import ml_dtypes
+import numpy as np
+
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import OutOfMemoryError, RunError, Session
+from rebatch.sampling import landmarks
+from rebatch.sampling.extremes import WEIGHTS, Extremes, Kind
+from rebatch.sampling.hazards import find_hazards
+from rebatch.sampling.pair import ModelPair
+from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.sizes import Shapes
+from rebatch.verification.trials import Sample, Trial
+
+# The fewest and the most rows of one kind. Between them, the number follows the size of the pool.
+_MIN_ROWS, _MAX_ROWS = 2, 30
+_POOL_ROWS_PER_ROW = 24
+_EXTREME_ROWS_PER_BATCH = 9
+_ROWS_PER_SHAPE = 3
+# Other sizes may make a row this many times as large, and as slow as this if its cost grows evenly.
+_MAX_GROWTH = 64
+_MAX_SECONDS_PER_ROW = 0.5
+_MAX_ROW_BYTES = 16 << 20
+
+
+class StressPlanner:
+    """Runs the original on rows far from the ordinary ones, and drops those that it rejects."""
+
+    def __init__(self, pair: ModelPair, original: Session) -> None:
+        self._pair, self._original = pair, original
+        self._hazards = find_hazards(pair.model.graph)
+        self._landmarks = landmarks.numbers(pair.model.graph)
+        self.rows = 0  # the number of distinct rows that will be compared
+
+    def plan(self, scenario: Scenario, pool: Sequence[Sample]) -> list[Trial]:
+        """`pool` holds the scenario's ordinary rows."""
+        trials = [*self._extreme_values(scenario, pool), *self._other_sizes(scenario, pool)]
+        if self._pair.one_row:
+            return [single for trial in trials for single in trial.row_by_row()]
+        return [*trials, *self._huge_neighbours(scenario, pool)]
+
+    def _extreme_values(self, scenario: Scenario, pool: Sequence[Sample]) -> Iterator[Trial]:
+        """A batch has one kind of extreme row, between ordinary rows that it must not affect."""
+        sampler, ordinary = self._pair.sampler, [row for row, _ in pool]
+        count = min(max(len(pool) // _POOL_ROWS_PER_ROW, _MIN_ROWS), _MAX_ROWS)
+        drawn = sampler.drawn_inputs(scenario)
+        own = [x for x in drawn if x.name not in scenario.shared]
+        extremes = Extremes(own, self._hazards, self._landmarks, sampler.rng)
+        for kind in extremes.kinds:
+            rows = extremes.rows(kind, ordinary, self._row_count(kind, count))
+            samples = self._accepted(rows, pool)
+            for start in range(0, len(samples), _EXTREME_ROWS_PER_BATCH):
+                first, *rest = samples[start : start + _EXTREME_ROWS_PER_BATCH]
+                healthy = pool[sampler.rng.integers(len(pool))]
+                yield Trial.of(kind.purpose, [first, healthy, *rest])
+        # All rows of a batch have the same value of a shared input, so each value needs a batch.
+        shared = [x for x in drawn if x.name in scenario.shared]
+        extremes = Extremes(shared, self._hazards, self._landmarks, sampler.rng)
+        for kind in extremes.kinds:
+            for row in extremes.rows(kind, ordinary, self._row_count(kind, min(count, 4))):
+                other = ordinary[0] | {name: row[name] for name in scenario.shared}
+                if samples := self._accepted([row, other], pool):
+                    yield Trial.of(kind.purpose, samples)
+
+    @staticmethod
+    def _row_count(kind: Kind, count: int) -> int:
+        """Enough for each input to be changed on its own, unless there are very many."""
+        return max(count * WEIGHTS.get(kind.purpose, 1), min(len(kind.changes) + 1, 4 * count))
+
+    def _huge_neighbours(self, scenario: Scenario, pool: Sequence[Sample]) -> Iterator[Trial]:
+        """Put ordinary rows beside the largest finite numbers.
+
+        The neighbour is not compared, since any sum of such numbers overflows.
+        """
+        neighbour = dict(pool[-1][0])
+        for x in self._pair.sampler.drawn_inputs(scenario):
+            if (
+                x.is_float
+                and x.name not in scenario.shared
+                and self._hazards.allow_any_value(x.name)
+            ):
+                largest = np.array(ml_dtypes.finfo(x.dtype).max, x.dtype)
+                huge = np.where(np.indices(x.shape).sum(0) % 2, -largest, largest)
+                fixed = x.is_given | x.hint.is_integer.reshape(x.shape)
+                neighbour[x.name] = np.where(fixed, neighbour[x.name], huge)
+        is_changed = any(not np.array_equal(neighbour[n], a) for n, a in pool[-1][0].items())
+        if is_changed and self._fits(self._run(neighbour), pool):
+            yield Trial.of("beside the largest numbers", [(neighbour, None), *pool[:2]])
+
+    def _other_sizes(self, scenario: Scenario, pool: Sequence[Sample]) -> Iterator[Trial]:
+        sampler = self._pair.sampler
+        seen = [{x.name: x.shape for x in scenario.inputs}]
+        for alternatives in sampler.size_variations(scenario):
+            for shapes in alternatives:
+                if shapes in seen or not self._is_affordable(scenario, shapes):
+                    continue
+                seen.append(shapes)
+                rows = sampler.draw(sampler.resized(scenario, shapes), _ROWS_PER_SHAPE, False)
+                if (first := self._run(rows[0])) is None:
+                    continue
+                # An output that loses an axis of size 1 has no place in the batched model's.
+                if any(first[name].ndim != array.ndim for name, array in pool[0][1].items()):
+                    continue
+                self.rows += 1
+                samples = [(rows[0], first)]
+                samples += self._accepted(rows[1:], pool if _is_ragged(pool) else samples)
+                changed = (f"{n!r} {list(s)}" for n, s in shapes.items() if s != seen[0][n])
+                yield Trial.of(f"with rows of the shape {', '.join(changed)}", samples)
+                break
+
+    @staticmethod
+    def _is_affordable(scenario: Scenario, shapes: Shapes) -> bool:
+        growth = max(
+            math.prod(shapes[x.name]) / max(math.prod(x.shape), 1) for x in scenario.inputs
+        )
+        is_empty = any(0 in x.shape and x.shape != shapes[x.name] for x in scenario.inputs)
+        return not is_empty and (
+            growth <= 1
+            or (
+                growth <= _MAX_GROWTH
+                and growth * scenario.seconds_per_row <= _MAX_SECONDS_PER_ROW
+                and growth * scenario.row_bytes <= _MAX_ROW_BYTES
+            )
+        )
+
+    def _accepted(self, rows: Iterable[Row], pool: Sequence[Sample]) -> list[Sample]:
+        results = ((row, self._run(row)) for row in rows)
+        samples = [(row, r) for row, r in results if r is not None and self._fits(r, pool)]
+        self.rows += len(samples)
+        return samples
+
+    @staticmethod
+    def _fits(result: Row | None, pool: Sequence[Sample]) -> bool:
+        """Whether a result can stand in one batch with those of the pool."""
+        if result is None:
+            return False
+        usual = pool[0][1]
+        if all(array.shape == usual[name].shape for name, array in result.items()):
+            return True
+        return _is_ragged(pool) and all(a.ndim == usual[name].ndim for name, a in result.items())
+
+    def _run(self, row: Row) -> Row | None:
+        with contextlib.suppress(RunError, OutOfMemoryError):
+            return self._original.run(row)
+        return None
+
+
+def _is_ragged(pool: Sequence[Sample]) -> bool:
+    usual = pool[0][1]
+    return any(a.shape != usual[name].shape for _, result in pool for name, a in result.items())
