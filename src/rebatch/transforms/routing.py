@@ -2,7 +2,8 @@
 
 A traced model computes every branch and then picks one, by a one-hot, a `Where` or a `Gather`.
 Here each such branch of one row's graph is put behind an `If`, which the engine runs only on the
-rows that take it. A skipped branch counts as zeros, so a NaN in it does not reach the result.
+rows that take it. A skipped branch counts as zeros. The original's product of zero and NaN is NaN,
+so a row does not skip a branch that is multiplied away if it would feed it NaN or infinity.
 """
 
 from __future__ import annotations
@@ -44,6 +45,8 @@ def route(model: ir.Model) -> int:
             if any(queries.operator(n) in _HEAVY for n in ancestors) and not any(
                 map(is_random, ancestors)
             ):
+                if node.op_type in ("Mul", "MatMul"):
+                    condition = _or_not_finite(condition, ancestors)
                 _put_behind_if(reader, index, ancestors, condition, routed)
                 routed += 1
     if routed:
@@ -83,6 +86,25 @@ def _is_chosen(choice: ir.Value | None, index: int, count: int) -> Condition:
     def condition(tape: Tape) -> ir.Value:
         picked = tape.op("Gather", [_constant(tape, np.arange(count) == index), choice])
         return _element(tape, picked, 0)
+
+    return condition
+
+
+def _or_not_finite(selected: Condition, branch: list[ir.Node]) -> Condition:
+    """Extend a condition to the rows for which a float that `branch` reads is not finite."""
+    inside = {value for node in branch for value in node.outputs}
+    read = dict.fromkeys(v for node in branch for v in node.inputs if v and v not in inside)
+    floats = [v for v in read if v.const_value is None and v.dtype and v.dtype.is_floating_point()]
+
+    def condition(tape: Tape) -> ir.Value:
+        flag = selected(tape)
+        for value in floats:
+            wide = tape.op("Cast", [value], {"to": int(ir.DataType.FLOAT)})
+            total = tape.op("ReduceSum", [wide], {"keepdims": 0})
+            # A finite sum minus itself is zero, and any other is NaN, which is cast to true.
+            rest = tape.op("Sub", [total, total])
+            flag = tape.op("Or", [flag, tape.op("Cast", [rest], {"to": int(ir.DataType.BOOL)})])
+        return flag
 
     return condition
 

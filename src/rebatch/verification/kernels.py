@@ -64,8 +64,8 @@ def undefined_outputs(pair: ModelPair, rows: Sequence[Row]) -> list[dict[str, st
 
 
 def _is_suspect(node: ir.Node) -> bool:
-    if node.op_type == "Cast":
-        return ir.DataType(queries.attribute(node, "to")).is_integer()
+    if node.op_type == "Cast" and ir.DataType(queries.attribute(node, "to")).is_integer():
+        return True
     is_half = any(value.dtype == ir.DataType.FLOAT16 for value in node.outputs)
     return is_half or any(
         node.op_type in group for group in (_PICKING, _ORDERING, _ADDRESSING, _ACCUMULATING)
