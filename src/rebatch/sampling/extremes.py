@@ -11,8 +11,11 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 
+from rebatch.graph import queries
 from rebatch.runtime.arrays import Array, Row
+from rebatch.sampling import landmarks
 from rebatch.sampling.draw import MAX_ZERO_ROW_SIZE, Input
 from rebatch.sampling.hazards import Hazards
 from rebatch.sampling.hints import is_mask
@@ -20,6 +23,7 @@ from rebatch.sampling.hints import is_mask
 # Each list starts with what matters most, because a slow model gets only a few rows of each kind.
 _LARGE = (300, 1e5, 40, 1e9, 3e3, 100, 1e7, 1e3, 1e12, 2e4)
 _TINY = (1e-4, 1e-7, 1e-3, 1e-13, 1e-5, 1e-9)
+_TINY_IN_FLOAT16 = (3e-3,)  # smaller values lose their digits in that type
 _SENTINELS = (-1, -999, 0, 1, -9999, 255, 9999)
 # The share of an input's elements that change. A share of 0 stands for one element.
 _SHARES = (1, 0, 0.3)
@@ -48,10 +52,12 @@ class Extremes:
     """The kinds of extreme rows that apply to some inputs, and the rows themselves."""
 
     def __init__(
-        self, inputs: Sequence[Input], hazards: Hazards, landmarks: Array, rng: np.random.Generator
+        self, inputs: Sequence[Input], graph: ir.Graph, hazards: Hazards, rng: np.random.Generator
     ) -> None:
-        """`landmarks` are the numbers that the graph compares values with."""
-        self._hazards, self._landmarks, self._rng = hazards, landmarks, rng
+        self._hazards, self._landmarks, self._rng = hazards, landmarks.numbers(graph), rng
+        values = (value for node in queries.nested(graph) for value in node.outputs)
+        has_half = any(value.dtype == ir.DataType.FLOAT16 for value in values)
+        self._tiny_scales = _TINY_IN_FLOAT16 if has_half else _TINY
         kinds: dict[str, Kind] = {}
         for x in inputs:
             for purpose, change in self._changes(x):
@@ -197,7 +203,8 @@ class Extremes:
         return values
 
     def _tiny(self, ordinary: Array, turn: int) -> Array:
-        return self._rng.standard_normal(ordinary.shape) * _TINY[turn % len(_TINY)]
+        scales = self._tiny_scales
+        return self._rng.standard_normal(ordinary.shape) * scales[turn % len(scales)]
 
     def _infinite(self, ordinary: Array, turn: int) -> Array:
         signs = (1, -1, self._rng.choice((1, -1), ordinary.shape))

@@ -30,9 +30,16 @@ _NAMED_IN_NOTE = 6
 
 
 def extend(
-    pair: ModelPair, scenarios: Sequence[Scenario], planned: Sequence[Trial], result: Verification
+    pair: ModelPair,
+    scenarios: Sequence[Scenario],
+    planned: Sequence[Trial],
+    result: Verification,
+    stress: Sequence[Trial] = (),
 ) -> list[Trial]:
-    """Return trials of the rows that the search finds, and record what no compared row meets."""
+    """Return trials of the rows that the search finds, and record what no compared row meets.
+
+    The rows of the `stress` trials count as compared, but no search starts from them.
+    """
     if not find_conditions(pair.model):
         return []
     try:
@@ -42,6 +49,7 @@ def extend(
         return []
     survey.read_planned(planned)
     groups = [] if pair.sampler.recorded_rows else survey.search()
+    survey.count_extreme(stress)
     survey.gauge.close()
     trials = []
     for samples in _run_original(pair, groups, survey) if groups else ():
@@ -131,6 +139,14 @@ class _Survey:
                 is_settled |= reading.met
                 if (position := self._scenario_of(row)) is not None:
                     self._readings.setdefault(position, []).append(reading)
+
+    def count_extreme(self, stress: Iterable[Trial]) -> None:
+        """Read compared rows for as long as a condition is left that no row has met."""
+        for trial in stress:
+            for row, result in zip(trial.steps[0], trial.expected[0], strict=True):
+                is_needed = result is not None and (self._ran & ~self._met).any()
+                if is_needed and (reading := self.gauge.read(row)) is not None:
+                    self.count(reading)
 
     def search(self) -> list[list[Reading]]:
         """Return groups of new rows, each of which can form a batch.

@@ -11,7 +11,6 @@ import numpy as np
 
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, RunError, Session
-from rebatch.sampling import landmarks
 from rebatch.sampling.extremes import WEIGHTS, Extremes, Kind
 from rebatch.sampling.hazards import find_hazards
 from rebatch.sampling.pair import ModelPair
@@ -36,7 +35,6 @@ class StressPlanner:
     def __init__(self, pair: ModelPair, original: Session) -> None:
         self._pair, self._original = pair, original
         self._hazards = find_hazards(pair.model.graph)
-        self._landmarks = landmarks.numbers(pair.model.graph)
         self.rows = 0  # the number of distinct rows that will be compared
 
     def plan(self, scenario: Scenario, pool: Sequence[Sample]) -> list[Trial]:
@@ -52,7 +50,7 @@ class StressPlanner:
         count = min(max(len(pool) // _POOL_ROWS_PER_ROW, _MIN_ROWS), _MAX_ROWS)
         drawn = sampler.drawn_inputs(scenario)
         own = [x for x in drawn if x.name not in scenario.shared]
-        extremes = Extremes(own, self._hazards, self._landmarks, sampler.rng)
+        extremes = Extremes(own, self._pair.model.graph, self._hazards, sampler.rng)
         for kind in extremes.kinds:
             rows = extremes.rows(kind, ordinary, self._row_count(kind, count))
             samples = self._accepted(rows, pool)
@@ -62,7 +60,7 @@ class StressPlanner:
                 yield Trial.of(kind.purpose, [first, healthy, *rest])
         # All rows of a batch have the same value of a shared input, so each value needs a batch.
         shared = [x for x in drawn if x.name in scenario.shared]
-        extremes = Extremes(shared, self._hazards, self._landmarks, sampler.rng)
+        extremes = Extremes(shared, self._pair.model.graph, self._hazards, sampler.rng)
         for kind in extremes.kinds:
             for row in extremes.rows(kind, ordinary, self._row_count(kind, min(count, 4))):
                 other = ordinary[0] | {name: row[name] for name in scenario.shared}

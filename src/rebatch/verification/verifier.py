@@ -117,7 +117,7 @@ class _Verifier:
             planner.plan(only_sizes) if self._saved is None else planner.plan_replay(self._saved)
         )
         if self._saved is None and not only_sizes:
-            planned += reach.extend(pair, planner.scenarios, planned, result)
+            planned += reach.extend(pair, planner.scenarios, planned, result, planner.stress_trials)
         expected = {
             id(r): r for trial in planned for step in trial.expected for r in step if r is not None
         }
