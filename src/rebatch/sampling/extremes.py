@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from rebatch.graph import queries
 from rebatch.runtime.arrays import Array, Row
@@ -73,7 +74,7 @@ class Extremes:
         groups = [list(kind.changes)]
         groups += [[name] for name in kind.changes] if len(kind.changes) > 1 else []
         for k, names in zip(range(count), itertools.cycle(groups)):
-            row = ordinary[self._rng.integers(len(ordinary))]
+            row = ordinary[int(self._rng.integers(len(ordinary)))]
             turn = k // len(groups) + (k % len(groups) if count < 3 * len(groups) else 0)
             yield row | {name: self._changed(row[name], kind.changes[name], turn) for name in names}
 
@@ -191,7 +192,7 @@ class Extremes:
         signs = (0, 0, 0, 1, -1, 1, -1)
 
         def values(ordinary: Array, turn: int) -> Array:
-            drawn = self._rng.standard_normal(ordinary.shape)
+            drawn = self._rng.standard_normal(ordinary.size)
             sign = signs[turn % len(signs)]
             scale = min(ladder[turn % len(ladder)], float(ml_dtypes.finfo(x.dtype).max) / 4)
             drawn = np.abs(drawn) * sign if sign else drawn
@@ -204,15 +205,15 @@ class Extremes:
 
     def _tiny(self, ordinary: Array, turn: int) -> Array:
         scales = self._tiny_scales
-        return self._rng.standard_normal(ordinary.shape) * scales[turn % len(scales)]
+        return self._rng.standard_normal(ordinary.size) * scales[turn % len(scales)]
 
     def _infinite(self, ordinary: Array, turn: int) -> Array:
         signs = (1, -1, self._rng.choice((1, -1), ordinary.shape))
         return np.asarray(np.inf * signs[turn % 5 % 3])
 
 
-def _within_type(values: Array, x: Input) -> Array:
+def _within_type(values: ArrayLike, x: Input) -> Array:
     info = ml_dtypes.finfo(x.dtype) if x.is_float else np.iinfo(x.dtype)
     # The largest 64-bit integer is no float64, so stay just below it.
     high = float(info.max) if x.is_float or info.bits < 64 else np.nextafter(float(info.max), 0)
-    return np.asarray(np.clip(values, float(info.min), high))
+    return np.asarray(np.clip(np.asarray(values), float(info.min), high))

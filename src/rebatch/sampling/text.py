@@ -42,7 +42,7 @@ class _Words:
             return [_UNKNOWN_WORDS[rng.integers(len(_UNKNOWN_WORDS))]]
         self._starts = self._starts or rng.permutation(len(self._vocabulary)).tolist()
         start = self._starts.pop()
-        phrase = list(self._vocabulary[start : start + rng.integers(1, 4)])
+        phrase = list(self._vocabulary[start : start + int(rng.integers(1, 4))])
         if rng.random() < 0.15:
             return [(str.upper, str.title, str.lower)[rng.integers(3)](word) for word in phrase]
         return phrase

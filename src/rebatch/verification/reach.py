@@ -141,11 +141,14 @@ class _Survey:
                     self._readings.setdefault(position, []).append(reading)
 
     def count_extreme(self, stress: Iterable[Trial]) -> None:
-        """Read compared rows for as long as a condition is left that no row has met."""
+        """Read compared rows for as long as a condition is left that no row has met.
+
+        A row with NaN or infinity does not count, since its result hides what a condition does.
+        """
         for trial in stress:
             for row, result in zip(trial.steps[0], trial.expected[0], strict=True):
                 is_needed = result is not None and (self._ran & ~self._met).any()
-                if is_needed and (reading := self.gauge.read(row)) is not None:
+                if is_needed and _is_finite(row) and (reading := self.gauge.read(row)) is not None:
                     self.count(reading)
 
     def search(self) -> list[list[Reading]]:
@@ -211,6 +214,10 @@ class _Survey:
             ):
                 return position
         return None
+
+
+def _is_finite(row: Row) -> bool:
+    return all(array.dtype.kind == "O" or np.isfinite(array).all() for array in row.values())
 
 
 def _is_moderate(array: np.ndarray) -> bool:

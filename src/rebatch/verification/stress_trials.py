@@ -56,7 +56,7 @@ class StressPlanner:
             samples = self._accepted(rows, pool)
             for start in range(0, len(samples), _EXTREME_ROWS_PER_BATCH):
                 first, *rest = samples[start : start + _EXTREME_ROWS_PER_BATCH]
-                healthy = pool[sampler.rng.integers(len(pool))]
+                healthy = pool[int(sampler.rng.integers(len(pool)))]
                 yield Trial.of(kind.purpose, [first, healthy, *rest])
         # All rows of a batch have the same value of a shared input, so each value needs a batch.
         shared = [x for x in drawn if x.name in scenario.shared]
