@@ -117,6 +117,19 @@ class VerifiedConversion(Conversion):
     verification: Verification
 
 
+Precision = Literal["float32", "tf32", "bfloat16"]
+
+
+class Execution(Result):
+    """How a file is best run. `precision` and `shares` apply only on this `provider`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    provider: str = "cpu"  # without a device number
+    precision: Precision = "float32"  # the provider's own arithmetic, which is not in the graph
+    shares: bool = False  # each thread runs a share of the rows
+
+
 class Variant(Result):
     name: str
     rows_per_s: float
@@ -127,6 +140,7 @@ class Tuning(Result):
     threads: int
     kept: str
     variants: list[Variant]
+    execution: Execution | None = None  # of the variant that was kept
     notes: list[str] = []
     seconds: float = 0.0
 

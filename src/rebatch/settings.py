@@ -49,8 +49,8 @@ def _no_boolean(value: Any) -> Any:
 
 def _provider(name: str) -> str:
     plain = name.lower().removesuffix("executionprovider")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", plain):
-        raise ValueError("expected 'cpu', 'cuda' or 'cuda:N'")
+    if not re.fullmatch(r"cpu|openvino|cuda(:\d+)?", plain):
+        raise ValueError("expected 'cpu', 'openvino', 'cuda' or 'cuda:N'")
     return plain
 
 
@@ -136,6 +136,29 @@ class RuntimeSettings(Settings):
     @cached_property
     def granted_threads(self) -> int:
         return host.usable_threads(self.threads)
+
+    @property
+    def alternatives(self) -> dict[str, list[str]]:
+        """The ways to run a model that `providers` allows, each under its provider's plain name.
+
+        onnxruntime's providers together are one way, in which each takes the nodes that those
+        before it cannot run. OpenVINO is another.
+        """
+        ways: dict[bool, list[str]] = {}
+        for provider in dict.fromkeys(self.providers):
+            ways.setdefault(provider == "openvino", []).append(provider)
+        return {way[0].partition(":")[0]: way for way in ways.values()}
+
+    def choosing(self, provider: str | None) -> Self:
+        """These settings with one of the `alternatives`: this one if allowed, or else the first."""
+        ways = self.alternatives
+        chosen = ways.get(provider or "") or next(iter(ways.values()))
+        return self.model_copy(update={"providers": chosen})
+
+    def on_onnxruntime(self) -> Self:
+        """These settings without OpenVINO. An original is always run with them."""
+        others = [provider for provider in self.providers if provider != "openvino"]
+        return self.model_copy(update={"providers": others or ["cpu"]})
 
 
 class LoadSettings(RuntimeSettings):

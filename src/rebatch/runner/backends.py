@@ -5,8 +5,9 @@ from __future__ import annotations
 from rebatch.runner.backend import Backend, HostBackend
 from rebatch.runner.gpu import GpuBackend
 from rebatch.runner.model import BatchedModel
-from rebatch.runtime.providers import gpu_number
-from rebatch.runtime.session import Session, check_available
+from rebatch.runtime.opening import open_session
+from rebatch.runtime.providers import gpu_number, resolved
+from rebatch.runtime.session import check_available
 from rebatch.settings import RuntimeSettings
 
 
@@ -18,14 +19,16 @@ def open_backend(
     alone: bool = True,
     cuda_graph: bool = True,
 ) -> Backend:
+    settings, execution = resolved(settings, model.execution)
     check_available(settings)
     reason = "the provider is not CUDA"
     if (number := gpu_number(settings)) is not None:
         tensors = [*model.inputs.values(), *model.outputs.values()]
         on_host = [t.name for t in tensors if t.dtype is None or t.dtype == object]
         if not on_host:
-            return GpuBackend(model, settings, number, batch, cuda_graph)
+            return GpuBackend(model, settings, number, batch, cuda_graph, execution.precision)
         reason = f"{on_host[0]!r} holds strings, lists or maps, which stay on the CPU"
     return HostBackend(
-        Session(model.path, settings, alone=alone, copied_data=model.data_files), reason
+        open_session(model.path, settings, execution, alone=alone, copied_data=model.data_files),
+        reason,
     )

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from rebatch.errors import RebatchError, UsageError
+from rebatch.results import Precision
 from rebatch.runner import libraries
 from rebatch.runner.cuda_graph import CudaGraph, obstacle, refusal, run_once, without_waiting
 from rebatch.runner.libraries import Kind
@@ -31,6 +32,7 @@ class GpuBackend:
         number: int,
         batch: int | None,
         use_graph: bool,
+        precision: Precision = "float32",
     ) -> None:
         self._gpu = cuda.gpu(number)
         self._graph: CudaGraph | None = None
@@ -38,7 +40,13 @@ class GpuBackend:
 
         def open_session(**options: str) -> Session:
             options["user_compute_stream"] = str(self._gpu.stream)
-            return Session(model.path, settings, copied_data=model.data_files, cuda_options=options)
+            return Session(
+                model.path,
+                settings,
+                copied_data=model.data_files,
+                cuda_options=options,
+                precision=precision,
+            )
 
         with self._gpu:
             if self.no_cuda_graph is None and batch:

@@ -15,6 +15,7 @@ from rebatch.files.load import load
 from rebatch.graph import queries
 from rebatch.graph.operators import is_random
 from rebatch.graph.shapes import Dims, compatible, without_names
+from rebatch.results import Execution
 from rebatch.settings import Axis
 from rebatch.signature.interface import Interface, TensorSpec
 from rebatch.signature.metadata import Signature
@@ -62,6 +63,7 @@ class BatchedModel:
     state: dict[str, str]  # each output that feeds an input at the next step
     signature: Signature | None
     is_random: bool
+    execution: Execution | None = None  # how the file asks to be run
 
     @classmethod
     def read(
@@ -109,6 +111,7 @@ class BatchedModel:
             pairs,
             signature,
             is_random=any(map(is_random, _nodes(file.model))),
+            execution=signature.execution if signature else None,
         )
 
 

@@ -6,14 +6,31 @@ import contextlib
 import functools
 import sys
 from collections.abc import Mapping
+from typing import TypeVar
 
 import onnxruntime as ort
 
 from rebatch.errors import SurroundingsError, quoted
+from rebatch.results import Execution, Precision
 from rebatch.runtime import cuda
 from rebatch.settings import RuntimeSettings
 
 Provider = tuple[str, dict[str, str]]
+S = TypeVar("S", bound=RuntimeSettings)
+
+# The lower precisions in which a provider can compute a float32 graph.
+OWN_PRECISIONS: dict[str, tuple[Precision, ...]] = {"cuda": ("tf32",), "openvino": ("bfloat16",)}
+
+
+def resolved(settings: S, asked: Execution | None) -> tuple[S, Execution]:
+    """The settings narrowed to one way of running, and how a file that `asked` this runs there."""
+    settings = settings.choosing(asked.provider if asked else None)
+    (provider,) = settings.alternatives
+    if asked is None or asked.provider != provider:
+        return settings, Execution(provider=provider)
+    if asked.precision not in OWN_PRECISIONS.get(provider, ()):
+        return settings, asked.model_copy(update={"precision": "float32"})
+    return settings, asked
 
 
 def gpu_number(settings: RuntimeSettings) -> int | None:
@@ -24,7 +41,7 @@ def gpu_number(settings: RuntimeSettings) -> int | None:
 
 def for_onnxruntime(settings: RuntimeSettings, cuda_options: Mapping[str, str]) -> list[Provider]:
     chosen: list[Provider] = []
-    for provider in settings.providers:
+    for provider in settings.on_onnxruntime().providers:
         kind, _, device = provider.partition(":")
         name = f"{kind.upper()}ExecutionProvider"
         if name not in ort.get_available_providers():

@@ -12,6 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 from rebatch.errors import SurroundingsError, UsageError
+from rebatch.results import Precision
 from rebatch.runtime import providers, values
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.faults import OutOfMemoryError, RunError, translated
@@ -51,6 +52,7 @@ class Session:
         copied_data: Mapping[str, Path] | None = None,
         cuda_options: Mapping[str, str] | None = None,
         profile: Path | None = None,
+        precision: Precision = "float32",
     ) -> None:
         """A session that is `alone` keeps its threads spinning between calls, which is faster
         unless another session needs the cores.
@@ -60,7 +62,8 @@ class Session:
         """
         settings = settings or RuntimeSettings(threads=1)
         self.label = label or (str(model) if isinstance(model, Path) else "the model")
-        chosen = providers.for_onnxruntime(settings, cuda_options or {})
+        tf32 = {"use_tf32": "1"} if precision == "tf32" else {}
+        chosen = providers.for_onnxruntime(settings, {**tf32, **(cuda_options or {})})
         options = _options(settings, level, saving)
         if not alone:
             options.add_session_config_entry("session.force_spinning_stop", "1")

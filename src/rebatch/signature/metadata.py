@@ -1,6 +1,7 @@
 """The signature that a converted file carries: what a caller needs to know to run it.
 
-It is one JSON entry in the model's metadata. Verification never reads it.
+It is one JSON entry in the model's metadata. Verification reads only `execution`, in order to run
+the file as the runner will.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 import rebatch
 from rebatch.errors import ModelError
-from rebatch.results import Conversion
+from rebatch.results import Conversion, Execution
 from rebatch.settings import Axis
 
 KEY = "rebatch.signature"
@@ -33,6 +34,7 @@ class Signature(_Versioned):
     inputs: dict[str, Axis]
     outputs: dict[str, Axis]
     state: dict[str, str] = {}  # each output that feeds an input at the next time step
+    execution: Execution | None = None  # what tuning chose
 
     @classmethod
     def of(cls, conversion: Conversion, source_name: str, source_sha256: str) -> Signature:

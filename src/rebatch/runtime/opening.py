@@ -1,0 +1,36 @@
+"""Open a batched file on the provider, and in the precision, that it is meant to run in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from rebatch.results import Execution
+from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.providers import resolved
+from rebatch.runtime.session import Session
+from rebatch.settings import RuntimeSettings
+
+
+class AnySession(Protocol):
+    """What the sessions of all providers have in common."""
+
+    def run(self, feed: Mapping[str, Array]) -> Row: ...
+
+    def call(self, feed: Mapping[str, Array]) -> dict[str, Any]: ...
+
+
+def open_session(
+    path: Path,
+    settings: RuntimeSettings,
+    asked: Execution | None,
+    *,
+    alone: bool = False,
+    copied_data: Mapping[str, Path] | None = None,
+) -> AnySession:
+    """Run as `asked`, as far as the providers in `settings` allow. The keywords are `Session`'s."""
+    settings, execution = resolved(settings, asked)
+    return Session(
+        path, settings, alone=alone, copied_data=copied_data, precision=execution.precision
+    )
