@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from rebatch.results import Execution
 from rebatch.runner.backend import Backend
 from rebatch.runner.backends import open_backend
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.runner import Runner
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.providers import gpu_number
+from rebatch.runtime.providers import gpu_number, resolved
 from rebatch.settings import Axis, RuntimeSettings
 
 
@@ -18,10 +20,18 @@ class Stepper:
     """States are fed like other inputs. Left to run on, they could decay into denormal numbers."""
 
     def __init__(
-        self, path: Path, settings: RuntimeSettings, axes: Mapping[str, Axis], alone: bool
+        self,
+        path: Path,
+        settings: RuntimeSettings,
+        axes: Mapping[str, Axis],
+        alone: bool,
+        execution: Execution | None = None,
     ) -> None:
+        """`execution` takes the place of the one in the file's signature."""
         self._model = BatchedModel.read(path, axes, state={})
-        self._settings, self._alone = settings, alone
+        self._settings, self.execution = resolved(settings, execution or self._model.execution)
+        self._model = replace(self._model, execution=self.execution)
+        self._alone = alone
         self._backend: Backend | None = None
         self.no_cuda_graph: str | None = None
 

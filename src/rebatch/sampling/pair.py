@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,6 +12,9 @@ from rebatch.files.load import load
 from rebatch.graph import queries
 from rebatch.graph.prepare import prepare
 from rebatch.graph.shapes import declared_shape
+from rebatch.results import Execution
+from rebatch.runtime.opening import AnySession, open_session
+from rebatch.runtime.providers import resolved
 from rebatch.sampling.sampler import Sampler
 from rebatch.settings import Axis, VerifySettings
 from rebatch.signature.choice import choose_inputs
@@ -22,6 +25,7 @@ from rebatch.signature.interface import (
     check_same_shapes,
     input_axes,
 )
+from rebatch.signature.reading import asked_execution
 from rebatch.signature.unbatch import Unbatcher
 
 
@@ -39,14 +43,16 @@ class ModelPair:
     sampler: Sampler
     # True if `batched` has the original's own interface, so that it is also run one row at a time.
     one_row: bool = False
+    execution: Execution = field(default_factory=Execution)  # how `batched` is run here
 
     @classmethod
     def open(
         cls, original: Path, batched: Path, settings: VerifySettings, one_row: bool = False
     ) -> ModelPair:
         """Raises `MismatchError` if the two files do not have the same interface."""
-        model, batched_interface = load(original).model, Interface.of(load(batched).model)
-        interface = Interface.of(model)
+        model, batched_model = load(original).model, load(batched).model
+        interface, batched_interface = Interface.of(model), Interface.of(batched_model)
+        _, execution = resolved(settings, asked_execution(batched_model, batched))
         require_known(
             settings.axes, [*interface.inputs, *interface.outputs], "axes", "inputs and outputs"
         )
@@ -74,8 +80,21 @@ class ModelPair:
             sampling_axes = axes = input_axes(interface, batched_interface, guessed)
         sampler = Sampler(model, interface, sampling_axes, settings, settings.seed)
         return cls(
-            original, batched, settings, model, interface, batched_interface, axes, sampler, one_row
+            original,
+            batched,
+            settings,
+            model,
+            interface,
+            batched_interface,
+            axes,
+            sampler,
+            one_row,
+            execution,
         )
+
+    def open_batched(self) -> AnySession:
+        """The batched file, on the provider and in the precision that the runner would use."""
+        return open_session(self.batched, self.settings, self.execution)
 
     def unbatcher(self) -> Unbatcher:
         return Unbatcher(self.interface, self.batched_interface, self.axes, self.one_row)

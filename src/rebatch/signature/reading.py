@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from rebatch.graph.shapes import Shape, Size
+from rebatch.results import Execution
 from rebatch.settings import Axis
 from rebatch.signature.axes import BATCH, batch_candidates, is_batch_name, says_batch
 from rebatch.signature.interface import Interface
@@ -20,6 +23,13 @@ def fits_signature(interface: Interface, signature: Signature) -> bool:
         if shape is not None and isinstance(at, int) and at not in _open_axes(shape):
             return False
     return True
+
+
+def asked_execution(model: ir.Model, label: object) -> Execution | None:
+    """How a file asks to be run. `label` names it in an error."""
+    signature = Signature.read(model.metadata_props, label)
+    fits = signature is not None and fits_signature(Interface.of(model), signature)
+    return signature.execution if signature and fits else None
 
 
 def declared_axes(interface: Interface) -> dict[str, Axis]:

@@ -9,7 +9,8 @@ import psutil
 from rebatch import host
 from rebatch.results import SizeCheck
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import OutOfMemoryError, RunError, Session
+from rebatch.runtime.opening import AnySession
+from rebatch.runtime.session import OutOfMemoryError, RunError
 from rebatch.sampling.pair import ModelPair
 from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
@@ -62,7 +63,7 @@ class RowChecker:
 
     def _collect_group(self, waiting: list[Trial], max_count: int) -> list[RowMismatch]:
         """Take trials off the end of `waiting` and run them until the group is full."""
-        session = Session(self._pair.batched, self._pair.settings)
+        session = self._pair.open_batched()
         mismatches: list[RowMismatch] = []
         process = psutil.Process()
         idle_bytes, bytes_per_row, kept_bytes = process.memory_info().rss, 0.0, 0
@@ -96,7 +97,7 @@ class RowChecker:
                 break
         return mismatches
 
-    def _run_trial(self, session: Session, trial: Trial) -> list[RowMismatch]:
+    def _run_trial(self, session: AnySession, trial: Trial) -> list[RowMismatch]:
         """Return, for each row that differs, its first step that differs and its worst step.
 
         Both are needed, because rounding may explain the start of a drift but not its end.
