@@ -25,7 +25,7 @@ from rebatch.files.save import save
 from rebatch.runtime.session import Saving, Session
 from rebatch.settings import ConvertSettings
 from rebatch.signature.metadata import Signature
-from rebatch.tuning import tuner
+from rebatch.tuning import search, tuner
 from rebatch.tuning.variants import VariantPlan, Variants
 
 
@@ -213,7 +213,8 @@ class Timer:
 def timer(monkeypatch):
     timer = Timer()
     monkeypatch.setattr(tuner, "time", timer)
-    monkeypatch.setattr(tuner, "best_times", timer.best_times)
+    monkeypatch.setattr(search, "time", timer)
+    monkeypatch.setattr(search, "best_times", timer.best_times)
     monkeypatch.setattr(tuner, "own_cpus", contextlib.nullcontext)
     return timer
 
@@ -259,7 +260,7 @@ def test_the_finalists_are_timed_again_unless_they_are_too_large(
 ):
     timer.seconds = {"tiles of 4": 0.2, "tiles of 1": 0.3, "tiles of 2": 0.4, "tiles of 8": 0.5}
     timer.retimed = {"tiles of 4": 0.9, "tiles of 1": 0.9, "tiles of 2": 0.8}
-    monkeypatch.setattr(tuner, "_MAX_FINALIST_BYTES", limit)
+    monkeypatch.setattr(search, "_MAX_FINALIST_BYTES", limit)
     assert tune(policy(tmp_path / "m.onnx"), batch=9).tuning.kept == kept
     if kept == "tiles of 2":
         assert timer.timed[-1] == ["tiles of 4", "tiles of 1", "tiles of 2", "plain"]
@@ -275,7 +276,7 @@ def test_the_search_ends_with_its_budget_but_tries_one_variant(tmp_path, timer, 
 
 def test_the_timings_fit_the_budget_and_the_finalists_get_the_longest(tmp_path, timer, monkeypatch):
     best_times = mock.Mock(wraps=timer.best_times)
-    monkeypatch.setattr(tuner, "best_times", best_times)
+    monkeypatch.setattr(search, "best_times", best_times)
     tune(policy(tmp_path / "m.onnx"), seconds=10)
     *search, final = (call.args[2] for call in best_times.call_args_list)
     assert 0 < min(search) <= max(search) < final
@@ -306,7 +307,7 @@ def test_a_variant_that_cannot_run_is_skipped_unless_it_is_the_plain_one(
             raise error("It cannot run.")
         return timer.best_times(calls)
 
-    monkeypatch.setattr(tuner, "best_times", best_times)
+    monkeypatch.setattr(search, "best_times", best_times)
     source, broken = policy(tmp_path / "m.onnx"), VariantPlan()
     with pytest.raises(error, match="cannot run"):
         tune(source)
@@ -331,6 +332,21 @@ def test_the_plain_conversion_replaces_a_winner_that_fails_verification(tmp_path
     assert tuned.tuning.kept == "plain"
     assert "'routed' failed verification" in tuned.tuning.notes[0]
     assert same_graph(tmp_path / "out.onnx", source, VariantPlan())
+
+
+def test_a_variant_that_a_judge_rejects_is_listed_but_neither_wins_nor_is_built_on(
+    tmp_path, timer, monkeypatch
+):
+    def step(running):
+        running.judges.append(lambda plan, path, variant: path.exists() and plan.tile != 1)
+        yield from (VariantPlan(tile=2), VariantPlan(tile=1))
+        yield VariantPlan(tile=running.best.tile * 2)
+
+    monkeypatch.setattr(tuner, "STEPS", [step])
+    timer.seconds = {"tiles of 1": 0.1, "tiles of 2": 0.5}
+    tuning = tune(policy(tmp_path / "m.onnx")).tuning
+    assert tuning.kept == "tiles of 2"
+    assert [v.name for v in tuning.variants] == ["plain", "tiles of 2", "tiles of 1", "tiles of 4"]
 
 
 def test_tune_writes_nothing_that_fails(tmp_path):

@@ -33,6 +33,9 @@ class VariantPlan:
         return ", ".join(name for name, applies in parts.items() if applies) or "plain"
 
 
+PLAIN = VariantPlan()
+
+
 class Variants:
     """Builds the variants of one model. Those that differ only in tile size share an analysis."""
 
@@ -47,7 +50,7 @@ class Variants:
         """Return the batched model and its conversion, or None if the plan does not apply."""
         with prefixed(f"Cannot convert {self._source}."):
             # This is the lowest opset that the variant needs, so 1 leaves the model's own as it is.
-            opset = 1 if plan == VariantPlan() else tiles.OPSET
+            opset = 1 if plan == PLAIN else tiles.OPSET
             transform = self._cached_transform(replace(plan, tile=None), opset)
             try:
                 built = None if transform is None else transform.run(plan.tile, self._suspects)
@@ -58,7 +61,7 @@ class Variants:
         return built
 
     def _cached_transform(self, plan: VariantPlan, opset: int) -> Transform | None:
-        plain = self._transforms.get((VariantPlan(), 1))
+        plain = self._transforms.get((PLAIN, 1))
         if plain is not None and plain.model.opset_imports[""] >= opset:
             opset = 1
         if (plan, opset) not in self._transforms:

@@ -1,0 +1,152 @@
+"""Write, time and judge the variants that the steps of a search propose."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from rebatch.benchmark.stepping import Stepper
+from rebatch.benchmark.timing import best_times
+from rebatch.benchmark.workload import Workload
+from rebatch.engine.suspects import Suspects
+from rebatch.errors import LoopError, ModelError
+from rebatch.files import save
+from rebatch.progress import Progress
+from rebatch.results import Conversion, Variant
+from rebatch.sampling.pair import ModelPair
+from rebatch.settings import TuneSettings
+from rebatch.tuning.variants import PLAIN, VariantPlan, Variants
+from rebatch.verification import randomness
+
+# A step yields plans that it derives from `search.best`. Each is timed before the step goes on.
+Step = Callable[["Search"], Iterator[VariantPlan]]
+# A judge says whether the variant in this file may win. It can note its findings in the `Variant`.
+Judge = Callable[[VariantPlan, Path, Variant], bool]
+
+# A smaller speedup may be timing noise, so the plain conversion is kept.
+_MIN_SPEEDUP = 1.03
+# The parts of the time budget that go to the search and to timing the finalists again.
+# The rest is left for verification.
+_SEARCH_PART, _FINAL_PART = 0.5, 0.2
+_FINALISTS = 3
+# Timing the finalists again loads all of them at once, so it is skipped above this total size.
+_MAX_FINALIST_BYTES = 1 << 30
+
+
+class Search:
+    """One search for the fastest variant. Its files go into the folder of `scratch`.
+
+    A step may add to `judges` and `notes`, and move `deadline` if its work has a budget of its own.
+    """
+
+    def __init__(
+        self,
+        source: Path,
+        scratch: Path,
+        settings: TuneSettings,
+        progress: Progress,
+        suspects: Suspects,
+    ) -> None:
+        assert settings.tune is not None
+        self.source, self.settings, self.progress = source, settings, progress
+        self.batch, self._budget = settings.tune.batch, settings.tune.seconds
+        self.deadline = time.perf_counter() + self._budget * _SEARCH_PART
+        self.variants = Variants(source, settings, suspects)
+        self.judges: list[Judge] = []
+        self.notes: list[str] = []
+        self.conversions: dict[VariantPlan, Conversion] = {}
+        self.timed: dict[VariantPlan, Variant] = {}
+        self._scratch = scratch
+        self._folders: dict[VariantPlan, Path] = {}
+        self._inadmissible: set[VariantPlan] = set()
+        self._write(PLAIN)
+        pair = ModelPair.open(source, self.path(PLAIN), settings)
+        self.is_random = bool(randomness.random_outputs(pair.model, pinned=False))
+        pair.original = self._runnable(source, scratch.parent)
+        self.workload = Workload.of(pair)
+        self.workload.scenario.check_batch(self.batch)
+
+    @property
+    def best(self) -> VariantPlan:
+        """The fastest variant so far that may win."""
+        return self.ranking()[0]
+
+    def ranking(self) -> list[VariantPlan]:
+        """The variants that may win, the fastest first."""
+        return sorted((p for p in self.timed if p not in self._inadmissible), key=self.seconds)
+
+    def seconds(self, plan: VariantPlan) -> float:
+        """The time of one call of a variant that has been timed."""
+        return self.batch / self.timed[plan].rows_per_s
+
+    def path(self, plan: VariantPlan) -> Path:
+        return self._folders[plan] / self._scratch.name
+
+    def run(self, steps: Sequence[Step]) -> VariantPlan:
+        """Time the plain conversion and then what each step proposes. Return the winner."""
+        self.progress(f"timing {PLAIN}")
+        self._time([PLAIN], self._budget / 200)
+        for plan in (plan for step in steps for plan in step(self)):
+            if len(self.timed) > 1 and time.perf_counter() > self.deadline:
+                break
+            if plan not in self._folders:
+                self._attempt(plan)
+        return self._winner()
+
+    def _attempt(self, plan: VariantPlan) -> None:
+        self.progress(f"timing {plan}")
+        try:
+            if self._write(plan):
+                self._time([plan], self._budget / 200)
+                if not all(judge(plan, self.path(plan), self.timed[plan]) for judge in self.judges):
+                    self._inadmissible.add(plan)
+        except (ModelError, LoopError):
+            self._inadmissible.add(plan)
+        # Every variant's file has a copy of the weights.
+        for loser in self._folders.keys() - self._finalists():
+            shutil.rmtree(self._folders[loser], ignore_errors=True)
+
+    def _finalists(self) -> list[VariantPlan]:
+        return list(dict.fromkeys([*self.ranking()[:_FINALISTS], PLAIN]))
+
+    def _winner(self) -> VariantPlan:
+        """The machine's speed drifts, so the best few are timed again side by side."""
+        finalists = self._finalists()
+        files = (file for file in self._scratch.parent.rglob("*") if file.is_file())
+        if len(finalists) > 1 and sum(f.stat().st_size for f in files) <= _MAX_FINALIST_BYTES:
+            self._time(finalists, min(self._budget * _FINAL_PART, 400 * self.seconds(PLAIN)))
+        best = min(finalists, key=self.seconds)
+        return best if self.seconds(best) * _MIN_SPEEDUP < self.seconds(PLAIN) else PLAIN
+
+    def _runnable(self, path: Path, folder: Path) -> Path:
+        """The file or, if it has random draws, a copy in `folder` with seeds of its own.
+
+        Without a seed, some kernels advance a generator that the caller's sessions also use.
+        """
+        if not self.is_random:
+            return path
+        return randomness.seed_draws(path, folder / "seeded" / path.name, self.settings.seed)
+
+    def _write(self, plan: VariantPlan) -> bool:
+        """Write a variant's file, or return False if the variant does not apply to this model."""
+        self._folders[plan] = self._scratch.parent / f"variant-{len(self._folders)}"
+        if (built := self.variants.build(plan)) is None:
+            return False
+        model, self.conversions[plan] = built
+        self._folders[plan].mkdir()
+        save.write(model, self.path(plan), self.settings.external_data)
+        return True
+
+    def _time(self, plans: list[VariantPlan], seconds: float) -> None:
+        """Record each variant's shortest call, since other load on the machine affects it least."""
+        feed, axes = self.workload.feed(self.batch), self.workload.pair.axes
+        paths = {plan: self._runnable(self.path(plan), self._folders[plan]) for plan in plans}
+        calls = {
+            plan: Stepper(path, self.settings, axes, alone=False).step(feed, self.batch)
+            for plan, path in paths.items()
+        }
+        for plan, best in best_times(calls, 2, seconds).items():
+            variant = self.timed.setdefault(plan, Variant(name=str(plan), rows_per_s=0))
+            variant.rows_per_s = self.batch / best

@@ -1,0 +1,12 @@
+"""The steps of the search, in their order. Each varies one thing about the best variant so far."""
+
+from __future__ import annotations
+
+from rebatch.tuning.search import Step
+from rebatch.tuning.steps import rewrites, tiles
+
+STEPS: list[Step] = [
+    rewrites.widening,
+    rewrites.routing,
+    tiles.sizes,
+]

@@ -1,0 +1,26 @@
+"""Try the rewrites of the one-row model that keep its results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rebatch.tuning.search import Search
+from rebatch.tuning.variants import PLAIN, VariantPlan
+
+_WIDENED = VariantPlan(widened=True)
+
+
+def widening(search: Search) -> Iterator[VariantPlan]:
+    if search.settings.providers == ["cpu"]:
+        yield _WIDENED
+
+
+def routing(search: Search) -> Iterator[VariantPlan]:
+    yield replace(best_for_loops(search), routed=True)
+
+
+def best_for_loops(search: Search) -> VariantPlan:
+    """The best variant, widened if it can be. A loop would cast float16 weights at every turn."""
+    best = search.best
+    return _WIDENED if best == PLAIN and _WIDENED in search.timed else best
