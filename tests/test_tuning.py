@@ -278,9 +278,9 @@ def test_the_timings_fit_the_budget_and_the_finalists_get_the_longest(tmp_path, 
     best_times = mock.Mock(wraps=timer.best_times)
     monkeypatch.setattr(search, "best_times", best_times)
     tune(policy(tmp_path / "m.onnx"), seconds=10)
-    *search, final = (call.args[2] for call in best_times.call_args_list)
-    assert 0 < min(search) <= max(search) < final
-    assert sum(search) + final < 5  # building and verifying the variants need time too
+    *early, final = (call.args[2] for call in best_times.call_args_list)
+    assert 0 < min(early) <= max(early) < final
+    assert sum(early) + final < 5  # building and verifying the variants need time too
 
 
 @pytest.mark.parametrize(("seconds", "tiled"), [(0.5, "routed, tiles of 1"), (2.0, "tiles of 1")])

@@ -56,6 +56,7 @@ def write_fastest(
         threads=settings.granted_threads,
         kept=str(plan),
         variants=list(search.timed.values()),
+        execution=plan.execution,
         notes=[*search.notes, *(notes if plan != winner else [])],
         seconds=time.perf_counter() - started,
     )

@@ -13,7 +13,7 @@ from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
 from rebatch.errors import prefixed
 from rebatch.files.load import load
-from rebatch.results import Conversion
+from rebatch.results import Conversion, Execution
 from rebatch.settings import ConvertSettings
 from rebatch.signature.metadata import Signature
 from rebatch.transforms.routing import route
@@ -27,9 +27,16 @@ class VariantPlan:
     routed: bool = False  # each row computes only the branch that it selects
     tile: int | None = None  # the batch is processed this many rows at a time
     widened: bool = False  # a 16-bit float model computes in float32
+    execution: Execution | None = None  # how the file is run, if not in the usual way
 
     def __str__(self) -> str:
         parts = {"float32": self.widened, "routed": self.routed, f"tiles of {self.tile}": self.tile}
+        if how := self.execution:
+            parts |= {
+                f"{how.precision} arithmetic": how.precision != "float32",
+                "shares": how.shares,
+                f"on {how.provider}": how.provider == "openvino",
+            }
         return ", ".join(name for name, applies in parts.items() if applies) or "plain"
 
 
@@ -50,14 +57,17 @@ class Variants:
         """Return the batched model and its conversion, or None if the plan does not apply."""
         with prefixed(f"Cannot convert {self._source}."):
             # This is the lowest opset that the variant needs, so 1 leaves the model's own as it is.
-            opset = 1 if plan == PLAIN else tiles.OPSET
-            transform = self._cached_transform(replace(plan, tile=None), opset)
+            graph = replace(plan, execution=None)
+            opset = 1 if graph == PLAIN else tiles.OPSET
+            transform = self._cached_transform(replace(graph, tile=None), opset)
             try:
                 built = None if transform is None else transform.run(plan.tile, self._suspects)
             except Decline:
                 return None
         if built is not None:
-            Signature.of(built[1], self._source.name, self._sha256).store(built[0].metadata_props)
+            signature = Signature.of(built[1], self._source.name, self._sha256)
+            signature.execution = plan.execution
+            signature.store(built[0].metadata_props)
         return built
 
     def _cached_transform(self, plan: VariantPlan, opset: int) -> Transform | None:
