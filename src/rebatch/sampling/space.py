@@ -8,21 +8,25 @@ import numpy as np
 
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.draw import Input
+from rebatch.sampling.hazards import Hazards
 from rebatch.sampling.sampler import Scenario
 
 
 class RowSpace:
     """Maps the rows of a scenario to vectors of the elements that may change, and back.
 
-    Shared inputs, strings and values that the user lists stay as they are. Integers that the graph
-    does not bound stay within those of `rows`, since a larger one could be a size or a count.
+    Shared inputs, strings, inputs with hazards and values that the user lists stay as they are.
+    Integers that the graph does not bound stay within those of `rows`.
     """
 
-    def __init__(self, scenario: Scenario, rows: Sequence[Row]) -> None:
+    def __init__(self, scenario: Scenario, rows: Sequence[Row], hazards: Hazards) -> None:
         self._inputs = [
             x
             for x in scenario.inputs
-            if x.name not in scenario.shared and x.dtype.kind != "O" and not x.spec.choices
+            if x.name not in scenario.shared
+            and x.dtype.kind != "O"
+            and hazards.allow_any_value(x.name)
+            and not x.spec.choices
         ]
         bounds = [_bounds(x, rows) for x in self._inputs] or [(np.zeros(0),) * 3]
         low, high, is_whole = (np.concatenate(side) for side in zip(*bounds, strict=True))

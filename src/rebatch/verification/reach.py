@@ -12,6 +12,7 @@ from rebatch.graph import queries
 from rebatch.results import Unreached, Verification
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, RunError, Session
+from rebatch.sampling.hazards import find_hazards
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.sampling.space import RowSpace
@@ -20,45 +21,61 @@ from rebatch.verification.gauge import Gauge, Reading
 from rebatch.verification.search import Search
 from rebatch.verification.trials import Sample, Trial
 
-# The search may run the model for this long at the original's speed, within these counts of runs.
-_SEARCH_SECONDS, _MIN_RUNS, _MAX_RUNS = 0.25, 32, 3000
+# The first reading of rows and the search may each run the model for this long at the original's
+# speed, within these counts of runs.
+_SECONDS, _MIN_RUNS, _MAX_RUNS = 0.15, 32, 2048
 _MAX_RUNS_PER_CONDITION = 600
 _MIN_READINGS = 16
-# Beyond this size a row's result is often saturated or NaN, which hides what a condition does.
-_MODERATE = 1e6
 _NAMED_IN_NOTE = 6
 
 
-def extend(
+def plan(
     pair: ModelPair,
     scenarios: Sequence[Scenario],
-    planned: Sequence[Trial],
+    ordinary: Sequence[Trial],
+    extreme: Sequence[Trial],
     result: Verification,
-    stress: Sequence[Trial] = (),
 ) -> list[Trial]:
     """Return trials of the rows that the search finds, and record what no compared row meets.
 
-    The rows of the `stress` trials count as compared, but no search starts from them.
+    The search starts from the rows of the `ordinary` trials. It also looks for what only the rows
+    of the `extreme` trials meet, because a saturated or NaN result can hide what a condition does.
     """
-    if not find_conditions(pair.model):
+    if not scenarios or not find_conditions(pair.model):
         return []
     try:
         survey = _Survey(pair, scenarios)
     except (RunError, OutOfMemoryError) as error:
         result.notes.append(f"Which branches and limits the rows reach was not measured: {error}")
         return []
-    survey.read_planned(planned)
+    rows = _compared_rows(ordinary)
+    survey.read_starts(rows)
     groups = [] if pair.sampler.recorded_rows else survey.search()
-    survey.count_extreme(stress)
+    survey.read_until_met(itertools.chain(_compared_rows(extreme), rows), groups)
     survey.gauge.close()
     trials = []
     for samples in _run_original(pair, groups, survey) if groups else ():
-        result.rows += len(samples)
+        result.extreme_rows += len(samples)
         trials += _batches(samples, pair.one_row)
     result.unreached = survey.unreached()
     if result.unreached:
         result.notes.append(_note(result.unreached))
     return trials
+
+
+def _compared_rows(trials: Iterable[Trial]) -> Iterator[Row]:
+    """Yield each row once. The trials take turns, so that the first rows are of all kinds."""
+    by_trial = (
+        [
+            row
+            for step, results in zip(trial.steps, trial.expected, strict=True)
+            for row, result in zip(step, results, strict=True)
+            if result is not None
+        ]
+        for trial in trials
+    )
+    in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_trial))
+    return iter({id(row): row for row in in_turns if row is not None}.values())
 
 
 def _run_original(
@@ -97,12 +114,13 @@ class _Survey:
 
     def __init__(self, pair: ModelPair, scenarios: Sequence[Scenario]) -> None:
         self.gauge, self._scenarios = Gauge(pair), scenarios
+        self._hazards = find_hazards(pair.model.graph)
         self._rng = np.random.default_rng([pair.settings.seed, len(self.gauge.conditions)])
         self._ran, self._met = np.zeros((2, len(self.gauge.conditions)), bool)
-        # The readings of moderate rows, by the position of their scenario.
+        # The readings of ordinary and found rows, by the position of their scenario.
         self._readings: dict[int, list[Reading]] = {}
         self._spaces: dict[int, RowSpace] = {}
-        affordable = _SEARCH_SECONDS / max(scenarios[0].seconds_per_row, 1e-9)
+        affordable = _SECONDS / max(scenarios[0].seconds_per_row, 1e-9)
         # Round down to a power of two, so that noise in the timing rarely changes the rows.
         self._runs_left = 1 << int(np.log2(np.clip(affordable, _MIN_RUNS, _MAX_RUNS)))
 
@@ -119,37 +137,25 @@ class _Survey:
             if c.is_reported
         ]
 
-    def read_planned(self, planned: Iterable[Trial]) -> None:
-        """Read the rows that will be compared, until moderate ones have met every condition."""
-        rows = {
-            id(row): row
-            for trial in planned
-            for step, results in zip(trial.steps, trial.expected, strict=True)
-            for row, result in zip(step, results, strict=True)
-            if result is not None
-        }
-        is_settled = np.zeros_like(self._met)
-        for number, row in enumerate(rows.values()):
-            if number >= _MIN_READINGS and is_settled.all():
-                break
-            if (reading := self.gauge.read(row)) is None:
-                continue
-            self.count(reading)
-            if all(_is_moderate(array) for array in row.values()):
-                is_settled |= reading.met
+    def read_starts(self, rows: Iterator[Row]) -> None:
+        """Take rows until they have met every condition, or as many as are affordable."""
+        for number, row in enumerate(itertools.islice(rows, self._runs_left)):
+            if (reading := self.gauge.read(row)) is not None:
+                self.count(reading)
                 if (position := self._scenario_of(row)) is not None:
                     self._readings.setdefault(position, []).append(reading)
+            if number >= _MIN_READINGS and self._met.all():
+                break
 
-    def count_extreme(self, stress: Iterable[Trial]) -> None:
-        """Read compared rows for as long as a condition is left that no row has met.
-
-        A row with NaN or infinity does not count, since its result hides what a condition does.
-        """
-        for trial in stress:
-            for row, result in zip(trial.steps[0], trial.expected[0], strict=True):
-                is_needed = result is not None and (self._ran & ~self._met).any()
-                if is_needed and _is_finite(row) and (reading := self.gauge.read(row)) is not None:
-                    self.count(reading)
+    def read_until_met(self, rows: Iterable[Row], found: Iterable[Sequence[Reading]]) -> None:
+        """Read further rows for as long as a condition would be reported as unreached."""
+        is_open = np.array([c.is_reported for c in self.gauge.conditions]) & ~self._met
+        for reading in itertools.chain.from_iterable(found):
+            is_open &= ~reading.met
+        for row in itertools.takewhile(lambda _: is_open.any(), rows):
+            if (further := self.gauge.read(row)) is not None:
+                self.count(further)
+                is_open &= ~further.met
 
     def search(self) -> list[list[Reading]]:
         """Return groups of new rows, each of which can form a batch.
@@ -199,7 +205,7 @@ class _Survey:
     def _search(self, k: int, position: int) -> Search:
         if position not in self._spaces:
             rows = [reading.row for reading in self._readings[position]]
-            self._spaces[position] = RowSpace(self._scenarios[position], rows)
+            self._spaces[position] = RowSpace(self._scenarios[position], rows, self._hazards)
         return Search(self._read, self._spaces[position], k, self._rng)
 
     def _read(self, row: Row) -> Reading | None:
@@ -214,13 +220,3 @@ class _Survey:
             ):
                 return position
         return None
-
-
-def _is_finite(row: Row) -> bool:
-    return all(array.dtype.kind == "O" or np.isfinite(array).all() for array in row.values())
-
-
-def _is_moderate(array: np.ndarray) -> bool:
-    if array.dtype.kind in "bO" or not array.size:
-        return True
-    return bool(float(array.min()) > -_MODERATE and float(array.max()) < _MODERATE)
