@@ -81,10 +81,15 @@ def test_an_impossible_branch_is_reported_without_its_contents(tmp_path, command
 def test_a_condition_inside_a_loop_is_measured(tmp_path):
     model = case("""y = Loop(i3, "", x) <body = step (int64 i, bool go, float[1, 8] old)
         => (bool again, float[1, 8] new) {
-            again = Identity(go)\n s = Tanh(old)\n c = Less(s, low)\n new = Where(c, s, h) }>""")
+            again = Identity(go)\n s = Tanh(old)\n c = Greater(s, low)\n new = Where(c, h, s) }>""")
     assert unreached(rebatch.verify(*converted(model, tmp_path))) == [
-        ("Where", "new", "false side")
+        ("Where", "new", "true side")
     ]
+
+
+def test_a_side_that_only_nan_meets_is_not_reported(tmp_path):
+    model = case("c = IsNaN(score)\n y = Where(c, zero, x)")
+    assert unreached(rebatch.verify(*converted(model, tmp_path))) == []
 
 
 def test_a_condition_on_shapes_is_not_reported(tmp_path):
