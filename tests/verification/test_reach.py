@@ -82,9 +82,7 @@ def test_a_condition_inside_a_loop_is_measured(tmp_path):
     model = case("""y = Loop(i3, "", x) <body = step (int64 i, bool go, float[1, 8] old)
         => (bool again, float[1, 8] new) {
             again = Identity(go)\n s = Tanh(old)\n c = Greater(s, low)\n new = Where(c, h, s) }>""")
-    assert unreached(rebatch.verify(*converted(model, tmp_path))) == [
-        ("Where", "new", "true side")
-    ]
+    assert unreached(rebatch.verify(*converted(model, tmp_path))) == [("Where", "new", "true side")]
 
 
 def test_a_side_that_only_nan_meets_is_not_reported(tmp_path):

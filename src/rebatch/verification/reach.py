@@ -152,7 +152,9 @@ class _Survey:
         is_open = np.array([c.is_reported for c in self.gauge.conditions]) & ~self._met
         for reading in itertools.chain.from_iterable(found):
             is_open &= ~reading.met
-        for row in itertools.takewhile(lambda _: is_open.any(), rows):
+        for row in rows:
+            if not is_open.any():
+                break
             if (further := self.gauge.read(row)) is not None:
                 self.count(further)
                 is_open &= ~further.met

@@ -116,8 +116,6 @@ class _Verifier:
         planned = (
             planner.plan(only_sizes) if self._saved is None else planner.plan_replay(self._saved)
         )
-        if self._saved is None and not only_sizes:
-            planned += reach.extend(pair, planner.scenarios, planned, result, planner.stress_trials)
         expected = {
             id(r): r for trial in planned for step in trial.expected for r in step if r is not None
         }
@@ -125,8 +123,11 @@ class _Verifier:
         checker = RowChecker(pair, tolerance, randomness.random_outputs(pair.model, pinned=True))
         judge = Judge(pair, tolerance, checker, result)
         fault = next(filter(None, map(judge.first_fault, checker.mismatch_groups(planned))), None)
-        if fault is None and planner.stress_trials:
-            fault = StressCheck(pair, checker.unbatcher).find_fault(planner.stress_trials, result)
+        extreme = planner.stress_trials
+        if fault is None and self._saved is None and not only_sizes:
+            extreme = [*extreme, *reach.plan(pair, planner.scenarios, planned, extreme, result)]
+        if fault is None and extreme:
+            fault = StressCheck(pair, checker.unbatcher).find_fault(extreme, result)
         if fault is None and self._random_outputs:
             rows = max(planned, key=lambda trial: trial.size).steps[0][:_RANDOM_ROWS]
             fault = randomness.check_draws(self._unpinned, rows, self._random_outputs)
