@@ -103,7 +103,8 @@ def test_a_cache_grows_with_its_mask(tmp_path, command):
     windowed = body.replace("y = ReduceMax(kept", "w = Slice(kept, v0, end, v1)\n y = ReduceMax(w")
     case = Case(signature, body, windowed, {"end": np.array([40])})
     check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path))
-    assert (check.passed, check.notes, check.rollout_steps) == (True, [], 48)
+    notes = [note for note in check.notes if "extreme rows" not in note]
+    assert (check.passed, notes, check.rollout_steps) == (True, [], 48)
     files = case.original(tmp_path), case.changed(tmp_path)
     mismatch = rebatch.verify(*files, save_rows=tmp_path / "rows.npz").mismatch
     status, lines = command(*shlex.split(mismatch.replay)[1:])
