@@ -10,6 +10,19 @@ from rebatch.graph.queries import constant, operator, optional_input
 RESHAPING = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 # These read their input's shape and none of its elements.
 SHAPE_READING = frozenset({"Shape", "Size", "EyeLike"})
+# The results of these jump as their inputs change: by order, element by element, or otherwise.
+RANKING = {"ArgMax", "ArgMin", "TopK", "Hardmax"}
+STEPWISE = {
+    *("Round", "Floor", "Ceil", "Sign", "Cast", "QuantizeLinear", "DynamicQuantizeLinear"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Binarizer"),
+}
+DISCONTINUOUS = {
+    *RANKING,
+    *STEPWISE,
+    *("ThresholdedRelu", "Shrink", "Mod", "NonZero", "NonMaxSuppression", "Unique"),
+    *("TreeEnsemble", "TreeEnsembleRegressor", "TreeEnsembleClassifier", "LinearClassifier"),
+    *("SVMClassifier", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
+}
 _RANDOM = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("Multinomial", "Bernoulli"),

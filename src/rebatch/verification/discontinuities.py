@@ -12,18 +12,9 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.operators import DISCONTINUOUS
 from rebatch.verification import instrument
 
-RANKING = {"ArgMax", "ArgMin", "TopK", "Hardmax"}
-ELEMENTWISE = {
-    *("Round", "Floor", "Ceil", "Sign", "Cast", "QuantizeLinear", "DynamicQuantizeLinear"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Binarizer"),
-}
-_OTHER_DISCONTINUOUS = {
-    *("ThresholdedRelu", "Shrink", "Mod", "NonZero", "NonMaxSuppression", "Unique"),
-    *("TreeEnsemble", "TreeEnsembleRegressor", "TreeEnsembleClassifier", "LinearClassifier"),
-    *("SVMClassifier", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
-}
 # The relative rounding error assumed for one operator. It is several units in the last place, which
 # is what a long sum can be off by.
 ROUNDING_ERROR = {
@@ -62,7 +53,7 @@ def is_discontinuous(node: ir.Node) -> bool:
         return queries.attribute(node, "mode") == "nearest"
     if queries.operator(node) == "MaxPool":
         return len(node.outputs) > 1
-    return queries.operator(node) in RANKING | ELEMENTWISE | _OTHER_DISCONTINUOUS
+    return queries.operator(node) in DISCONTINUOUS
 
 
 def _is_float(value: ir.Value) -> bool:

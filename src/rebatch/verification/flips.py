@@ -8,8 +8,9 @@ import numpy as np
 
 from rebatch.graph import queries
 from rebatch.graph.evaluator import NodeEvaluator
+from rebatch.graph.operators import RANKING, STEPWISE
 from rebatch.runtime.arrays import Array, Row
-from rebatch.verification.discontinuities import ELEMENTWISE, RANKING, Discontinuity
+from rebatch.verification.discontinuities import Discontinuity
 from rebatch.verification.probe import Probe
 
 MAX_TRIES = 300  # the most candidate flips that are tried for one row
@@ -96,7 +97,7 @@ class FlipFinder:
                     moved.flat[at] = np.nextafter(value.flat[other], value.dtype.type(side))
                     if not same_values(self._evaluate(site, observed, moved), before):
                         yield int(at), moved.flat[at]
-        elif site.node.op_type in ELEMENTWISE:
+        elif site.node.op_type in STEPWISE:
             before = self._evaluate(site, observed, value)
             for moved in ((value + side * noise).astype(value.dtype) for side in (1, -1)):
                 after = self._evaluate(site, observed, np.asarray(moved))

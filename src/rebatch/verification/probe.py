@@ -13,14 +13,12 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import queries
-from rebatch.graph.operators import RESHAPING
+from rebatch.graph.operators import RANKING, RESHAPING, STEPWISE
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
 from rebatch.verification import instrument
 from rebatch.verification.discontinuities import (
-    ELEMENTWISE,
     PROBE_PREFIX,
-    RANKING,
     ROUNDING_ERROR,
     Discontinuity,
     find_discontinuities,
@@ -44,7 +42,7 @@ _EXACT = {
     *("Cast", "Transpose", "Slice"),
     *("Concat", "Split", "Gather", "GatherElements", "GatherND", "ScatterND", "Expand", "Tile"),
     *("Pad", "Where", "Relu", "Abs", "Neg", "Max", "Min", "Clip", "MaxPool", "ReduceMax"),
-    *("ReduceMin", "OneHot", "Dropout", "DequantizeLinear", *RANKING, *ELEMENTWISE),
+    *("ReduceMin", "OneHot", "Dropout", "DequantizeLinear", *RANKING, *STEPWISE),
 }
 # The error of a sum is relative to its terms, which can be far larger than its result. So these
 # operators get noise on their inputs too, as do those that scale a value before they round it.

@@ -21,7 +21,7 @@ from rebatch.engine.rules.linalg import product
 from rebatch.engine.values import Batched, Value, shifted
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
-_WITHOUT_QUANTIZE_KERNEL = 28  # onnxruntime 1.32 loads this opset, but not its QuantizeLinear
+WITHOUT_QUANTIZE_KERNEL = 28  # onnxruntime 1.32 loads this opset, but not its QuantizeLinear
 
 
 def _cast(context: Context, x: Value, dtype: ir.DataType) -> Value:
@@ -53,7 +53,7 @@ def _quantize(context: Context, quotient: Value, zero: Value, dtype: ir.DataType
     levels = apply("Add", apply("Round", quotient), zero)
     # The kernel gives NaN the lowest level, and a Cast does not. A row of zeros that is divided by
     # its largest magnitude is all NaN.
-    if context.builder.opset < _WITHOUT_QUANTIZE_KERNEL:
+    if context.builder.opset < WITHOUT_QUANTIZE_KERNEL:
         one, no_offset = context.constant(1, _FLOAT), context.constant(0, dtype)
         return apply("QuantizeLinear", levels, one, no_offset)
     bounds = np.iinfo(dtype.numpy())
@@ -183,6 +183,10 @@ def dynamic_matmul(context: Context, call: Call) -> Value:
 
 @rule("MatMulIntegerToFloat", domain=MICROSOFT)
 def matmul_to_float(context: Context, call: Call) -> Value:
+    if not call.is_batched(*range(1, 7)) and call[1].rank == 2:
+        _check_per_tensor(call, [2, 4], 1, [3, 5])
+        rest = call.shared_from(2)
+        return product(context, call, call[0], call[1], lambda a, b: call.emit([a, b, *rest])[0])
     if call[2].type != _FLOAT:
         raise Decline("its scales are not float32")
     total = context.apply("MatMulInteger", call[0], call[1], call.optional(4), call.optional(5))

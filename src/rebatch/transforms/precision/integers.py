@@ -1,0 +1,173 @@
+"""Rewrite products to run on onnxruntime's int8 kernels."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch.engine.rules.quantization import WITHOUT_QUANTIZE_KERNEL
+from rebatch.graph import queries
+from rebatch.graph.shapes import dims_of
+from rebatch.runtime.arrays import Array
+from rebatch.transforms.precision import convolution, ranges, rounding
+from rebatch.transforms.precision.products import Product, stored
+from rebatch.transforms.precision.splicing import Splicer
+
+BLOCK = 128
+_SMALLEST_SCALE = np.finfo(np.float32).tiny  # a row of zeros is divided by this
+
+
+class IntegerLayers:
+    """Rewrites the layers of one model. They keep sharing what inputs and weights they share."""
+
+    def __init__(self, splicer: Splicer) -> None:
+        self._splicer = splicer
+        self._inputs: dict[tuple[Any, ...], tuple[ir.Value, ir.Value]] = {}
+        self._weights: dict[tuple[Any, ...], ir.Value] = {}
+
+    def by_row(self, product: Product, recorded: Array | None) -> None:
+        """A scale for each vector of inputs, or each image, and one for each column of weights."""
+        splicer, matrix = self._splicer, product.matrix()
+        channels = product.weights.shape[1] if product.is_convolution else len(matrix)
+        window = len(matrix) // channels
+        squares = np.einsum("kn,kn->k", matrix, matrix).reshape(window, -1).mean(axis=0)
+        vectors = None if recorded is None else product.vectors(recorded)
+        chosen = ranges.choose(product.x, squares / matrix.shape[1], vectors)
+        smoothing = np.ones(channels, np.float32) if chosen.smoothing is None else chosen.smoothing
+        if chosen.smoothing is not None:
+            matrix = matrix * np.tile(smoothing, window)[:, None]
+        weights, column_scales = rounding.by_column(matrix)
+        last, bias = _bias(product, matrix.shape[1])
+        if bias is not None and chosen.mean is not None:
+            # What rounding the weights adds to the result of the mean input is taken off the bias.
+            mean = np.tile(chosen.mean / smoothing, window)
+            bias = bias + mean @ matrix - np.einsum("k,kn->n", mean, weights) * column_scales
+        levels, scale = self._quantized(product, chosen)
+        if product.is_convolution:
+            levels = convolution.patches(splicer, product, levels, chosen.zero_point)
+        y = splicer.microsoft(
+            "MatMulIntegerToFloat",
+            levels,
+            self._weight(weights),
+            splicer.number(1),
+            column_scales,
+            splicer.constant(chosen.zero_point, ir.DataType.UINT8),
+        )
+        y = splicer.op("Mul", y, scale)
+        self._finish(product, last, y if bias is None else splicer.op("Add", y, bias))
+
+    def by_block(self, product: Product) -> None:
+        """A scale for each block of inputs, which the kernel finds, and each block of weights."""
+        splicer, matrix, x = self._splicer, product.matrix(), self._input(product)
+        inputs, outputs = matrix.shape
+        size = min(BLOCK, max(32, 1 << (inputs - 1).bit_length()))
+        weights, scales = map(self._weight, rounding.by_block(matrix, size))
+        last, bias = _bias(product, outputs)
+        y = splicer.microsoft(
+            "MatMulNBits",
+            *(x, weights, scales),
+            *(() if bias is None else (None, None, bias)),
+            K=inputs,
+            N=outputs,
+            bits=8,
+            block_size=size,
+            accuracy_level=4,
+        )
+        self._finish(product, last, splicer.op("Add", y, self._nan_unless_finite(x, [-1])))
+
+    def _input(self, product: Product) -> ir.Value:
+        """The input with the summed axis last."""
+        if product.is_convolution:
+            return convolution.pixels(self._splicer, product)
+        return self._transposed(product, product.x) if product.transposes_input else product.x
+
+    def _transposed(self, product: Product, value: ir.Value) -> ir.Value:
+        rank = len(dims_of(product.x) or (None, None))
+        return self._splicer.move_axis(value, rank, rank - 1, rank - 2)
+
+    def _quantized(self, product: Product, chosen: ranges.InputRange) -> tuple[ir.Value, ir.Value]:
+        """The input as uint8 levels, and the size of one level."""
+        splicer, node, point = self._splicer, product.node, chosen.zero_point
+        factors = None if chosen.smoothing is None else chosen.smoothing.tobytes()
+        key = (
+            node.graph,
+            product.x,
+            product.is_convolution,
+            product.transposes_input,
+            point,
+            factors,
+        )
+        if key in self._inputs:
+            return self._inputs[key]
+        x, axes = self._input(product), [1, 2] if product.is_convolution else [-1]
+        if chosen.smoothing is not None:
+            x = splicer.op("Mul", x, 1 / chosen.smoothing)
+
+        def step(reduction: str, levels: int) -> ir.Value:
+            end = splicer.with_axes(reduction, x, axes, keepdims=1)
+            return splicer.op("Mul", end, splicer.number(1 / levels))
+
+        steps = [step("ReduceMax", 255 - point), *([step("ReduceMin", -point)] if point else [])]
+        scale = splicer.op("Max", *steps, splicer.number(_SMALLEST_SCALE))
+        quotient = splicer.op("Div", x, scale)
+        emit = splicer.op if splicer.opset < WITHOUT_QUANTIZE_KERNEL else splicer.microsoft
+        zero = splicer.constant(point, ir.DataType.UINT8)
+        levels = emit("QuantizeLinear", quotient, splicer.number(1), zero)
+        self._inputs[key] = (
+            levels,
+            splicer.op("Add", scale, self._nan_unless_finite(quotient, axes)),
+        )
+        return self._inputs[key]
+
+    def _nan_unless_finite(self, x: ir.Value, axes: list[int]) -> ir.Value:
+        """0 or NaN. Rounding turns NaN into an ordinary level, and a maximum may overlook it."""
+        total = self._splicer.with_axes("ReduceSum", x, axes, keepdims=1)
+        return self._splicer.op("Sub", total, total)
+
+    def _weight(self, array: Array) -> ir.Value:
+        array = np.ascontiguousarray(array)
+        key = array.shape, array.dtype, hashlib.sha256(array.data).digest()
+        return self._weights.setdefault(key, self._splicer.constant(array))
+
+    def _finish(self, product: Product, last: ir.Node, y: ir.Value) -> None:
+        """Give the result the original's layout, and add a term that did not fit into the bias."""
+        splicer, node = self._splicer, product.node
+        if product.is_convolution:
+            y = convolution.image(splicer, product, y)
+        elif product.transposes_output:
+            y = self._transposed(product, y)
+        term, beta = queries.optional_input(node, 2), queries.attribute(node, "beta", 1.0)
+        if term is not None and beta and _own_bias(product) is None:
+            if product.is_convolution:
+                term = splicer.unsqueeze(term, *range(1, product.weights.ndim - 1))
+            scaled = term if beta == 1 else splicer.op("Mul", term, splicer.number(beta))
+            y = splicer.op("Add", y, scaled)
+        splicer.insert_before(node)
+        splicer.replace(last, y)
+
+
+def _own_bias(product: Product) -> Array | None:
+    """The node's third input, if it is stored and the same for all vectors of inputs."""
+    bias = stored(queries.optional_input(product.node, 2))
+    if bias is None or product.transposes_output or bias.shape[:-1] not in ((), (1,)):
+        return None
+    beta = np.float32(queries.attribute(product.node, "beta", 1.0))
+    return bias.ravel() * beta if beta else None
+
+
+def _bias(product: Product, outputs: int) -> tuple[ir.Node, Array | None]:
+    """The layer's last node and its bias. A MatMul has its bias in the Add that follows it."""
+    node, result = product.node, product.node.outputs[0]
+    if (bias := _own_bias(product)) is not None:
+        return node, np.broadcast_to(bias, outputs).copy()
+    uses = list(result.uses())
+    if node.op_type == "MatMul" and len(uses) == 1 and not result.is_graph_output():
+        user, index = uses[0]
+        if queries.operator(user) == "Add" and user.graph is node.graph and not product.operand:
+            bias = stored(user.inputs[1 - index])
+            if bias is not None and bias.shape == (outputs,):
+                return user, bias
+    return node, None

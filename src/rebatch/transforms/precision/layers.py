@@ -1,0 +1,126 @@
+"""List the layers of a one-row model whose precision can be lowered."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch.graph import queries
+from rebatch.graph.dependence import content_operands, dependents
+from rebatch.graph.operators import DISCONTINUOUS
+from rebatch.graph.shapes import dims_of
+from rebatch.transforms.precision import convolution, halves
+from rebatch.transforms.precision.products import Product, product_of
+
+Form = Literal["int8", "int8_blocks", "int8_convolution", "float16", "bfloat16"]
+CPU_FORMS: tuple[Form, ...] = ("int8", "int8_blocks", "int8_convolution")
+CUDA_FORMS: tuple[Form, ...] = ("float16", "bfloat16")
+
+_MOST_INT8_INPUTS = 2**31 // (255 * 128)  # a longer sum could overflow its 32 bits
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A MatMul, Gemm or Conv with stored float32 weights."""
+
+    name: str  # that of its result, which unlike a node's name is always there and unique
+    operator: str
+    input: str  # the name of the value to record for calibration
+    forms: tuple[Form, ...]
+    multiply_adds: int  # for one row, with an open size counted as 1
+    weight_bytes: int
+    before_discontinuity: bool  # its result reaches an operator such as Round or ArgMax
+    recurrent: bool  # its error comes back to it, through a state or in a loop
+    nested: bool  # it is inside a branch or a loop, where its input cannot be recorded
+
+
+def find_layers(model: ir.Model, state: Mapping[str, str] | None = None) -> list[Layer]:
+    """The layers of an annotated model, in order.
+
+    `state` maps each output that is fed back to its input.
+    """
+    graph, state = model.graph, state or {}
+    jumps = [node for node in graph if any(map(_is_discontinuous, queries.nested([node])))]
+    before_jump = _ancestors(jumps)
+    after_state = set(dependents(graph, (v for v in graph.inputs if v.name in state.values())))
+    before_state = _ancestors(v.producer() for v in graph.outputs if v.name in state)
+    found = []
+    for outer in graph:
+        fed_back = outer in before_state and not after_state.isdisjoint(outer.outputs)
+        for node, in_loop in _with_loops(outer, False):
+            product = product_of(node)
+            if product is None or not (forms := forms_of(product, model.opset_imports[""])):
+                continue
+            found.append(
+                Layer(
+                    name=node.outputs[0].name or "",
+                    operator=node.op_type,
+                    input=product.x.name or "",
+                    forms=forms,
+                    multiply_adds=_multiply_adds(product),
+                    weight_bytes=product.weights.nbytes,
+                    before_discontinuity=outer in before_jump,
+                    recurrent=fed_back or in_loop,
+                    nested=node is not outer,
+                )
+            )
+    return found
+
+
+def forms_of(product: Product, opset: int) -> tuple[Form, ...]:
+    largest = np.maximum(product.weights.max(), -product.weights.min())
+    if not np.isfinite(largest):
+        return ()
+    forms: list[Form] = []
+    if _summed(product) <= _MOST_INT8_INPUTS:
+        if not product.is_convolution:
+            forms += ["int8", "int8_blocks"]
+        elif convolution.applies(product):
+            forms.append("int8_convolution")
+    if largest <= np.finfo(np.float16).max:
+        forms.append("float16")
+    if halves.has_bfloat16(product.node, opset):
+        forms.append("bfloat16")
+    return tuple(forms)
+
+
+def _summed(product: Product) -> int:
+    shape = product.weights.shape
+    return math.prod(shape[1:]) if product.is_convolution else shape[0]
+
+
+def _multiply_adds(product: Product) -> int:
+    results = math.prod(size or 1 for size in dims_of(product.node.outputs[0]) or ())
+    return max(results * _summed(product), product.weights.size)
+
+
+def _with_loops(node: ir.Node, in_loop: bool) -> Iterator[tuple[ir.Node, bool]]:
+    """The node and those inside it, each with whether a loop runs it."""
+    yield node, in_loop
+    for graph in queries.subgraphs(node):
+        for inner in graph:
+            yield from _with_loops(inner, in_loop or node.op_type != "If")
+
+
+def _is_discontinuous(node: ir.Node) -> bool:
+    def is_float(value: ir.Value | None) -> bool:
+        return value is not None and (value.dtype is None or value.dtype.is_floating_point())
+
+    if queries.operator(node) == "Cast" and is_float(node.outputs[0]):
+        return False
+    return queries.operator(node) in DISCONTINUOUS and any(map(is_float, node.inputs))
+
+
+def _ancestors(nodes: Iterable[ir.Node | None]) -> set[ir.Node]:
+    """These nodes, and those whose results' content they depend on."""
+    pending, found = list(nodes), set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += (value.producer() for value in content_operands(node))
+    return found
