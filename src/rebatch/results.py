@@ -84,6 +84,25 @@ class Accepted(Result):
     output: str | None = None  # the output with that difference
 
 
+class BudgetCheck(Result):
+    """The two verdicts of a verification under an error budget. None means not judged."""
+
+    max_error: float | None = None
+    max_flips: float | None = None
+    within_budget: bool | None = None  # the first verdict: against the original
+    independent: bool | None = None  # the second: against the same file at batch 1
+    # Whether the file also passes without a budget, and so differs only by rounding.
+    exact: bool = False
+    error: float | None = None  # 99 % of the rows are within this
+    worst_error: float | None = None
+    output: str | None = None  # the output with the worst error
+    flips: float | None = None  # the largest share of a discrete output's values that differ
+    discrete_outputs: list[str] = []
+    rows: int = 0
+    recorded: bool = False
+    rollout_steps: int = 0
+
+
 class Verification(Result):
     mismatch: Mismatch | None = None
     axes: dict[str, Axis] = {}
@@ -98,6 +117,7 @@ class Verification(Result):
     flipped: Accepted = Accepted()
     ill_conditioned: Accepted = Accepted()
     unreached: list[Unreached] = []
+    budget: BudgetCheck | None = None
     notes: list[str] = []
     seed: int = 0
     seconds: float = 0.0
@@ -133,6 +153,10 @@ class Execution(Result):
 class Variant(Result):
     name: str
     rows_per_s: float
+    # Under an error budget, as measured on the search's rows.
+    error: float | None = None
+    flips: float | None = None
+    within_budget: bool | None = None
 
 
 class Tuning(Result):

@@ -70,6 +70,7 @@ def _ascending(sizes: list[int]) -> list[int]:
 _Number = BeforeValidator(_no_boolean)
 Positive = Annotated[float, _Number, Field(gt=0, allow_inf_nan=False)]
 Tolerance = Annotated[float, _Number, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, _Number, Field(ge=0, le=1)]
 BatchSize = Annotated[int, _Number, Field(ge=1, le=limits.MAX_BATCH)]
 Threads = Annotated[int, _Number, Field(ge=1, le=limits.MAX_THREADS)]
 Seed = Annotated[int, _Number, Field(ge=0)]
@@ -221,6 +222,16 @@ class ModelSettings(ConvertSettings):
     inputs: Inputs = {}
     rtol: Tolerance | None = None
     atol: Tolerance | None = None
+    # The error budget, which lets tuning lower the precision.
+    max_error: Positive | None = None
+    max_flips: Share | None = None
+
+    @property
+    def has_budget(self) -> bool:
+        return self.max_error is not None or self.max_flips is not None
+
+    def without_budget(self) -> Self:
+        return self.model_copy(update={"max_error": None, "max_flips": None})
 
 
 class VerifySettings(ModelSettings, RuntimeSettings):

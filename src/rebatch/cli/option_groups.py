@@ -65,6 +65,18 @@ def add_verification_options(parser: argparse.ArgumentParser, sizes_help: str) -
     )
     add("--atol", metavar="X", help="absolute tolerance, added to the relative one (default: 0)")
     add(
+        "--max-error",
+        metavar="X",
+        help="error budget: 99%% of rows may differ from the original by at most this fraction of "
+        "an output's largest magnitude; lets `convert --tune` lower the precision (default: none)",
+    )
+    add(
+        "--max-flips",
+        metavar="X",
+        help="error budget for discrete outputs: the share of their values that may differ "
+        "(default: 0)",
+    )
+    add(
         "--save-failure",
         type=user_path,
         metavar="DIR",

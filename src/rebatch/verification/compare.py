@@ -70,6 +70,12 @@ def _row_scale(magnitudes: Array) -> float:
     return rest if 0 < rest * _FILL_RATIO < largest else largest
 
 
+def scales(want: Array) -> Array:
+    """Each element's scale: that of its output in this row, or its own size if it is a fill."""
+    magnitudes = _magnitudes(want)
+    return np.maximum(magnitudes, _row_scale(magnitudes))
+
+
 class Tolerance:
     """Decides how far a float may differ from the original's: by `rtol` times its scale.
 

@@ -1,0 +1,129 @@
+"""Draw the *typical* rows on which an error budget is judged, and run the original on them.
+
+They are the user's recorded rows or, without those, rows of the usual size: standard normal
+wherever the graph and the settings allow. The error of a lower precision depends on the size of the
+values, so the scaled and extreme rows of other checks would say little about real use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rebatch.errors import ModelError
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import RunError, Session
+from rebatch.sampling.pair import ModelPair
+from rebatch.sampling.sampler import Scenario
+from rebatch.verification import randomness, rollout
+from rebatch.verification.trials import Sample, Trial
+
+Use = Literal["search", "verdict"]
+
+# If none of this many rows is over a budget, then at 95 % confidence 99 % of all rows are within.
+ENOUGH_ROWS = 300
+# The first of these counts that the original runs in the time given for each use.
+_ROW_COUNTS = (4096, 2048, 1024, 512)
+_SECONDS = {"search": 4.0, "verdict": 8.0}
+_MOST_SECONDS, _MOST_BYTES, _FEWEST_ROWS = 60.0, 1 << 30, 16
+_BATCH, _BATCH_BYTES = 64, 64 << 20
+_FEWEST_ROLLOUTS = 4
+
+
+@dataclass
+class Group:
+    """Trials whose rows are judged together. A budget has to hold in every group."""
+
+    trials: list[Trial]
+    scenario: Scenario | None = None
+
+
+def draw(pair: ModelPair, original: Session, use: Use) -> list[Group]:
+    """Draw a group for each branch and shape, and another of rollouts if the model has a state.
+
+    The two uses draw different rows from one seed. Of recorded rows the search gets one half. The
+    verdict has a group with the other half, and one with all, so that no recorded row is left out.
+    """
+    sampler = copy.copy(pair.sampler)
+    sampler.rng = np.random.default_rng([pair.settings.seed, 1 if use == "search" else 2])
+    pair = dataclasses.replace(pair, sampler=sampler)
+    distinct: dict[object, Scenario] = {}
+    for scenario in sampler.scenarios(original):
+        distinct.setdefault((scenario.outcomes, *(x.shape for x in scenario.inputs)), scenario)
+    groups = []
+    for k, scenario in enumerate(distinct.values()):
+        count = _row_count(scenario, use, share=1 / 4 if k else 1)
+        if sampler.recorded_rows:
+            pool, seen = _recorded(pair, original, scenario, use, count)
+        else:
+            pool, seen = sampler.valid_rows(original, scenario, count, mixed_scales=False), []
+        batches = _batches(pair, scenario, pool)
+        groups.append(Group(batches, scenario))
+        if seen:
+            groups.append(Group([*batches, *_batches(pair, scenario, seen)], scenario))
+        if rollouts := list(_rollouts(pair, original, scenario, pool, count)):
+            groups.append(Group(rollouts, scenario))
+    return groups
+
+
+def _row_count(scenario: Scenario, use: Use, share: float) -> int:
+    seconds = max(scenario.seconds_per_row, 1e-9)
+    wanted = next((n for n in _ROW_COUNTS if n * seconds <= _SECONDS[use]), 0)
+    possible = min(
+        _MOST_SECONDS / seconds, _MOST_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1)
+    )
+    return max(int(min(max(wanted * share, ENOUGH_ROWS), possible * share)), _FEWEST_ROWS)
+
+
+def _recorded(
+    pair: ModelPair, original: Session, scenario: Scenario, use: Use, count: int
+) -> tuple[list[Sample], list[Sample]]:
+    """The recorded rows for this use and, for the verdict, those that the search may have seen."""
+
+    def accepted(rows: Sequence[Row]) -> list[Sample]:
+        samples = []
+        for row in rows:
+            with contextlib.suppress(RunError):
+                samples.append((row, original.run(row)))
+        return samples
+
+    # The halves do not depend on the seed, so that no later verification gets the search's half.
+    sampler = copy.copy(pair.sampler)
+    sampler.rng = np.random.default_rng(0)
+    rows = sampler.draw(scenario, sampler.recorded_rows, mixed_scales=False)
+    searched, fresh = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    if use == "search":
+        pool, seen = accepted(searched[:count]) or accepted(fresh[:count]), []
+    else:
+        pool, seen = accepted(fresh), accepted(searched)
+    if not pool and not seen:
+        raise ModelError(f"{original.label} rejects every recorded row that was tried.")
+    return (pool, seen) if pool else (seen, [])
+
+
+def _batches(pair: ModelPair, scenario: Scenario, pool: Sequence[Sample]) -> list[Trial]:
+    fitting = _BATCH_BYTES // max(scenario.row_bytes + scenario.output_bytes, 1)
+    size = 1 if pair.one_row else min(_BATCH, max(fitting, 2))
+    return [Trial.of("", pool[k : k + size]) for k in range(0, len(pool), size)]
+
+
+def _rollouts(
+    pair: ModelPair, original: Session, scenario: Scenario, pool: Sequence[Sample], rows: int
+) -> Iterator[Trial]:
+    """Yield rollouts until they hold this many rows. Verification says why there may be none."""
+    state = rollout.find_state(pair, pool[0])
+    if not state or randomness.random_outputs(pair.model, pinned=True) & set(state):
+        return
+    # The steps of one stream resemble each other, so a cheap model gets more streams.
+    fewest = _FEWEST_ROLLOUTS if rows > ENOUGH_ROWS else 1
+    with contextlib.suppress(RunError):
+        while rows > 0 or fewest > 0:
+            trial = rollout.plan(pair, original, scenario, pool, state)
+            yield from trial.row_by_row() if pair.one_row else [trial]
+            rows, fewest = rows - trial.size * len(trial.steps), fewest - 1
