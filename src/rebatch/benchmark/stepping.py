@@ -38,7 +38,8 @@ class Stepper:
     def step(self, feed: Row, batch: int) -> Callable[[], object]:
         """A call that runs one step on `feed` and waits for it. It has been made once already."""
         on_gpu = gpu_number(self._settings) is not None
-        if on_gpu:  # a CUDA graph is recorded for one batch size
+        # A CUDA graph is recorded for one batch size, and OpenVINO compiles for one.
+        if on_gpu or self.execution.provider == "openvino":
             self._backend = None
         self._backend = backend = self._backend or open_backend(
             self._model, self._settings, batch, alone=self._alone

@@ -29,6 +29,13 @@ def open_backend(
             return GpuBackend(model, settings, number, batch, cuda_graph, execution.precision)
         reason = f"{on_host[0]!r} holds strings, lists or maps, which stay on the CPU"
     return HostBackend(
-        open_session(model.path, settings, execution, alone=alone, copied_data=model.data_files),
+        open_session(
+            model.path,
+            settings,
+            execution,
+            alone=alone,
+            copied_data=model.data_files,
+            fixed_shapes=bool(batch),
+        ),
         reason,
     )

@@ -40,10 +40,14 @@ class OutOfMemoryError(SurroundingsError):
     """The runtime could not allocate memory."""
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
 def translated(error: Exception, action: str, label: str) -> RebatchError:
     """`action` is "load" or "run", and `label` names the model."""
     text = " ".join(str(error).split())
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+    if is_out_of_memory(error):
         return OutOfMemoryError(f"Not enough memory to {action} {label}.")
     advice = next((say for sign, say in _ADVICE.items() if re.search(sign, text)), "")
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from rebatch.results import Execution
 from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.openvino.session import OpenVinoSession
 from rebatch.runtime.providers import resolved
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
@@ -28,9 +29,17 @@ def open_session(
     *,
     alone: bool = False,
     copied_data: Mapping[str, Path] | None = None,
+    fixed_shapes: bool = False,
 ) -> AnySession:
-    """Run as `asked`, as far as the providers in `settings` allow. The keywords are `Session`'s."""
+    """Run as `asked`, as far as the providers in `settings` allow.
+
+    `fixed_shapes` says that calls will mostly have the same shapes. The other keywords are
+    `Session`'s.
+    """
     settings, execution = resolved(settings, asked)
+    if execution.provider == "openvino":
+        threads = settings.granted_threads
+        return OpenVinoSession(path, threads, execution.precision, fixed_shapes=fixed_shapes)
     return Session(
         path, settings, alone=alone, copied_data=copied_data, precision=execution.precision
     )

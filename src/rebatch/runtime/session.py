@@ -16,6 +16,7 @@ from rebatch.results import Precision
 from rebatch.runtime import providers, values
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.faults import OutOfMemoryError, RunError, translated
+from rebatch.runtime.openvino.package import openvino
 from rebatch.settings import RuntimeSettings
 
 __all__ = ["OutOfMemoryError", "RunError", "Saving", "Session", "check_available"]
@@ -124,6 +125,8 @@ class Session:
 def check_available(settings: RuntimeSettings) -> None:
     """Refuse a missing provider, GPU or operator library before any work is done."""
     providers.for_onnxruntime(settings, {})
+    if "openvino" in settings.providers:
+        openvino()
     _options(settings, "none", None)
 
 

@@ -1,0 +1,115 @@
+"""Read an ONNX file into OpenVINO, and refuse what it would silently compute differently."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from rebatch.runtime.openvino.package import core, refusal, translated
+
+# OpenVINO computes float64 in float32, and returns bfloat16 and float8 as arrays of other types.
+_TYPES = {
+    onnx.TensorProto.DataType.Value(name)
+    for name in [
+        "FLOAT",
+        "FLOAT16",
+        "BOOL",
+        "INT8",
+        "INT16",
+        "INT32",
+        "INT64",
+        "UINT8",
+        "UINT16",
+        "UINT32",
+        "UINT64",
+    ]
+}
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+@dataclass(frozen=True)
+class ReadModel:
+    """OpenVINO merges and drops names, so its inputs and outputs are known by their positions."""
+
+    model: Any
+    inputs: dict[str, np.dtype[Any]]
+    outputs: list[str]
+
+
+def read(path: Path) -> ReadModel:
+    """Nothing is read from the files after this has returned."""
+    label = str(path)
+    try:
+        proto = onnx.load_model_from_string(content := path.read_bytes())
+    except Exception as error:
+        raise translated(error, "load", label) from error
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    inputs = [value for value in proto.graph.input if value.name not in weights]
+    if reason := next(_obstacles(proto, [*inputs, *proto.graph.output]), None):
+        raise refusal("load", label, reason)
+    try:
+        locations = _data_locations(proto)
+        model = (
+            _read_with_data(path, content, locations) if locations else core().read_model(content)
+        )
+    except Exception as error:
+        raise translated(error, "load", label) from error
+    if (len(model.inputs), len(model.outputs)) != (len(inputs), len(proto.graph.output)):
+        raise refusal("load", label, "it finds other inputs or outputs than the file declares")
+    types = {
+        value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        for value in inputs
+    }
+    return ReadModel(model, types, [value.name for value in proto.graph.output])
+
+
+def _obstacles(proto: onnx.ModelProto, interface: Iterable[onnx.ValueInfoProto]) -> Iterator[str]:
+    for value in interface:
+        if not value.type.HasField("tensor_type"):
+            yield f"{value.name!r} is not a tensor"
+        elif (element := value.type.tensor_type.elem_type) not in _TYPES:
+            yield f"{value.name!r} has the type {onnx.TensorProto.DataType.Name(element).lower()}"
+    for node in _nodes(proto):
+        if node.op_type.startswith(_RANDOM):
+            yield f"it has random draws ({node.op_type}), which would not be new in every session"
+
+
+def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    waiting = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    while waiting:
+        yield (node := waiting.pop())
+        waiting += [inner for attribute in node.attribute for inner in attribute.g.node]
+
+
+def _data_locations(proto: onnx.ModelProto) -> set[str]:
+    tensors = [*proto.graph.initializer]
+    for attribute in (attribute for node in _nodes(proto) for attribute in node.attribute):
+        tensors += [attribute.t, *attribute.g.initializer]
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}
+
+
+def _read_with_data(path: Path, content: bytes, locations: set[str]) -> Any:
+    """OpenVINO refuses a link that leaves the model's folder, so linked files are copied first."""
+    folder = path.absolute().parent.resolve()
+    files = [folder / name for name in (path.name, *locations)]
+    if path.suffix == ".onnx" and all(file.resolve() == file for file in files):
+        return core().read_model(files[0])
+    with tempfile.TemporaryDirectory(prefix="rebatch-") as scratch:
+        for location in locations:
+            copy = Path(scratch, location).resolve()
+            if not copy.is_relative_to(Path(scratch).resolve()):
+                raise ValueError(f"its data at {location!r} lies outside the model's folder")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / location, copy)
+        with tempfile.NamedTemporaryFile(suffix=".onnx", dir=scratch) as model:
+            model.write(content)
+            model.flush()
+            return core().read_model(model.name)
