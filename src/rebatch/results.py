@@ -165,6 +165,7 @@ class Tuning(Result):
     kept: str
     variants: list[Variant]
     execution: Execution | None = None  # of the variant that was kept
+    providers: dict[str, float] = {}  # the rows per second of each one's fastest variant
     notes: list[str] = []
     seconds: float = 0.0
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import tempfile
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.files import save
 from rebatch.progress import Progress, silent
-from rebatch.results import Tuned, Tuning
+from rebatch.results import Execution, Tuned, Tuning, Verification
+from rebatch.runtime.faults import RunError
 from rebatch.runtime.session import check_available
 from rebatch.settings import TuneSettings
+from rebatch.tuning.providers import Candidate, Contest
 from rebatch.tuning.search import Search
 from rebatch.tuning.steps import STEPS
 from rebatch.tuning.variants import PLAIN
@@ -38,26 +42,61 @@ def write_fastest(
     )
     with tempfile.TemporaryDirectory(prefix=".tuning-", dir=path.parent) as scratch:
         converting = settled.applied_to(settings)  # the verifier finds the axes for itself
+
+        def start_search(chosen: TuneSettings) -> Search:
+            folder = Path(scratch, *chosen.alternatives)
+            folder.mkdir()
+            return Search(source, folder / path.name, chosen, progress, suspects)
+
         with own_cpus():
-            search = Search(source, Path(scratch, path.name), converting, progress, suspects)
-            winner = search.run(STEPS)
-        notes = []
-        for plan in dict.fromkeys([winner, PLAIN]):
-            progress(f"verifying {plan}")
-            save.copy(search.path(plan), path)
-            verification = verifier.run(source, path, verify_settings, save_rows)
-            if verification.mismatch is None:
-                break
-            notes.append(
-                f"The variant '{plan}' failed verification: {verification.mismatch.cause}."
-            )
+            contest = Contest(converting, start_search, STEPS)
+        kept, verification, failures = _first_verified(
+            contest.candidates(),
+            path,
+            partial(verifier.run, source, path, verify_settings, save_rows),
+            progress,
+        )
     tuning = Tuning(
         batch=target.batch,
         threads=settings.granted_threads,
-        kept=str(plan),
-        variants=list(search.timed.values()),
-        execution=plan.execution,
-        notes=[*search.notes, *(notes if plan != winner else [])],
+        kept=kept.variant.name,
+        variants=contest.variants,
+        execution=kept.plan.execution or Execution(provider=kept.provider),
+        providers=contest.speeds,
+        notes=[*contest.notes, *failures],
         seconds=time.perf_counter() - started,
     )
-    return Tuned(conversion=search.conversions[plan], tuning=tuning, verification=verification)
+    conversion = kept.search.conversions[kept.plan]
+    return Tuned(conversion=conversion, tuning=tuning, verification=verification)
+
+
+def _first_verified(
+    candidates: Sequence[Candidate],
+    path: Path,
+    verify: Callable[[], Verification],
+    progress: Progress,
+) -> tuple[Candidate, Verification, list[str]]:
+    """Copy each candidate to `path` until one passes, and say why those before it did not.
+
+    If none passes, the plain conversion is left there, on onnxruntime if that is allowed.
+    """
+    failures = []
+    plain = [candidate for candidate in candidates if candidate.plan == PLAIN]
+    last_resort = min(plain, key=lambda candidate: candidate.provider == "openvino")
+    for candidate in candidates:
+        progress(f"verifying {candidate.variant.name}")
+        save.copy(candidate.path, path)
+        try:
+            verification = verify()
+        except RunError as error:
+            if candidate == last_resort:
+                raise
+            failures.append(f"The variant '{candidate.variant.name}' was passed over. {error}")
+            continue
+        if verification.mismatch is None:
+            return candidate, verification, failures
+        if candidate == last_resort:  # the conversion itself is at fault
+            break
+        cause = verification.mismatch.cause
+        failures.append(f"The variant '{candidate.variant.name}' failed verification: {cause}.")
+    return last_resort, verification, []

@@ -35,7 +35,6 @@ class VariantPlan:
             parts |= {
                 f"{how.precision} arithmetic": how.precision != "float32",
                 "shares": how.shares,
-                f"on {how.provider}": how.provider == "openvino",
             }
         return ", ".join(name for name, applies in parts.items() if applies) or "plain"
 
@@ -47,8 +46,13 @@ class Variants:
     """Builds the variants of one model. Those that differ only in tile size share an analysis."""
 
     def __init__(
-        self, source: Path, settings: ConvertSettings, suspects: Suspects = NO_SUSPECTS
+        self,
+        source: Path,
+        settings: ConvertSettings,
+        suspects: Suspects = NO_SUSPECTS,
+        provider: str = "cpu",
     ) -> None:
+        self._provider = provider
         self._source, self._settings, self._suspects = source, settings, suspects
         self._sha256 = load(source).sha256
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
@@ -66,7 +70,7 @@ class Variants:
                 return None
         if built is not None:
             signature = Signature.of(built[1], self._source.name, self._sha256)
-            signature.execution = plan.execution
+            signature.execution = plan.execution or Execution(provider=self._provider)
             signature.store(built[0].metadata_props)
         return built
 

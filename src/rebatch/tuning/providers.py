@@ -1,0 +1,95 @@
+"""Search once for each provider that is allowed, and rank what the searches found."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rebatch.benchmark.stepping import Stepper
+from rebatch.benchmark.timing import best_times
+from rebatch.errors import ModelError
+from rebatch.results import Variant
+from rebatch.settings import TuneSettings
+from rebatch.tuning.search import Search, Step
+from rebatch.tuning.variants import PLAIN, VariantPlan
+
+_FINAL_PART = 0.05  # of the time budget, for timing the providers' winners side by side
+# Timing them so loads all of them at once, which is skipped above this total size.
+_MAX_WINNER_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Candidate:
+    provider: str
+    search: Search
+    plan: VariantPlan
+
+    @property
+    def path(self) -> Path:
+        return self.search.path(self.plan)
+
+    @property
+    def variant(self) -> Variant:
+        return self.search.timed[self.plan]
+
+
+class Contest:
+    """The providers share the time budget equally. One that refuses the model is passed over."""
+
+    def __init__(
+        self, settings: TuneSettings, start: Callable[[TuneSettings], Search], steps: Sequence[Step]
+    ) -> None:
+        assert settings.tune is not None
+        self.notes: list[str] = []
+        self._winners: list[Candidate] = []
+        providers, refusals = list(settings.alternatives), []
+        part = settings.tune.model_copy(update={"seconds": settings.tune.seconds / len(providers)})
+        for provider in providers:
+            try:
+                search = start(settings.choosing(provider).model_copy(update={"tune": part}))
+                self._winners.append(Candidate(provider, search, search.run(steps)))
+            except ModelError as error:
+                refusals.append(error)
+                self.notes.append(f"The provider '{provider}' was passed over. {error}")
+                continue
+            self.notes += [note for note in search.notes if note not in self.notes]
+            if len(providers) > 1 or provider == "openvino":
+                for variant in search.timed.values():
+                    variant.name += f", on {provider}"
+        if not self._winners:
+            raise refusals[0]
+        if len(self._winners) > 1:
+            _time_side_by_side(self._winners, settings.tune.seconds * _FINAL_PART)
+
+    @property
+    def variants(self) -> list[Variant]:
+        return [variant for winner in self._winners for variant in winner.search.timed.values()]
+
+    @property
+    def speeds(self) -> dict[str, float]:
+        """The rows per second of each provider's winner."""
+        return {winner.provider: winner.variant.rows_per_s for winner in self._winners}
+
+    def candidates(self) -> list[Candidate]:
+        """Each provider's winner and plain conversion, in the order in which to verify them."""
+        plain = [Candidate(winner.provider, winner.search, PLAIN) for winner in self._winners]
+        speeds = {each: each.variant.rows_per_s for each in [*self._winners, *plain]}
+        for winner, fallback in zip(self._winners, plain, strict=True):  # never before its winner
+            speeds[fallback] = min(speeds[fallback], speeds[winner])
+        return sorted(speeds, key=lambda each: -speeds[each])
+
+
+def _time_side_by_side(winners: Sequence[Candidate], seconds: float) -> None:
+    """The machine's speed may have drifted between the searches."""
+    files = (file for winner in winners for file in winner.path.parent.rglob("*"))
+    if sum(file.stat().st_size for file in files) > _MAX_WINNER_BYTES:
+        return
+    batch, workload = winners[0].search.batch, winners[0].search.workload
+    feed, axes = workload.feed(batch), workload.pair.axes
+    calls = {
+        winner: Stepper(winner.path, winner.search.settings, axes, alone=False).step(feed, batch)
+        for winner in winners
+    }
+    for winner, best in best_times(calls, 2, seconds).items():
+        winner.variant.rows_per_s = batch / best
