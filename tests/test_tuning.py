@@ -18,10 +18,11 @@ from support import (
 )
 
 import rebatch
-from rebatch import demo
+from rebatch import demo, host
 from rebatch.cli import main
 from rebatch.engine.transform import Transform
 from rebatch.files.save import save
+from rebatch.results import Execution
 from rebatch.runtime.session import Saving, Session
 from rebatch.settings import ConvertSettings
 from rebatch.signature.metadata import Signature
@@ -187,7 +188,7 @@ class Timer:
     """Replaces the tuner's timings and its clock, so that no test depends on the machine's speed.
 
     `seconds` gives the time of one call by variant name, and a variant that is not named takes 1.
-    `retimed` overrides it when several variants are timed side by side. Every timing moves the
+    `retimed` overrides it when a variant is timed for a second time. Every timing moves the
     clock on by `cost`.
     """
 
@@ -200,13 +201,14 @@ class Timer:
 
     def best_times(self, calls, *_):
         self.now += self.cost
-        self.timed.append([str(plan) for plan in calls])
-        seconds = self.seconds | (self.retimed if len(calls) > 1 else {})
-        return {plan: seconds.get(str(plan), 1.0) for plan in calls}
+        (plan,) = calls
+        seconds = self.seconds | (self.retimed if str(plan) in self.timed else {})
+        self.timed.append(str(plan))
+        return {plan: seconds.get(str(plan), 1.0)}
 
     @property
     def searched(self):
-        return [names[0] for names in self.timed if len(names) == 1]
+        return list(dict.fromkeys(self.timed))
 
 
 @pytest.fixture
@@ -231,7 +233,7 @@ def test_the_command_writes_the_fastest_variant(tmp_path, capsys, timer):
     timer.seconds = {"plain": 1.0, "tiles of 4": 2.0, "tiles of 1": 0.25, "tiles of 2": 0.5}
     timer.cost = 0.5
     source = policy(tmp_path / "m.onnx")
-    assert main(["convert", str(source), "--tune", "--batch", "8", "--json"]) == 0
+    assert main(["convert", str(source), "--tune", "--threads", "1", "--batch", "8", "--json"]) == 0
     tuning = json.loads(capsys.readouterr().out)["models"][0]["tuning"]
     assert (tuning["kept"], tuning["batch"], tuning["notes"]) == ("tiles of 1", 8, [])
     rates = {variant["name"]: variant["rows_per_s"] for variant in tuning["variants"]}
@@ -254,33 +256,72 @@ def test_a_gain_within_timing_noise_keeps_the_plain_conversion(tmp_path, timer, 
     assert tune(policy(tmp_path / "m.onnx"), batch=2).tuning.kept == kept
 
 
-@pytest.mark.parametrize(("limit", "kept"), [(1 << 30, "tiles of 2"), (100, "tiles of 4")])
-def test_the_finalists_are_timed_again_unless_they_are_too_large(
-    tmp_path, timer, monkeypatch, limit, kept
+@pytest.mark.parametrize(("cost", "rounds"), [(0.1, 3), (0.5, 2), (1.1, 0)])
+def test_close_contenders_are_timed_again_in_turns_while_there_is_time(
+    tmp_path, timer, cost, rounds
 ):
-    timer.seconds = {"tiles of 4": 0.2, "tiles of 1": 0.3, "tiles of 2": 0.4, "tiles of 8": 0.5}
-    timer.retimed = {"tiles of 4": 0.9, "tiles of 1": 0.9, "tiles of 2": 0.8}
-    monkeypatch.setattr(search, "_MAX_FINALIST_BYTES", limit)
-    assert tune(policy(tmp_path / "m.onnx"), batch=9).tuning.kept == kept
-    if kept == "tiles of 2":
-        assert timer.timed[-1] == ["tiles of 4", "tiles of 1", "tiles of 2", "plain"]
+    timer.seconds = {"tiles of 4": 0.2, "tiles of 1": 0.21, "tiles of 2": 0.22, "tiles of 8": 0.23}
+    timer.retimed, timer.cost = {"tiles of 4": 0.3, "tiles of 1": 0.3}, cost
+    kept = tune(policy(tmp_path / "m.onnx"), batch=9).tuning.kept
+    assert timer.timed[5:] == ["tiles of 4", "tiles of 1", "tiles of 2"] * rounds
+    assert kept == ("tiles of 2" if rounds else "tiles of 4")
+
+
+def test_a_clear_winner_is_timed_once(tmp_path, timer):
+    timer.seconds = {"tiles of 4": 0.5}
+    tune(policy(tmp_path / "m.onnx"))
+    assert timer.timed == timer.searched
 
 
 @pytest.mark.parametrize(("cost", "variants"), [(2, 3), (100, 2)])
 def test_the_search_ends_with_its_budget_but_tries_one_variant(tmp_path, timer, cost, variants):
     timer.cost = cost
     tune(policy(tmp_path / "m.onnx"), batch=32, seconds=10)
-    assert timer.searched == ["plain", "tiles of 16", "tiles of 4"][:variants]
-    assert timer.timed[-1] == timer.searched
+    assert timer.timed == ["plain", "tiles of 16", "tiles of 4"][:variants]
 
 
-def test_the_timings_fit_the_budget_and_the_finalists_get_the_longest(tmp_path, timer, monkeypatch):
+def test_the_timings_fit_the_budget(tmp_path, timer, monkeypatch):
     best_times = mock.Mock(wraps=timer.best_times)
     monkeypatch.setattr(search, "best_times", best_times)
     tune(policy(tmp_path / "m.onnx"), seconds=10)
-    *early, final = (call.args[2] for call in best_times.call_args_list)
-    assert 0 < min(early) <= max(early) < final
-    assert sum(early) + final < 5  # building and verifying the variants need time too
+    seconds = [call.args[2] for call in best_times.call_args_list]
+    assert 0 < min(seconds) < sum(seconds) < 5  # building and verifying need time too
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setattr(host, "usable_threads", lambda requested=None: requested or 2)
+
+
+def tune_on_two(source, batch, **settings):
+    return rebatch.tune(source, source.with_name("out.onnx"), batch=batch, **settings).tuning
+
+
+@pytest.mark.parametrize("best", [1, 2, 8, 32, 64, 128])
+def test_the_search_finds_the_best_tile_for_shares_and_saves_it(tmp_path, timer, two_cores, best):
+    names = {2**k: f"shares in tiles of {2**k}" for k in range(7)} | {128: "shares"}
+    timer.seconds = {name: 0.5 + abs(np.log2(size / best)) / 30 for size, name in names.items()}
+    tuning = tune_on_two(policy(tmp_path / "m.onnx"), 256)
+    assert tuning.kept == names[best]
+    saved = Signature.read(ir.load(tmp_path / "out.onnx").metadata_props, "").execution
+    assert saved == tuning.execution == Execution(shares=True, tile=best if best < 128 else None)
+
+
+def test_a_tile_that_suits_shares_is_also_tried_in_the_graph(tmp_path, timer, two_cores):
+    timer.seconds = {"shares in tiles of 4": 0.5, "tiles of 4, shares": 0.3}
+    source = policy(tmp_path / "m.onnx")
+    assert tune_on_two(source, 32).execution == Execution(shares=True)
+    assert timer.searched[-2:] == ["tiles of 4, shares", "tiles of 8"]
+    assert same_graph(tmp_path / "out.onnx", source, VariantPlan(tile=4))
+
+
+def test_shares_are_left_out_on_request_and_for_random_draws(tmp_path, timer, two_cores):
+    source = policy(tmp_path / "m.onnx")
+    tune_on_two(source, 4, shares=False)
+    assert main(["convert", str(source), "--tune", "--no-shares", "--batch", "4"]) == 0
+    text = "m (float[1, 3] x) => (float[1, 3] y) { r = RandomNormalLike(x)  y = Add(x, r) }"
+    tune_on_two(write_model(tmp_path / "random.onnx", text), 4)
+    assert timer.searched == ["plain", "tiles of 1", "tiles of 2"]
 
 
 @pytest.mark.parametrize(("seconds", "tiled"), [(0.5, "routed, tiles of 1"), (2.0, "tiles of 1")])

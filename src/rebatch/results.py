@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
@@ -141,13 +141,14 @@ Precision = Literal["float32", "tf32", "bfloat16"]
 
 
 class Execution(Result):
-    """How a file is best run. `precision` and `shares` apply only on this `provider`."""
+    """How a file is best run. The other fields apply only on this `provider`."""
 
     model_config = ConfigDict(frozen=True)
 
     provider: str = "cpu"  # without a device number
     precision: Precision = "float32"  # the provider's own arithmetic, which is not in the graph
     shares: bool = False  # each thread runs a share of the rows
+    tile: Annotated[int, Field(ge=1)] | None = None  # the most rows of a share in one call
 
 
 class Variant(Result):

@@ -165,6 +165,7 @@ class RuntimeSettings(Settings):
 class LoadSettings(RuntimeSettings):
     batch: Annotated[int, _Number, Field(ge=0, le=limits.MAX_BATCH)] | None = None
     axes: Axes = {}
+    shares: bool | None = None
 
 
 class ConvertSettings(Settings):
@@ -253,6 +254,7 @@ class BenchSettings(VerifySettings):
 class TuningTarget(Settings):
     batch: BatchSize = 256
     seconds: Positive = 15.0
+    shares: bool = True  # False for a file that will be run without the runner
 
 
 class Optimizing(Settings):

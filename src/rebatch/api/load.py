@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from rebatch.errors import UsageError
 from rebatch.runner.backends import open_backend
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.runner import Runner
-from rebatch.runtime.providers import gpu_number
+from rebatch.runtime.providers import gpu_number, resolved
 from rebatch.settings import Axis, LoadSettings
 
 _log = logging.getLogger("rebatch")
@@ -29,6 +30,7 @@ def load(
     reuse_outputs: bool = False,
     cuda_graph: bool = True,
     spin: bool = True,
+    shares: bool | None = None,
     custom_op_libraries: Sequence[str | Path] = (),
 ) -> Runner:
     """Read a batched model, and return a runner that steps it and keeps its states.
@@ -40,12 +42,22 @@ def load(
 
     With `reuse_outputs`, a step may overwrite what the last one returned, which saves a copy on a
     GPU. `spin=False` lets idle threads sleep, for a process that computes between steps.
+    `shares` says whether each thread runs a share of the rows, in place of what tuning chose.
     """
     if state is not None and not all(isinstance(name, str | None) for name in state.values()):
         raise UsageError("`state` maps outputs to input names. Give values as `initial_state`.")
     given = {"batch": batch, "providers": [provider], "threads": threads, "axes": axes}
-    settings = LoadSettings.of(given | {"custom_op_libraries": custom_op_libraries})
+    settings = LoadSettings.of(
+        given | {"shares": shares, "custom_op_libraries": custom_op_libraries}
+    )
     model = BatchedModel.read(Path(path).expanduser(), settings.axes, state)
+    if settings.shares is not None:
+        if settings.shares and gpu_number(settings) is not None:
+            raise UsageError(
+                "`shares` divides the rows among a CPU's threads. Leave it out on a GPU."
+            )
+        _, execution = resolved(settings, model.execution)
+        model = replace(model, execution=execution.model_copy(update={"shares": settings.shares}))
     backend = open_backend(model, settings, settings.batch, alone=spin, cuda_graph=cuda_graph)
     if gpu_number(settings) is not None and backend.no_cuda_graph:
         _log.info("%s runs without a CUDA graph, because %s.", path, backend.no_cuda_graph)

@@ -25,14 +25,17 @@ def tune(
     threads: int | None = None,
     *,
     seconds: float = 15.0,
+    shares: bool = True,
     **settings: Any,
 ) -> Tuned:
     """Convert `src`, and write the variant that is fastest here at this batch and thread count.
 
     The winner is verified first. If even the plain conversion fails, `MismatchError` is raised and
-    nothing is written. The other keywords are those of `verify`, and `external_data`.
+    nothing is written. `shares=False` leaves out the variants that are fast only in the runner.
+    The other keywords are those of `verify`, and `external_data`.
     """
-    given = {"axes": axes, "threads": threads, "tune": {"batch": batch, "seconds": seconds}}
+    target = {"batch": batch, "seconds": seconds, "shares": shares}
+    given = {"axes": axes, "threads": threads, "tune": target}
     chosen = TuneSettings.of(settings | given)
     source, destination = Path(src).expanduser(), Path(dst).expanduser()
     tuned = tune_verified(source, destination, chosen)

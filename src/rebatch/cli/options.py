@@ -54,6 +54,9 @@ def settings_for(arguments: Namespace, model: Path) -> JobSettings:
         changes["tune"] = (base.tune.model_dump() if base.tune else {}) | {
             k: v for k, v in target.items() if v
         }
+    if getattr(arguments, "no_shares", False):
+        target = changes.get("tune") or (base.tune.model_dump() if base.tune else {})
+        changes["tune"] = target | {"shares": False}
     return base.part(JobSettings, **changes)
 
 

@@ -68,6 +68,12 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="S",
         help="tune as --tune does, within about S seconds (default: 15)",
     )
+    convert.add_argument(
+        "--no-shares",
+        action="store_true",
+        help="tune for a program that runs the file in onnxruntime itself: do not try giving each "
+        "thread a share of the rows, which only `rebatch.load` does",
+    )
     add_conversion_options(convert)
     add_output_options(convert)
     add_verification_options(convert, extra_sizes_help)

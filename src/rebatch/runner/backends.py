@@ -35,6 +35,7 @@ def open_backend(
             execution,
             alone=alone,
             copied_data=model.data_files,
+            axes=model.row_axes,
             fixed_shapes=bool(batch),
         ),
         reason,

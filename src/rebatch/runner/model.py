@@ -16,10 +16,12 @@ from rebatch.graph import queries
 from rebatch.graph.operators import is_random
 from rebatch.graph.shapes import Dims, compatible, without_names
 from rebatch.results import Execution
+from rebatch.runtime.shares import RowAxes
 from rebatch.settings import Axis
 from rebatch.signature.interface import Interface, TensorSpec
 from rebatch.signature.metadata import Signature
 from rebatch.signature.reading import declared_axes, fits_signature
+from rebatch.signature.rows import row_axes
 from rebatch.signature.states import pair_states
 
 
@@ -64,6 +66,14 @@ class BatchedModel:
     signature: Signature | None
     is_random: bool
     execution: Execution | None = None  # how the file asks to be run
+
+    @property
+    def row_axes(self) -> RowAxes:
+        inputs, outputs = (
+            {name: tensor.axis for name, tensor in side.items()}
+            for side in (self.inputs, self.outputs)
+        )
+        return row_axes(inputs, outputs, [n for n, t in self.outputs.items() if t.dtype is None])
 
     @classmethod
     def read(

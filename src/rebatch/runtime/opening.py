@@ -9,8 +9,9 @@ from typing import Any, Protocol
 from rebatch.results import Execution
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.openvino.session import OpenVinoSession
-from rebatch.runtime.providers import resolved
+from rebatch.runtime.providers import gpu_number, resolved
 from rebatch.runtime.session import Session
+from rebatch.runtime.shares import RowAxes, Shares
 from rebatch.settings import RuntimeSettings
 
 
@@ -30,16 +31,22 @@ def open_session(
     alone: bool = False,
     copied_data: Mapping[str, Path] | None = None,
     fixed_shapes: bool = False,
+    axes: RowAxes | None = None,
 ) -> AnySession:
     """Run as `asked`, as far as the providers in `settings` allow.
 
-    `fixed_shapes` says that calls will mostly have the same shapes. The other keywords are
-    `Session`'s.
+    `fixed_shapes` says that calls will mostly have the same shapes. Only with `axes` can the rows
+    be divided into shares. The other keywords are `Session`'s.
     """
     settings, execution = resolved(settings, asked)
+    threads, precision = settings.granted_threads, execution.precision
+    axes = axes if execution.shares and gpu_number(settings) is None else None
+    session: AnySession
     if execution.provider == "openvino":
-        threads = settings.granted_threads
-        return OpenVinoSession(path, threads, execution.precision, fixed_shapes=fixed_shapes)
-    return Session(
-        path, settings, alone=alone, copied_data=copied_data, precision=execution.precision
-    )
+        session = OpenVinoSession(
+            path, threads, precision, callers=threads if axes else 1, fixed_shapes=fixed_shapes
+        )
+    else:
+        settings = settings.part(RuntimeSettings, threads=1) if axes else settings
+        session = Session(path, settings, alone=alone, copied_data=copied_data, precision=precision)
+    return Shares(session.call, axes, threads, execution.tile) if axes else session

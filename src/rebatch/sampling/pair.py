@@ -15,6 +15,7 @@ from rebatch.graph.shapes import declared_shape
 from rebatch.results import Execution
 from rebatch.runtime.opening import AnySession, open_session
 from rebatch.runtime.providers import resolved
+from rebatch.runtime.shares import RowAxes
 from rebatch.sampling.sampler import Sampler
 from rebatch.settings import Axis, VerifySettings
 from rebatch.signature.choice import choose_inputs
@@ -25,7 +26,7 @@ from rebatch.signature.interface import (
     check_same_shapes,
     input_axes,
 )
-from rebatch.signature.reading import asked_execution
+from rebatch.signature.reading import asked_execution, signed_axes
 from rebatch.signature.unbatch import Unbatcher
 
 
@@ -44,6 +45,7 @@ class ModelPair:
     # True if `batched` has the original's own interface, so that it is also run one row at a time.
     one_row: bool = False
     execution: Execution = field(default_factory=Execution)  # how `batched` is run here
+    share_axes: RowAxes | None = None  # where the runner divides the rows, if it does
 
     @classmethod
     def open(
@@ -90,11 +92,13 @@ class ModelPair:
             sampler,
             one_row,
             execution,
+            signed_axes(batched_model, batched) if execution.shares else None,
         )
 
-    def open_batched(self) -> AnySession:
-        """The batched file, on the provider and in the precision that the runner would use."""
-        return open_session(self.batched, self.settings, self.execution)
+    def open_batched(self, whole: bool = False) -> AnySession:
+        """The batched file as the runner would run it. If `whole`, it is never run in shares."""
+        axes = None if whole else self.share_axes
+        return open_session(self.batched, self.settings, self.execution, axes=axes)
 
     def unbatcher(self) -> Unbatcher:
         return Unbatcher(self.interface, self.batched_interface, self.axes, self.one_row)

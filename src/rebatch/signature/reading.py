@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from rebatch.graph import queries
 from rebatch.graph.shapes import Shape, Size
 from rebatch.results import Execution
+from rebatch.runtime.shares import RowAxes
 from rebatch.settings import Axis
 from rebatch.signature.axes import BATCH, batch_candidates, is_batch_name, says_batch
 from rebatch.signature.interface import Interface
 from rebatch.signature.metadata import Signature
+from rebatch.signature.rows import row_axes
 
 
 def fits_signature(interface: Interface, signature: Signature) -> bool:
@@ -30,6 +33,14 @@ def asked_execution(model: ir.Model, label: object) -> Execution | None:
     signature = Signature.read(model.metadata_props, label)
     fits = signature is not None and fits_signature(Interface.of(model), signature)
     return signature.execution if signature and fits else None
+
+
+def signed_axes(model: ir.Model, label: object) -> RowAxes | None:
+    """The axes on which the runner divides a file's rows, or None if it has no signature."""
+    if (signature := Signature.read(model.metadata_props, label)) is None:
+        return None
+    lists = [value.name for value in model.graph.outputs if not queries.is_tensor(value)]
+    return row_axes(signature.inputs, signature.outputs, lists)
 
 
 def declared_axes(interface: Interface) -> dict[str, Axis]:

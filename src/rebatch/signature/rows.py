@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
 from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.shares import RowAxes
 from rebatch.settings import Axis
+from rebatch.signature.axes import lengths_name
 
 
 def join(rows: Sequence[Row], axes: Mapping[str, Axis]) -> Row:
@@ -26,6 +28,18 @@ def split(whole: Array, axis: Axis, count: int) -> list[Array]:
     if axis == "new":
         return [whole[k, ...] for k in range(count)]
     return np.split(whole, count, axis)
+
+
+def row_axes(
+    inputs: Mapping[str, Axis], outputs: Mapping[str, Axis], lists: Container[str]
+) -> RowAxes:
+    """What is needed to divide a batch into shares. `lists` has the outputs that are no tensors."""
+
+    def numbered(axes: Mapping[str, Axis]) -> dict[str, int]:
+        return {n: 0 if axis == "new" else axis for n, axis in axes.items() if axis != "shared"}
+
+    uneven = {name for name in outputs if name in lists or lengths_name(name) in outputs}
+    return RowAxes(numbered(inputs), numbered(outputs), uneven)
 
 
 def find_axis(row: tuple[int, ...], whole: tuple[int, ...], count: int) -> Axis | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -30,9 +31,8 @@ _MIN_SPEEDUP = 1.03
 # The parts of the time budget that go to the search and to timing the finalists again.
 # The rest is left for verification.
 _SEARCH_PART, _FINAL_PART = 0.5, 0.2
-_FINALISTS = 3
-# Timing the finalists again loads all of them at once, so it is skipped above this total size.
-_MAX_FINALIST_BYTES = 1 << 30
+_FINALISTS, _FINAL_ROUNDS = 3, 3
+_CLOSE = 1.25  # a variant that took longer than this many times the best cannot win by a second try
 
 
 class Search:
@@ -61,12 +61,14 @@ class Search:
         self._scratch = scratch
         self._folders: dict[VariantPlan, Path] = {}
         self._inadmissible: set[VariantPlan] = set()
+        self._costs: dict[VariantPlan, float] = {}  # the seconds that loading and timing took
         self._write(PLAIN)
         pair = ModelPair.open(source, self.path(PLAIN), settings)
         self.is_random = bool(randomness.random_outputs(pair.model, pinned=False))
         pair.original = self._runnable(source, scratch.parent)
         self.workload = Workload.of(pair)
         self.workload.scenario.check_batch(self.batch)
+        self._feed = self.workload.feed(self.batch)
 
     @property
     def best(self) -> VariantPlan:
@@ -87,7 +89,7 @@ class Search:
     def run(self, steps: Sequence[Step]) -> VariantPlan:
         """Time the plain conversion and then what each step proposes. Return the winner."""
         self.progress(f"timing {PLAIN}")
-        self._time([PLAIN], self._budget / 200)
+        self._time_first(PLAIN)
         for plan in (plan for step in steps for plan in step(self)):
             if len(self.timed) > 1 and time.perf_counter() > self.deadline:
                 break
@@ -99,7 +101,7 @@ class Search:
         self.progress(f"timing {plan}")
         try:
             if self._write(plan):
-                self._time([plan], self._budget / 200)
+                self._time_first(plan)
                 if not all(judge(plan, self.path(plan), self.timed[plan]) for judge in self.judges):
                     self._inadmissible.add(plan)
         except (ModelError, LoopError):
@@ -112,12 +114,20 @@ class Search:
         return list(dict.fromkeys([*self.ranking()[:_FINALISTS], PLAIN]))
 
     def _winner(self) -> VariantPlan:
-        """The machine's speed drifts, so the best few are timed again side by side."""
-        finalists = self._finalists()
-        files = (file for file in self._scratch.parent.rglob("*") if file.is_file())
-        if len(finalists) > 1 and sum(f.stat().st_size for f in files) <= _MAX_FINALIST_BYTES:
-            self._time(finalists, min(self._budget * _FINAL_PART, 400 * self.seconds(PLAIN)))
-        best = min(finalists, key=self.seconds)
+        """Time the close contenders again in turns, as far as the time budget allows.
+
+        The machine's speed drifts, and two loads of one file can differ in speed.
+        """
+        limit = self.seconds(self.best) * _CLOSE
+        close = [plan for plan in self._finalists() if self.seconds(plan) <= limit]
+        cost = max(sum(self._costs[plan] for plan in close), 1e-9)
+        rounds = min(_FINAL_ROUNDS, int(self._budget * _FINAL_PART / cost)) if close[1:] else 0
+        again: dict[VariantPlan, float] = {}
+        for plan in close * rounds:
+            again[plan] = min(self._time(plan), again.get(plan, math.inf))
+        for plan, seconds in again.items():
+            self.timed[plan].rows_per_s = self.batch / seconds
+        best = min(close, key=self.seconds)
         return best if self.seconds(best) * _MIN_SPEEDUP < self.seconds(PLAIN) else PLAIN
 
     def _runnable(self, path: Path, folder: Path) -> Path:
@@ -139,14 +149,17 @@ class Search:
         save.write(model, self.path(plan), self.settings.external_data)
         return True
 
-    def _time(self, plans: list[VariantPlan], seconds: float) -> None:
-        """Record each variant's shortest call, since other load on the machine affects it least."""
-        feed, axes = self.workload.feed(self.batch), self.workload.pair.axes
-        paths = {plan: self._runnable(self.path(plan), self._folders[plan]) for plan in plans}
-        calls = {
-            plan: Stepper(path, self.settings, axes, alone=False).step(feed, self.batch)
-            for plan, path in paths.items()
-        }
-        for plan, best in best_times(calls, 2, seconds).items():
-            variant = self.timed.setdefault(plan, Variant(name=str(plan), rows_per_s=0))
-            variant.rows_per_s = self.batch / best
+    def _time_first(self, plan: VariantPlan) -> None:
+        started = time.perf_counter()
+        self.timed[plan] = Variant(name=str(plan), rows_per_s=self.batch / self._time(plan))
+        self._costs[plan] = time.perf_counter() - started
+
+    def _time(self, plan: VariantPlan) -> float:
+        """A variant's shortest call, since other load on the machine affects that least.
+
+        It runs as the runner does by default, with idle threads spinning. Those would slow another
+        variant down, so only one is loaded at a time.
+        """
+        path = self._runnable(self.path(plan), self._folders[plan])
+        stepper = Stepper(path, self.settings, self.workload.pair.axes, alone=True)
+        return best_times({plan: stepper.step(self._feed, self.batch)}, 2, self._budget / 200)[plan]

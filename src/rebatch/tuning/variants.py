@@ -34,7 +34,8 @@ class VariantPlan:
         if how := self.execution:
             parts |= {
                 f"{how.precision} arithmetic": how.precision != "float32",
-                "shares": how.shares,
+                "shares": how.shares and not how.tile,
+                f"shares in tiles of {how.tile}": how.shares and how.tile,
             }
         return ", ".join(name for name, applies in parts.items() if applies) or "plain"
 

@@ -52,18 +52,25 @@ class RowChecker:
 
         The session is closed before each group is yielded, so that the caller can load other models
         to examine it without holding two in memory.
+
+        A file that asks for shares is run both ways. Small shares would hide rows that mix, and
+        other programs give the file whole batches.
         """
         # Small batches run first, but size 1 runs after size 2, because a batch of one does not
         # show which axis of an output is the batch axis.
-        waiting = sorted(trials, key=lambda trial: trial.size if trial.size > 1 else 2.5)[::-1]
+        ordered = sorted(trials, key=lambda trial: trial.size if trial.size > 1 else 2.5)
         max_count = _FIRST_GROUP_SIZE
-        while waiting:
-            yield self._collect_group(waiting, max_count)
-            max_count *= _FIRST_GROUP_SIZE
+        for whole in (True, False) if self._pair.share_axes else (True,):
+            waiting = ordered[::-1]
+            while waiting:
+                yield self._collect_group(waiting, max_count, whole)
+                max_count *= _FIRST_GROUP_SIZE
 
-    def _collect_group(self, waiting: list[Trial], max_count: int) -> list[RowMismatch]:
+    def _collect_group(
+        self, waiting: list[Trial], max_count: int, whole: bool
+    ) -> list[RowMismatch]:
         """Take trials off the end of `waiting` and run them until the group is full."""
-        session = self._pair.open_batched()
+        session = self._pair.open_batched(whole)
         mismatches: list[RowMismatch] = []
         process = psutil.Process()
         idle_bytes, bytes_per_row, kept_bytes = process.memory_info().rss, 0.0, 0

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from rebatch.tuning.search import Step
-from rebatch.tuning.steps import rewrites, tiles
+from rebatch.tuning.steps import rewrites, shares, tiles
 
 STEPS: list[Step] = [
     rewrites.widening,
     rewrites.routing,
+    shares.sharing,
     tiles.sizes,
 ]

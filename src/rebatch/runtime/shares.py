@@ -1,0 +1,134 @@
+"""Give each thread a share of the rows, in place of a pool that divides every operator."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rebatch.runtime import values
+from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.workers import Workers
+
+
+@dataclass(frozen=True)
+class RowAxes:
+    """The batch axis of each input and output that has one. All rows share the others."""
+
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+    uneven: Container[str] = ()  # the outputs that are lists, or padded to their longest row
+
+
+class Shares:
+    """Runs a batch through `call`, which takes one thread and may be called from several at once.
+
+    With `tile`, no call gets more rows than that, so that activations stay in a core's cache.
+    """
+
+    def __init__(
+        self,
+        call: Callable[[Mapping[str, Array]], Row],
+        axes: RowAxes,
+        threads: int,
+        tile: int | None = None,
+    ) -> None:
+        self._call, self._axes, self._threads, self._tile = call, axes, threads, tile
+        self._workers = Workers(threads)
+
+    def call(self, feed: Mapping[str, Array]) -> dict[str, Any]:
+        axes = self._axes
+        sizes = {_size(feed.get(name), axis) for name, axis in axes.inputs.items()}
+        # The model itself reports inputs that do not fit together.
+        if len(sizes) != 1 or len(bounds := self._bounds(sizes.pop())) <= 2:
+            return self._call(feed)
+        outputs: dict[str, _Collected | _Copied] = {
+            name: _Collected(axis) if name in axes.uneven else _Copied(name, axis, bounds)
+            for name, axis in axes.outputs.items()
+        }
+        first: Row = {}
+
+        def run_part(number: int) -> None:
+            rows = slice(bounds[number], bounds[number + 1])
+            part = {name: feed[name][_on(axis, rows)] for name, axis in axes.inputs.items()}
+            results = self._call({**feed, **part})
+            for name, output in outputs.items():
+                output.put(number, results[name])
+            if number == 0:
+                first.update(results)
+
+        self._workers.run(run_part, len(bounds) - 1)
+        return first | {name: output.whole() for name, output in outputs.items()}
+
+    def run(self, feed: Mapping[str, Array]) -> Row:
+        return {name: values.as_array(result) for name, result in self.call(feed).items()}
+
+    def _bounds(self, rows: int) -> list[int]:
+        """Where each part starts, and the end. All threads get equally many, of similar sizes."""
+        turns = -(-rows // (self._threads * self._tile)) if self._tile else 1
+        count = max(1, min(rows, turns * self._threads))
+        return [rows * number // count for number in range(count + 1)]
+
+
+class _Copied:
+    """An output into which each thread copies its part while that is still in its cache."""
+
+    def __init__(self, name: str, axis: int, bounds: Sequence[int]) -> None:
+        self._name, self._axis, self._bounds = name, axis, bounds
+        self._lock = threading.Lock()
+        self._whole: Array | None = None
+
+    def put(self, number: int, part: Array) -> None:
+        axis, (start, stop) = self._axis, self._bounds[number : number + 2]
+        with self._lock:
+            if self._whole is None:
+                shape = (*part.shape[:axis], self._bounds[-1], *part.shape[axis + 1 :])
+                self._whole = np.empty(shape, part.dtype)
+        place = self._whole[_on(axis, slice(start, stop))]
+        if place.shape != part.shape:
+            raise RunError(
+                f"The output {self._name!r} has the shape {list(part.shape)} for {stop - start} "
+                f"rows, and {list(place.shape)} is needed to join the threads' shares on its axis "
+                f"{axis}. Load the file with shares=False."
+            )
+        place[...] = part
+
+    def whole(self) -> Any:
+        return self._whole
+
+
+class _Collected:
+    """An output that is joined at the end: a list with an item for each row, or a padded one."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+        self._parts: dict[int, Any] = {}
+
+    def put(self, number: int, part: Any) -> None:
+        self._parts[number] = part
+
+    def whole(self) -> Any:
+        parts = [self._parts[number] for number in range(len(self._parts))]
+        if isinstance(parts[0], list):
+            return [item for part in parts for item in part]
+        shape = np.max([part.shape for part in parts], axis=0)
+        shape[self._axis] = sum(part.shape[self._axis] for part in parts)
+        whole, start = np.full(shape, "" if parts[0].dtype == object else 0, parts[0].dtype), 0
+        for part in parts:
+            place = [slice(size) for size in part.shape]
+            place[self._axis] = slice(start, start := start + part.shape[self._axis])
+            whole[tuple(place)] = part
+        return whole
+
+
+def _on(axis: int, rows: slice) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, rows)
+
+
+def _size(array: Any, axis: int) -> int:
+    shape = getattr(array, "shape", ())
+    return shape[axis] if axis < len(shape) else 0

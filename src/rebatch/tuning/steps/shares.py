@@ -1,0 +1,66 @@
+"""Try giving each thread a share of the rows, which it runs whole or a few rows at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rebatch.results import Execution
+from rebatch.runtime.providers import resolved
+from rebatch.tuning.search import Search
+from rebatch.tuning.variants import VariantPlan
+
+_FIRST_TILE = 16
+
+
+def sharing(search: Search) -> Iterator[VariantPlan]:
+    """The time falls and then rises with the tile size, so the search only walks downhill."""
+    if not _may_share(search):
+        return
+    base = replace(search.best, tile=None)
+    threads, usual = search.settings.granted_threads, execution_of(search, base)
+    share = -(-search.batch // threads)
+    tried: dict[int, float] = {}
+
+    def attempt(rows: int) -> Iterator[VariantPlan]:
+        rows = min(max(rows, 1), share)
+        if rows not in tried:
+            how = {"shares": True, "tile": rows if rows < share else None}
+            plan = replace(base, execution=usual.model_copy(update=how))
+            if threads > 1 or rows < share:
+                yield plan
+            tried[rows] = search.seconds(plan) if plan in search.timed else math.inf
+
+    def fastest() -> int:
+        return min(tried, key=tried.__getitem__)
+
+    yield from attempt(_FIRST_TILE)
+    yield from attempt(share)
+    centre = 0
+    while fastest() != centre:
+        centre = fastest()
+        yield from attempt(centre // 4)
+        if fastest() == centre:
+            yield from attempt(centre * 4)
+    if in_shares(search.best):
+        yield from attempt(centre // 2)
+        yield from attempt(centre * 2)
+
+
+def in_shares(plan: VariantPlan) -> bool:
+    return plan.execution is not None and plan.execution.shares
+
+
+def execution_of(search: Search, plan: VariantPlan) -> Execution:
+    return resolved(search.settings, plan.execution)[1]
+
+
+def _may_share(search: Search) -> bool:
+    """Threads would take a seeded generator's numbers in another order at each run."""
+    assert search.settings.tune is not None
+    if not search.settings.tune.shares or search.is_random or search.batch == 1:
+        return False
+    provider = execution_of(search, search.best).provider
+    # With one thread, tiles in the graph do as well on onnxruntime, and work without the runner.
+    return provider == "openvino" or (provider == "cpu" and search.settings.granted_threads > 1)
