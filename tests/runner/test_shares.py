@@ -125,7 +125,7 @@ def test_strings_and_lists_of_maps_are_joined(tmp_path):
         scores = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 5]>(x)  same = Identity(word)
     }"""
     feed = {"x": observations(5)[:, :2], "word": np.array(list("abcde"), object)}
-    got = rebatch.load(from_text(tmp_path, text), shares=True).step(feed)
+    got = rebatch.load(from_text(tmp_path, text), shares=True, state={}).step(feed)
     assert got["scores"] == [{3: first, 5: second} for first, second in feed["x"]]
     assert got["same"].tolist() == list("abcde")
 
