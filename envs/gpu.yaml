@@ -16,6 +16,7 @@ dependencies:
       - onnx-ir==1.2.0
       - onnxruntime-gpu[cuda,cudnn]==1.32.0
       - onnxscript==0.7.2
+      - openvino==2026.5.1
       - protobuf==7.37.1
       - psutil==7.2.2
       - pydantic==2.14.4

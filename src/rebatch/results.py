@@ -103,6 +103,20 @@ class BudgetCheck(Result):
     rollout_steps: int = 0
 
 
+Precision = Literal["float32", "tf32", "bfloat16"]
+
+
+class Execution(Result):
+    """How a file is best run. The other fields apply only on this `provider`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    provider: str = "cpu"  # without a device number
+    precision: Precision = "float32"  # the provider's own arithmetic, which is not in the graph
+    shares: bool = False  # each thread runs a share of the rows
+    tile: Annotated[int, Field(ge=1)] | None = None  # the most rows of a share in one call
+
+
 class Verification(Result):
     mismatch: Mismatch | None = None
     axes: dict[str, Axis] = {}
@@ -117,6 +131,7 @@ class Verification(Result):
     flipped: Accepted = Accepted()
     ill_conditioned: Accepted = Accepted()
     unreached: list[Unreached] = []
+    execution: Execution | None = None  # how the batched file was run
     budget: BudgetCheck | None = None
     notes: list[str] = []
     seed: int = 0
@@ -135,20 +150,6 @@ class Verification(Result):
 
 class VerifiedConversion(Conversion):
     verification: Verification
-
-
-Precision = Literal["float32", "tf32", "bfloat16"]
-
-
-class Execution(Result):
-    """How a file is best run. The other fields apply only on this `provider`."""
-
-    model_config = ConfigDict(frozen=True)
-
-    provider: str = "cpu"  # without a device number
-    precision: Precision = "float32"  # the provider's own arithmetic, which is not in the graph
-    shares: bool = False  # each thread runs a share of the rows
-    tile: Annotated[int, Field(ge=1)] | None = None  # the most rows of a share in one call
 
 
 class Variant(Result):

@@ -286,6 +286,12 @@ class OptimizeSettings(VerifySettings):
 class JobSettings(BenchSettings, TuneSettings, OptimizeSettings):
     """All that decides one model's results."""
 
+    @model_validator(mode="after")
+    def _tuned_to_choose_a_provider(self) -> Self:
+        if self.tune is None and len(self.alternatives) > 1:
+            return self.model_copy(update={"tune": TuningTarget()})
+        return self
+
 
 class Factory(Settings):
     """A function that returns a PyTorch module and its example inputs for one row."""

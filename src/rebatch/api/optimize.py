@@ -42,7 +42,7 @@ def optimize(
 def destinations(portable: Path, settings: OptimizeSettings) -> list[Path]:
     """The portable model, and then the one that is tied to a provider, if there will be one."""
     if simplifying.tied_to(settings.optimize or Optimizing(), settings):
-        return [portable, layout.tied_path(portable, settings.providers[0])]
+        return [portable, layout.tied_path(portable, settings.on_onnxruntime().providers[0])]
     return [portable]
 
 
@@ -65,7 +65,8 @@ def optimize_verified(
         staged = destinations(first, settings)
         for path in staged:
             rows = evidence.rows_file(evidence_folder, source)
-            if not (check := verifier.run_same(source, path, settings, rows)).passed:
+            where = settings if path == first else settings.on_onnxruntime()
+            if not (check := verifier.run_same(source, path, where, rows)).passed:
                 evidence.keep_rejected(source, path, check)
                 return Optimized(written=[], optimization=steps, verification=check)
         for path, target in zip(staged, targets, strict=True):

@@ -116,11 +116,12 @@ def run(
             result.thread_sweep += points
     for point in recommendation.points if memory else ():
         workloads[0].add_peaks(point)
-    if len(workloads) == 1 and (number := gpu_number(settings)) is not None:
+    chosen = settings.choosing(workloads[0].pair.execution.provider)
+    if len(workloads) == 1 and (number := gpu_number(chosen)) is not None:
         result.gpu = GpuUse(
             name=cuda.device_name(number),
             no_cuda_graph=no_cuda_graph,
-            fallback=_fallback(workloads[0], settings, [*points, *searched]),
+            fallback=_fallback(workloads[0], chosen, [*points, *searched]),
         )
     return result
 

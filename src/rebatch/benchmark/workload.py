@@ -66,7 +66,11 @@ class Workload:
         if measured and batch not in self.peaks:
             pair = self.pair
             self.peaks[batch] = measure_peak(
-                pair.batched, pair.settings, self.rows[0], pair.axes, batch
+                pair.batched,
+                pair.settings.choosing(pair.execution.provider),
+                self.rows[0],
+                pair.axes,
+                batch,
             )
 
     def add_peaks(self, point: Point) -> None:

@@ -98,7 +98,7 @@ def add_runtime_options(parser: argparse.ArgumentParser, default_threads: str) -
         action="append",
         dest="providers",
         metavar="NAME",
-        help="onnxruntime execution provider: cpu, cuda or cuda:N; repeat the option to list "
+        help="what runs the model: cpu, openvino, cuda or cuda:N; repeat the option to list "
         "several in order of preference (default: cpu)",
     )
     add(

@@ -86,7 +86,8 @@ def _run_and_record(
         cpus_granted=len(host.granted_cpus()),
         threads=task.settings.granted_threads,
         providers=task.settings.providers,
-        versions=versions() | {"python": platform.python_version()},
+        versions=versions("openvino" in task.settings.providers)
+        | {"python": platform.python_version()},
     )
     _log.info("%s on %s, with %d threads", stage, job.host, job.threads)
     started = time.perf_counter()

@@ -44,9 +44,9 @@ class Plan(BaseModel):
 
 
 @functools.cache
-def versions() -> dict[str, str]:
+def versions(with_openvino: bool = False) -> dict[str, str]:
     found = {"rebatch": rebatch.__version__}
-    for name in ("onnx", "onnxruntime", "onnxruntime-gpu"):
+    for name in ("onnx", "onnxruntime", "onnxruntime-gpu", *["openvino"] * with_openvino):
         for distribution in importlib.metadata.distributions(name=name):
             found.setdefault(name, distribution.version)
     return found
@@ -110,7 +110,11 @@ def _model_task(outdir: Path, found: FoundModel, settings: JobSettings) -> Model
     identity = stamps.short_hash(found, list(map(stamps.stamp, found.files)), digits=12)
     files = list(map(stamps.stamp, named))
     fingerprint = stamps.short_hash(
-        identity, files, settings.model_dump_json(), versions(), digits=12
+        identity,
+        files,
+        settings.model_dump_json(),
+        versions("openvino" in settings.providers),
+        digits=12,
     )
     key = _key(found.name, found.checkpoint, found.name)
     earlier = tasks.read(ModelTask, outdir / tasks.WORK / key / "task.json")

@@ -43,14 +43,17 @@ def optimize(task: ModelTask, result: ModelResult) -> None:
         _verify_written_by("convert", task, result)
         result.verification = result.batched_sha256 = None
     settings, path = task.settings, task.model_written_by("optimize")
-    tied = layout.tied_path(path, settings.providers[0])
+    tied = layout.tied_path(path, settings.on_onnxruntime().providers[0])
     result.optimization = made = optimize_file(
         task.model_written_by(task.stage_before("optimize")), path, settings
     )
     if made.tied_to:  # checked here, since the next job may run on another kind of CPU
         made.tied_file, made.tied_sha256 = tied.name, stamps.sha256(layout.written_files(tied))
         check = verify_file(
-            Path(result.source.path), tied, settings, task.folder / "failing_rows.npz"
+            Path(result.source.path),
+            tied,
+            settings.on_onnxruntime(),
+            task.folder / "failing_rows.npz",
         )
         result.verification = None if check.passed else check
         _require_pass(check)

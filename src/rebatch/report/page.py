@@ -29,6 +29,7 @@ def as_html(summary: Summary) -> str:
             wording.best,
             wording.within_deadline,
             wording.remark,
+            wording.provider_advice,
             wording.gpu_facts,
         )
     }

@@ -79,6 +79,8 @@ def show_tuning(tuning: Tuning) -> None:
     )
     for line in (*tuning.notes, f"Kept: {tuning.kept}"):
         say(line)
+    if advice := wording.provider_advice(tuning):
+        say(advice)
 
 
 def show_optimization(optimization: Optimization) -> None:

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from rebatch.results import Accepted, GpuUse, Point, Recommendation, Verification
+from rebatch.results import Accepted, GpuUse, Point, Recommendation, Tuning, Verification
 
 
 def printable(text: object) -> str:
@@ -18,6 +18,21 @@ def printable(text: object) -> str:
         lambda m: ascii(m[0])[1:-1],
         str(text),
     )
+
+
+def provider_advice(tuning: Tuning) -> str:
+    """Which provider to load a tuned file with, or "" if onnxruntime was the only one allowed."""
+    chosen = tuning.execution.provider if tuning.execution else ""
+    if len(tuning.providers) < 2 and chosen != "openvino":
+        return ""
+    kept = next((v.rows_per_s for v in tuning.variants if v.name == tuning.kept), 0.0)
+    others = [
+        f" It runs at {kept / speed:.2f} times the best speed on '{name}'."
+        for name, speed in tuning.providers.items()
+        if name != chosen and speed
+    ]
+    call = f'rebatch.load(path, batch={tuning.batch}, provider="{chosen}")'
+    return f"Use the provider '{chosen}': {call}." + "".join(others)
 
 
 def number(value: float | None) -> str:

@@ -98,7 +98,9 @@ class ModelPair:
     def open_batched(self, whole: bool = False) -> AnySession:
         """The batched file as the runner would run it. If `whole`, it is never run in shares."""
         axes = None if whole else self.share_axes
-        return open_session(self.batched, self.settings, self.execution, axes=axes)
+        return open_session(
+            self.batched, self.settings, self.execution, axes=axes, fixed_shapes=self.fixed_shapes
+        )
 
     def unbatcher(self) -> Unbatcher:
         return Unbatcher(self.interface, self.batched_interface, self.axes, self.one_row)

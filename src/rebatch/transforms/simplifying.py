@@ -14,7 +14,7 @@ from onnxscript import optimizer, rewriter
 
 from rebatch import host
 from rebatch.engine.interface import ROWS_CHECK
-from rebatch.errors import ModelError
+from rebatch.errors import ModelError, UsageError
 from rebatch.files import save
 from rebatch.files.load import load
 from rebatch.graph import queries
@@ -32,6 +32,12 @@ def tied_to(options: Optimizing, runtime: RuntimeSettings) -> str | None:
 
     Only the basic level keeps to standard operators.
     """
+    if options.level != "basic" and list(runtime.alternatives) == ["openvino"]:
+        raise UsageError(
+            f"The level {options.level!r} writes a graph that only onnxruntime runs, and OpenVINO "
+            "optimises a model when it loads it. Use the level 'basic', or allow 'cpu' too."
+        )
+    runtime = runtime.on_onnxruntime()
     if options.level == "basic" and runtime.providers == ["cpu"]:
         return None
     provider = f"the {runtime.providers[0]} provider of onnxruntime"

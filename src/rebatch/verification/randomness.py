@@ -155,10 +155,10 @@ def check_draws(pair: ModelPair, rows: Sequence[Row], outputs: set[str]) -> RowM
     ]
     trial = Trial.of(PURPOSE, [*zip(rows, first, strict=True)] * (1 if pair.one_row else 2))
     del session
-    session, feed = Session(pair.batched, pair.settings), join(trial.steps[0], pair.axes)
+    batched_session, feed = pair.open_batched(), join(trial.steps[0], pair.axes)
     unbatcher = pair.unbatcher()
     try:
-        runs = [unbatcher.rows(session.run(feed), trial.expected[0]) for _ in range(DRAWS)]
+        runs = [unbatcher.rows(batched_session.run(feed), trial.expected[0]) for _ in range(DRAWS)]
     except (RunError, ShapeMismatch) as error:
         return RowMismatch(
             trial, 0, None, Gap(getattr(error, "output", ""), problem=str(error)), feed

@@ -10,6 +10,8 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from rebatch.results import Verification
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
@@ -23,6 +25,7 @@ from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.trials import Trial
 
 _FUSIONS = "the runtime's fusions"
+_NON_FINITE = "NaN and infinity on OpenVINO"
 
 
 class StressCheck:
@@ -64,7 +67,10 @@ class StressCheck:
                 if (fault := self._retry_without_undefined_rows(failed)) is not None:
                     return fault
             left = self._without_undefined([m for m in group if m.got is not None])
-            left = self._without_fusion_effects(left)
+            if self._pair.execution.provider == "openvino":
+                left = self._without_non_finite_rows(left)
+            else:
+                left = self._without_fusion_effects(left)
             if (fault := self._judge.first_fault(left)) is not None:
                 return fault
             self._rounded |= {id(_row(mismatch)) for mismatch in left}
@@ -97,7 +103,19 @@ class StressCheck:
                 self._causes[id(_row(mismatch))] = next(iter(undefined.values()))
         return left
 
-    def _without_fusion_effects(self, mismatches: Sequence[RowMismatch]) -> list[RowMismatch]:
+    def _without_non_finite_rows(self, mismatches: Sequence[RowMismatch]) -> list[RowMismatch]:
+        """Leave out the rows with NaN or infinity on which the graphs agree on onnxruntime.
+
+        Runtimes differ on these, as on Relu(NaN). Their neighbours and all other rows are judged.
+        """
+        non_finite = [m for m in mismatches if not _is_finite(_row(m) | _expected(m))]
+        differing = {id(m) for m in self._without_fusion_effects(non_finite, _NON_FINITE)}
+        excused = {id(m) for m in non_finite} - differing
+        return [mismatch for mismatch in mismatches if id(mismatch) not in excused]
+
+    def _without_fusion_effects(
+        self, mismatches: Sequence[RowMismatch], cause: str = _FUSIONS
+    ) -> list[RowMismatch]:
         """Leave out the rows on which the two graphs agree once the runtime fuses nothing.
 
         A fused kernel may overflow, or lose a NaN, where its separate operators do not.
@@ -119,8 +137,12 @@ class StressCheck:
                 fits = all(array.shape == want[name].shape for name, array in got.items())
                 if fits and self._tolerance.worst(got, want).tolerance_ratio <= 1:
                     agreeing.add(id(mismatch))
-                    self._causes[id(_row(mismatch))] = _FUSIONS
+                    self._causes[id(_row(mismatch))] = cause
         return [mismatch for mismatch in mismatches if id(mismatch) not in agreeing]
+
+
+def _is_finite(row: Row) -> bool:
+    return all(np.isfinite(array).all() for array in row.values() if array.dtype.kind == "f")
 
 
 def _row(mismatch: RowMismatch) -> Row:

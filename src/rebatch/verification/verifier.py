@@ -13,7 +13,7 @@ from rebatch.errors import MismatchError
 from rebatch.results import Mismatch, Verification
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification import axes, locate, outputs, randomness, reach, replay
+from rebatch.verification import axes, locate, outputs, provider, randomness, reach, replay
 from rebatch.verification.checker import RowChecker
 from rebatch.verification.compare import Tolerance, default_rtols
 from rebatch.verification.judge import Judge
@@ -73,6 +73,7 @@ def _run(
         return result
     with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
         fault = _Verifier(pair, result, Path(folder), saved).find_fault(only_sizes)
+    provider.describe(pair, result)
     if fault is not None and result.mismatch is not None and save_rows is not None:
         replay.save(pair, fault, save_rows)
         result.mismatch.saved_rows = str(save_rows.absolute())
@@ -120,9 +121,11 @@ class _Verifier:
             id(r): r for trial in planned for step in trial.expected for r in step if r is not None
         }
         tolerance = Tolerance(default_rtols(pair.model.graph), pair.settings, expected.values())
-        checker = RowChecker(pair, tolerance, randomness.random_outputs(pair.model, pinned=True))
+        skipped = randomness.random_outputs(pair.model, pinned=True)
+        checker = RowChecker(pair, tolerance, skipped)
         judge = Judge(pair, tolerance, checker, result)
         fault = next(filter(None, map(judge.first_fault, checker.mismatch_groups(planned))), None)
+        fault = fault or provider.fault_with_fixed_shapes(pair, tolerance, skipped, planned)
         extreme = planner.stress_trials
         if fault is None and self._saved is None and not only_sizes:
             extreme = [*extreme, *reach.plan(pair, planner.scenarios, planned, extreme, result)]

@@ -27,8 +27,8 @@ def openvino() -> Any:
         return importlib.import_module("openvino")
     except ImportError as error:
         raise SurroundingsError(
-            f"The provider 'openvino' is missing ({error}). Install it with "
-            "`pip install 'rebatch[openvino]'`, or use 'cpu'."
+            f"The provider 'openvino' is missing ({error}). Run `pip install openvino`, or "
+            "`pip install \".[openvino]\"` in a clone of rebatch, or use the provider 'cpu'."
         ) from error
     finally:
         del sys.modules[_TELEMETRY]

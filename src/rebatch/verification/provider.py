@@ -1,0 +1,50 @@
+"""What verification adds for a file that does not run in float32 on onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from rebatch.results import Verification
+from rebatch.sampling.pair import ModelPair
+from rebatch.verification.checker import RowChecker
+from rebatch.verification.compare import Tolerance
+from rebatch.verification.judge import Judge
+from rebatch.verification.mismatch import RowMismatch
+from rebatch.verification.trials import Trial
+
+
+def fault_with_fixed_shapes(
+    pair: ModelPair, tolerance: Tolerance, skipped: Collection[str], trials: Sequence[Trial]
+) -> RowMismatch | None:
+    """Run trials again as a runner with a `batch` does, for which OpenVINO picks other kernels.
+
+    Each size has to be compiled, so only the smallest, the largest and the user's are run.
+    """
+    if pair.execution.provider != "openvino" or not trials:
+        return None
+    planned = {trial.size for trial in trials}
+    pair = replace(pair, fixed_shapes=True)
+    checker = RowChecker(pair, tolerance, skipped)
+    judge = Judge(pair, tolerance, checker, Verification())  # the rows were counted the first time
+    for size in sorted({min(planned), max(planned), *(pair.settings.batch_sizes or ())}):
+        groups = checker.mismatch_groups([trial for trial in trials if trial.size == size])
+        if fault := next(filter(None, map(judge.first_fault, groups)), None):
+            return fault
+    return None
+
+
+def describe(pair: ModelPair, result: Verification) -> None:
+    """Say where the file ran, in the notes and in the cause of a mismatch."""
+    execution = result.execution = pair.execution
+    if execution.provider == "openvino":
+        result.notes.append("The file ran on OpenVINO, and the original on onnxruntime.")
+        if result.mismatch is not None:
+            result.mismatch.cause += ", on OpenVINO"
+    if len(pair.settings.alternatives) > 1:
+        result.notes.append(f"Of the providers allowed, only '{execution.provider}' was checked.")
+    if result.mismatch and execution.precision != "float32" and not pair.settings.has_budget:
+        result.mismatch.cause += (
+            f". The file's signature asks for {execution.precision} arithmetic, so give the "
+            "`max_error` that it was tuned with"
+        )
