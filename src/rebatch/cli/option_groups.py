@@ -99,7 +99,8 @@ def add_runtime_options(parser: argparse.ArgumentParser, default_threads: str) -
         dest="providers",
         metavar="NAME",
         help="what runs the model: cpu, openvino, cuda or cuda:N; repeat the option to list "
-        "several in order of preference (default: cpu)",
+        "several: cuda and cpu in order of preference, and openvino for tuning to compare with "
+        "them (default: cpu)",
     )
     add(
         "--custom-op-library",

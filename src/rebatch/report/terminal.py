@@ -195,6 +195,12 @@ def show_summary(summary: Summary, outdir: Path) -> None:
     for model in summary.models:
         for line in wording.accepted(model.verification) if model.verification else ():
             say(f"{model.checkpoint}/{model.name}: {line}")
+        if (
+            model.status == "pass"
+            and model.tuning
+            and (use := wording.provider_advice(model.tuning))
+        ):
+            say(f"{model.checkpoint}/{model.name}: {use}")
     for checkpoint, name, part in parts:
         if part.status != "pass":
             say(f"{part.status}: {checkpoint}/{name}: {part.cause}")
