@@ -36,6 +36,8 @@ class Job:
     find_rule: Callable[[str, str, int], Rule | None]  # by domain, operator and opset
     suspects: Suspects
     weights: dict[ir.Value, Shared] = field(default_factory=dict)
+    # What rules have computed from a weight, or None where they could not.
+    derived_weights: dict[tuple[ir.Value, bytes], Shared | None] = field(default_factory=dict)
     # The inputs and conditions of loop bodies that have turned out to differ between rows.
     batched_in_loops: set[ir.Value] = field(default_factory=set)
 

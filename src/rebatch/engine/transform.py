@@ -138,6 +138,8 @@ class Transform:
         source = self.model
         graph.name, graph.doc_string = source.graph.name or "main", source.graph.doc_string
         graph.opset_imports.update(source.opset_imports)
+        if any(node.domain == registry.MICROSOFT for node in queries.nested(graph)):
+            graph.opset_imports.setdefault(registry.MICROSOFT, 1)  # a rule may have brought it in
         graph.metadata_props.update(source.graph.metadata_props)
         return ir.Model(
             graph,

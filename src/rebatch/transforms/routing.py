@@ -29,6 +29,7 @@ _HEAVY = {
     "ConvTranspose",
     "Einsum",
     "MatMulInteger",
+    "MatMulIntegerToFloat",
     "MatMulNBits",
     "LSTM",
     "GRU",

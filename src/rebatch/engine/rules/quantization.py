@@ -18,9 +18,12 @@ from rebatch.engine.rules.common import (
     reshape,
 )
 from rebatch.engine.rules.linalg import product
-from rebatch.engine.values import Batched, Value, shifted
+from rebatch.engine.rules.zero_points import float_sums
+from rebatch.engine.values import STACKED, Batched, Value, shifted
+from rebatch.graph import queries
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
+_QUANTIZES_ALONG_AXIS = 13
 WITHOUT_QUANTIZE_KERNEL = 28  # onnxruntime 1.32 loads this opset, but not its QuantizeLinear
 
 
@@ -112,19 +115,40 @@ def dynamic_quantize(context: Context, call: Call) -> Sequence[Value]:
     scale = apply("Where", apply("Equal", span, zero), one, apply("Div", span, levels))
     exact = apply("Neg", apply("Div", low, scale))
     point = apply("Round", apply("Where", apply("Less", exact, levels), exact, levels))
-    y = _quantize(context, apply("Div", x, scale), point, ir.DataType.UINT8)
-    return y, scale, _cast(context, point, ir.DataType.UINT8)
+    point = _cast(context, point, ir.DataType.UINT8)
+    # Along the axis that has the batch, a scale for each position is a scale for each row.
+    builder, layout = context.builder, call.batched().layout
+    if layout is not STACKED and (x.shape is None or x.dims[layout] != 1):
+        layout = STACKED
+    inputs = [context.view(x, layout), context.view(scale, STACKED), context.view(point, STACKED)]
+    domain = "" if _QUANTIZES_ALONG_AXIS <= builder.opset < WITHOUT_QUANTIZE_KERNEL else MICROSOFT
+    y = builder.node("QuantizeLinear", inputs, {"axis": layout or 0}, domain=domain).outputs[0]
+    return call.result(y, layout), scale, point
 
 
 @rule("MatMulInteger", "ConvInteger")
 def integer_product(context: Context, call: Call) -> Value | list[Batched]:
     if call.is_batched(2):
+        if call.op_type == "MatMulInteger" and _is_read_only_as_float(call.node.outputs[0]):
+            point = _scalar(context, call[2])
+            if (sums := float_sums(context, call[0], call[1], point, call.optional(3))) is not None:
+                return sums
         return _with_per_row_zero_point(context, call)
     if call.op_type == "ConvInteger":
         return merge_into_sample_axis(context, call, {0: 0})
     zero_points = call.shared_from(2)
     _check_per_tensor(call, [2], 1, [3])
     return product(context, call, call[0], call[1], lambda a, b: call.emit([a, b, *zero_points])[0])
+
+
+def _is_read_only_as_float(value: ir.Value) -> bool:
+    """Whether Casts to float32 are its only readers, so that it may be float32 already."""
+    readers = value.consumers()
+    return (
+        bool(readers)
+        and not value.is_graph_output()
+        and all(queries.operator(n) == "Cast" and n.outputs[0].dtype == _FLOAT for n in readers)
+    )
 
 
 def _check_per_tensor(call: Call, left: Sequence[int], weights: int, right: Sequence[int]) -> None:
@@ -167,18 +191,29 @@ def quantized_matmul(context: Context, call: Call) -> Batched:
     )
 
 
-def _to_float(
+def _sums(
+    context: Context, x: Value, weights: Value, point: Value | None, weight_point: Value | None
+) -> Value:
+    """MatMulInteger's result as float32."""
+    if isinstance(point, Batched):
+        sums = float_sums(context, x, weights, _scalar(context, point), weight_point)
+        if sums is not None:
+            return sums
+    return _cast(context, context.apply("MatMulInteger", x, weights, point, weight_point), _FLOAT)
+
+
+def _scaled(
     context: Context, total: Value, a_scale: Value, b_scale: Value, bias: Value | None
 ) -> Value:
-    y = context.apply("Mul", _cast(context, total, _FLOAT), context.apply("Mul", a_scale, b_scale))
+    y = context.apply("Mul", total, context.apply("Mul", a_scale, b_scale))
     return y if bias is None else context.apply("Add", y, bias)
 
 
 @rule("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_matmul(context: Context, call: Call) -> Value:
     a, scale, point = context.apply_all("DynamicQuantizeLinear", [call[0]], {}, outputs=3)
-    total = context.apply("MatMulInteger", a, call[1], point, call.optional(3))
-    return _to_float(context, total, scale, call[2], call.optional(4))
+    total = _sums(context, a, call[1], point, call.optional(3))
+    return _scaled(context, total, scale, call[2], call.optional(4))
 
 
 @rule("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -189,5 +224,5 @@ def matmul_to_float(context: Context, call: Call) -> Value:
         return product(context, call, call[0], call[1], lambda a, b: call.emit([a, b, *rest])[0])
     if call[2].type != _FLOAT:
         raise Decline("its scales are not float32")
-    total = context.apply("MatMulInteger", call[0], call[1], call.optional(4), call.optional(5))
-    return _to_float(context, total, _scalar(context, call[2]), call[3], call.optional(6))
+    total = _sums(context, call[0], call[1], call.optional(4), call.optional(5))
+    return _scaled(context, total, _scalar(context, call[2]), call[3], call.optional(6))

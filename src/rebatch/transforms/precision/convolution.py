@@ -14,7 +14,7 @@ from rebatch.transforms.precision.products import Product
 from rebatch.transforms.precision.splicing import Splicer
 
 # With fewer, moving and rounding the data takes longer than the float32 convolution.
-_FEWEST_INPUTS, _FEWEST_OUTPUTS = 128, 32
+_FEWEST_INPUTS, _FEWEST_OUTPUTS = 256, 64
 
 
 def applies(product: Product) -> bool:

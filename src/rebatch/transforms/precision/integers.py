@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.engine.rules.quantization import WITHOUT_QUANTIZE_KERNEL
+from rebatch.errors import ModelError
 from rebatch.graph import queries
 from rebatch.graph.shapes import dims_of
 from rebatch.runtime.arrays import Array
@@ -16,7 +17,8 @@ from rebatch.transforms.precision import convolution, ranges, rounding
 from rebatch.transforms.precision.products import Product, stored
 from rebatch.transforms.precision.splicing import Splicer
 
-BLOCK = 128
+# With larger blocks, the kernel adds up the last row of an odd batch in another order than the rest.
+BLOCK = 64
 _SMALLEST_SCALE = np.finfo(np.float32).tiny  # a row of zeros is divided by this
 
 
@@ -35,11 +37,16 @@ class IntegerLayers:
         window = len(matrix) // channels
         squares = np.einsum("kn,kn->k", matrix, matrix).reshape(window, -1).mean(axis=0)
         vectors = None if recorded is None else product.vectors(recorded)
+        if vectors is not None and vectors.shape[1] != channels:
+            raise ModelError(
+                f"The layer {product.node.outputs[0].name!r} takes {channels} channels, and the "
+                f"values recorded for it have {vectors.shape[1]}."
+            )
         chosen = ranges.choose(product.x, squares / matrix.shape[1], vectors)
         smoothing = np.ones(channels, np.float32) if chosen.smoothing is None else chosen.smoothing
         if chosen.smoothing is not None:
             matrix = matrix * np.tile(smoothing, window)[:, None]
-        weights, column_scales = rounding.by_column(matrix)
+        weights, column_scales = rounding.by_column(matrix, chosen.spread if window == 1 else None)
         last, bias = _bias(product, matrix.shape[1])
         if bias is not None and chosen.mean is not None:
             # What rounding the weights adds to the result of the mean input is taken off the bias.

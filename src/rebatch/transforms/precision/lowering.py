@@ -43,7 +43,8 @@ def lower(
             product = product_of(node)
             if product is not None and forms[name] in forms_of(product, opset):
                 chosen.append((name, product))
-    for name in forms.keys() - {name for name, _ in chosen}:
+    if missing := forms.keys() - {name for name, _ in chosen}:
+        name = min(missing)
         raise ModelError(f"It has no layer {name!r} that can be computed in {forms[name]}.")
     splicer = Splicer(model)
     integers = IntegerLayers(splicer)

@@ -29,6 +29,7 @@ class InputRange:
     zero_point: int  # the level that stands for 0. It is 0 only if no input can be negative.
     smoothing: Array | None = None  # each channel is divided by this, and its weights multiplied
     mean: Array | None = None  # of each channel, before smoothing
+    spread: Array | None = None  # recorded inputs less their mean, after smoothing
 
 
 def choose(x: ir.Value, weight_squares: Array, vectors: Array | None) -> InputRange:
@@ -41,16 +42,15 @@ def choose(x: ir.Value, weight_squares: Array, vectors: Array | None) -> InputRa
     picked = np.random.default_rng(0).permutation(len(vectors))[:_MOST_VECTORS]
     sample = vectors[picked].astype(np.float64)
     # Every row counts alike, or one huge row would decide.
-    unit = sample / np.abs(sample).max(axis=1, keepdims=True)
+    sizes = np.abs(sample).max(axis=1)
+    unit = sample / sizes[:, None]
     smoothing = _smoothing(unit, weight_squares.astype(np.float64))
     point = 0 if unsigned else _zero_point(unit if smoothing is None else unit / smoothing)
-    return InputRange(point, smoothing, _typical_mean(sample))
-
-
-def _typical_mean(sample: Array) -> Array:
-    """The mean without huge rows, as a correction for those would swamp the others."""
-    sizes = np.abs(sample).max(axis=1)
-    return sample[sizes <= 4 * np.median(sizes)].mean(axis=0).astype(np.float32)
+    # A correction for huge rows would swamp the others.
+    typical = sample[sizes <= 4 * np.median(sizes)]
+    mean = typical.mean(axis=0)
+    spread = (typical - mean) / (1 if smoothing is None else smoothing)
+    return InputRange(point, smoothing, mean.astype(np.float32), spread)
 
 
 def _zero_point(vectors: Array) -> int:
