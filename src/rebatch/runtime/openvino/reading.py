@@ -55,9 +55,12 @@ def read(path: Path) -> ReadModel:
     if reason := next(_obstacles(proto, [*inputs, *proto.graph.output]), None):
         raise refusal("load", label, reason)
     try:
-        locations = _data_locations(proto)
+        locations, changed = _data_locations(proto), _clamp_trip_counts(proto)
+        content = proto.SerializeToString() if changed else content
         model = (
-            _read_with_data(path, content, locations) if locations else core().read_model(content)
+            _read_with_data(path, content, locations, changed)
+            if locations
+            else core().read_model(content)
         )
     except Exception as error:
         raise translated(error, "load", label) from error
@@ -88,6 +91,24 @@ def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         waiting += [inner for attribute in node.attribute for inner in attribute.g.node]
 
 
+def _clamp_trip_counts(proto: onnx.ModelProto) -> bool:
+    """A negative count means no turn in ONNX, and no end in OpenVINO. Return True on a change."""
+    nodes = list(_nodes(proto))
+    graphs = [proto.graph, *(a.g for node in nodes for a in node.attribute if a.HasField("g"))]
+    constants = {tensor.name for graph in graphs for tensor in graph.initializer}
+    constants |= {node.output[0] for node in nodes if node.op_type == "Constant"}
+    changed = 0
+    for body in [*(graph.node for graph in graphs), *(each.node for each in proto.functions)]:
+        for position, node in reversed(list(enumerate(body))):
+            if node.op_type == "Loop" and node.input[0] and node.input[0] not in constants:
+                zero, count = f"rebatch/no_turn_{changed}", f"rebatch/turns_{changed}"
+                value = onnx.numpy_helper.from_array(np.zeros((), np.int64))
+                body.insert(position, onnx.helper.make_node("Max", [node.input[0], zero], [count]))
+                body.insert(position, onnx.helper.make_node("Constant", [], [zero], value=value))
+                node.input[0], changed = count, changed + 1
+    return changed > 0
+
+
 def _data_locations(proto: onnx.ModelProto) -> set[str]:
     tensors = [*proto.graph.initializer]
     for attribute in (attribute for node in _nodes(proto) for attribute in node.attribute):
@@ -96,11 +117,14 @@ def _data_locations(proto: onnx.ModelProto) -> set[str]:
     return {entry.value for entry in entries if entry.key == "location"}
 
 
-def _read_with_data(path: Path, content: bytes, locations: set[str]) -> Any:
-    """OpenVINO refuses a link that leaves the model's folder, so linked files are copied first."""
+def _read_with_data(path: Path, content: bytes, locations: set[str], changed: bool) -> Any:
+    """OpenVINO refuses a link that leaves the model's folder, so linked files are copied first.
+
+    So is the data of a model whose `content` has been `changed`, and is no longer that of `path`.
+    """
     folder = path.absolute().parent.resolve()
     files = [folder / name for name in (path.name, *locations)]
-    if path.suffix == ".onnx" and all(file.resolve() == file for file in files):
+    if not changed and path.suffix == ".onnx" and all(file.resolve() == file for file in files):
         return core().read_model(files[0])
     with tempfile.TemporaryDirectory(prefix="rebatch-") as scratch:
         for location in locations:
