@@ -46,6 +46,7 @@ class ModelPair:
     one_row: bool = False
     execution: Execution = field(default_factory=Execution)  # how `batched` is run here
     share_axes: RowAxes | None = None  # where the runner divides the rows, if it does
+    fixed_shapes: bool = False  # whether it is run as by a runner that was given a `batch`
 
     @classmethod
     def open(
