@@ -70,3 +70,12 @@ def test_a_model_that_still_fails_keeps_its_first_mismatch(
     assert Path(check["mismatch"]["saved_rows"]).parent == evidence
     assert main([*check["mismatch"]["replay"].split()[1:], "--json"]) == 1
     assert "v1 (Sin)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("budget", [1e-3, 100])
+def test_a_faulty_rule_is_looped_under_any_budget(tmp_path, faulty, budget):
+    source, batched = faulty("Neg", "Sin"), tmp_path / "b.onnx"
+    converted = rebatch.convert(source, batched, verify=True, max_error=budget)
+    assert looped(converted) == ["v2"]
+    assert converted.verification.budget.exact
+    assert files_under(tmp_path) == ["b.onnx", "m.onnx"]

@@ -96,6 +96,7 @@ class BudgetCheck(Result):
     error: float | None = None  # 99 % of the rows are within this
     worst_error: float | None = None
     output: str | None = None  # the output with the worst error
+    max_abs_diff: float = 0.0  # in any continuous output
     flips: float | None = None  # the largest share of a discrete output's values that differ
     discrete_outputs: list[str] = []
     rows: int = 0
@@ -145,7 +146,8 @@ class Verification(Result):
     @property
     def max_abs_diff(self) -> float:
         """The largest difference apart from that of accepted flips, which `flipped` gives."""
-        return max((size.max_abs_diff for size in self.sizes), default=0.0)
+        lowered = self.budget.max_abs_diff if self.budget and not self.budget.exact else 0.0
+        return max([lowered, *(size.max_abs_diff for size in self.sizes)])
 
 
 class VerifiedConversion(Conversion):

@@ -9,7 +9,7 @@ from typing import Any
 
 from rebatch.api import evidence
 from rebatch.api.convert import convert_file
-from rebatch.api.verify import verify_points
+from rebatch.api.verify import verify_file, verify_points
 from rebatch.benchmark import points
 from rebatch.benchmark.eager import add_eager_rates
 from rebatch.benchmark.workload import Workload
@@ -60,7 +60,10 @@ def bench_verified(
             batched = Path(scratch, layout.batched_name(model.stem))
             convert_file(load(model), batched, settings)
         rows = evidence.rows_file(evidence_folder, original) if batched == model else None
-        check = verify_points([], original, batched, settings, rows)
+        if settings.has_budget:  # a check of some sizes would only compare the file with itself
+            check = verify_file(original, batched, settings, rows)
+        else:
+            check = verify_points([], original, batched, settings, rows)
         if not check.passed:
             return None, check
         measured = time_models([(original, batched, settings)], settings, progress)

@@ -23,6 +23,11 @@ from rebatch.signature.interface import Interface
 from rebatch.signature.metadata import Signature
 from rebatch.verification import verifier
 
+UNSPENT_BUDGET = (
+    "The error budget was used only to verify, and the precision is the original's. Only tuning "
+    "lowers it: use `--tune`, `tune: true` in the config, or `rebatch.tune`."
+)
+
 
 def convert(
     src: str | Path,
@@ -52,6 +57,11 @@ def convert(
         converted = convert_verified(source, destination, chosen, external_data)
         evidence.require_pass(source, converted.verification)
         return converted
+    if chosen.has_budget:
+        raise UsageError(
+            "An error budget does not change what `convert` writes. Call `rebatch.tune` with it to "
+            "lower the precision, or pass verify=True to judge the conversion under it."
+        )
     if settings:
         raise UsageError(f"{quoted(settings)} only affect verification. Pass verify=True too.")
     return convert_file(load(source), destination, chosen, external_data)
@@ -112,6 +122,7 @@ def convert_verified(
         if retried := convert_again(source, staged, check, settings, data, progress):
             conversion, check = retried.conversion, retried.verification
         evidence.install_if_passed(source, staged, destination, check)
+    conversion.notes += [UNSPENT_BUDGET] if settings.has_budget else []
     return VerifiedConversion(**dict(conversion), verification=check)
 
 
@@ -123,12 +134,13 @@ def convert_again(
     data: DataMode = "auto",
     progress: Progress = silent,
 ) -> retry.Retried | None:
-    """If the conversion at `path` failed its `check`, try to replace it with one that passes."""
+    """If the plain conversion at `path` failed its `check`, try to replace it with a right one."""
 
     def attempt(staged: Path, suspects: Suspects) -> Conversion:
         return convert_file(load(source), staged, settings, data, suspects)
 
-    return retry.with_loops(source, path, check, attempt, settings, progress)
+    again = retry.with_loops_under_budget if settings.has_budget else retry.with_loops
+    return again(source, path, check, attempt, settings, progress)
 
 
 def _batched(

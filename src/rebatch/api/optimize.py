@@ -71,4 +71,6 @@ def optimize_verified(
                 return Optimized(written=[], optimization=steps, verification=check)
         for path, target in zip(staged, targets, strict=True):
             save.install(path, target)
+    if settings.has_budget:
+        check.notes.append("The error budget was used only to verify. Optimising lowers nothing.")
     return Optimized(written=list(map(str, targets)), optimization=steps, verification=check)

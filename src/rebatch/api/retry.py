@@ -6,8 +6,9 @@ is at fault.
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
@@ -79,6 +80,35 @@ def with_loops(
             failures.append(mismatch)
     failed.notes.append(f"Converting again with a per-row loop for {suspects} did not help.")
     return None
+
+
+def with_loops_under_budget(
+    source: Path,
+    path: Path,
+    check: Verification,
+    convert: Callable[[Path, Suspects], Conversion],
+    settings: VerifySettings,
+    progress: Progress,
+) -> Retried | None:
+    """As `with_loops`, for a plain conversion that was checked under an error budget.
+
+    The budget is for a lower precision, so a faulty rule is looped even if its error would fit.
+    """
+    if check.budget is None or check.budget.exact:
+        return None
+    exactly = settings.without_budget()
+    with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
+        failed = verifier.run(source, path, exactly, Path(folder, "rows.npz"))
+        known = len(failed.notes)
+        retried = with_loops(source, path, failed, convert, exactly, progress)
+    if retried is None:
+        check.notes += failed.notes[known:]
+        if check.mismatch and failed.mismatch:
+            check.mismatch.first_node = failed.mismatch.first_node
+        return None
+    if check.mismatch and check.mismatch.saved_rows:
+        Path(check.mismatch.saved_rows).unlink()
+    return replace(retried, verification=verifier.run(source, path, settings))
 
 
 def _check(

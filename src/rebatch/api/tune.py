@@ -33,6 +33,7 @@ def tune(
     The winner is verified first. If even the plain conversion fails, `MismatchError` is raised and
     nothing is written. `shares=False` leaves out the variants that are fast only in the runner.
     The other keywords are those of `verify`, and `external_data`.
+    `max_error` and `max_flips` state an error budget, inside which the precision may be lowered.
     """
     target = {"batch": batch, "seconds": seconds, "shares": shares}
     given = {"axes": axes, "threads": threads, "tune": target}
@@ -71,7 +72,10 @@ def tune_file(
     settled = settle_axes(load(source), settings)
     tuned = write_fastest(source, path, settings, save_rows, progress, settled=settled)
     data = settings.external_data
-    if retried := convert_again(source, path, tuned.verification, settings, data, progress):
+    # After a failure the file is the plain conversion. One that passes may be lowered on purpose.
+    if not tuned.verification.passed and (
+        retried := convert_again(source, path, tuned.verification, settings, data, progress)
+    ):
         # Loops change which variant is fastest, so the timings so far say nothing.
         tuned = write_fastest(
             source, path, settings, save_rows, progress, retried.suspects, settled

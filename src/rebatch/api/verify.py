@@ -21,7 +21,8 @@ def verify(
     """Check that row i of `batched` is what `original` returns for row i alone.
 
     The keywords are those of `VerifySettings`. A mismatch is returned, not raised, and its rows
-    are saved to the file `save_rows` if that is given.
+    are saved to the file `save_rows` if that is given. With `max_error` or `max_flips`, the rows
+    may differ within that budget, and the result's `budget` holds the two verdicts.
     """
     paths = Path(original).expanduser(), Path(batched).expanduser()
     return verify_file(

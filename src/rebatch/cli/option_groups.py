@@ -64,18 +64,7 @@ def add_verification_options(parser: argparse.ArgumentParser, sizes_help: str) -
         "(default: depends on the data type)",
     )
     add("--atol", metavar="X", help="absolute tolerance, added to the relative one (default: 0)")
-    add(
-        "--max-error",
-        metavar="X",
-        help="error budget: 99%% of rows may differ from the original by at most this fraction of "
-        "an output's largest magnitude; lets `convert --tune` lower the precision (default: none)",
-    )
-    add(
-        "--max-flips",
-        metavar="X",
-        help="error budget for discrete outputs: the share of their values that may differ "
-        "(default: 0)",
-    )
+    add_budget_options(parser)
     add(
         "--save-failure",
         type=user_path,
@@ -83,6 +72,22 @@ def add_verification_options(parser: argparse.ArgumentParser, sizes_help: str) -
         help="save the rows that fail verification in this folder (default: a temporary folder)",
     )
     add_runtime_options(parser, "all cores that this process may use")
+
+
+def add_budget_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--max-error",
+        metavar="X",
+        help="error budget: 99%% of rows may differ from the original by at most this fraction of "
+        "an output's largest magnitude; lets --tune lower the precision (default: none)",
+    )
+    add(
+        "--max-flips",
+        metavar="X",
+        help="error budget for discrete outputs: the share of their values that may differ "
+        "(default: 0)",
+    )
 
 
 def add_runtime_options(parser: argparse.ArgumentParser, default_threads: str) -> None:

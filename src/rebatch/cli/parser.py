@@ -7,6 +7,7 @@ import argparse
 import rebatch
 from rebatch.cli.option_groups import (
     SEED_HELP,
+    add_budget_options,
     add_conversion_options,
     add_model_options,
     add_output_options,
@@ -198,6 +199,7 @@ def build_parser() -> argparse.ArgumentParser:
         default=None,
         help="time several variants of each batched model, and keep the fastest",
     )
+    add_budget_options(run)
     run.add_argument(
         "--optimize",
         action="store_true",

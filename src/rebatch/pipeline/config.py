@@ -26,6 +26,7 @@ from rebatch.settings import (
     RuntimeSettings,
     Seed,
     Settings,
+    Share,
     Threads,
     Tune,
     UserPath,
@@ -93,6 +94,8 @@ class Config(RuntimeSettings):
     models: dict[str, ModelSettings] = {}
     benchmark: Measuring = Measuring()
     external_data: DataMode = "auto"
+    max_error: Positive | None = None
+    max_flips: Share | None = None
     tune: Tune = None
     optimize: Optimize = None
     baseline: UserPath | None = None

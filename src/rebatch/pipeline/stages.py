@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rebatch.api.bench import time_eager, time_models
-from rebatch.api.convert import convert_again, convert_file
+from rebatch.api.convert import UNSPENT_BUDGET, convert_again, convert_file
 from rebatch.api.tune import tune_file
 from rebatch.api.verify import verify_file, verify_points
 from rebatch.errors import MismatchError, SurroundingsError
@@ -26,6 +26,8 @@ def convert(task: ModelTask, result: ModelResult) -> None:
     origin.sha256, origin.bytes = loaded.sha256, sum(file.stat().st_size for file in loaded.files)
     settings, destination = task.settings, task.model_written_by("convert")
     result.conversion = convert_file(loaded, destination, settings, settings.external_data)
+    if settings.has_budget and not settings.tune:
+        result.notes.append(UNSPENT_BUDGET)
 
 
 def tune(task: ModelTask, result: ModelResult) -> None:
@@ -136,6 +138,8 @@ def _verify_recommended(
     if (earlier := result.verification) is not None:
         sizes = {size.batch: size for size in (*check.sizes, *earlier.sizes)}
         earlier.sizes, earlier.mismatch = [sizes[batch] for batch in sorted(sizes)], check.mismatch
+        if earlier.budget and check.budget and not check.passed:
+            earlier.budget.independent = earlier.budget.exact = False
     _require_pass(check)
 
 

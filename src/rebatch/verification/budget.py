@@ -6,6 +6,7 @@ For a discrete output, the share of its values that differ is counted instead: i
 
 from __future__ import annotations
 
+import contextlib
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +15,19 @@ from pathlib import Path
 
 import numpy as np
 
+from rebatch.files.load import load
+from rebatch.results import Execution
 from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.opening import open_session
 from rebatch.runtime.session import Session
 from rebatch.sampling.pair import ModelPair
+from rebatch.signature.reading import asked_execution
 from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification import randomness, typical
-from rebatch.verification.compare import Tolerance, default_rtols, scales
+from rebatch.verification.compare import Tolerance, default_rtols
 from rebatch.verification.discrete import discrete_outputs
+from rebatch.verification.leeway import is_lost, row_error
 from rebatch.verification.trials import Trial
 from rebatch.verification.windows import carry
 
@@ -30,7 +36,7 @@ SHARE_WITHIN = 0.99
 _STANDARD_ERRORS = 2.5  # the room that a search leaves for other rows to come out worse
 
 
-@dataclass(frozen=True)
+@dataclass
 class Compared:
     """One row of a trial at one step."""
 
@@ -39,12 +45,18 @@ class Compared:
     row: int
     error: float = 0.0
     output: str | None = None  # the continuous output with that error
+    difference: float = 0.0  # the largest absolute one in any continuous output
     is_invalid: bool = False  # whether it has NaN or infinity where the original has a number
     flipped: dict[str, int] = field(default_factory=dict)  # only the outputs that have flips
 
     @property
     def key(self) -> tuple[int, int, int]:
         return id(self.trial), self.step, self.row
+
+    @property
+    def flip_share(self) -> float:
+        shares = (count / max(self.expected[name].size, 1) for name, count in self.flipped.items())
+        return max(shares, default=0.0)
 
     @property
     def expected(self) -> Row:
@@ -89,7 +101,9 @@ class ErrorMeter:
         self._pair, self._unbatcher = pair, pair.unbatcher()
         self._is_random = bool(randomness.random_outputs(pair.model, pinned=False))
         if groups is None:
-            groups = typical.draw(pair, self._session(pair.original), use)
+            with self._pinned(pair.original) as path:
+                original = Session(path, pair.settings, label=str(pair.original))
+            groups = typical.draw(pair, original, use)
         self.groups = groups
         self.recorded = bool(pair.sampler.recorded_rows)
         first = next(filter(None, groups[0].trials[0].expected[0]))
@@ -100,8 +114,9 @@ class ErrorMeter:
         self.tolerance = Tolerance(rtols, pair.settings, ())
         settings = pair.settings
         usual = max((rtols.get(name, 0.0) for name in self.continuous), default=0.0)
+        self.usual_error = usual if settings.rtol is None else settings.rtol
         # A budget of flips alone leaves the other outputs their usual tolerance.
-        self.max_error = settings.max_error or (usual if settings.rtol is None else settings.rtol)
+        self.max_error = settings.max_error or self.usual_error
         self.max_flips = settings.max_flips or 0.0
         self.excused: set[tuple[int, int, int]] = set()  # rows whose flips are due to rounding
 
@@ -131,8 +146,14 @@ class ErrorMeter:
         """Stop counting the flips that even the plain conversion has, which come from rounding."""
         self.excused |= {row.key for row in plain.rows if row.flipped}
 
-    def measure_file(self, path: Path, most_rows: int | None = None) -> Measurement:
-        return self.measure(self._session(path).run, most_rows)
+    def measure_file(
+        self, path: Path, most_rows: int | None = None, execution: Execution | None = None
+    ) -> Measurement:
+        """Measure a file as its signature asks it to be run, or else with the given `execution`."""
+        execution = execution or asked_execution(load(path).model, path)
+        with self._pinned(path) as pinned:
+            session = open_session(pinned, self._pair.settings, execution)
+        return self.measure(session.run, most_rows)
 
     def measure(self, run: Run, most_rows: int | None = None) -> Measurement:
         """Measure a function that runs a batch. `most_rows` cuts each group short, to save time.
@@ -162,15 +183,17 @@ class ErrorMeter:
             rows=[row for rows in done.values() for row in rows],
         )
 
-    def _session(self, path: Path) -> Session:
+    @contextlib.contextmanager
+    def _pinned(self, path: Path) -> Iterator[Path]:
+        """The file or, if it has random draws, a passing copy in which they are fixed."""
         if not self._is_random:
-            return Session(path, self._pair.settings)
+            yield path
+            return
         with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
             if randomness.has_dropout(self._pair.model):
                 path = randomness.expand_dropout(path, Path(folder, "plain", path.name))
             path = randomness.seed_draws(path, Path(folder, "seeded", path.name), 0)
-            path = randomness.pin(path, Path(folder, "pinned", path.name))
-            return Session(path, self._pair.settings)
+            yield randomness.pin(path, Path(folder, "pinned", path.name))
 
     def _compare_trial(self, run: Run, trial: Trial) -> Iterator[Compared]:
         """In a rollout the model is fed its own states, so that its errors add up as in use."""
@@ -199,21 +222,22 @@ class ErrorMeter:
             for row, want in zip(rows, expected, strict=True)
         ]
 
-    def _compare_row(self, place: Compared, got: Row | None, want: Row) -> Compared:
-        error, output, is_invalid, flipped = 0.0, None, False, {}
+    def _compare_row(self, row: Compared, got: Row | None, want: Row) -> Compared:
         for name, wanted in want.items():
             if name in self.continuous:
-                found = math.inf if got is None else row_error(got[name], wanted)
-                if found > error:
-                    error, output = found, name
-                if got is not None and found == math.inf and is_lost(got[name], wanted):
-                    output, is_invalid = name, True
-            elif name not in self._skipped and place.key not in self.excused:
+                error = math.inf if got is None else row_error(got[name], wanted)
+                if error > row.error:
+                    row.error, row.output = error, name
+                if got is not None and error:
+                    row.difference = max(row.difference, _largest_difference(got[name], wanted))
+                if got is not None and error == math.inf and is_lost(got[name], wanted):
+                    row.output, row.is_invalid = name, True
+            elif name not in self._skipped and row.key not in self.excused:
                 count = max(wanted.size, 1)
                 if got is not None:
                     count = self.tolerance.gap(name, got[name], wanted).count
-                flipped |= {name: count} if count else {}
-        return Compared(place.trial, place.step, place.row, error, output, is_invalid, flipped)
+                row.flipped |= {name: count} if count else {}
+        return row
 
     def _flip_shares(self, rows: Sequence[Compared]) -> Iterator[tuple[float, float, str]]:
         """Yield each discrete output's share of flips, its cautious share and its name."""
@@ -225,21 +249,10 @@ class ErrorMeter:
             yield sum(counts) / values, min((sum(counts) + margin) / values, 1.0), name
 
 
-def row_error(got: Array, want: Array, least_scale: float = 0.0) -> float:
-    """One output's error in one row. It is infinite if NaN or infinity lie in other places."""
-    if not want.size:
-        return 0.0
-    left, right = got.astype(np.float64), want.astype(np.float64)
+def _largest_difference(got: Array, want: Array) -> float:
     with np.errstate(all="ignore"):
-        errors = np.abs(left - right) / np.maximum(scales(want), least_scale)
-    errors = np.where((left == right) | (np.isnan(left) & np.isnan(right)), 0.0, errors)
-    largest = float(errors.max())
-    return math.inf if math.isnan(largest) else largest
-
-
-def is_lost(got: Array, want: Array) -> bool:
-    """Whether `got` has NaN or infinity where `want` has a number."""
-    return bool((np.isfinite(want.astype(float)) & ~np.isfinite(got.astype(float))).any())
+        differences = np.abs(got.astype(np.float64) - want.astype(np.float64))
+    return float(differences.max(initial=0, where=np.isfinite(differences)))
 
 
 def _quantile(errors: Array, share: float) -> float:

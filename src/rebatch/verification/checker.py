@@ -40,6 +40,11 @@ class RowChecker:
         self.sizes: dict[int, SizeCheck] = {}
         self.too_large: set[int] = set()  # the batch sizes skipped for lack of memory
 
+    @property
+    def notes(self) -> list[str]:
+        sizes = ", ".join(map(str, sorted(self.too_large)))
+        return [f"Not checked, for lack of memory: batch {sizes}."] if sizes else []
+
     def record(self, size: int, gap: Gap) -> None:
         """Count one compared row in the figures of its batch size."""
         check = self.sizes.setdefault(size, SizeCheck(batch=size))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rebatch.results import OutputCheck
+from rebatch.results import Mismatch, OutputCheck
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
 from rebatch.verification import randomness
@@ -21,6 +21,17 @@ def statuses(pair: ModelPair, results: Sequence[Row]) -> list[OutputCheck]:
         _status(name, [result[name] for result in results], name in random, name not in unpinnable)
         for name in pair.interface.outputs
     ]
+
+
+def nothing_checked(outputs: Sequence[OutputCheck]) -> Mismatch | None:
+    """The failure of a verification in which no output was evidence of anything."""
+    if any(output.status != "unchecked" for output in outputs):
+        return None
+    reasons = "; ".join(f"{output.name!r} {output.note}" for output in outputs)
+    return Mismatch(
+        cause=f"no output could be checked: {reasons}. Give realistic rows with `inputs` "
+        "in the config"
+    )
 
 
 def _status(name: str, arrays: Sequence[Array], is_random: bool, is_pinned: bool) -> OutputCheck:

@@ -17,21 +17,24 @@ from rebatch.verification.trials import Trial
 def fault_with_fixed_shapes(
     pair: ModelPair, tolerance: Tolerance, skipped: Collection[str], trials: Sequence[Trial]
 ) -> RowMismatch | None:
-    """Run trials again as a runner with a `batch` does, for which OpenVINO picks other kernels.
-
-    Each size has to be compiled, so only the smallest, the largest and the user's are run.
-    """
-    if pair.execution.provider != "openvino" or not trials:
-        return None
-    planned = {trial.size for trial in trials}
+    """Run trials again as a runner with a `batch` does, for which OpenVINO picks other kernels."""
     pair = replace(pair, fixed_shapes=True)
     checker = RowChecker(pair, tolerance, skipped)
     judge = Judge(pair, tolerance, checker, Verification())  # the rows were counted the first time
-    for size in sorted({min(planned), max(planned), *(pair.settings.batch_sizes or ())}):
-        groups = checker.mismatch_groups([trial for trial in trials if trial.size == size])
+    for of_one_size in to_repeat_with_fixed_shapes(pair, trials):
+        groups = checker.mismatch_groups(of_one_size)
         if fault := next(filter(None, map(judge.first_fault, groups)), None):
             return fault
     return None
+
+
+def to_repeat_with_fixed_shapes(pair: ModelPair, trials: Sequence[Trial]) -> list[list[Trial]]:
+    """Each size has to be compiled, so only the smallest, the largest and the user's are run."""
+    if pair.execution.provider != "openvino" or not trials:
+        return []
+    planned = {trial.size for trial in trials}
+    sizes = sorted({min(planned), max(planned), *(pair.settings.batch_sizes or ())})
+    return [[trial for trial in trials if trial.size == size] for size in sizes]
 
 
 def describe(pair: ModelPair, result: Verification) -> None:

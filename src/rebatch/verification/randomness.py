@@ -30,6 +30,7 @@ from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.trials import Trial
 
 DRAWS = 400
+_ROWS = 3  # the number of rows whose distribution is tested
 # A pinned draw lies this far into a uniform range, or this many deviations above a normal mean.
 _PINNED_AT = 0.37
 _FALSE_ALARM_RATE = 1e-9
@@ -135,11 +136,18 @@ def pin(source: Path, destination: Path) -> Path:
     return _save(model, destination)
 
 
-def check_draws(pair: ModelPair, rows: Sequence[Row], outputs: set[str]) -> RowMismatch | None:
-    """Run both models many times, and compare the distributions of the random `outputs`.
+def check_draws(
+    pair: ModelPair, trials: Sequence[Trial], lowered: bool = False
+) -> RowMismatch | None:
+    """Run both models many times on a few rows, and compare the random outputs' distributions.
 
-    The batch holds each row twice, so that two rows which share one draw can be detected.
+    The batch holds each row twice, so that two rows which share one draw can be detected. A
+    `lowered` precision shifts a distribution, so then only unpinnable draws have theirs compared.
     """
+    if not (outputs := random_outputs(pair.model, pinned=False)):
+        return None
+    distributed = random_outputs(pair.model, pinned=lowered)
+    rows = max(trials, key=lambda trial: trial.size).steps[0][:_ROWS]
 
     def sample(results: Sequence[Row], name: str) -> Array:
         return np.stack(
@@ -166,7 +174,9 @@ def check_draws(pair: ModelPair, rows: Sequence[Row], outputs: set[str]) -> RowM
     for name in names:
         batched = [sample([run[k] for run in runs], name) for k in range(trial.size)]
         for k, drawn in enumerate(batched):
-            problem = _distribution_problem(drawn, original[k % len(rows)][name])
+            problem = ""
+            if name in distributed:
+                problem = _distribution_problem(drawn, original[k % len(rows)][name])
             if not problem and k >= len(rows):
                 problem = _independence_problem(drawn, batched[k - len(rows)])
             if problem:

@@ -15,10 +15,14 @@ from rebatch.files import atomic
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.recorded import read_arrays
+from rebatch.verification.leeway import Leeway, Limit
 from rebatch.verification.mismatch import RowMismatch
 
 FORMAT = 1
-_KEPT_SETTINGS = {"axes", "rtol", "atol", "providers", "custom_op_libraries", "threads"}
+_KEPT_SETTINGS = {
+    *("axes", "rtol", "atol", "max_error", "max_flips"),
+    *("providers", "custom_op_libraries", "threads"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,10 @@ class Saved:
     state: dict[str, str]
     settings: dict[str, Any]
     one_row: bool = False
+    leeway: Leeway | None = None  # only if the second verdict under a budget failed
 
 
-def save(pair: ModelPair, mismatch: RowMismatch, path: Path) -> None:
+def save(pair: ModelPair, mismatch: RowMismatch, path: Path, leeway: Leeway | None = None) -> None:
     trial, names = mismatch.trial, list(pair.interface.inputs)
     metadata = {
         "format": FORMAT,
@@ -47,6 +52,8 @@ def save(pair: ModelPair, mismatch: RowMismatch, path: Path) -> None:
             mode="json", include=_KEPT_SETTINGS, exclude_defaults=True
         ),
     }
+    if leeway is not None:
+        metadata["leeway"] = leeway.limits
     arrays: dict[str, Any] = {"about": np.array(json.dumps(metadata))}
     for k, name in enumerate(names):
         steps = trial.steps[: 1 if name in trial.state.values() else mismatch.step + 1]
@@ -89,6 +96,7 @@ def read(path: Path) -> Saved:
         state = {str(output): name for output, name in metadata["state"].items()}
         if not set(state.values()) <= set(columns):
             raise ValueError("a state is not an input")
+        limits = metadata.get("leeway")
         return Saved(
             metadata["purpose"],
             steps,
@@ -96,6 +104,7 @@ def read(path: Path) -> Saved:
             state,
             dict(metadata["settings"]),
             metadata["one_row"],
+            None if limits is None else Leeway({k: Limit(*v) for k, v in limits.items()}),
         )
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(

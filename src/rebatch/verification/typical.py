@@ -72,6 +72,15 @@ def draw(pair: ModelPair, original: Session, use: Use) -> list[Group]:
     return groups
 
 
+def accepted(original: Session, rows: Sequence[Row]) -> list[Sample]:
+    """The rows that the original runs on, each with its result."""
+    samples = []
+    for row in rows:
+        with contextlib.suppress(RunError):
+            samples.append((row, original.run(row)))
+    return samples
+
+
 def _row_count(scenario: Scenario, use: Use, share: float) -> int:
     seconds = max(scenario.seconds_per_row, 1e-9)
     wanted = next((n for n in _ROW_COUNTS if n * seconds <= _SECONDS[use]), 0)
@@ -85,23 +94,15 @@ def _recorded(
     pair: ModelPair, original: Session, scenario: Scenario, use: Use, count: int
 ) -> tuple[list[Sample], list[Sample]]:
     """The recorded rows for this use and, for the verdict, those that the search may have seen."""
-
-    def accepted(rows: Sequence[Row]) -> list[Sample]:
-        samples = []
-        for row in rows:
-            with contextlib.suppress(RunError):
-                samples.append((row, original.run(row)))
-        return samples
-
     # The halves do not depend on the seed, so that no later verification gets the search's half.
     sampler = copy.copy(pair.sampler)
     sampler.rng = np.random.default_rng(0)
     rows = sampler.draw(scenario, sampler.recorded_rows, mixed_scales=False)
     searched, fresh = rows[: len(rows) // 2], rows[len(rows) // 2 :]
     if use == "search":
-        pool, seen = accepted(searched[:count]) or accepted(fresh[:count]), []
+        pool, seen = accepted(original, searched[:count]) or accepted(original, fresh[:count]), []
     else:
-        pool, seen = accepted(fresh), accepted(searched)
+        pool, seen = accepted(original, fresh), accepted(original, searched)
     if not pool and not seen:
         raise ModelError(f"{original.label} rejects every recorded row that was tried.")
     return (pool, seen) if pool else (seen, [])

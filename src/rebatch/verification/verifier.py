@@ -20,8 +20,7 @@ from rebatch.verification.judge import Judge
 from rebatch.verification.mismatch import RowMismatch, describe
 from rebatch.verification.planning import Planner
 from rebatch.verification.stress import StressCheck
-
-_RANDOM_ROWS = 3  # the number of rows whose distribution is tested
+from rebatch.verification.verdicts import Verdicts
 
 
 def run(
@@ -35,7 +34,8 @@ def run(
     """Check that each row of `batched` equals the result of `original` for that row alone.
 
     The rows of a failure are written to `save_rows`. With `saved`, only the rows of an earlier
-    failure are run. With `only_sizes`, only plain batches of those sizes are run.
+    failure are run. With `only_sizes`, only plain batches of those sizes are run. Under an error
+    budget, `verdicts.py` says what is checked instead.
     """
     one_row = saved is not None and saved.one_row
     return _run(original, batched, settings, save_rows, saved, only_sizes, one_row)
@@ -72,10 +72,18 @@ def _run(
     if result.mismatch is not None:
         return result
     with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
-        fault = _Verifier(pair, result, Path(folder), saved).find_fault(only_sizes)
-    provider.describe(pair, result)
+        verifier, leeway = _Verifier(pair, result, Path(folder), saved), None
+        if settings.has_budget:
+            plain = original, batched, settings.without_budget(), None, saved, only_sizes, one_row
+            verdicts = verifier.verdicts()
+            result = verdicts.give(lambda: _run(*plain), saved, only_sizes)
+            fault, leeway = verdicts.fault, verdicts.leeway
+        else:
+            fault = verifier.find_fault(only_sizes)
+    if not (result.budget and result.budget.exact):  # that result has been through here already
+        provider.describe(pair, result)
     if fault is not None and result.mismatch is not None and save_rows is not None:
-        replay.save(pair, fault, save_rows)
+        replay.save(pair, fault, save_rows, leeway)
         result.mismatch.saved_rows = str(save_rows.absolute())
         result.mismatch.replay = replay.command(original, batched, save_rows)
     result.seconds = time.perf_counter() - started
@@ -110,6 +118,9 @@ class _Verifier:
             original, batched = rewritten(randomness.pin, "pinned")
             self._pair = dataclasses.replace(pair, original=original, batched=batched)
 
+    def verdicts(self) -> Verdicts:
+        return Verdicts(self._pair, self._unpinned, self._result, self._label)
+
     def find_fault(self, only_sizes: Sequence[int]) -> RowMismatch | None:
         """Run all checks, fill in the result, and return the mismatch that failed it, if any."""
         pair, result = self._pair, self._result
@@ -131,21 +142,14 @@ class _Verifier:
             extreme = [*extreme, *reach.plan(pair, planner.scenarios, planned, extreme, result)]
         if fault is None and extreme:
             fault = StressCheck(pair, checker.unbatcher).find_fault(extreme, result)
-        if fault is None and self._random_outputs:
-            rows = max(planned, key=lambda trial: trial.size).steps[0][:_RANDOM_ROWS]
-            fault = randomness.check_draws(self._unpinned, rows, self._random_outputs)
+        if fault is None:
+            fault = randomness.check_draws(self._unpinned, planned)
         result.sizes = [checker.sizes[size] for size in sorted(checker.sizes)]
         result.outputs = outputs.statuses(pair, list(expected.values()))
-        if checker.too_large:
-            sizes = ", ".join(map(str, sorted(checker.too_large)))
-            result.notes.append(f"Not checked, for lack of memory: batch {sizes}.")
+        result.notes += checker.notes
         axes.report(pair, checker.unbatcher, result)
         if fault is not None:
             result.mismatch = describe(fault, locate.first_divergent_node(pair, fault, tolerance))
-        elif self._saved is None and all(output.status == "unchecked" for output in result.outputs):
-            reasons = "; ".join(f"{output.name!r} {output.note}" for output in result.outputs)
-            result.mismatch = Mismatch(
-                cause=f"no output could be checked: {reasons}. Give realistic rows with `inputs` "
-                "in the config"
-            )
+        elif self._saved is None:
+            result.mismatch = outputs.nothing_checked(result.outputs)
         return fault
