@@ -1,6 +1,20 @@
 import numpy as np
 import pytest
-from engine.oracle import NEWEST, U8, Batched, Case, F, Half, Int, Pos, Rows, W, session, table
+from engine.oracle import (
+    NEWEST,
+    U8,
+    Batched,
+    Case,
+    F,
+    Half,
+    Int,
+    Pos,
+    Rows,
+    W,
+    operators,
+    session,
+    table,
+)
 
 MS = "com.microsoft"
 DYNAMIC = "q, s, p = DynamicQuantizeLinear(x);"
@@ -117,6 +131,16 @@ def weights(*shape):
         t=0.01,
         z=POINT,
     ),
+    Case(
+        f"y = {MS}.MatMulIntegerToFloat(x, w, s, t, p, z, b)",
+        x=U8(1, 2, 4),
+        w=weights(4, 3),
+        s=0.1,
+        t=[0.01, 0.02, 0.03],
+        p=POINT,
+        z=weights(3),
+        b=W(3),
+    ),
 )
 def test_rows_match(case, opset):
     case.check(opset)
@@ -138,3 +162,52 @@ def test_an_infinite_input_does_not_become_a_plausible_result(value, count):
     batched = Batched(model)
     assert not np.isfinite(batched.run(rows)["y"][-1]).any()
     batched.compare(session(model, optimise=False), rows)
+
+
+def dynamic_layer(x, w, z, scale=0.01, more=""):
+    """A layer as `quantize_dynamic` writes it."""
+    text = "i = MatMulInteger(q, w, p, z); f = Cast<to=1>(i); m = Mul(s, t); u = Mul(f, m);"
+    text += "y = Add(u, b);" + more
+    return Case(DYNAMIC + text, (11, 13, NEWEST), x=x, w=w, z=z, t=scale, b=W(w.shape[1]))
+
+
+def signed(*shape):
+    return (W(*shape) * 60).astype(np.int8)
+
+
+@table(
+    dynamic_layer(F(1, 8), signed(8, 5), np.int8(0)),
+    dynamic_layer(F(7), signed(7, 5), np.int8(3)),
+    dynamic_layer(F(1, "seq", 9), signed(9, 3), np.zeros(3, np.int8), [0.01, 0.02, 0.03]),
+    dynamic_layer(F(3, 1, 8), weights(8, 3), np.uint8([90, 128, 200]), [0.01, 0.02, 0.03]),
+    dynamic_layer(Rows([[0.0] * 4], [[-1.0, -2, -3, -4]], W(1, 4)), signed(4, 1), np.int8(0)),
+)
+def test_a_dynamically_quantised_layer_stays_one_exact_product(case, opset):
+    batched = case.check(opset)
+    found = operators(batched.model)
+    assert found.count("MatMulIntegerToFloat") == 1 and "MatMulInteger" not in found
+    original, rows = session(case.model(opset), optimise=False), case.rows(9, {})
+    for row, result in zip(rows, batched.run(rows)["y"], strict=True):
+        assert np.array_equal(result, original.run(None, row)[0])
+
+
+@table(
+    dynamic_layer(F(1, 200), np.full((200, 3), 64, np.int8), np.int8(0)),  # too large a sum
+    dynamic_layer(F(1, 8), weights(8, 3), np.uint8(0)),  # no level can cancel the others
+    dynamic_layer(F(1, 8), signed(8, 3), np.int8(0), more="y1 = Neg(i)"),
+)
+def test_other_integer_products_subtract_the_zero_point_afterwards(case, opset):
+    assert "MatMulInteger" in operators(case.check(opset).model)
+
+
+def test_layers_that_share_quantised_weights_keep_one_copy():
+    layer = f"{MS}.DynamicQuantizeMatMul"
+    case = Case(
+        f"y = {layer}(x, w, s); y1 = {layer}(y, w, s)", x=F(1, 32), w=signed(32, 32), s=0.01
+    )
+    assert sum(len(t.dims) == 2 for t in case.check().model.graph.initializer) == 1
+
+
+def test_a_dynamically_quantised_layer_takes_an_empty_batch():
+    batched = Batched(dynamic_layer(F(1, 8), signed(8, 5), np.int8(0)).model())
+    assert batched.session.run(None, {"x": np.zeros((0, 8), np.float32)})[0].shape == (0, 5)

@@ -52,3 +52,10 @@ from engine.oracle import EVERY, NEWEST, Bool, Case, F, Half, Int, Pos, Rows, W,
 )
 def test_rows_match(case, opset):
     case.check(opset)
+
+
+def test_a_mean_over_the_last_axis_still_counts_from_the_back():
+    """onnxruntime needs that to fuse a layer norm of unknown rank."""
+    model = Case("y = ReduceMean<axes=[-1]>(x)", (13,), x=F(2, 3)).check().model
+    (mean,) = (node for node in model.graph.node if node.op_type == "ReduceMean")
+    assert [list(a.ints) for a in mean.attribute if a.name == "axes"] == [[-1]]

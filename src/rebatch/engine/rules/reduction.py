@@ -25,8 +25,11 @@ def reduce(context: Context, call: Call) -> Batched | list[Batched]:
     builder, x, axes = context.builder, call.batched(), call.integers("axes", 1)
     if not axes and call.attribute("noop_with_empty_axes"):
         return batch_first_input(context, call, x.layout)
+    # Where onnxruntime cannot infer the rank, it fuses a layer norm only if its means say -1.
+    if x.shape and call.op_type != "ReduceMean":
+        axes = [x.axis(axis) for axis in axes]
     # "All axes" means the row's, and must be spelled out to leave the batch alone.
-    axes = [x.axis(axis) if x.shape else axis for axis in axes] or list(range(x.rank))
+    axes = axes or list(range(x.rank))
     layout = layout_avoiding(x, axes)
     view, moved = context.view(x, layout), [shifted(axis, layout) for axis in axes]
     changes = {}

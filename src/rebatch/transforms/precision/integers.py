@@ -17,7 +17,7 @@ from rebatch.transforms.precision import convolution, ranges, rounding
 from rebatch.transforms.precision.products import Product, stored
 from rebatch.transforms.precision.splicing import Splicer
 
-# With larger blocks, the kernel adds up the last row of an odd batch in another order than the rest.
+# With larger blocks, the kernel adds up the last row of an odd batch in another order.
 BLOCK = 64
 _SMALLEST_SCALE = np.finfo(np.float32).tiny  # a row of zeros is divided by this
 
