@@ -78,3 +78,9 @@ def test_later_patterns_override_earlier_ones(tmp_path):
         1,
     )
     assert found.for_model("decoder").axes == {"a": 0, "b": 0}
+
+
+def test_a_models_own_budget_overrides_the_common_one():
+    config = Config.of({"max_error": 0.02, "models": {"a": {"max_error": 0.1, "max_flips": 0.01}}})
+    budgets = [(own.max_error, own.max_flips) for own in map(config.for_model, "ab")]
+    assert budgets == [(0.1, 0.01), (0.02, None)]

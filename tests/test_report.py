@@ -1,5 +1,7 @@
+import base64
 import csv
 import json
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -11,6 +13,7 @@ from rebatch.report import baseline
 from rebatch.report.write import write_reports
 from rebatch.results import (
     Accepted,
+    BudgetCheck,
     Job,
     Mismatch,
     ModelResult,
@@ -19,6 +22,8 @@ from rebatch.results import (
     SizeCheck,
     Source,
     Summary,
+    Tuning,
+    Variant,
     Verification,
 )
 
@@ -171,3 +176,25 @@ def test_the_page_gives_the_size_and_share_of_accepted_flips(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "in 2 of 8 compared rows (25%)" in page
     assert "&lt;y&gt;&#39; by up to 9.0e-02" in page
+
+
+def test_every_form_of_the_report_gives_both_verdicts_of_a_budget(tmp_path):
+    model = timed()
+    model.verification.budget = BudgetCheck(
+        max_error=0.05, within_budget=True, independent=True, error=0.04, worst_error=0.07, rows=600
+    )
+    variants = [
+        Variant(name="plain", rows_per_s=100, error=0, within_budget=True),
+        Variant(name="$int8$", rows_per_s=300, error=0.04, within_budget=True),
+        Variant(name="all int8", rows_per_s=400, error=float("inf"), within_budget=False),
+    ]
+    model.tuning = Tuning(batch=8, threads=2, kept="$int8$", variants=variants)
+    write_reports(Summary(models=[model, timed("exact")]), tmp_path)
+    page, junit = ((tmp_path / name).read_text() for name in ("report.html", "junit.xml"))
+    for text in (page, junit):
+        assert "Within the budget: yes. On 600 generated rows" in text
+        assert "the worst has 0.07" in text and "Rows are independent: yes" in text
+    chart = base64.b64decode(re.search(r'base64,([^"]+)" alt="Speed', page)[1]).decode()
+    assert "kept: $int8$" in chart and "budget: 0.05" in chart
+    rows = list(csv.DictReader((tmp_path / "summary.csv").read_text().splitlines()))
+    assert [(row["error"], row["independent"]) for row in rows[::3]] == [("0.04", "True"), ("", "")]

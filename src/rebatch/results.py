@@ -101,7 +101,12 @@ class BudgetCheck(Result):
     discrete_outputs: list[str] = []
     rows: int = 0
     recorded: bool = False
+    replayed: bool = False
     rollout_steps: int = 0
+
+    @property
+    def kind_of_rows(self) -> str:
+        return "saved" if self.replayed else "recorded" if self.recorded else "generated"
 
 
 Precision = Literal["float32", "tf32", "bfloat16"]
@@ -172,6 +177,12 @@ class Tuning(Result):
     providers: dict[str, float] = {}  # the rows per second of each one's fastest variant
     notes: list[str] = []
     seconds: float = 0.0
+
+    @property
+    def measures(self) -> list[str]:
+        """Which of `error` and `flips` the variants have."""
+        names = ("error", "flips")
+        return [n for n in names if any(getattr(v, n) is not None for v in self.variants)]
 
 
 class Tuned(Result):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -13,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from rebatch.results import Point, SizeCheck
 
-_BLUE, _GREY, _RED, _AMBER = "#1f62b0", "#6b7280", "#c0322b", "#a86400"
+BLUE, GREY, RED, AMBER = "#1f62b0", "#6b7280", "#c0322b", "#a86400"
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "rebatch",
@@ -31,7 +32,7 @@ def charts(points: Sequence[Point], sizes: Sequence[SizeCheck], deadline_ms: flo
     panels = 2 * bool(timed) + bool(sizes)
     if not panels:
         return None
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with styled():
         figure = Figure(figsize=(3.7 * panels, 2.7))
         # Fixed margins: a computed layout would take most of the time at 200 models.
         figure.subplots_adjust(left=0.16 / panels, right=0.99, top=0.89, bottom=0.17, wspace=0.24)
@@ -43,10 +44,18 @@ def charts(points: Sequence[Point], sizes: Sequence[SizeCheck], deadline_ms: flo
             _error(axes[-1], sizes)
         for panel in axes:
             _finish(panel)
-        picture = io.BytesIO()
-        figure.savefig(
-            picture, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
+        return as_url(figure)
+
+
+def styled() -> AbstractContextManager[None]:
+    return matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
+
+
+def as_url(figure: Figure) -> str:
+    picture = io.BytesIO()
+    figure.savefig(
+        picture, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    )
     return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
 
 
@@ -56,7 +65,7 @@ def _throughput(panel: Axes, points: Sequence[Point]) -> None:
         [p.batch for p in points],
         [p.rows_per_s for p in points],
         "o-",
-        color=_BLUE,
+        color=BLUE,
         ms=3,
         label="batched",
     )
@@ -65,7 +74,7 @@ def _throughput(panel: Axes, points: Sequence[Point]) -> None:
             [p.batch for p in unsettled],
             [p.rows_per_s for p in unsettled],
             "o",
-            color=_BLUE,
+            color=BLUE,
             mfc="white",
             ms=5,
             label="did not settle",
@@ -75,27 +84,27 @@ def _throughput(panel: Axes, points: Sequence[Point]) -> None:
             [p.batch for p in eager],
             [p.eager_rows_per_s or 0 for p in eager],
             "s-",
-            color=_AMBER,
+            color=AMBER,
             ms=3,
             label="eager PyTorch",
         )
-    panel.axhline(points[0].loop_rows_per_s, color=_GREY, ls="--", label="per-row loop")
+    panel.axhline(points[0].loop_rows_per_s, color=GREY, ls="--", label="per-row loop")
     panel.set_ylim(bottom=0)
 
 
 def _latency(panel: Axes, points: Sequence[Point], deadline_ms: float) -> None:
     batches = [point.batch for point in points]
     panel.set_title("Latency (ms)", loc="left", y=1)
-    panel.plot(batches, [p.p99_ms for p in points], "o-", color=_BLUE, ms=3, label="p99")
-    panel.plot(batches, [p.p50_ms for p in points], ":", color=_BLUE, label="p50")
+    panel.plot(batches, [p.p99_ms for p in points], "o-", color=BLUE, ms=3, label="p99")
+    panel.plot(batches, [p.p50_ms for p in points], ":", color=BLUE, label="p50")
     panel.plot(
         batches,
         [1e3 * p.batch / p.loop_rows_per_s for p in points],
         "--",
-        color=_GREY,
+        color=GREY,
         label="per-row loop",
     )
-    panel.axhline(deadline_ms, color=_RED, lw=1, label="deadline")
+    panel.axhline(deadline_ms, color=RED, lw=1, label="deadline")
     panel.set_yscale("log")
 
 
@@ -106,11 +115,11 @@ def _error(panel: Axes, sizes: Sequence[SizeCheck]) -> None:
         [size.batch for size in sizes],
         shares,
         "o",
-        color=_BLUE,
+        color=BLUE,
         ms=3,
         label="worst row (floor: 0.0001)",
     )
-    panel.axhline(1, color=_RED, lw=1, label="tolerance")
+    panel.axhline(1, color=RED, lw=1, label="tolerance")
     panel.set_yscale("log")
     panel.set_ylim(_SMALLEST_SHARE / 2, max(100, max(shares) * 3))
 
@@ -120,14 +129,14 @@ def _finish(panel: Axes) -> None:
     panel.set_xlabel("batch size")
     panel.xaxis.set_major_locator(LogLocator(base=2, numticks=6))
     for axis in (panel.xaxis, panel.yaxis):
-        axis.set_major_formatter(FuncFormatter(_short))
+        axis.set_major_formatter(FuncFormatter(short))
         axis.set_minor_locator(NullLocator())
     panel.spines[["top", "right"]].set_visible(False)
     panel.grid(alpha=0.25)
     panel.legend(frameon=False, fontsize=8, loc="upper left")
 
 
-def _short(value: float, _: object) -> str:
+def short(value: float, _: object) -> str:
     if value < 1000 or value % 10:  # batch sizes are powers of two, and stay exact
         return f"{value:g}"
     return f"{value / 1e6:g}M" if value >= 1e6 else f"{value / 1e3:g}k"

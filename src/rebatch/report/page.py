@@ -6,8 +6,9 @@ import collections
 
 import jinja2
 
-from rebatch.report import baseline, wording
+from rebatch.report import baseline, budget, wording
 from rebatch.report.charts import charts
+from rebatch.report.tradeoff import tradeoff
 from rebatch.results import ModelResult, Summary
 
 _OPEN_UP_TO = 6  # with more models than this, only those that did not pass start unfolded
@@ -25,6 +26,9 @@ def as_html(summary: Summary) -> str:
         function.__name__: function
         for function in (
             wording.number,
+            budget.budget_verdicts,
+            budget.figure,
+            budget.standing,
             wording.accepted,
             wording.best,
             wording.within_deadline,
@@ -45,6 +49,7 @@ def as_html(summary: Summary) -> str:
         namesakes={name: group for name, group in namesakes.items() if len(group) > 1},
         unfolded=len(models) <= _OPEN_UP_TO,
         charts=charts,
+        tradeoff=tradeoff,
         timing_job=baseline.timing_job,
     )
     return wording.printable(page)

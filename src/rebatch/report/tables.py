@@ -6,6 +6,7 @@ import csv
 import io
 from xml.etree import ElementTree
 
+from rebatch.report.budget import budget_verdicts
 from rebatch.report.wording import printable
 from rebatch.results import ChainResult, ModelResult, Point, Summary
 
@@ -13,6 +14,10 @@ _MODEL_COLUMNS = ("checkpoint", "name", "status", "threads")
 _POINT_COLUMNS = (
     *("batch", "rows_per_s", "loop_rows_per_s", "gain", "p50_ms", "p95_ms", "p99_ms", "samples"),
     *("settled", "peak_memory_mib", "eager_rows_per_s"),
+)
+_BUDGET_COLUMNS = (
+    *("max_error", "max_flips", "within_budget", "independent", "error", "worst_error", "flips"),
+    "recorded",
 )
 
 
@@ -32,8 +37,11 @@ def as_csv(summary: Summary) -> str:
     """A line for each model and batch size, or one for a model that was not timed."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_MODEL_COLUMNS, *_POINT_COLUMNS, "cause"])
-    for model in summary.models:
+    budgets = [model.verification and model.verification.budget for model in summary.models]
+    budget_columns = _BUDGET_COLUMNS if any(budgets) else ()
+    writer.writerow([*_MODEL_COLUMNS, *_POINT_COLUMNS, "cause", *budget_columns])
+    for model, budget in zip(summary.models, budgets, strict=True):
+        spent = [getattr(budget, column, None) for column in budget_columns]
         points: list[Point | None] = [*model.benchmark] or [None]
         for point in points:
             fits = point is None or point.status == "ok"
@@ -42,7 +50,7 @@ def as_csv(summary: Summary) -> str:
             ]
             cause = model.cause if fits else "out of memory"
             writer.writerow(
-                map(_cell, [*(getattr(model, c) for c in _MODEL_COLUMNS), *figures, cause])
+                map(_cell, [*(getattr(model, c) for c in _MODEL_COLUMNS), *figures, cause, *spent])
             )
     return text.getvalue()
 
@@ -82,5 +90,7 @@ def as_junit(summary: Summary) -> str:
             problem.text = (
                 f"{cause}\n{printable(mismatch.replay)}" if mismatch and mismatch.replay else cause
             )
+        if isinstance(case, ModelResult) and (verdicts := budget_verdicts(case.verification)):
+            ElementTree.SubElement(element, "system-out").text = printable("\n".join(verdicts))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rebatch.report import wording
+from rebatch.report.budget import budget_verdicts, figure, standing
 from rebatch.report.wording import number, printable
 from rebatch.results import (
     Benchmark,
@@ -73,10 +74,18 @@ def show_conversion(conversion: Conversion) -> None:
 
 
 def show_tuning(tuning: Tuning) -> None:
-    _table(
-        ["variant", f"rows/s at batch {tuning.batch}"],
-        [(v.name, number(v.rows_per_s)) for v in tuning.variants],
-    )
+    measures = tuning.measures
+    headings = [
+        "variant",
+        f"rows/s at batch {tuning.batch}",
+        *measures,
+        *["budget"] * bool(measures),
+    ]
+    rows = [
+        [v.name, number(v.rows_per_s), *(figure(getattr(v, m)) for m in measures), standing(v)]
+        for v in tuning.variants
+    ]
+    _table(headings, [row[: len(headings)] for row in rows])
     for line in (*tuning.notes, f"Kept: {tuning.kept}"):
         say(line)
     if advice := wording.provider_advice(tuning):
@@ -107,12 +116,16 @@ def show_verification(check: Verification) -> None:
 
 
 def verdict(checks: Sequence[tuple[str, Verification]]) -> str:
-    """The closing lines: what was accepted outside the tolerance, and then OK or MISMATCH.
+    """The closing lines: what was accepted, a budget's verdicts, and then OK or MISMATCH.
 
     Each check comes with a label, which is empty if there is only one.
     """
-    accepted = [label + line for label, check in checks for line in wording.accepted(check)]
-    return "\n".join([*accepted, _last_line(checks)])
+    lines = [
+        label + line
+        for label, check in checks
+        for line in (*wording.accepted(check), *budget_verdicts(check))
+    ]
+    return "\n".join([*lines, _last_line(checks)])
 
 
 def _last_line(checks: Sequence[tuple[str, Verification]]) -> str:
@@ -195,6 +208,9 @@ def show_summary(summary: Summary, outdir: Path) -> None:
     for model in summary.models:
         for line in wording.accepted(model.verification) if model.verification else ():
             say(f"{model.checkpoint}/{model.name}: {line}")
+        if verdicts := budget_verdicts(model.verification):
+            for line in (*verdicts, *model.notes, *(model.tuning.notes if model.tuning else ())):
+                say(f"{model.checkpoint}/{model.name}: {line}")
         if (
             model.status == "pass"
             and model.tuning

@@ -37,6 +37,7 @@ class AccuracyCheck:
         meter = ErrorMeter(pair, "verdict", replayed and [typical.Group([replayed])])
         measured = self._measure(meter)
         if replayed:
+            check.replayed = True
             most = max(row.flip_share for row in measured.rows)
             measured = replace(measured, error=measured.worst_error, flips=most)
         check.rows, check.recorded = len(measured.rows), meter.recorded
@@ -105,7 +106,7 @@ class AccuracyCheck:
         elif measured.error > meter.max_error:
             limit = "max_error" if self._pair.settings.max_error else "the tolerance"
             sizes = f"99 % of {rows} are within {measured.error:.3g}, and the worst has {size:.3g}"
-            if len(meter.groups[0].trials) == 1 and meter.groups[0].scenario is None:
+            if self._check.replayed:
                 sizes = f"the saved row has an error of {size:.3g}"
             cause = f"is over the budget: {sizes}, but {limit} is {meter.max_error:g}"
         else:

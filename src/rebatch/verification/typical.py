@@ -30,7 +30,7 @@ Use = Literal["search", "verdict"]
 ENOUGH_ROWS = 300
 # The first of these counts that the original runs in the time given for each use.
 _ROW_COUNTS = (4096, 2048, 1024, 512)
-_SECONDS = {"search": 4.0, "verdict": 8.0}
+_SECONDS = {"search": 4.0, "verdict": 10.0}
 _MOST_SECONDS, _MOST_BYTES, _FEWEST_ROWS = 60.0, 1 << 30, 16
 _BATCH, _BATCH_BYTES = 64, 64 << 20
 _FEWEST_ROLLOUTS = 4
