@@ -16,6 +16,7 @@ from rebatch.files.load import load
 from rebatch.results import Conversion, Execution
 from rebatch.settings import ConvertSettings
 from rebatch.signature.metadata import Signature
+from rebatch.transforms.fusing import fuse
 from rebatch.transforms.routing import route
 from rebatch.transforms.widening import widen
 
@@ -27,10 +28,12 @@ class VariantPlan:
     routed: bool = False  # each row computes only the branch that it selects
     tile: int | None = None  # the batch is processed this many rows at a time
     widened: bool = False  # a 16-bit float model computes in float32
+    fused: bool = False  # patterns are put into the forms that have faster kernels
     execution: Execution | None = None  # how the file is run, if not in the usual way
 
     def __str__(self) -> str:
-        parts = {"float32": self.widened, "routed": self.routed, f"tiles of {self.tile}": self.tile}
+        parts: dict[str, object] = {"float32": self.widened, "fused": self.fused}
+        parts |= {"routed": self.routed, f"tiles of {self.tile}": self.tile}
         if how := self.execution:
             parts |= {
                 f"{how.precision} arithmetic": how.precision != "float32",
@@ -85,7 +88,7 @@ class Variants:
 
     def _new_transform(self, plan: VariantPlan, opset: int) -> Transform | None:
         transform = Transform(load(self._source).model, self._settings, opset)
-        for rewrite in [widen] * plan.widened + [route] * plan.routed:
+        for rewrite in [widen] * plan.widened + [fuse] * plan.fused + [route] * plan.routed:
             if not rewrite(transform.model):
                 return None
             transform.analyse_again()

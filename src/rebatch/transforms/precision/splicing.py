@@ -15,13 +15,13 @@ from rebatch.graph import queries
 class Splicer(Builder):
     """A builder whose drafts go into a model, under names that it does not use yet."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, prefix: str = "lowered") -> None:
         super().__init__(model.opset_imports)
         self._model = model
         taken = {value.name for node in queries.nested(model.graph) for value in node.outputs}
         for graph in model.graphs():
             taken.update(graph.initializers, (value.name for value in graph.inputs))
-        names = (f"lowered/{number}" for number in itertools.count())
+        names = (f"{prefix}/{number}" for number in itertools.count())
         self._free_names = (name for name in names if name not in taken)
 
     def number(self, content: Any) -> ir.Value:

@@ -9,5 +9,6 @@ STEPS: list[Step] = [
     rewrites.widening,
     rewrites.routing,
     shares.sharing,
+    rewrites.fusing,
     tiles.sizes,
 ]

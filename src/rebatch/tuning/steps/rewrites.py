@@ -20,6 +20,10 @@ def routing(search: Search) -> Iterator[VariantPlan]:
     yield replace(best_for_loops(search), routed=True)
 
 
+def fusing(search: Search) -> Iterator[VariantPlan]:
+    yield replace(search.best, fused=True)
+
+
 def best_for_loops(search: Search) -> VariantPlan:
     """The best variant, widened if it can be. A loop would cast float16 weights at every turn."""
     best = search.best

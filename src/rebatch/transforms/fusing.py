@@ -1,0 +1,116 @@
+"""Put patterns of one row's graph into forms for which the runtime has a faster kernel.
+
+onnxruntime fuses the same patterns only where all sizes are fixed, or where the operands come in
+one particular order. The results change by rounding at most.
+"""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from rebatch.graph import queries
+from rebatch.graph.einsum import subscripts
+from rebatch.graph.shapes import dims_of, fixed_shape_of
+from rebatch.transforms.precision.splicing import Splicer
+
+
+def fuse(model: ir.Model) -> int:
+    """Rewrite an annotated model, and return the number of patterns that were replaced."""
+    splicer, count = Splicer(model, "fused"), 0
+    for node in list(model.graph):
+        rewrite = _REWRITES.get(node.op_type) if not node.domain else None
+        is_float = node.outputs[0].dtype == ir.DataType.FLOAT
+        if rewrite and is_float and (result := rewrite(splicer, node)) is not None:
+            operands = [value.producer() for value in node.inputs if value is not None]
+            splicer.replace(node, result)
+            for operand in dict.fromkeys(operands):
+                if operand and not any(v.uses() or v.is_graph_output() for v in operand.outputs):
+                    model.graph.remove(operand, safe=True)
+            count += 1
+    return count
+
+
+def _product_with_bias(splicer: Splicer, add: ir.Node) -> ir.Value | None:
+    """`MatMul` and `Add` become a `Gemm`. Adding a short bias alone can cost as much as both."""
+    for result, bias in (add.inputs, add.inputs[::-1]):
+        if (product := _only_for_one(result, "MatMul")) is None or not _is_weight(bias):
+            continue
+        x, weight = product.inputs
+        dims, sizes = dims_of(x), fixed_shape_of(weight)
+        if not (x and weight and _is_weight(weight) and sizes and len(sizes) == 2 and all(sizes)):
+            continue
+        # The runtime fuses a product of two matrices by itself.
+        if dims is None or len(dims) < 3 or dims[:-1].count(None) > 1 or 0 in dims:
+            continue
+        if fixed_shape_of(bias) == sizes[1:]:
+            rows = splicer.op("Reshape", x, [-1, sizes[0]])
+            shape = [*(size or -1 for size in dims[:-1]), sizes[1]]
+            return splicer.op("Reshape", splicer.op("Gemm", rows, weight, bias), shape)
+    return None
+
+
+def _einsum_with_weight(splicer: Splicer, einsum: ir.Node) -> ir.Value | None:
+    """An `Einsum` with a weight becomes a `MatMul`, whose weight is rearranged only once."""
+    terms, output = subscripts(einsum)
+    if len(terms) != 2 or _is_weight(einsum.inputs[0]) == _is_weight(einsum.inputs[1]):
+        return None
+    operands = sorted(zip(terms, einsum.inputs, strict=True), key=lambda o: _is_weight(o[1]))
+    sizes: dict[str, int] = {}
+    for term, value in operands:
+        shape = fixed_shape_of(value)
+        if not shape or not all(shape) or "." in term or len(set(term)) != len(shape):
+            return None
+        if len(term) != len(shape) or any(
+            sizes.setdefault(label, size) != size for label, size in zip(term, shape, strict=True)
+        ):
+            return None
+    (own, x), (other, weight) = operands
+    summed = [label for label in own if label in other]
+    left, right = ([label for label in term if label not in summed] for term in (own, other))
+    if not summed or sorted(left + right) != sorted(output):
+        return None
+
+    def arranged(value: ir.Value, labels: str | list[str], order: str | list[str]) -> ir.Value:
+        perm = [labels.index(label) for label in order]
+        return value if perm == sorted(perm) else splicer.op("Transpose", value, perm=perm)
+
+    def matrix(value: ir.Value | None, term: str, *groups: list[str]) -> ir.Value:
+        assert value is not None
+        shape = [math.prod(sizes[label] for label in group) for group in groups]
+        return splicer.op("Reshape", arranged(value, term, groups[0] + groups[1]), shape)
+
+    product = splicer.op(
+        "MatMul", matrix(x, own, left, summed), matrix(weight, other, summed, right)
+    )
+    shape = splicer.constant([sizes[label] for label in left + right], ir.DataType.INT64)
+    return arranged(splicer.op("Reshape", product, shape), left + right, output)
+
+
+def _gelu(splicer: Splicer, outer: ir.Node) -> ir.Value | None:
+    """PyTorch writes x * (0.5 * (erf + 1)). The runtime knows a GELU as (x * (erf + 1)) * 0.5."""
+    for x, halved in (outer.inputs, outer.inputs[::-1]):
+        if (inner := _only_for_one(halved, "Mul")) is None:
+            continue
+        for half, gate in (inner.inputs, inner.inputs[::-1]):
+            number, add = queries.constant(half), _only_for_one(gate, "Add")
+            is_half = number is not None and number.size == 1 and number.item() == 0.5
+            if is_half and add and any(_only_for_one(term, "Erf") for term in add.inputs):
+                return splicer.op("Mul", splicer.op("Mul", x, gate), half)
+    return None
+
+
+_REWRITES = {"Add": _product_with_bias, "Einsum": _einsum_with_weight, "Mul": _gelu}
+
+
+def _only_for_one(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    """The node of this type that computes `value`, if a single node needs it."""
+    if value is None or len(value.uses()) != 1 or value.is_graph_output():
+        return None
+    node = value.producer()
+    return node if node and not node.domain and node.op_type == op_type else None
+
+
+def _is_weight(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None

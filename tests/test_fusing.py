@@ -1,0 +1,75 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+from support import weights, write_model
+
+import rebatch
+from rebatch.files.save import save
+from rebatch.runtime.session import Saving, Session
+from rebatch.settings import ConvertSettings
+from rebatch.tuning.variants import VariantPlan, Variants
+
+LINEAR = {"w": weights(4, 5), "b": weights(5)}
+
+
+def fused(folder, text, **arrays):
+    """The operators that the runtime executes for the verified variant, or None if it has none."""
+    source = write_model(folder / "m.onnx", text, 17, **arrays)
+    if (built := Variants(source, ConvertSettings()).build(VariantPlan(fused=True))) is None:
+        return None
+    save(built[0], folder / "fused.onnx")
+    assert rebatch.verify(source, folder / "fused.onnx").passed
+    assert not built[1].looped
+    Session(folder / "fused.onnx", saving=Saving(folder / "run.onnx"))
+    return {node.op_type for node in ir.load(folder / "run.onnx").graph}
+
+
+@pytest.mark.parametrize(
+    ("rows", "operands"), [("1, 3", "p, b"), ("3, 1", "b, p"), ("1, T", "p, b")]
+)
+def test_a_product_and_its_bias_become_one_operator(tmp_path, rows, operands):
+    text = f"""m (float[{rows}, 4] x) => (float[{rows}, 5] y) {{
+        p = MatMul(x, w)  y = Add({operands})
+    }}"""
+    operators = fused(tmp_path, text, **LINEAR)
+    assert "Gemm" in operators
+    assert "MatMul" not in operators
+
+
+@pytest.mark.parametrize(
+    ("ending", "bias"),
+    [("s = Add(p, b)  y = Mul(s, p)", (5,)), ("y = Add(p, b)", (3, 5))],
+    ids=["the product has another use", "the bias differs between positions"],
+)
+def test_other_sums_are_left_alone(tmp_path, ending, bias):
+    text = f"m (float[1, 3, 4] x) => (float[1, 3, 5] y) {{ p = MatMul(x, w)  {ending} }}"
+    assert fused(tmp_path, text, w=weights(4, 5), b=weights(*bias)) is None
+
+
+@pytest.mark.parametrize(
+    ("equation", "operands", "weight", "result", "applies"),
+    [
+        ("btd,edh->bhte", "x, w", (2, 4, 5), "1, 5, 3, 2", True),
+        ("dht,btd->bh", "w, x", (4, 5, 3), "1, 5", True),
+        ("btd,td->bt", "x, w", (3, 4), "1, 3", False),
+        ("btd,dh->bh", "x, w", (4, 5), "1, 5", False),
+        ("btd,dh->bth", "x, w", (1, 5), "1, 3, 5", False),
+    ],
+)
+def test_an_einsum_that_is_a_product_with_a_weight(
+    tmp_path, equation, operands, weight, result, applies
+):
+    text = f"""m (float[1, 3, 4] x) => (float[{result}] y) {{
+        y = Einsum<equation = "{equation}">({operands})
+    }}"""
+    operators = fused(tmp_path, text, w=weights(*weight))
+    assert "Einsum" not in operators if applies else operators is None
+
+
+def test_a_gelu_from_pytorch_gets_the_runtimes_kernel(tmp_path):
+    text = """m (float[1, 3, 4] x) => (float[1, 3, 4] y) {
+        n = Neg(x)  s = Div(n, root)  e = Erf(s)  a = Add(e, one)  h = Mul(half, a)  y = Mul(n, h)
+    }"""
+    numbers = {"root": np.sqrt(2), "one": 1, "half": 0.5}
+    arrays = {name: np.array(number, np.float32) for name, number in numbers.items()}
+    assert "Gelu" in fused(tmp_path, text, **arrays)
