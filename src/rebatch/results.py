@@ -168,11 +168,34 @@ class Variant(Result):
     within_budget: bool | None = None
 
 
+class LayerForm(Result):
+    """One layer in one form, while all others are in float32."""
+
+    form: str
+    speedup: float  # of the layer by itself
+    # In the model's outputs, and measured only for a form that is faster.
+    error: float | None = None  # the root mean square of the rows' errors
+    flips: float | None = None
+
+
+class LayerChoice(Result):
+    name: str  # that of the layer's result
+    operator: str
+    form: str = "float32"
+    reason: str | None = None  # why it stays in float32
+    tried: list[LayerForm] = []
+
+    @property
+    def chosen(self) -> LayerForm | None:
+        return next((tried for tried in self.tried if tried.form == self.form), None)
+
+
 class Tuning(Result):
     batch: int
     threads: int
     kept: str
     variants: list[Variant]
+    layers: list[LayerChoice] = []  # under an error budget
     execution: Execution | None = None  # of the variant that was kept
     providers: dict[str, float] = {}  # the rows per second of each one's fastest variant
     notes: list[str] = []

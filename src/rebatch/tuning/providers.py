@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from rebatch.errors import ModelError
 from rebatch.results import Variant
 from rebatch.settings import TuneSettings
 from rebatch.tuning.search import Search, Step
-from rebatch.tuning.variants import PLAIN, VariantPlan
+from rebatch.tuning.variants import VariantPlan
 
 _FINAL_PART = 0.05  # of the time budget, for timing the providers' winners side by side
 # Timing them so loads all of them at once, which is skipped above this total size.
@@ -63,6 +64,10 @@ class Contest:
             _time_side_by_side(self._winners, settings.tune.seconds * _FINAL_PART)
 
     @property
+    def searches(self) -> list[Search]:
+        return [winner.search for winner in self._winners]
+
+    @property
     def variants(self) -> list[Variant]:
         return [variant for winner in self._winners for variant in winner.search.timed.values()]
 
@@ -72,11 +77,13 @@ class Contest:
         return {winner.provider: winner.variant.rows_per_s for winner in self._winners}
 
     def candidates(self) -> list[Candidate]:
-        """Each provider's winner and plain conversion, in the order in which to verify them."""
-        plain = [Candidate(winner.provider, winner.search, PLAIN) for winner in self._winners]
-        speeds = {each: each.variant.rows_per_s for each in [*self._winners, *plain]}
-        for winner, fallback in zip(self._winners, plain, strict=True):  # never before its winner
-            speeds[fallback] = min(speeds[fallback], speeds[winner])
+        """Each provider's winner and its reserves, in the order in which to verify them."""
+        speeds = {}
+        for winner in self._winners:
+            speed = math.inf
+            for plan in dict.fromkeys([winner.plan, *winner.search.reserves(winner.plan)]):
+                each = Candidate(winner.provider, winner.search, plan)
+                speeds[each] = speed = min(speed, each.variant.rows_per_s)  # keeps their order
         return sorted(speeds, key=lambda each: -speeds[each])
 
 

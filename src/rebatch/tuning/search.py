@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import shutil
 import time
@@ -15,10 +16,11 @@ from rebatch.engine.suspects import Suspects
 from rebatch.errors import LoopError, ModelError
 from rebatch.files import save
 from rebatch.progress import Progress
-from rebatch.results import Conversion, Variant
+from rebatch.results import Conversion, LayerChoice, Variant
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import TuneSettings
-from rebatch.tuning.variants import PLAIN, VariantPlan, Variants
+from rebatch.transforms.precision import Choice
+from rebatch.tuning.variants import PLAIN, Arithmetic, VariantPlan, Variants
 from rebatch.verification import randomness
 
 # A step yields plans that it derives from `search.best`. Each is timed before the step goes on.
@@ -38,7 +40,7 @@ _CLOSE = 1.25  # a variant that took longer than this many times the best cannot
 class Search:
     """One search for the fastest variant. Its files go into the folder of `scratch`.
 
-    A step may add to `judges` and `notes`, and move `deadline` if its work has a budget of its own.
+    A step may add to `judges` and `notes`, and work `unhurried` if it limits its time by itself.
     """
 
     def __init__(
@@ -58,7 +60,8 @@ class Search:
         self.notes: list[str] = []
         self.conversions: dict[VariantPlan, Conversion] = {}
         self.timed: dict[VariantPlan, Variant] = {}
-        self._scratch = scratch
+        self.layers: dict[Choice, list[LayerChoice]] = {}  # what each lowering gains and costs
+        self._scratch, self.folder = scratch, scratch.parent
         self._folders: dict[VariantPlan, Path] = {}
         self._inadmissible: set[VariantPlan] = set()
         self._costs: dict[VariantPlan, float] = {}  # the seconds that loading and timing took
@@ -90,12 +93,31 @@ class Search:
         """Time the plain conversion and then what each step proposes. Return the winner."""
         self.progress(f"timing {PLAIN}")
         self._time_first(PLAIN)
-        for plan in (plan for step in steps for plan in step(self)):
-            if len(self.timed) > 1 and time.perf_counter() > self.deadline:
-                break
-            if plan not in self._folders:
-                self._attempt(plan)
-        return self._winner()
+        for step in steps:
+            for plan in step(self):
+                if len(self.timed) > 1 and time.perf_counter() > self.deadline:
+                    break
+                if plan not in self._folders:
+                    self._attempt(plan)
+        winner = self._winner()
+        exact = self._fastest_of_each_arithmetic()[PLAIN.arithmetic]
+        is_worth_an_error = self.seconds(winner) * _MIN_SPEEDUP < self.seconds(exact)
+        return exact if winner.is_lowered and not is_worth_an_error else winner
+
+    def reserves(self, winner: VariantPlan) -> list[VariantPlan]:
+        """What to verify if the winner fails: other precisions, then the plain conversion."""
+        others = self._fastest_of_each_arithmetic().values() if winner.is_lowered else ()
+        return [*(plan for plan in others if plan.arithmetic != winner.arithmetic), PLAIN]
+
+    @contextlib.contextmanager
+    def unhurried(self) -> Iterator[None]:
+        """Stop the clock. Afterwards at least half of the search's time is left."""
+        left = max(self.deadline - time.perf_counter(), self._budget * _SEARCH_PART / 2)
+        self.deadline = math.inf
+        try:
+            yield
+        finally:
+            self.deadline = time.perf_counter() + left
 
     def _attempt(self, plan: VariantPlan) -> None:
         self.progress(f"timing {plan}")
@@ -111,7 +133,15 @@ class Search:
             shutil.rmtree(self._folders[loser], ignore_errors=True)
 
     def _finalists(self) -> list[VariantPlan]:
-        return list(dict.fromkeys([*self.ranking()[:_FINALISTS], PLAIN]))
+        reserves = self._fastest_of_each_arithmetic().values()
+        return list(dict.fromkeys([*self.ranking()[:_FINALISTS], *reserves, PLAIN]))
+
+    def _fastest_of_each_arithmetic(self) -> dict[Arithmetic, VariantPlan]:
+        fastest: dict[Arithmetic, VariantPlan] = {}
+        for plan in self.ranking():
+            if self.path(plan).exists():
+                fastest.setdefault(plan.arithmetic, plan)
+        return fastest
 
     def _winner(self) -> VariantPlan:
         """Time the close contenders again in turns, as far as the time budget allows.

@@ -16,6 +16,7 @@ from rebatch.results import Execution, Tuned, Tuning, Verification
 from rebatch.runtime.faults import RunError
 from rebatch.runtime.session import check_available
 from rebatch.settings import TuneSettings
+from rebatch.tuning.precision import outcome
 from rebatch.tuning.providers import Candidate, Contest
 from rebatch.tuning.search import Search
 from rebatch.tuning.steps import STEPS
@@ -56,6 +57,9 @@ def write_fastest(
             partial(verifier.run, source, path, verify_settings, save_rows),
             progress,
         )
+    notes = [*contest.notes, *failures]
+    if settings.has_budget:
+        notes.append(outcome.describe(contest.searches, kept.search, kept.plan))
     tuning = Tuning(
         batch=target.batch,
         threads=settings.granted_threads,
@@ -63,7 +67,8 @@ def write_fastest(
         variants=contest.variants,
         execution=kept.plan.execution or Execution(provider=kept.provider),
         providers=contest.speeds,
-        notes=[*contest.notes, *failures],
+        layers=kept.search.layers.get(kept.plan.lowering, []),
+        notes=notes,
         seconds=time.perf_counter() - started,
     )
     conversion = kept.search.conversions[kept.plan]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,12 +15,17 @@ from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
 from rebatch.errors import prefixed
 from rebatch.files.load import load
-from rebatch.results import Conversion, Execution
+from rebatch.results import Conversion, Execution, Precision
+from rebatch.runtime.arrays import Array
 from rebatch.settings import ConvertSettings
 from rebatch.signature.metadata import Signature
+from rebatch.transforms import precision
 from rebatch.transforms.fusing import fuse
 from rebatch.transforms.routing import route
 from rebatch.transforms.widening import widen
+
+# What decides a variant's error: the forms of its layers, and its provider's own precision.
+Arithmetic = tuple[precision.Choice, Precision]
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,21 @@ class VariantPlan:
     widened: bool = False  # a 16-bit float model computes in float32
     fused: bool = False  # patterns are put into the forms that have faster kernels
     execution: Execution | None = None  # how the file is run, if not in the usual way
+    lowering: precision.Choice = ()  # the layers that compute in a lower precision
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.lowering, self.execution.precision if self.execution else "float32"
+
+    @property
+    def is_lowered(self) -> bool:
+        return self.arithmetic != ((), "float32")
+
+    def with_arithmetic(self, arithmetic: Arithmetic, provider: str) -> VariantPlan:
+        lowering, own = arithmetic
+        usual = Execution(provider=provider)
+        how = (self.execution or usual).model_copy(update={"precision": own})
+        return replace(self, lowering=lowering, execution=None if how == usual else how)
 
     def __str__(self) -> str:
         parts: dict[str, object] = {"float32": self.widened, "fused": self.fused}
@@ -40,7 +62,11 @@ class VariantPlan:
                 "shares": how.shares and not how.tile,
                 f"shares in tiles of {how.tile}": how.shares and how.tile,
             }
-        return ", ".join(name for name, applies in parts.items() if applies) or "plain"
+        lowered = [
+            f"{count} layer{'s' * (count > 1)} in {form.replace('_', ' ')}"
+            for form, count in sorted(Counter(form for _, form in self.lowering).items())
+        ]
+        return ", ".join([*lowered, *(name for name, used in parts.items() if used)]) or "plain"
 
 
 PLAIN = VariantPlan()
@@ -60,13 +86,20 @@ class Variants:
         self._source, self._settings, self._suspects = source, settings, suspects
         self._sha256 = load(source).sha256
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
+        self.calibration: Mapping[str, Array] = {}  # recorded inputs of the layers to be lowered
+
+    def one_row(self, widened: bool) -> ir.Model:
+        """The annotated model whose layers a plan's `lowering` names. It must not be changed."""
+        transform = self._cached_transform(VariantPlan(widened=widened), precision.OPSET)
+        assert transform is not None
+        return transform.model
 
     def build(self, plan: VariantPlan) -> tuple[ir.Model, Conversion] | None:
         """Return the batched model and its conversion, or None if the plan does not apply."""
         with prefixed(f"Cannot convert {self._source}."):
             # This is the lowest opset that the variant needs, so 1 leaves the model's own as it is.
             graph = replace(plan, execution=None)
-            opset = 1 if graph == PLAIN else tiles.OPSET
+            opset = 1 if graph == PLAIN else precision.OPSET if plan.lowering else tiles.OPSET
             transform = self._cached_transform(replace(graph, tile=None), opset)
             try:
                 built = None if transform is None else transform.run(plan.tile, self._suspects)
@@ -83,12 +116,19 @@ class Variants:
         if plain is not None and plain.model.opset_imports[""] >= opset:
             opset = 1
         if (plan, opset) not in self._transforms:
+            if plan.lowering:  # each holds weights of its own, so only the latest is kept
+                self._transforms = {k: t for k, t in self._transforms.items() if not k[0].lowering}
             self._transforms[plan, opset] = self._new_transform(plan, opset)
         return self._transforms[plan, opset]
 
     def _new_transform(self, plan: VariantPlan, opset: int) -> Transform | None:
+        def lower(model: ir.Model) -> bool:
+            return precision.lower(model, plan.lowering, self.calibration)
+
         transform = Transform(load(self._source).model, self._settings, opset)
-        for rewrite in [widen] * plan.widened + [fuse] * plan.fused + [route] * plan.routed:
+        rewrites = [(widen, plan.widened), (lower, plan.lowering)]
+        rewrites += [(fuse, plan.fused), (route, plan.routed)]
+        for rewrite in (rewrite for rewrite, is_planned in rewrites if is_planned):
             if not rewrite(transform.model):
                 return None
             transform.analyse_again()

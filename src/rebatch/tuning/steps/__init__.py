@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from rebatch.tuning.search import Step
-from rebatch.tuning.steps import rewrites, shares, tiles
+from rebatch.tuning.steps import precision, rewrites, shares, tiles
 
 STEPS: list[Step] = [
     rewrites.widening,
     rewrites.routing,
+    precision.lower,
     shares.sharing,
     rewrites.fusing,
     tiles.sizes,
+    precision.cross_check,
 ]

@@ -1,0 +1,49 @@
+"""Record the values that reach each layer, from which its rounding is chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from rebatch.files import save
+from rebatch.runtime.arrays import Array, Row
+from rebatch.transforms.precision import Layer
+from rebatch.verification import instrument
+from rebatch.verification.budget import ErrorMeter
+
+_MOST_ROWS, _MOST_BYTES = 128, 256 << 20
+
+
+def record(
+    model: ir.Model, layers: Sequence[Layer], meter: ErrorMeter, path: Path
+) -> dict[str, Array]:
+    """Each layer's inputs for some of the search's rows, stacked on a new axis 0.
+
+    `model` takes one row. It is changed, and written to `path`.
+    """
+    values = ir.convenience.create_value_mapping(model.graph)
+    inputs = {layer.name: layer.input for layer in layers if not layer.nested}
+    names = list(dict.fromkeys(inputs.values()))
+    if not names:
+        return {}
+    instrument.expose(model, (values[name] for name in names))
+    save.write(model, path)
+    session, rows = meter.session(path), meter.rows
+    recorded: list[Row] = []
+    size = 0
+    for k in np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS]:
+        result = session.run(rows[k])
+        recorded.append({name: result[name] for name in names})
+        if (size := size + sum(result[name].nbytes for name in names)) > _MOST_BYTES:
+            break
+    stacked = {name: _stacked([row.pop(name) for row in recorded]) for name in names}
+    return {layer: stacked[name] for layer, name in inputs.items() if stacked[name].size}
+
+
+def _stacked(arrays: Sequence[Array]) -> Array:
+    """Where shapes differ between rows, those of the largest row are kept."""
+    shape = max(arrays, key=lambda array: array.size).shape
+    return np.stack([array for array in arrays if array.shape == shape])

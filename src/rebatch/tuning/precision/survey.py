@@ -1,0 +1,160 @@
+"""Measure what each layer of a model gains and loses in each form, and propose mixes of them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from rebatch.results import LayerChoice, LayerForm
+from rebatch.transforms.precision import Choice, Form, Layer, find_layers
+from rebatch.tuning.precision import calibration, mixes, sensitivity
+from rebatch.tuning.precision.gains import LayerTimer
+from rebatch.tuning.precision.judging import BudgetJudge
+from rebatch.tuning.precision.mixes import Mix, Option
+from rebatch.tuning.precision.switchboard import Switchboard
+from rebatch.tuning.search import Search
+from rebatch.tuning.variants import PLAIN
+
+_TIME_PART = 1 / 3  # of the time budget for the gains, and as much for the sensitivities
+_MIN_SPEEDUP = 1.05  # of one layer; less may be timing noise
+_SAFER_HARM = 0.5  # a safer mix has this share of the squared error
+
+
+class Survey:
+    """`model` is the annotated one-row model. Files are written to the folder `scratch`."""
+
+    def __init__(
+        self,
+        search: Search,
+        model: ir.Model,
+        forms: Sequence[Form],
+        judge: BudgetJudge,
+        scratch: Path,
+    ) -> None:
+        assert search.settings.tune is not None
+        self._judge, self._meter = judge, judge.meter
+        seconds = search.settings.tune.seconds * _TIME_PART
+        self._layers = [
+            replace(layer, forms=tuple(form for form in layer.forms if form in forms))
+            for layer in find_layers(model, search.conversions[PLAIN].state)
+        ]
+        self.lowerable = [x for x in self._layers if x.forms and not self._is_protected(x)]
+        self.calibration = calibration.record(
+            model.clone(), self.lowerable, self._meter, scratch / "recording.onnx"
+        )
+        search.progress("timing each layer")
+        timer = LayerTimer(model, self.calibration, search.settings, search.batch, scratch)
+        self._times = timer.time_all(self.lowerable, seconds)
+        faster = [
+            (layer, form)
+            for layer in self.lowerable
+            for form in layer.forms
+            if self._speedup(layer.name, form) > _MIN_SPEEDUP
+        ]
+        self._sensitivity: dict[tuple[str, Form], sensitivity.Sensitivity] = {}
+        if faster:
+            search.progress("measuring each layer's error")
+            self._board = Switchboard(
+                model.clone(),
+                [(layer.name, form) for layer, form in faster],
+                self.calibration,
+                search.settings,
+                self._meter,
+                scratch / "switchboard.onnx",
+            )
+            self._sensitivity = sensitivity.measure_all(self._board.measure, faster, seconds)
+        self._options = [self._option(layer.name, form) for layer, form in faster]
+        self._fits = functools.cache(lambda mix: self._meter.admits(self._board.measure(mix)))
+
+    def fastest(self) -> Choice:
+        """Each layer in its fastest form, whatever the budget."""
+        by_saving = sorted(self._options, key=lambda option: option.saving)
+        forms = {option.layer: option.form for option in by_saving}
+        return tuple((x.name, forms[x.name]) for x in self._layers if x.name in forms)
+
+    def within_budget(self, safer_than: Choice = ()) -> Choice:
+        """The fastest mix that is measured to fit the budget, or an empty one.
+
+        Errors that come in rare jumps do not add up as estimated, so the delicate layers are also
+        left out, in a search of its own.
+        """
+        harm = sum(o.harm for o in self._options if (o.layer, o.form) in safer_than)
+        most_harm = harm * _SAFER_HARM if safer_than else math.inf
+        delicate = {layer.name for layer in self._layers if sensitivity.is_delicate(layer)}
+        best: Mix = ()
+        for options in ([o for o in self._options if o.layer not in delicate], self._options):
+            ordered = [
+                mix
+                for mix in mixes.efficient(options)
+                if _saving(mix) > _saving(best) and sum(o.harm for o in mix) < most_harm
+            ]
+            found = mixes.last_that_fits(ordered, lambda mix: self._fits(_choice(mix)))
+            best = best if found is None else ordered[found]
+        return _choice(best)
+
+    def describe(self, choice: Choice) -> list[LayerChoice]:
+        chosen = dict(choice)
+        return [
+            LayerChoice(
+                name=layer.name,
+                operator=layer.operator,
+                form=chosen.get(layer.name, "float32"),
+                reason=None if layer.name in chosen else self._why_float32(layer),
+                tried=[
+                    self._tried(layer.name, f) for f in layer.forms if layer.name in self._times
+                ],
+            )
+            for layer in self._layers
+        ]
+
+    def _is_protected(self, layer: Layer) -> bool:
+        return layer.before_discontinuity and self._judge.forbids_flips
+
+    def _speedup(self, layer: str, form: Form) -> float:
+        times = self._times.get(layer)
+        return 0.0 if times is None else times.float32 / times.forms[form]
+
+    def _option(self, layer: str, form: Form) -> Option:
+        """The harm is counted in budgets, so that errors and flips can be added."""
+        times, found, meter = self._times[layer], self._sensitivity[layer, form], self._meter
+        parts = ((found.error, meter.max_error), (found.flips, meter.max_flips))
+        used = [amount / most if most else math.inf for amount, most in parts if amount]
+        return Option(layer, form, times.float32 - times.forms[form], sum(u * u for u in used))
+
+    def _tried(self, layer: str, form: Form) -> LayerForm:
+        found = self._sensitivity.get((layer, form))
+        return LayerForm(
+            form=form,
+            speedup=self._speedup(layer, form),
+            error=found.error if found and self._meter.continuous else None,
+            flips=found.flips if found and self._meter.discrete else None,
+        )
+
+    def _why_float32(self, layer: Layer) -> str:
+        if self._is_protected(layer):
+            return "it is ahead of a discontinuity, and the budget allows no flips"
+        if not layer.forms:
+            return "it has no lower form on this provider"
+        if layer.name not in self._times:
+            return "it could not be timed by itself"
+        if not any((layer.name, form) in self._sensitivity for form in layer.forms):
+            return "no lower form is faster"
+        where = (
+            " ahead of a discontinuity"
+            if layer.before_discontinuity
+            else " inside a recurrence" * layer.recurrent
+        )
+        return f"its gain is not worth its error{where}"
+
+
+def _saving(mix: Mix) -> float:
+    return sum(option.saving for option in mix)
+
+
+def _choice(mix: Mix) -> Choice:
+    return tuple((option.layer, option.form) for option in mix)

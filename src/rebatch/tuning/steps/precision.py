@@ -1,0 +1,101 @@
+"""Under an error budget, try lower precisions: the provider's own, and a form for each layer."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rebatch.errors import ModelError
+from rebatch.results import Variant
+from rebatch.runtime.providers import OWN_PRECISIONS
+from rebatch.transforms.precision import CPU_FORMS, CUDA_FORMS, Choice, Form
+from rebatch.tuning.precision.judging import BudgetJudge
+from rebatch.tuning.precision.survey import Survey
+from rebatch.tuning.search import Search
+from rebatch.tuning.steps.rewrites import best_for_loops
+from rebatch.tuning.variants import PLAIN, VariantPlan
+
+# The int8 forms use onnxruntime's own operators, which OpenVINO does not run fast.
+_FORMS: dict[str, tuple[Form, ...]] = {"cpu": CPU_FORMS, "cuda": CUDA_FORMS}
+_MOST_SAFER_MIXES = 2
+_ROOMY = 0.6  # the share of the budget below which other rows will hardly exceed it
+
+
+def lower(search: Search) -> Iterator[VariantPlan]:
+    if not search.settings.has_budget:
+        return
+    with search.unhurried():
+        search.progress("drawing rows for the error budget")
+        judge = BudgetJudge(search)
+        search.judges.append(judge)
+        for plan, variant in search.timed.items():  # all in float32, so none needs its file
+            judge(plan, search.path(plan), variant)
+        if not judge.meter.recorded:
+            search.notes.append(
+                "Precisions were chosen on generated rows. Errors on real rows can differ, so give "
+                "recorded rows as `inputs` if you have them."
+            )
+        (provider,) = search.settings.alternatives
+        base = best_for_loops(search)
+        if provider in _FORMS:
+            try:
+                yield from _by_layer(search, base, _FORMS[provider], judge)
+            except ModelError as error:
+                search.notes.append(f"Its layers could not be measured one by one. {error}")
+        for own in () if judge.forbids_flips else OWN_PRECISIONS.get(provider, ()):
+            for plan in dict.fromkeys([search.best, base]):
+                yield plan.with_arithmetic((plan.lowering, own), provider)
+
+
+def cross_check(search: Search) -> Iterator[VariantPlan]:
+    """Tiles and shares were chosen for one precision, and may suit the others as well.
+
+    So a lower precision wins only against float32 that is run in the same way.
+    """
+    if lowered := [plan for plan in search.ranking() if plan.is_lowered]:
+        with search.unhurried():
+            other = PLAIN if search.best.is_lowered else lowered[0]
+            yield search.best.with_arithmetic(other.arithmetic, *search.settings.alternatives)
+
+
+def _by_layer(
+    search: Search, base: VariantPlan, forms: tuple[Form, ...], judge: BudgetJudge
+) -> Iterator[VariantPlan]:
+    with tempfile.TemporaryDirectory(dir=search.folder) as folder:
+        survey = Survey(search, search.variants.one_row(base.widened), forms, judge, Path(folder))
+        search.variants.calibration = survey.calibration
+        search.layers[()] = survey.describe(())
+        for choice in _choices(search, base, survey, forms):
+            if choice:
+                search.layers[choice] = survey.describe(choice)
+                yield replace(base, lowering=choice)
+
+
+def _choices(
+    search: Search, base: VariantPlan, survey: Survey, forms: tuple[Form, ...]
+) -> Iterator[Choice]:
+    """Each choice is timed and judged before the next is made."""
+    # Neighbours in 16 bits need no casts between them, which timing them apart does not show.
+    for form in forms if forms == CUDA_FORMS else ():
+        yield tuple((layer.name, form) for layer in survey.lowerable if form in layer.forms)
+    yield (choice := survey.fastest())
+    if replace(base, lowering=choice) not in search.ranking():
+        yield (choice := survey.within_budget())
+    # A safer mix is the reserve in case the winner fails on the verification's rows.
+    for _ in range(_MOST_SAFER_MIXES):
+        admitted = {plan.lowering for plan in search.ranking() if plan.lowering}
+        variant = search.timed.get(replace(base, lowering=choice))
+        if not choice or len(admitted) > 1 or (variant and _has_room(search, variant)):
+            return
+        yield (choice := survey.within_budget(safer_than=choice))
+
+
+def _has_room(search: Search, variant: Variant) -> bool:
+    """Whether it uses so little of the budget that it needs no reserve."""
+    settings = search.settings
+    parts = ((variant.error, settings.max_error), (variant.flips, settings.max_flips))
+    return bool(variant.within_budget) and all(
+        (used or 0) <= _ROOMY * most for used, most in parts if most
+    )
