@@ -50,11 +50,20 @@ class Transform:
 
     def analyse_again(self, min_opset: int = 1) -> None:
         """Repeat the analysis. Call this after rewriting the graph."""
-        for value in [*self.model.graph.inputs, *self.model.graph.outputs]:
-            shape = self._declared_by_name[value.name]
-            value.shape = None if shape is None else ir.Shape(shape)
+        self._declare_shapes(self.model.graph)
         prepare.require_opset(self.model, min_opset)
         self._analyse()
+
+    def copy_model(self) -> ir.Model:
+        """A copy that shares the weights, with the shapes that the original declares."""
+        model = self.model.clone()
+        self._declare_shapes(model.graph)
+        return model
+
+    def _declare_shapes(self, graph: ir.Graph) -> None:
+        for value in [*graph.inputs, *graph.outputs]:
+            shape = self._declared_by_name[value.name]
+            value.shape = None if shape is None else ir.Shape(shape)
 
     def _analyse(self) -> None:
         graph, given = self.model.graph, self._settings.axes

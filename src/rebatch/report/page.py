@@ -6,7 +6,7 @@ import collections
 
 import jinja2
 
-from rebatch.report import baseline, budget, wording
+from rebatch.report import baseline, budget, layers, wording
 from rebatch.report.charts import charts
 from rebatch.report.tradeoff import tradeoff
 from rebatch.results import ModelResult, Summary
@@ -37,6 +37,7 @@ def as_html(summary: Summary) -> str:
             wording.gpu_facts,
         )
     }
+    environment.globals["layers"] = layers
     models = sorted(summary.models, key=lambda model: model.status == "pass")
     namesakes: dict[str, list[ModelResult]] = collections.defaultdict(list)
     for model in summary.models:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rebatch.report import wording
+from rebatch.report import layers, wording
 from rebatch.report.budget import budget_verdicts, figure, standing
 from rebatch.report.wording import number, printable
 from rebatch.results import (
@@ -86,6 +86,8 @@ def show_tuning(tuning: Tuning) -> None:
         for v in tuning.variants
     ]
     _table(headings, [row[: len(headings)] for row in rows])
+    if tuning.layers:
+        _table(layers.HEADINGS, layers.rows(tuning))
     for line in (*tuning.notes, f"Kept: {tuning.kept}"):
         say(line)
     if advice := wording.provider_advice(tuning):

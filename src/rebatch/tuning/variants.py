@@ -88,11 +88,11 @@ class Variants:
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
         self.calibration: Mapping[str, Array] = {}  # recorded inputs of the layers to be lowered
 
-    def one_row(self, widened: bool) -> ir.Model:
-        """The annotated model whose layers a plan's `lowering` names. It must not be changed."""
+    def one_row(self, widened: bool) -> Transform:
+        """The analysed model whose layers a plan's `lowering` names. It must not be changed."""
         transform = self._cached_transform(VariantPlan(widened=widened), precision.OPSET)
         assert transform is not None
-        return transform.model
+        return transform
 
     def build(self, plan: VariantPlan) -> tuple[ir.Model, Conversion] | None:
         """Return the batched model and its conversion, or None if the plan does not apply."""

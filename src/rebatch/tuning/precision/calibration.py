@@ -14,7 +14,9 @@ from rebatch.transforms.precision import Layer
 from rebatch.verification import instrument
 from rebatch.verification.budget import ErrorMeter
 
-_MOST_ROWS, _MOST_BYTES = 128, 256 << 20
+_FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 512, 256 << 20
+# Errors come out smaller on the rows that the rounding was fitted to, so most rows are kept from it.
+_ROW_SHARE = 1 / 4
 
 
 def record(
@@ -33,8 +35,8 @@ def record(
     save.write(model, path)
     session, rows = meter.session(path), meter.rows
     recorded: list[Row] = []
-    size = 0
-    for k in np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS]:
+    size, count = 0, min(_MOST_ROWS, max(_FEWEST_ROWS, int(len(rows) * _ROW_SHARE)))
+    for k in np.random.default_rng(0).permutation(len(rows))[:count]:
         result = session.run(rows[k])
         recorded.append({name: result[name] for name in names})
         if (size := size + sum(result[name].nbytes for name in names)) > _MOST_BYTES:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import onnx_ir as ir
-
+from rebatch.engine.transform import Transform
 from rebatch.results import LayerChoice, LayerForm
 from rebatch.transforms.precision import Choice, Form, Layer, find_layers
 from rebatch.tuning.precision import calibration, mixes, sensitivity
@@ -26,18 +24,19 @@ _SAFER_HARM = 0.5  # a safer mix has this share of the squared error
 
 
 class Survey:
-    """`model` is the annotated one-row model. Files are written to the folder `scratch`."""
+    """Takes the measurements when it is made, with its files in the folder `scratch`."""
 
     def __init__(
         self,
         search: Search,
-        model: ir.Model,
+        one_row: Transform,
         forms: Sequence[Form],
         judge: BudgetJudge,
         scratch: Path,
     ) -> None:
         assert search.settings.tune is not None
         self._judge, self._meter = judge, judge.meter
+        model = one_row.model
         seconds = search.settings.tune.seconds * _TIME_PART
         self._layers = [
             replace(layer, forms=tuple(form for form in layer.forms if form in forms))
@@ -45,7 +44,7 @@ class Survey:
         ]
         self.lowerable = [x for x in self._layers if x.forms and not self._is_protected(x)]
         self.calibration = calibration.record(
-            model.clone(), self.lowerable, self._meter, scratch / "recording.onnx"
+            one_row.copy_model(), self.lowerable, self._meter, scratch / "recording.onnx"
         )
         search.progress("timing each layer")
         timer = LayerTimer(model, self.calibration, search.settings, search.batch, scratch)
@@ -60,7 +59,7 @@ class Survey:
         if faster:
             search.progress("measuring each layer's error")
             self._board = Switchboard(
-                model.clone(),
+                one_row.copy_model(),
                 [(layer.name, form) for layer, form in faster],
                 self.calibration,
                 search.settings,
@@ -69,7 +68,7 @@ class Survey:
             )
             self._sensitivity = sensitivity.measure_all(self._board.measure, faster, seconds)
         self._options = [self._option(layer.name, form) for layer, form in faster]
-        self._fits = functools.cache(lambda mix: self._meter.admits(self._board.measure(mix)))
+        self._admitted: dict[Choice, bool] = {}
 
     def fastest(self) -> Choice:
         """Each layer in its fastest form, whatever the budget."""
@@ -93,7 +92,7 @@ class Survey:
                 for mix in mixes.efficient(options)
                 if _saving(mix) > _saving(best) and sum(o.harm for o in mix) < most_harm
             ]
-            found = mixes.last_that_fits(ordered, lambda mix: self._fits(_choice(mix)))
+            found = mixes.last_that_fits(ordered, self._fits)
             best = best if found is None else ordered[found]
         return _choice(best)
 
@@ -111,6 +110,11 @@ class Survey:
             )
             for layer in self._layers
         ]
+
+    def _fits(self, mix: Mix) -> bool:
+        if (choice := _choice(mix)) not in self._admitted:
+            self._admitted[choice] = self._meter.admits(self._board.measure(choice))
+        return self._admitted[choice]
 
     def _is_protected(self, layer: Layer) -> bool:
         return layer.before_discontinuity and self._judge.forbids_flips
