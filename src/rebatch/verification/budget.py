@@ -18,7 +18,7 @@ import numpy as np
 from rebatch.files.load import load
 from rebatch.results import Execution
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.opening import open_session
+from rebatch.runtime.opening import AnySession, open_session
 from rebatch.runtime.session import Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.signature.reading import asked_execution
@@ -151,9 +151,12 @@ class ErrorMeter:
     ) -> Measurement:
         """Measure a file as its signature asks it to be run, or else with the given `execution`."""
         execution = execution or asked_execution(load(path).model, path)
+        return self.measure(self.session(path, execution).run, most_rows)
+
+    def session(self, path: Path, execution: Execution | None = None) -> AnySession:
+        """Open a file with the same random draws as the original had."""
         with self._pinned(path) as pinned:
-            session = open_session(pinned, self._pair.settings, execution)
-        return self.measure(session.run, most_rows)
+            return open_session(pinned, self._pair.settings, execution)
 
     def measure(self, run: Run, most_rows: int | None = None) -> Measurement:
         """Measure a function that runs a batch. `most_rows` cuts each group short, to save time.

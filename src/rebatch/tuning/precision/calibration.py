@@ -15,7 +15,7 @@ from rebatch.verification import instrument
 from rebatch.verification.budget import ErrorMeter
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 512, 256 << 20
-# Errors come out smaller on the rows that the rounding was fitted to, so most rows are kept from it.
+# Errors come out smaller on the rows that the rounding was fitted to, so it gets only a few.
 _ROW_SHARE = 1 / 4
 
 
