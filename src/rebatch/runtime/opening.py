@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from rebatch.results import Execution
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.openvino.session import OpenVinoSession
+from rebatch.runtime.openvino.streams import Streams
 from rebatch.runtime.providers import gpu_number, resolved
 from rebatch.runtime.session import Session
 from rebatch.runtime.shares import RowAxes, Shares
@@ -46,6 +47,8 @@ def open_session(
         session = OpenVinoSession(
             path, threads, precision, callers=threads if axes else 1, fixed_shapes=fixed_shapes
         )
+        if axes and fixed_shapes:
+            return Streams(session, axes, threads, execution.tile)
     else:
         settings = settings.part(RuntimeSettings, threads=1) if axes else settings
         session = Session(path, settings, alone=alone, copied_data=copied_data, precision=precision)

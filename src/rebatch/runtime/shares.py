@@ -44,7 +44,7 @@ class Shares:
         axes = self._axes
         sizes = {_size(feed.get(name), axis) for name, axis in axes.inputs.items()}
         # The model itself reports inputs that do not fit together.
-        if len(sizes) != 1 or len(bounds := self._bounds(sizes.pop())) <= 2:
+        if len(sizes) != 1 or len(bounds := self.bounds(sizes.pop())) <= 2:
             return self._call(feed)
         outputs: dict[str, _Collected | _Copied] = {
             name: _Collected(axis) if name in axes.uneven else _Copied(name, axis, bounds)
@@ -67,7 +67,7 @@ class Shares:
     def run(self, feed: Mapping[str, Array]) -> Row:
         return {name: values.as_array(result) for name, result in self.call(feed).items()}
 
-    def _bounds(self, rows: int) -> list[int]:
+    def bounds(self, rows: int) -> list[int]:
         """Where each part starts, and the end. All threads get equally many, of similar sizes."""
         turns = -(-rows // (self._threads * self._tile)) if self._tile else 1
         count = max(1, min(rows, turns * self._threads))

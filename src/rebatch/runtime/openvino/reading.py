@@ -52,10 +52,12 @@ def read(path: Path) -> ReadModel:
         raise translated(error, "load", label) from error
     weights = {tensor.name for tensor in proto.graph.initializer}
     inputs = [value for value in proto.graph.input if value.name not in weights]
+    outputs = [value.name for value in proto.graph.output]
     if reason := next(_obstacles(proto, [*inputs, *proto.graph.output]), None):
         raise refusal("load", label, reason)
     try:
-        locations, changed = _data_locations(proto), _clamp_trip_counts(proto)
+        locations = _data_locations(proto)
+        changed = _clamp_trip_counts(proto) | _separate_outputs(proto.graph)
         content = proto.SerializeToString() if changed else content
         model = (
             _read_with_data(path, content, locations, changed)
@@ -64,13 +66,13 @@ def read(path: Path) -> ReadModel:
         )
     except Exception as error:
         raise translated(error, "load", label) from error
-    if (len(model.inputs), len(model.outputs)) != (len(inputs), len(proto.graph.output)):
+    if (len(model.inputs), len(model.outputs)) != (len(inputs), len(outputs)):
         raise refusal("load", label, "it finds other inputs or outputs than the file declares")
     types = {
         value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         for value in inputs
     }
-    return ReadModel(model, types, [value.name for value in proto.graph.output])
+    return ReadModel(model, types, outputs)
 
 
 def _obstacles(proto: onnx.ModelProto, interface: Iterable[onnx.ValueInfoProto]) -> Iterator[str]:
@@ -107,6 +109,18 @@ def _clamp_trip_counts(proto: onnx.ModelProto) -> bool:
                 body.insert(position, onnx.helper.make_node("Constant", [], [zero], value=value))
                 node.input[0], changed = count, changed + 1
     return changed > 0
+
+
+def _separate_outputs(graph: onnx.GraphProto) -> bool:
+    """Rename each output that is an input too, or OpenVINO would overwrite the caller's array."""
+    inputs = {value.name for value in graph.input}
+    passed_through = [value for value in graph.output if value.name in inputs]
+    for number, value in enumerate(passed_through):
+        graph.node.append(
+            onnx.helper.make_node("Identity", [value.name], [f"rebatch/out_{number}"])
+        )
+        value.name = graph.node[-1].output[0]
+    return bool(passed_through)
 
 
 def _data_locations(proto: onnx.ModelProto) -> set[str]:

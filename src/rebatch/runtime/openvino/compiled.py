@@ -1,0 +1,96 @@
+"""A model that OpenVINO has compiled, and the cheapest way to get arrays into it and out."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rebatch.runtime.arrays import Array
+from rebatch.runtime.openvino.package import openvino
+
+Shapes = tuple[tuple[int, ...], ...]
+
+_COPIED_BYTES = 1 << 16  # up to this size, copying an array is quicker than lending it
+
+
+class Compiled:
+    """Keeps one request for each call that is under way, so that threads can share it."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._compiled = compiled
+        self._idle: list[Request] = []
+        # The shape and type of each output, if all of those are known before a run.
+        self.outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] | None = None
+        if all(
+            port.get_partial_shape().is_static for port in (*compiled.inputs, *compiled.outputs)
+        ):
+            self.outputs = [
+                (tuple(port.get_shape()), port.get_element_type().to_dtype())
+                for port in compiled.outputs
+            ]
+
+    def request(self) -> Request:
+        return Request(self._compiled, is_fixed=self.outputs is not None)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            request = self._idle.pop()
+        except IndexError:
+            request = self.request()
+        results = [np.empty(shape, dtype) for shape, dtype in self.outputs or ()]
+        request.give(inputs, results)
+        request.raw.infer(share_outputs=True)
+        if self.outputs is None:
+            results = [tensor.data.copy() for tensor in request.raw.output_tensors]
+        request.collect()
+        self._idle.append(request)  # a request that has failed is not used again
+        return results
+
+
+class Request:
+    """One run at a time. Small arrays go through its own memory, and large ones are lent to it."""
+
+    def __init__(self, compiled: Any, is_fixed: bool) -> None:
+        self.raw = raw = compiled.create_infer_request()
+        self._tensor = openvino().Tensor
+        self._inputs = [_small(tensor) if is_fixed else None for tensor in raw.input_tensors]
+        self._outputs = [_small(tensor) for tensor in raw.output_tensors] if is_fixed else []
+        self._lent: list[Array] = []  # OpenVINO does not keep them alive
+        self._to_copy: list[tuple[Array, Array]] = []
+
+    def give(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
+        """Set up a run. Its `results` are filled once it has ended and `collect` was called."""
+        for number, array in enumerate(inputs):
+            if (own := self._inputs[number]) is not None:
+                own[...] = array
+            else:  # it takes only packed and writeable arrays, although it writes to none
+                self.raw.set_input_tensor(number, self._lend(np.require(array, None, "CWA")))
+        for number, result in enumerate(results):
+            if (place := self._outputs[number]) is None:
+                place = (
+                    result if result.flags.c_contiguous else np.empty(result.shape, result.dtype)
+                )
+                self.raw.set_output_tensor(number, self._lend(place))
+            if place is not result:
+                self._to_copy.append((place, result))
+
+    def collect(self) -> None:
+        for place, result in self._to_copy:
+            result[...] = place
+        self._to_copy, self._lent = [], []
+
+    def abandon(self) -> None:
+        """Wait for a run, so that it does not write to arrays that have been freed."""
+        with contextlib.suppress(RuntimeError):
+            self.raw.wait()
+
+    def _lend(self, array: Array) -> Any:
+        self._lent.append(array)
+        return self._tensor(array, shared_memory=True)
+
+
+def _small(tensor: Any) -> Array | None:
+    return tensor.data if tensor.byte_size <= _COPIED_BYTES else None
