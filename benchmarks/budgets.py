@@ -53,7 +53,7 @@ class _Comparison:
             quantize_dynamic(self.files["plain"], path, per_channel=True)
 
     def add_tuned(self) -> None:
-        """Tune from the largest budget down. A file that fits the next one too is not made again."""
+        """Tune from the largest budget down. A file that also fits the next one is kept."""
         options, used = self._options, float("inf")
         for budget in sorted(BUDGETS, reverse=True):
             if used > budget / 1.25:  # tuning leaves some room as well
@@ -79,7 +79,7 @@ class _Comparison:
     def cells(self) -> dict[str, str]:
         seconds = self._time()
         plain = seconds[self.files["plain"]]
-        texts = {path: f"{plain / seconds[path]:.2f}×" for path in seconds}
+        texts = {path: f"{plain / seconds[path]:.2f}x" for path in seconds}
         for path in set(self.files.values()) - {self.files["plain"]}:
             texts[path] += f" ({self._loss(path)})"
         cells = {name: texts[path] for name, path in self.files.items()}
