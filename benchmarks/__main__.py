@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import scaling, speed, stepping
+from benchmarks import cores, scaling, speed, stepping
 from rebatch import host
 
 BENCHMARKS = {
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "families": speed.families,
     "reported": speed.reported,
     "overhead": stepping.overhead,
+    "threads": cores.threads,
     "gpu": stepping.gpu,
     "nodes": scaling.nodes,
     "planning": scaling.planning,

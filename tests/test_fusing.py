@@ -51,19 +51,30 @@ def test_other_sums_are_left_alone(tmp_path, ending, bias):
     [
         ("btd,edh->bhte", "x, w", (2, 4, 5), "1, 5, 3, 2", True),
         ("dht,btd->bh", "w, x", (4, 5, 3), "1, 5", True),
-        ("btd,td->bt", "x, w", (3, 4), "1, 3", False),
+        ("btd,td->bt", "x, w", (3, 4), "1, 3", True),
+        ("btd,btd->", "x, x", (1,), "", True),
+        ("btd,bsd->bst", "x, x", (1,), "1, 3, 3", True),
+        ("btd,dd->bt", "x, w", (4, 4), "1, 3", False),
         ("btd,dh->bh", "x, w", (4, 5), "1, 5", False),
         ("btd,dh->bth", "x, w", (1, 5), "1, 3, 5", False),
     ],
 )
-def test_an_einsum_that_is_a_product_with_a_weight(
-    tmp_path, equation, operands, weight, result, applies
-):
-    text = f"""m (float[1, 3, 4] x) => (float[{result}] y) {{
+def test_an_einsum_that_is_a_product(tmp_path, equation, operands, weight, result, applies):
+    text = f"""m (float[1, 3, 4] x) => (float{result and f"[{result}]"} y) {{
         y = Einsum<equation = "{equation}">({operands})
     }}"""
     operators = fused(tmp_path, text, w=weights(*weight))
     assert "Einsum" not in operators if applies else operators is None
+
+
+@pytest.mark.parametrize(("width", "applies"), [(4, True), (2, False)])
+def test_whole_slices_are_gathered_at_once(tmp_path, width, applies):
+    text = f"""m (float[1, 3, 4] x, float[1, 3, 1] score) => (float[1, 2, {width}] y) {{
+        top, chosen = TopK<axis = 1>(score, two)  repeated = Expand(chosen, shape)
+        y = GatherElements<axis = -2>(x, repeated)
+    }}"""
+    operators = fused(tmp_path, text, two=np.array([2]), shape=np.array([1, 2, width]))
+    assert "Expand" not in operators if applies else operators is None
 
 
 def test_a_gelu_from_pytorch_gets_the_runtimes_kernel(tmp_path):

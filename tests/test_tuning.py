@@ -263,12 +263,24 @@ def test_close_contenders_are_timed_again_in_turns_while_there_is_time(
     timer.seconds = {"tiles of 4": 0.2, "tiles of 1": 0.21, "tiles of 2": 0.22, "tiles of 8": 0.23}
     timer.retimed, timer.cost = {"tiles of 4": 0.3, "tiles of 1": 0.3}, cost
     kept = tune(policy(tmp_path / "m.onnx"), batch=9).tuning.kept
-    assert timer.timed[5:] == ["tiles of 4", "tiles of 1", "tiles of 2"] * rounds
+    again = timer.timed[timer.timed.index("tiles of 2") + 1 :]
+    assert again == ["tiles of 4", "tiles of 1", "tiles of 2"] * rounds
     assert kept == ("tiles of 2" if rounds else "tiles of 4")
 
 
+def test_a_stall_during_the_first_timing_does_not_cost_the_lead(tmp_path, timer):
+    timer.seconds, timer.retimed = {"plain": 3.0}, {"plain": 0.5}
+    assert tune(policy(tmp_path / "m.onnx")).tuning.kept == "plain"
+
+
+def test_smaller_tiles_are_not_tried_where_large_ones_are_far_too_slow(tmp_path, timer):
+    timer.seconds = {"tiles of 16": 3.0}
+    tune(policy(tmp_path / "m.onnx"), batch=64)
+    assert timer.searched == ["plain", "tiles of 16", "tiles of 32"]
+
+
 def test_a_clear_winner_is_timed_once(tmp_path, timer):
-    timer.seconds = {"tiles of 4": 0.5}
+    timer.seconds, timer.cost = {"tiles of 4": 0.5}, 0.5
     tune(policy(tmp_path / "m.onnx"))
     assert timer.timed == timer.searched
 

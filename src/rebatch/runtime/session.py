@@ -24,6 +24,9 @@ __all__ = ["OutOfMemoryError", "RunError", "Saving", "Session", "check_available
 Level = Literal["none", "basic", "extended", "all"]
 T = TypeVar("T")
 
+# In microseconds. Left alone, idle threads hold their cores for some 50 ms, and waking one costs
+# about a twentieth of this.
+_SPIN = "1000"
 _LEVELS = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
     "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
@@ -68,6 +71,8 @@ class Session:
         options = _options(settings, level, saving)
         if not alone:
             options.add_session_config_entry("session.force_spinning_stop", "1")
+        else:
+            options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN)
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         files = {name: np.memmap(path, mode="r") for name, path in (copied_data or {}).items()}

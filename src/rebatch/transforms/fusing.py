@@ -1,12 +1,13 @@
 """Put patterns of one row's graph into forms for which the runtime has a faster kernel.
 
-onnxruntime fuses the same patterns only where all sizes are fixed, or where the operands come in
-one particular order. The results change by rounding at most.
+onnxruntime misses these patterns, or finds them only where all sizes are fixed or the operands come
+in one particular order. The results change by rounding at most.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -51,41 +52,62 @@ def _product_with_bias(splicer: Splicer, add: ir.Node) -> ir.Value | None:
     return None
 
 
-def _einsum_with_weight(splicer: Splicer, einsum: ir.Node) -> ir.Value | None:
-    """An `Einsum` with a weight becomes a `MatMul`, whose weight is rearranged only once."""
+def _einsum_as_product(splicer: Splicer, einsum: ir.Node) -> ir.Value | None:
+    """An `Einsum` of two operands becomes a `MatMul`, and a weight is rearranged only once."""
     terms, output = subscripts(einsum)
-    if len(terms) != 2 or _is_weight(einsum.inputs[0]) == _is_weight(einsum.inputs[1]):
+    if len(terms) != 2 or (sizes := _label_sizes(einsum, terms)) is None:
         return None
-    operands = sorted(zip(terms, einsum.inputs, strict=True), key=lambda o: _is_weight(o[1]))
-    sizes: dict[str, int] = {}
-    for term, value in operands:
-        shape = fixed_shape_of(value)
-        if not shape or not all(shape) or "." in term or len(set(term)) != len(shape):
-            return None
-        if len(term) != len(shape) or any(
-            sizes.setdefault(label, size) != size for label, size in zip(term, shape, strict=True)
-        ):
-            return None
-    (own, x), (other, weight) = operands
-    summed = [label for label in own if label in other]
-    left, right = ([label for label in term if label not in summed] for term in (own, other))
-    if not summed or sorted(left + right) != sorted(output):
+    operands = zip(terms, einsum.inputs, strict=True)
+    (own, x), (other, y) = sorted(operands, key=lambda operand: _is_weight(operand[1]))
+    stack = [label for label in own if label in other and label in output]
+    summed = [label for label in own if label in other and label not in output]
+    left, right = ([k for k in term if k not in stack + summed] for term in (own, other))
+    labels = stack + left + right
+    if not summed or sorted(labels) != sorted(output):
         return None
 
-    def arranged(value: ir.Value, labels: str | list[str], order: str | list[str]) -> ir.Value:
-        perm = [labels.index(label) for label in order]
+    def arranged(value: ir.Value, now: Sequence[str], wanted: Sequence[str]) -> ir.Value:
+        perm = [now.index(label) for label in wanted]
         return value if perm == sorted(perm) else splicer.op("Transpose", value, perm=perm)
 
-    def matrix(value: ir.Value | None, term: str, *groups: list[str]) -> ir.Value:
+    def matrices(value: ir.Value | None, term: str, *sides: list[str]) -> ir.Value:
         assert value is not None
+        groups = [stack, *sides] if stack else sides
         shape = [math.prod(sizes[label] for label in group) for group in groups]
-        return splicer.op("Reshape", arranged(value, term, groups[0] + groups[1]), shape)
+        return splicer.op("Reshape", arranged(value, term, stack + sides[0] + sides[1]), shape)
 
-    product = splicer.op(
-        "MatMul", matrix(x, own, left, summed), matrix(weight, other, summed, right)
-    )
-    shape = splicer.constant([sizes[label] for label in left + right], ir.DataType.INT64)
-    return arranged(splicer.op("Reshape", product, shape), left + right, output)
+    factors = matrices(x, own, left, summed), matrices(y, other, summed, right)
+    result = splicer.op("Reshape", splicer.op("MatMul", *factors), [sizes[k] for k in labels])
+    return arranged(result, labels, output)
+
+
+def _label_sizes(einsum: ir.Node, terms: list[str]) -> dict[str, int] | None:
+    """None if a size is open, zero or broadcast, or a term has an ellipsis or a diagonal."""
+    sizes: dict[str, int] = {}
+    for term, value in zip(terms, einsum.inputs, strict=True):
+        shape = fixed_shape_of(value)
+        if not shape or "." in term or len(set(term)) != len(term):
+            return None
+        for label, size in zip(term, shape, strict=True):
+            if not size or sizes.setdefault(label, size) != size:
+                return None
+    return sizes
+
+
+def _gather_of_slices(splicer: Splicer, gather: ir.Node) -> ir.Value | None:
+    """`GatherElements` with one index repeated over a whole slice becomes a `Gather`."""
+    data, repeated = gather.inputs
+    if (expand := _only_for_one(repeated, "Expand")) is None:
+        return None
+    indices = expand.inputs[0]
+    whole, picked, given = map(fixed_shape_of, (data, repeated, indices))
+    if not (whole and picked and given and all(picked)):
+        return None
+    axis = queries.attribute(gather, "axis", 0) % len(whole)
+    along = tuple(picked[k] if k == axis else 1 for k in range(len(whole)))
+    if given != along or picked != (*whole[:axis], picked[axis], *whole[axis + 1 :]):
+        return None
+    return splicer.op("Gather", data, splicer.op("Reshape", indices, [picked[axis]]), axis=axis)
 
 
 def _gelu(splicer: Splicer, outer: ir.Node) -> ir.Value | None:
@@ -101,7 +123,12 @@ def _gelu(splicer: Splicer, outer: ir.Node) -> ir.Value | None:
     return None
 
 
-_REWRITES = {"Add": _product_with_bias, "Einsum": _einsum_with_weight, "Mul": _gelu}
+_REWRITES = {
+    "Add": _product_with_bias,
+    "Einsum": _einsum_as_product,
+    "GatherElements": _gather_of_slices,
+    "Mul": _gelu,
+}
 
 
 def _only_for_one(value: ir.Value | None, op_type: str) -> ir.Node | None:

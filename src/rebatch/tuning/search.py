@@ -33,8 +33,9 @@ _MIN_SPEEDUP = 1.03
 # The parts of the time budget that go to the search and to timing the finalists again.
 # The rest is left for verification.
 _SEARCH_PART, _FINAL_PART = 0.5, 0.2
+_CHEAP_PART = 0.02
 _FINALISTS, _FINAL_ROUNDS = 3, 3
-_CLOSE = 1.25  # a variant that took longer than this many times the best cannot win by a second try
+_CLOSE = 1.4  # a variant that took longer than this many times the best cannot win by a second try
 
 
 class Search:
@@ -123,7 +124,9 @@ class Search:
         self.progress(f"timing {plan}")
         try:
             if self._write(plan):
+                leader = self.best
                 self._time_first(plan)
+                self._confirm_loss(leader, plan)
                 if not all(judge(plan, self.path(plan), self.timed[plan]) for judge in self.judges):
                     self._inadmissible.add(plan)
         except (ModelError, LoopError):
@@ -131,6 +134,13 @@ class Search:
         # Every variant's file has a copy of the weights.
         for loser in self._folders.keys() - self._finalists():
             shutil.rmtree(self._folders[loser], ignore_errors=True)
+
+    def _confirm_loss(self, leader: VariantPlan, challenger: VariantPlan) -> None:
+        """Time a beaten leader once more if that is cheap. One stall can spoil a short timing."""
+        is_cheap = self._costs[leader] < self._budget * _CHEAP_PART
+        if is_cheap and self.seconds(challenger) < self.seconds(leader):
+            seconds = min(self.seconds(leader), self._time(leader))
+            self.timed[leader].rows_per_s = self.batch / seconds
 
     def _finalists(self) -> list[VariantPlan]:
         reserves = self._fastest_of_each_arithmetic().values()
