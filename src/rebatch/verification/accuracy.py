@@ -34,7 +34,7 @@ class AccuracyCheck:
     def judge(self, replayed: Trial | None = None) -> Mismatch | None:
         """Judge fresh rows or, in a replay, each compared row of that trial on its own."""
         pair, check = self._pair, self._check
-        meter = ErrorMeter(pair, "verdict", replayed and [typical.Group([replayed])])
+        meter = ErrorMeter(pair, "verdict", [typical.Group([replayed])] if replayed else None)
         measured = self._measure(meter)
         if replayed:
             check.replayed = True

@@ -148,8 +148,8 @@ class ConsistencyCheck:
         for kept in _subsets(trial.size, worst):
             if watched := [mismatch for mismatch in differing if mismatch.row in kept]:
                 places = [k if k in kept else worst for k in range(trial.size)]
-                rows, expected = ([c[0][k] for k in places] for c in (trial.steps, trial.expected))
-                results = self._run(session, rows, expected)
+                rows = [trial.steps[0][k] for k in places]
+                results = self._run(session, rows, [trial.expected[0][k] for k in places])
                 for mismatch in watched:
                     if not self._repeats(mismatch, results) and not (
                         self._selects_rows and self._ignores_nudges(session, mismatch)
