@@ -89,13 +89,25 @@ def _precision(context: Context, call: Call) -> ir.DataType:
     return precision
 
 
+def _quantize_rows(context: Context, call: Call, scale: Value, zero: Value) -> Batched:
+    """Along the axis that has the batch, a scale for each position is a scale for each row."""
+    builder, x = context.builder, call.batched()
+    layout = x.layout if x.layout is not STACKED and x.shape and x.dims[x.layout] == 1 else STACKED
+    inputs = [context.view(x, layout), context.view(scale, STACKED), context.view(zero, STACKED)]
+    domain = "" if _QUANTIZES_ALONG_AXIS <= builder.opset < WITHOUT_QUANTIZE_KERNEL else MICROSOFT
+    y = builder.node("QuantizeLinear", inputs, {"axis": layout or 0}, domain=domain).outputs[0]
+    return call.result(y, layout)
+
+
 def _with_per_row_scale(context: Context, call: Call) -> Value:
     quantizes, result = call.op_type == "QuantizeLinear", call.row().type
     if (result if quantizes else call[0].type) not in (ir.DataType.UINT8, ir.DataType.INT8):
         raise Decline("its scale differs between rows, and its levels are not 8-bit integers")
-    precision = _precision(context, call)
+    precision, given = _precision(context, call), call.optional(2)
+    if quantizes and call.is_batched(0) and {precision, call[0].type, call[1].type} == {_FLOAT}:
+        point = _scalar(context, given) if given else context.constant(0, result)
+        return _quantize_rows(context, call, _scalar(context, call[1]), point)
     x, scale = (_rounded_to(context, v, precision) for v in (call[0], _scalar(context, call[1])))
-    given = call.optional(2)
     zero = _as_float(context, _scalar(context, given)) if given else context.constant(0, _FLOAT)
     if quantizes:
         quotient = _rounded_to(context, context.apply("Div", x, scale), precision)
@@ -116,14 +128,7 @@ def dynamic_quantize(context: Context, call: Call) -> Sequence[Value]:
     exact = apply("Neg", apply("Div", low, scale))
     point = apply("Round", apply("Where", apply("Less", exact, levels), exact, levels))
     point = _cast(context, point, ir.DataType.UINT8)
-    # Along the axis that has the batch, a scale for each position is a scale for each row.
-    builder, layout = context.builder, call.batched().layout
-    if layout is not STACKED and (x.shape is None or x.dims[layout] != 1):
-        layout = STACKED
-    inputs = [context.view(x, layout), context.view(scale, STACKED), context.view(point, STACKED)]
-    domain = "" if _QUANTIZES_ALONG_AXIS <= builder.opset < WITHOUT_QUANTIZE_KERNEL else MICROSOFT
-    y = builder.node("QuantizeLinear", inputs, {"axis": layout or 0}, domain=domain).outputs[0]
-    return call.result(y, layout), scale, point
+    return _quantize_rows(context, call, scale, point), scale, point
 
 
 @rule("MatMulInteger", "ConvInteger")

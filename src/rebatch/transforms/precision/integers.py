@@ -119,14 +119,14 @@ class IntegerLayers:
 
         steps = [step("ReduceMax", 255 - point), *([step("ReduceMin", -point)] if point else [])]
         scale = splicer.op("Max", *steps, splicer.number(_SMALLEST_SCALE))
-        quotient = splicer.op("Div", x, scale)
+        checked = splicer.op("Add", scale, self._nan_unless_finite(x, axes))
         emit = splicer.op if splicer.opset < WITHOUT_QUANTIZE_KERNEL else splicer.microsoft
         zero = splicer.constant(point, ir.DataType.UINT8)
-        levels = emit("QuantizeLinear", quotient, splicer.number(1), zero)
-        self._inputs[key] = (
-            levels,
-            splicer.op("Add", scale, self._nan_unless_finite(quotient, axes)),
-        )
+        if _has_one_scale(product):  # the kernel then divides, which saves a pass over the input
+            levels = emit("QuantizeLinear", x, splicer.op("Squeeze", checked), zero)
+        else:
+            levels = emit("QuantizeLinear", splicer.op("Div", x, checked), splicer.number(1), zero)
+        self._inputs[key] = levels, checked
         return self._inputs[key]
 
     def _nan_unless_finite(self, x: ir.Value, axes: list[int]) -> ir.Value:
@@ -154,6 +154,15 @@ class IntegerLayers:
             y = splicer.op("Add", y, scaled)
         splicer.insert_before(node)
         splicer.replace(last, y)
+
+
+def _has_one_scale(product: Product) -> bool:
+    """Whether a row is a single vector or a single image."""
+    dims = dims_of(product.x)
+    if not dims or product.is_convolution:
+        return bool(dims and dims[0] == 1)
+    summed = len(dims) - 1 - product.transposes_input
+    return all(size == 1 for axis, size in enumerate(dims) if axis != summed)
 
 
 def _own_bias(product: Product) -> Array | None:

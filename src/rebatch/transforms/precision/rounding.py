@@ -10,7 +10,7 @@ _TINY = np.finfo(np.float32).tiny
 # x86 without VNNI adds the products of two neighbouring inputs in 16 bits, and saturates. Inputs
 # are at most 255, and 255 * 128 fits, so no sum does if two neighbouring weights stay within this.
 PAIR_LIMIT = 128
-_MOST_COMPENSATED = 1024  # inputs of a layer; the work grows with their cube
+_MOST_COMPENSATED = 512  # inputs of a layer; more take long, and need more recorded rows to gain
 _DAMPING = 1.0  # how far a few hundred recorded inputs are distrusted
 
 
