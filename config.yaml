@@ -17,7 +17,7 @@ batch_sizes: [1, 2, 3, 8, 64, 256]
 threads: 8 # the CPUs that each job asks for; it never uses more than it is granted
 deadline_ms: 20 # the p99 latency that the recommended batch size has to meet
 seed: 0 # for the generated test rows and the demo's weights
-providers: [cpu]
+providers: [cpu] # or [cuda]; with [cpu, openvino], tuning chooses the faster
 
 # Settings for single models, chosen by a glob on the file's stem or the chain's name, as in
 #   "model_encoder":

@@ -53,6 +53,14 @@ def test_a_wrong_number_from_openvino_fails_verification(tmp_path, monkeypatch, 
     assert "on OpenVINO" in rebatch.verify(original, batched, providers=BOTH).mismatch.cause
 
 
+def test_integers_that_the_runner_refuses_do_not_fail_verification(tmp_path):
+    text = "m (int64[1, 2] x) => (float[1, 2] y) { y = Cast<to = 1>(x) }"
+    original = write_model(tmp_path / "m.onnx", text)
+    check = rebatch.verify(original, converted(original), providers=["openvino"])
+    assert check.passed
+    assert any("beyond 32 bits" in note for note in check.notes)
+
+
 @pytest.mark.parametrize("fastest", BOTH)
 def test_the_faster_provider_is_named_and_used_from_then_on(tmp_path, monkeypatch, capsys, fastest):
     make_fastest(monkeypatch, fastest)

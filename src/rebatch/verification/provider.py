@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from rebatch.results import Verification
+from rebatch.runtime.openvino.session import needs_64_bits
 from rebatch.sampling.pair import ModelPair
 from rebatch.verification.checker import RowChecker
 from rebatch.verification.compare import Tolerance
@@ -37,12 +38,28 @@ def to_repeat_with_fixed_shapes(pair: ModelPair, trials: Sequence[Trial]) -> lis
     return [[trial for trial in trials if trial.size == size] for size in sizes]
 
 
+def runnable(pair: ModelPair, extreme: Sequence[Trial], result: Verification) -> list[Trial]:
+    """Leave out the trials with integers that the runner refuses, and so cannot get wrong."""
+    if pair.execution.provider != "openvino":
+        return list(extreme)
+    kept = [
+        trial
+        for trial in extreme
+        if not any(needs_64_bits(array) for row in trial.steps[0] for array in row.values())
+    ]
+    if len(kept) < len(extreme):
+        result.notes.append(
+            "Integers beyond 32 bits were not tried. OpenVINO's runner refuses them."
+        )
+    return kept
+
+
 def describe(pair: ModelPair, result: Verification) -> None:
     """Say where the file ran, in the notes and in the cause of a mismatch."""
     execution = result.execution = pair.execution
     if execution.provider == "openvino":
         result.notes.append("The file ran on OpenVINO, and the original on onnxruntime.")
-        if result.mismatch is not None:
+        if result.mismatch is not None and "OpenVINO" not in result.mismatch.cause:
             result.mismatch.cause += ", on OpenVINO"
     if len(pair.settings.alternatives) > 1:
         result.notes.append(f"Of the providers allowed, only '{execution.provider}' was checked.")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from rebatch.results import BudgetCheck, Mismatch, Verification
 from rebatch.runtime.session import RunError
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import axes, outputs, randomness, reach, replay
+from rebatch.verification import axes, outputs, provider, randomness, reach, replay
 from rebatch.verification.accuracy import AccuracyCheck
 from rebatch.verification.consistency import ConsistencyCheck
 from rebatch.verification.leeway import Leeway
@@ -85,7 +85,7 @@ class Verdicts:
         if not replayed and not only_sizes:
             extreme = [*extreme, *reach.plan(pair, planner.scenarios, planned, extreme, result)]
         rows = ConsistencyCheck(pair)
-        fault = rows.find_fault(planned, extreme, leeway)
+        fault = rows.find_fault(planned, provider.runnable(pair, extreme, result), leeway)
         if fault is None:
             fault = randomness.check_draws(self._unpinned, planned, lowered=True)
         self._check.independent = fault is None

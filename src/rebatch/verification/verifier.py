@@ -141,7 +141,9 @@ class _Verifier:
         if fault is None and self._saved is None and not only_sizes:
             extreme = [*extreme, *reach.plan(pair, planner.scenarios, planned, extreme, result)]
         if fault is None and extreme:
-            fault = StressCheck(pair, checker.unbatcher).find_fault(extreme, result)
+            fault = StressCheck(pair, checker.unbatcher).find_fault(
+                provider.runnable(pair, extreme, result), result
+            )
         if fault is None:
             fault = randomness.check_draws(self._unpinned, planned)
         result.sizes = [checker.sizes[size] for size in sorted(checker.sizes)]

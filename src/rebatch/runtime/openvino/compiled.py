@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from rebatch.runtime.openvino.package import openvino
 Shapes = tuple[tuple[int, ...], ...]
 
 _COPIED_BYTES = 1 << 16  # up to this size, copying an array is quicker than lending it
+_LENDABLE: Final = ("C_CONTIGUOUS", "WRITEABLE", "ALIGNED")
 
 
 class Compiled:
@@ -67,7 +68,7 @@ class Request:
             if (own := self._inputs[number]) is not None:
                 own[...] = array
             else:  # it takes only packed and writeable arrays, although it writes to none
-                self.raw.set_input_tensor(number, self._lend(np.require(array, None, "CWA")))
+                self.raw.set_input_tensor(number, self._lend(np.require(array, None, _LENDABLE)))
         for number, result in enumerate(results):
             if (place := self._outputs[number]) is None:
                 place = (

@@ -67,8 +67,7 @@ class OpenVinoSession:
                 raise self._refusal(f"{name!r} is {array.dtype}, and has to be {dtype}")
             arrays.append(array)
         for name in self._checked:
-            array = feed[name]
-            if array.size and not _INT32.min <= int(array.min()) <= int(array.max()) <= _INT32.max:
+            if needs_64_bits(feed[name]):
                 raise self._refusal(f"it computes integers in 32 bits, and {name!r} needs more")
         return arrays
 
@@ -94,6 +93,12 @@ class OpenVinoSession:
             return Compiled(package.core().compile_model(model, "CPU", self._properties))
         except Exception as error:
             raise package.translated(error, "load", self.label) from error
+
+
+def needs_64_bits(array: Array) -> bool:
+    if array.dtype not in _WIDE_INTEGERS or not array.size:
+        return False
+    return not _INT32.min <= int(array.min()) <= int(array.max()) <= _INT32.max
 
 
 def _properties(threads: int, callers: int, precision: Precision) -> dict[str, Any]:
