@@ -8,6 +8,7 @@ from support import run_model, weights, write_model
 import rebatch
 from rebatch import demo
 from rebatch.sampling.pair import ModelPair
+from rebatch.sampling.sampler import Sampler
 from rebatch.settings import VerifySettings
 from rebatch.verification import typical
 from rebatch.verification.budget import ErrorMeter
@@ -230,3 +231,16 @@ def test_random_draws_may_be_shifted_but_not_shared(files):
     shared = "m = ReduceMax<axes=[0]>(h3) " + noise.format("m")
     check = verify(files(network(end=own), network(True, end=shared)), max_error=0.2)
     assert "shares its draws" in check.mismatch.cause
+
+
+def test_the_rows_do_not_depend_on_how_fast_the_machine_is(files, monkeypatch):
+    paths, score = files(network(), network(lowered=True)), Sampler._score
+    usual = verify(paths, max_error=0.2).budget
+
+    def slowly(*arguments):
+        found, scenario = score(*arguments)
+        scenario.seconds_per_row = 0.03
+        return found, scenario
+
+    monkeypatch.setattr(Sampler, "_score", slowly)
+    assert verify(paths, max_error=0.2).budget == usual

@@ -23,8 +23,10 @@ def tradeoff(tuning: Tuning, budget: BudgetCheck | None) -> str | None:
     if budget is None or not (measures := tuning.measures):
         return None
     limits = {"error": budget.max_error, "flips": budget.max_flips or 0.0}
+    if len(measures) > 1 and not any(variant.flips for variant in tuning.variants):
+        measures = ["error"]
     with styled():
-        figure = Figure(figsize=(5.5 * len(measures), 3.3), layout="constrained")
+        figure = Figure(figsize=(5.5 * len(measures), 3.6), layout="constrained")
         panels = figure.subplots(1, len(measures), squeeze=False)[0]
         for panel, field in zip(panels, measures, strict=True):
             _draw(panel, tuning, field, limits[field])
@@ -52,11 +54,14 @@ def _draw(panel: Axes, tuning: Tuning, field: str, limit: float | None) -> None:
         panel.axvline(max(limit, low * 1.4), color=RED, lw=1, label=f"budget: {limit:g}")
     panel.set_xscale("log")
     panel.set_xlim(low / 1.6, max(limit or _USUAL_BUDGET, *(x for _, x in placed)) * 3)
-    panel.set_ylim(0, 1.45 * max(variant.rows_per_s for variant in tuning.variants))
+    panel.set_ylim(0, 1.15 * max(variant.rows_per_s for variant in tuning.variants))
     ticks = [tick for tick in panel.get_xticks() if 3 * low < tick <= panel.get_xlim()[1]]
     panel.set_xticks([low, *ticks], [f"≤ {low:.1g}", *(f"{tick:g}" for tick in ticks)])
     panel.xaxis.set_minor_locator(NullLocator())
     panel.yaxis.set_major_formatter(FuncFormatter(short))
     panel.spines[["top", "right"]].set_visible(False)
     panel.grid(alpha=0.25)
-    panel.legend(frameon=False, fontsize=8, loc="upper left")
+    # Outside the panel, where its markers cannot be taken for variants.
+    panel.legend(
+        frameon=False, fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.22)
+    )

@@ -17,10 +17,12 @@ from typing import Literal
 import numpy as np
 
 from rebatch.errors import ModelError
+from rebatch.graph import queries
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
+from rebatch.transforms.precision.layers import find_layers
 from rebatch.verification import randomness, rollout
 from rebatch.verification.trials import Sample, Trial
 
@@ -28,9 +30,9 @@ Use = Literal["search", "verdict"]
 
 # If none of this many rows is over a budget, then at 95 % confidence 99 % of all rows are within.
 ENOUGH_ROWS = 300
-# The first of these counts that the original runs in the time given for each use.
+# The first of these counts that the original is estimated to run in the time given for each use.
 _ROW_COUNTS = (4096, 2048, 1024, 512)
-_SECONDS = {"search": 4.0, "verdict": 10.0}
+_SECONDS = {"search": 5.0, "verdict": 10.0}
 _MOST_SECONDS, _MOST_BYTES, _FEWEST_ROWS = 60.0, 1 << 30, 16
 _BATCH, _BATCH_BYTES = 64, 64 << 20
 _FEWEST_ROLLOUTS = 4
@@ -57,8 +59,10 @@ def draw(pair: ModelPair, original: Session, use: Use) -> list[Group]:
     for scenario in sampler.scenarios(original):
         distinct.setdefault((scenario.outcomes, *(x.shape for x in scenario.inputs)), scenario)
     groups = []
-    for k, scenario in enumerate(distinct.values()):
-        count = _row_count(scenario, use, share=1 / 4 if k else 1)
+    estimate = _estimated_seconds(pair)
+    for k, timed in enumerate(distinct.values()):
+        scenario = dataclasses.replace(timed, seconds_per_row=estimate)
+        count = _row_count(scenario, timed.seconds_per_row, use, share=1 / 4 if k else 1)
         if sampler.recorded_rows:
             pool, seen = _recorded(pair, original, scenario, use, count)
         else:
@@ -81,11 +85,24 @@ def accepted(original: Session, rows: Sequence[Row]) -> list[Sample]:
     return samples
 
 
-def _row_count(scenario: Scenario, use: Use, share: float) -> int:
-    seconds = max(scenario.seconds_per_row, 1e-9)
-    wanted = next((n for n in _ROW_COUNTS if n * seconds <= _SECONDS[use]), 0)
+def _estimated_seconds(pair: ModelPair) -> float:
+    """The time of one row on a usual core, going by the graph alone.
+
+    A timing would give another run other rows, and a file at its budget's edge another verdict.
+    """
+    layers, nodes = find_layers(pair.model), sum(1 for _ in queries.nested(pair.model.graph))
+    in_layers = sum(layer.weight_bytes / 2e10 + layer.multiply_adds / 4e10 for layer in layers)
+    return in_layers + 1e-6 * (10 + nodes)
+
+
+def _row_count(scenario: Scenario, timed: float, use: Use, share: float) -> int:
+    """`timed` is the measured time of a row, which counts only where it would be far too slow."""
+    seconds = scenario.seconds_per_row
+    fitting = (n for n in _ROW_COUNTS if n * seconds <= _SECONDS[use] and n * timed < _MOST_SECONDS)
+    wanted = next(fitting, 0)
     possible = min(
-        _MOST_SECONDS / seconds, _MOST_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1)
+        _MOST_SECONDS / max(timed, 1e-9),
+        _MOST_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1),
     )
     return max(int(min(max(wanted * share, ENOUGH_ROWS), possible * share)), _FEWEST_ROWS)
 
