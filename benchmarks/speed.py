@@ -27,11 +27,12 @@ def _session(path: Path, threads: int, keep_spinning: bool = False) -> ort.Infer
 def _compare(traced: Path, native: Path, threads: int, rounds: int) -> dict[str, float]:
     """Time a batch on the converted model, the tuned one, `native` and a loop over the original.
 
-    `traced` is the original, and `native` is the same network built with a dynamic batch.
+    `traced` is the original, and `native` is the same network built with a dynamic batch. All
+    run in onnxruntime itself, without the runner.
     """
     converted, tuned = (traced.with_suffix(f".{kind}.onnx") for kind in ("converted", "tuned"))
     rebatch.convert(traced, converted)
-    kept = rebatch.tune(traced, tuned, batch=BATCH, threads=threads).tuning.kept
+    kept = rebatch.tune(traced, tuned, batch=BATCH, threads=threads, shares=False).tuning.kept
     original = _session(traced, threads, keep_spinning=True)
     (model_input,) = original.get_inputs()
     rows = np.random.default_rng(0).standard_normal((BATCH, *model_input.shape[1:]), np.float32)
