@@ -39,7 +39,7 @@ def signed_axes(model: ir.Model, label: object) -> RowAxes | None:
     """The axes on which the runner divides a file's rows, or None if it has no signature."""
     if (signature := Signature.read(model.metadata_props, label)) is None:
         return None
-    lists = [value.name for value in model.graph.outputs if not queries.is_tensor(value)]
+    lists = [value.name or "" for value in model.graph.outputs if not queries.is_tensor(value)]
     return row_axes(signature.inputs, signature.outputs, lists)
 
 

@@ -17,9 +17,9 @@ from rebatch.graph.shapes import dims_of, fixed_shape_of
 from rebatch.transforms.precision.splicing import Splicer
 
 
-def fuse(model: ir.Model) -> int:
-    """Rewrite an annotated model, and return the number of patterns that were replaced."""
-    splicer, count = Splicer(model, "fused"), 0
+def fuse(model: ir.Model) -> bool:
+    """Rewrite an annotated model, and return whether any pattern was replaced."""
+    splicer, changed = Splicer(model, "fused"), False
     for node in list(model.graph):
         rewrite = _REWRITES.get(node.op_type) if not node.domain else None
         is_float = node.outputs[0].dtype == ir.DataType.FLOAT
@@ -29,8 +29,8 @@ def fuse(model: ir.Model) -> int:
             for operand in dict.fromkeys(operands):
                 if operand and not any(v.uses() or v.is_graph_output() for v in operand.outputs):
                     model.graph.remove(operand, safe=True)
-            count += 1
-    return count
+            changed = True
+    return changed
 
 
 def _product_with_bias(splicer: Splicer, add: ir.Node) -> ir.Value | None:
