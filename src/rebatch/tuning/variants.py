@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -126,8 +126,12 @@ class Variants:
             return precision.lower(model, plan.lowering, self.calibration)
 
         transform = Transform(load(self._source).model, self._settings, opset)
-        rewrites = [(widen, plan.widened), (lower, plan.lowering)]
-        rewrites += [(fuse, plan.fused), (route, plan.routed)]
+        rewrites: list[tuple[Callable[[ir.Model], object], object]] = [
+            (widen, plan.widened),
+            (lower, plan.lowering),
+            (fuse, plan.fused),
+            (route, plan.routed),
+        ]
         for rewrite in (rewrite for rewrite, is_planned in rewrites if is_planned):
             if not rewrite(transform.model):
                 return None
