@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rebatch.engine.transform import Transform
 from rebatch.results import LayerChoice, LayerForm
+from rebatch.settings import RuntimeSettings
 from rebatch.transforms.precision import Choice, Form, Layer, find_layers
 from rebatch.tuning.precision import calibration, mixes, sensitivity
 from rebatch.tuning.precision.gains import LayerTimer
@@ -47,7 +48,7 @@ class Survey:
             one_row.copy_model(), self.lowerable, self._meter, scratch / "recording.onnx"
         )
         search.progress("timing each layer")
-        timer = LayerTimer(model, self.calibration, search.settings, search.batch, scratch)
+        timer = LayerTimer(model, self.calibration, *_timing_conditions(search), scratch)
         self._times = timer.time_all(self.lowerable, seconds)
         faster = [
             (layer, form)
@@ -154,6 +155,19 @@ class Survey:
             else " inside a recurrence" * layer.recurrent
         )
         return f"its gain is not worth its error{where}"
+
+
+def _timing_conditions(search: Search) -> tuple[RuntimeSettings, int]:
+    """The settings and the batch size at which layers are timed.
+
+    Where threads may get shares of the rows, a layer is timed as one of them would run it.
+    """
+    settings = search.settings
+    assert settings.tune is not None
+    if settings.tune.shares and settings.providers == ["cpu"]:
+        share = math.ceil(search.batch / settings.granted_threads)
+        return settings.part(RuntimeSettings, threads=1), share
+    return settings, search.batch
 
 
 def _saving(mix: Mix) -> float:
