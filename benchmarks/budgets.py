@@ -55,7 +55,7 @@ class _Comparison:
     def add_tuned(self) -> None:
         """Tune from the largest budget down. A file that also fits the next one is kept."""
         options, used = self._options, float("inf")
-        for budget in sorted(BUDGETS, reverse=True):
+        for budget in sorted(options.budgets, reverse=True):
             if used > budget / 1.25:  # tuning leaves some room as well
                 path = self._folder / f"{budget}.onnx"
                 tuned = rebatch.tune(
@@ -120,12 +120,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=DEMO, metavar="MODEL")
     parser.add_argument("--provider", default="cpu", help="such as cuda, or cpu,openvino")
+    parser.add_argument("--budgets", type=float, nargs="+", default=BUDGETS)
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--threads", type=int, default=host.usable_threads(2))
     parser.add_argument("--verbose", action="store_true", help="name the variants that are kept")
     options = parser.parse_args()
     logging.disable(logging.WARNING)  # the quantiser's advice would land in the table
-    columns = ["plain", *map(str, BUDGETS), "quantize_dynamic", "eager torch"]
+    columns = ["plain", *map(str, options.budgets), "quantize_dynamic", "eager torch"]
     print(f"{host.cpu_model()}, {options.provider}, {options.threads} threads\n")
     print("| model | plain, rows/s |", " | ".join(columns[1:]), "|")
     print("| --- " * (1 + len(columns)) + "|")

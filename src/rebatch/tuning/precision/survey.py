@@ -104,7 +104,7 @@ class Survey:
                 name=layer.name,
                 operator=layer.operator,
                 form=chosen.get(layer.name, "float32"),
-                reason=None if layer.name in chosen else self._why_float32(layer),
+                reason=None if layer.name in chosen else self._why_float32(layer, choice),
                 tried=[
                     self._tried(layer.name, f) for f in layer.forms if layer.name in self._times
                 ],
@@ -140,7 +140,7 @@ class Survey:
             flips=found.flips if found and self._meter.discrete else None,
         )
 
-    def _why_float32(self, layer: Layer) -> str:
+    def _why_float32(self, layer: Layer, choice: Choice) -> str:
         if self._is_protected(layer):
             return "it is ahead of a discontinuity, and the budget allows no flips"
         if not layer.forms:
@@ -149,6 +149,8 @@ class Survey:
             return "it could not be timed by itself"
         if not any((layer.name, form) in self._sensitivity for form in layer.forms):
             return "no lower form is faster"
+        if not choice:
+            return "no mix with it was both faster and inside the budget"
         where = (
             " ahead of a discontinuity"
             if layer.before_discontinuity
