@@ -17,7 +17,7 @@ from rebatch.graph.ragged import Raggedness
 from rebatch.graph.shapes import Shape, compatible, dims_of, without_names
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis, ConvertSettings
-from rebatch.signature.axes import lengths_name
+from rebatch.signature.axes import lengths_name, lengths_reason
 from rebatch.signature.choice import choose_outputs, choose_states
 from rebatch.signature.declaring import declare, output_sizes
 
@@ -99,7 +99,7 @@ class Outputs:
             lengths = ir.val(lengths_name(name), ir.DataType.INT64)
             shape: Shape = [len(pad.axes)] if len(pad.axes) > 1 else []
             declare(interface.add_output(builder, pad.lengths, produced), lengths, shape, "new")
-            result[lengths.name or ""] = AxisChoice(axis="new", reason=f"the lengths of {name!r}")
+            result[lengths.name or ""] = AxisChoice(axis="new", reason=lengths_reason(name))
         return result
 
     def _pad(

@@ -20,7 +20,7 @@ from rebatch.runtime.shares import RowAxes
 from rebatch.settings import Axis
 from rebatch.signature.interface import Interface, TensorSpec
 from rebatch.signature.metadata import Signature
-from rebatch.signature.reading import declared_axes, fits_signature
+from rebatch.signature.reading import declared_axes, fits_signature, ragged_outputs
 from rebatch.signature.rows import row_axes
 from rebatch.signature.states import pair_states
 
@@ -66,6 +66,7 @@ class BatchedModel:
     signature: Signature | None
     is_random: bool
     execution: Execution | None = None  # how the file asks to be run
+    ragged: frozenset[str] = frozenset()  # the outputs that are padded to their longest row
 
     @property
     def row_axes(self) -> RowAxes:
@@ -122,6 +123,7 @@ class BatchedModel:
             signature,
             is_random=any(map(is_random, _nodes(file.model))),
             execution=signature.execution if signature else None,
+            ragged=frozenset(ragged_outputs(file.model.graph, signature)),
         )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_names, count_rows
 from rebatch.runner.empty import empty_outputs
 from rebatch.runner.libraries import NUMPY, Kind
+from rebatch.runner.mapping.batches import Batches
+from rebatch.runner.mapping.mapper import WINDOW_ROWS, Mapper
+from rebatch.runner.mapping.rows import RowReader
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.states import States
 
@@ -38,6 +41,11 @@ class Runner:
         self._kind = NUMPY
         self._accepted: list[object] | None = None  # the types and shapes of the last step
         self._lent: dict[str, Any] | None = None  # what `state` returned since the last step
+        self._mapper = Mapper(
+            RowReader(model, backend, self._states.first_value),
+            Batches(model, backend, batch, self._states.detach),
+            batch,
+        )
 
     @property
     def batch(self) -> int | None:
@@ -76,6 +84,24 @@ class Runner:
             if not results:
                 backend.order_caller(kind)
             return {n: backend.give(r, kind, self._reuse_outputs) for n, r in results.items()}
+
+    def map(
+        self, rows: Iterable[Mapping[str, Any]], *, window: int = WINDOW_ROWS
+    ) -> Iterator[dict[str, Any]]:
+        """Yield, in order, what the original returns for each row alone.
+
+        A row is a dict of the original's inputs, and rows may differ in shape. At most `window`
+        rows are read ahead. Rows are independent: a state that a row leaves out has its first
+        value, the result includes the next states, and the runner's own states do not change.
+        """
+        if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+            raise UsageError(
+                f"`map` takes an iterable of rows, each a dict of inputs, and got a "
+                f"{type(rows).__name__}. For one batch, use `step`."
+            )
+        if not isinstance(window, int | np.integer) or window < 1:
+            raise UsageError(f"window must be a number of rows, 1 or more, and is {window!r}.")
+        return self._mapper.map(iter(rows), window)
 
     def reset(self, rows: Any = None) -> None:
         """Put rows back to their first state: a boolean mask, row numbers, or by default all."""

@@ -103,6 +103,11 @@ class States:
             whole = rows.get(name, self.batch) == self.batch
             self._values[name] = tensor.copy() if whole else self._repeated(name, tensor)
 
+    def first_value(self, name: str) -> Array:
+        """A state's start on the host, as a batch of one. This enters the `active` block itself."""
+        with self._backend.active():
+            return self._backend.download(self._start(name))
+
     def detach(self) -> None:
         """Move the states out of a CUDA graph's buffers, ahead of a run that is no step."""
         self._values = {name: value.copy() for name, value in self._values.items()}

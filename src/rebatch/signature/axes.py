@@ -65,6 +65,11 @@ def lengths_name(output: str) -> str:
     return f"{output}_lengths"
 
 
+def lengths_reason(output: str) -> str:
+    """What a conversion says of the lengths that it added, and of no output of the original."""
+    return f"the lengths of {output!r}"
+
+
 def row_shape(shape: Shape | None, axis: Axis | None) -> Shape | None:
     """The shape of one row, in which an open batch axis has the size 1."""
     if shape is None:

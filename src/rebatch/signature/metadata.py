@@ -14,6 +14,7 @@ import rebatch
 from rebatch.errors import ModelError
 from rebatch.results import Conversion, Execution
 from rebatch.settings import Axis
+from rebatch.signature.axes import lengths_name, lengths_reason
 
 KEY = "rebatch.signature"
 FORMAT = 1  # raised only for a change that an older reader must not ignore
@@ -34,6 +35,7 @@ class Signature(_Versioned):
     inputs: dict[str, Axis]
     outputs: dict[str, Axis]
     state: dict[str, str] = {}  # each output that feeds an input at the next time step
+    ragged: list[str] | None = None  # the outputs that are padded, and have their lengths added
     execution: Execution | None = None  # what tuning chose
 
     @classmethod
@@ -46,6 +48,12 @@ class Signature(_Versioned):
             inputs={name: choice.axis for name, choice in conversion.inputs.items()},
             outputs={name: choice.axis for name, choice in conversion.outputs.items()},
             state=conversion.state,
+            ragged=[
+                name
+                for name in conversion.outputs
+                if (added := conversion.outputs.get(lengths_name(name)))
+                and added.reason == lengths_reason(name)
+            ],
         )
 
     @classmethod

@@ -9,7 +9,7 @@ from rebatch.graph.shapes import Shape, Size
 from rebatch.results import Execution
 from rebatch.runtime.shares import RowAxes
 from rebatch.settings import Axis
-from rebatch.signature.axes import BATCH, batch_candidates, is_batch_name, says_batch
+from rebatch.signature.axes import BATCH, batch_candidates, is_batch_name, lengths_name, says_batch
 from rebatch.signature.interface import Interface
 from rebatch.signature.metadata import Signature
 from rebatch.signature.rows import row_axes
@@ -41,6 +41,26 @@ def signed_axes(model: ir.Model, label: object) -> RowAxes | None:
         return None
     lists = [value.name or "" for value in model.graph.outputs if not queries.is_tensor(value)]
     return row_axes(signature.inputs, signature.outputs, lists)
+
+
+def ragged_outputs(graph: ir.Graph, signature: Signature | None) -> list[str]:
+    """The outputs that conversion has padded, and for which it added an output of lengths.
+
+    An original may have such a pair of names too, as speech models do. Where no signature tells
+    them apart, the added lengths are known by how they are computed: from a per-row loop's shapes.
+    """
+    if signature and signature.ragged is not None:
+        return signature.ragged
+    outputs = {value.name or "": value for value in graph.outputs}
+    return [name for name in outputs if _picks_from_loop(outputs.get(lengths_name(name)))]
+
+
+def _picks_from_loop(value: ir.Value | None) -> bool:
+    path = []
+    while value is not None and (node := value.producer()) and len(path) < 2:
+        path += [] if node.op_type == "Identity" else [node.op_type]
+        value = node.inputs[0] if node.inputs else None
+    return path == ["Gather", "Loop"]
 
 
 def declared_axes(interface: Interface) -> dict[str, Axis]:

@@ -1,0 +1,102 @@
+"""Read rows a window at a time, run them in batches, and yield the results in order."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from rebatch.errors import RebatchError
+from rebatch.runner.mapping.batches import Batches
+from rebatch.runner.mapping.pace import Pace
+from rebatch.runner.mapping.rows import Job, RowReader, bytes_of
+
+WINDOW_ROWS = 1024
+WINDOW_BYTES = 128 << 20  # of the rows that have been read, and of the results that wait
+
+
+class Mapper:
+    """Serves every `map` of one runner, so that what it has measured lasts."""
+
+    def __init__(self, reader: RowReader, batches: Batches, most_rows: int | None) -> None:
+        self._reader, self._batches, self._most_rows = reader, batches, most_rows
+        self._pace = Pace()
+        self._growth: float | None = None  # the bytes of result for each input value, lately
+
+    def map(self, rows: Iterator[Any], window: int) -> Iterator[dict[str, Any]]:
+        number, ended = 0, False
+        while not ended:
+            jobs: deque[Job] = deque()
+            try:
+                ended, error = self._read(rows, number, window, jobs), None
+            except Exception as raised:  # the rows before it still get their results
+                error = raised
+            number += len(jobs)
+            yield from self._results(jobs)
+            if error is not None:
+                raise error
+
+    def _read(self, rows: Iterator[Any], first: int, window: int, jobs: deque[Job]) -> bool:
+        """Fill `jobs` with the next window, and say whether the rows have ended."""
+        nbytes = 0.0
+        for number, row in enumerate(rows, first):
+            try:
+                jobs.append(job := self._reader.read(number, row))
+            except RebatchError as error:
+                raise _of_row(number, error) from error
+            nbytes += job.nbytes + job.size * (self._growth or 0)
+            # The very first row runs alone, which shows how large results are.
+            if len(jobs) >= window or nbytes >= WINDOW_BYTES or self._growth is None:
+                return False
+        return True
+
+    def _results(self, jobs: deque[Job]) -> Iterator[dict[str, Any]]:
+        groups: dict[Hashable, list[Job]] = {}
+        for job in jobs:
+            groups.setdefault(job.group, []).append(job)
+        failures: dict[int, RebatchError] = {}
+        waiting = 0  # the bytes of results that wait for an earlier row
+        while jobs:
+            job = jobs[0]
+            while job.result is None and job.number not in failures:
+                group = groups[job.group]
+                batch = self._next_batch(group) if waiting < WINDOW_BYTES else group[:1]
+                del group[: len(batch)]
+                self._run(batch, failures)
+                waiting += sum(done.result_bytes for done in batch)
+            if error := failures.get(job.number):
+                raise _of_row(job.number, error) from error
+            waiting -= job.result_bytes
+            yield self._batches.hand_over(jobs.popleft())
+
+    def _next_batch(self, group: list[Job]) -> list[Job]:
+        largest = min(self._pace.largest_size(), WINDOW_BYTES / 2 / (self._growth or 1))
+        count = max(1, int(largest // group[0].size))
+        return group[: min(count, self._most_rows or count)]
+
+    def _run(self, batch: Sequence[Job], failures: dict[int, RebatchError]) -> None:
+        """A batch that fails is halved, down to the first row that is at fault, if there is one."""
+        started = time.perf_counter()
+        try:
+            results = self._batches.run(batch)
+        except RebatchError as error:
+            if len(batch) == 1:
+                failures[batch[0].number] = error
+                return
+        else:
+            size = sum(job.size for job in batch)
+            self._pace.record(size, time.perf_counter() - started)
+            for job, result in zip(batch, results, strict=True):
+                job.feed, job.result = {}, result
+                job.result_bytes = sum(map(bytes_of, result.values()))
+            growth = sum(job.result_bytes for job in batch) / size
+            self._growth = max(growth, 0.9 * (self._growth or 0))
+            return
+        for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
+            if not failures or min(job.number for job in half) < min(failures):
+                self._run(half, failures)
+
+
+def _of_row(number: int, error: RebatchError) -> RebatchError:
+    return type(error)(f"Row {number}: {error}")

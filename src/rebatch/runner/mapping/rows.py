@@ -1,0 +1,114 @@
+"""Check and copy the rows that a caller gives, and say which of them can share a batch."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rebatch.errors import UsageError
+from rebatch.runner import libraries
+from rebatch.runner.backend import Backend
+from rebatch.runner.checks import check_names, check_shape, check_type
+from rebatch.runner.libraries import NUMPY, Kind
+from rebatch.runner.model import BatchedModel, BatchedTensor
+from rebatch.runtime.arrays import Array
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """One row on its way through `map`."""
+
+    number: int
+    feed: dict[str, Any]  # a batch of one row, on the host
+    kind: Kind
+    group: Hashable  # equal for rows that can share a batch
+    size: int  # the number of values that the row does not share, a measure of its work
+    nbytes: int
+    result: dict[str, Any] | None = None
+    result_bytes: int = 0
+
+
+class RowReader:
+    def __init__(
+        self, model: BatchedModel, backend: Backend, first_state: Callable[[str], Array]
+    ) -> None:
+        """`first_state` gives the value, as a batch of one, of a state that a row leaves out."""
+        self._model, self._backend, self._first_state = model, backend, first_state
+        self._states = set(model.state.values())
+        self._described = [(n, f"The input {n!r}", t) for n, t in model.inputs.items()]
+
+    def read(self, number: int, row: Any) -> Job:
+        inputs = self._model.inputs
+        if type(row) is not dict or row.keys() != inputs.keys():
+            given = {**dict.fromkeys(self._states), **row} if isinstance(row, Mapping) else row
+            check_names(given, inputs, {})
+        feed: dict[str, Any] = {}
+        group: list[Hashable] = []
+        kind, size, nbytes = NUMPY, 0, 0
+        for name, what, declared in self._described:
+            if declared.dtype is None:  # a list or a map, which cannot be joined with another
+                feed[name] = row[name]
+                group.append(number)
+                continue
+            if name not in row:
+                array = self._first_state(name)
+            else:
+                value = row[name]
+                if type(value) is not np.ndarray and not kind.on_gpu:
+                    found = libraries.kind_of(what, value)
+                    kind = found if found.on_gpu or kind is NUMPY else kind
+                array = self._batch_of_one(what, self._copied(what, value, declared), declared)
+            feed[name] = array
+            nbytes += bytes_of(array)
+            if declared.batch_axis is None:
+                group.append((array.shape, _digest(array)))
+            else:
+                group.append(array.shape)
+                size += array.size
+        return Job(number, feed, kind, tuple(group), max(size, 1), nbytes)
+
+    def _copied(self, what: str, value: Any, declared: BatchedTensor) -> Array:
+        """The caller may fill the same buffer with the next row."""
+        if type(value) is np.ndarray and value.dtype == declared.dtype:
+            return value.copy()
+        if libraries.gpu_of(what, value) is None:
+            array = libraries.to_host(what, value, declared.dtype).copy()
+        else:
+            with self._backend.active():
+                array = self._backend.download(self._backend.take(what, value, declared.dtype))
+        check_type(what, array, declared)
+        return array
+
+    def _batch_of_one(self, what: str, array: Array, declared: BatchedTensor) -> Array:
+        axis, dims = declared.batch_axis, declared.dims
+        # Only a signature tells a new axis from one that the original has.
+        unsigned = self._model.signature is None and axis == 0
+        if declared.axis == "new" or (unsigned and dims and array.ndim == len(dims) - 1):
+            check_shape(what, array.shape, None if dims is None else dims[1:], None)
+            return array[None]
+        check_shape(what, array.shape, declared.row_dims, None)
+        if dims is None and axis is not None and array.shape[axis : axis + 1] != (1,):
+            raise UsageError(
+                f"{what} has the shape {list(array.shape)}, and one row has the size 1 on axis "
+                f"{axis}."
+            )
+        return array
+
+
+def bytes_of(value: Any) -> int:
+    """Roughly the memory that an input or output takes."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes + (sum(map(bytes_of, value.flat)) if value.dtype == object else 0)
+    if isinstance(value, list):
+        return sum(map(bytes_of, value))
+    if isinstance(value, dict):
+        return 100 * len(value)
+    return len(value) if isinstance(value, str | bytes) else 8
+
+
+def _digest(array: Array) -> Hashable:
+    return tuple(array.flat) if array.dtype == object else hashlib.sha256(array.tobytes()).digest()
