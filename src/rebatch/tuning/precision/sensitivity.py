@@ -43,7 +43,7 @@ def measure_all(
     alike: dict[tuple[Form, bool], list[tuple[str, Form]]] = {}
     for layer, form in forms:
         alike.setdefault((form, is_delicate(layer)), []).append((layer.name, form))
-    found = {}
+    found: dict[tuple[str, Form], Sensitivity] = {}
     for pairs in alike.values():
         for start in range(0, len(pairs), size):
             group = tuple(pairs[start : start + size])
