@@ -14,12 +14,14 @@ from rebatch.engine.builder import Builder, takes_input, typed
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.fallback import RowLoop
+from rebatch.engine.selections import join_selections
 from rebatch.engine.suspects import Suspects
 from rebatch.engine.values import Batched, Layout, Shared, Value
 from rebatch.errors import ModelError
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.operators import is_random
+from rebatch.graph.selections import Selections
 from rebatch.graph.shapes import dims_of
 
 Rule = Callable[["Context", Call], Value | Sequence[Value]]
@@ -35,6 +37,7 @@ class Job:
     ragged: dict[ir.Value, ir.Node]
     find_rule: Callable[[str, str, int], Rule | None]  # by domain, operator and opset
     suspects: Suspects
+    selections: Selections = field(default_factory=Selections)  # those of the main graph
     weights: dict[ir.Value, Shared] = field(default_factory=dict)
     # What rules have computed from a weight, or None where they could not.
     derived_weights: dict[tuple[ir.Value, bytes], Shared | None] = field(default_factory=dict)
@@ -95,7 +98,7 @@ class Context:
 
     def run(self, graph: ir.Graph, inputs: Sequence[Value] = ()) -> list[Value]:
         self.bind(graph.inputs, inputs)
-        for node in graph:
+        for node in join_selections(self, graph, self.job.selections):
             self.emit_node(node)
         return [self.lookup(value) for value in graph.outputs]
 

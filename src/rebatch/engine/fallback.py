@@ -83,6 +83,11 @@ class RowLoop:
         if self._unstackable:
             raise Decline("it lies between nodes that work on ragged values or sequences")
 
+    def holds_back(self, values: Iterable[ir.Value]) -> bool:
+        """Whether one of these values waits in a loop that cannot end yet."""
+        is_waiting = not self._waiting.keys().isdisjoint(values)
+        return is_waiting and any(map(self._has_uses_left, self._unstackable))
+
     def add(self, node: ir.Node, reason: str) -> None:
         self._nodes.append((node, reason))
         for original in node.outputs:

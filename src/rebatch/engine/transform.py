@@ -14,12 +14,14 @@ from rebatch.engine.builder import Builder
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context, Job
 from rebatch.engine.outputs import Outputs
+from rebatch.engine.rules import elementwise
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.tiles import Tiles
 from rebatch.engine.values import Batched
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.graph import prepare, queries
 from rebatch.graph.ragged import Raggedness
+from rebatch.graph.selections import find_selections
 from rebatch.graph.shapes import declared_shape
 from rebatch.results import AxisChoice, Conversion
 from rebatch.settings import ConvertSettings
@@ -105,9 +107,9 @@ class Transform:
     def _build(self, tile: int | None, suspects: Suspects) -> tuple[ir.Model, Conversion]:
         graph = self.model.graph
         builder = Builder(self.model.opset_imports)
-        context = Context(
-            Job(self.analysis, self._raggedness.causes, registry.find, suspects), builder
-        )
+        ragged = self._raggedness.causes
+        selections = find_selections(graph, self.analysis, ragged, self._is_elementwise)
+        context = Context(Job(self.analysis, ragged, registry.find, suspects, selections), builder)
         inputs = [
             interface.add_input(builder, value, self._declared[value], choice.axis)
             for value, choice in self.inputs.items()
@@ -142,6 +144,10 @@ class Transform:
             nodes_after=queries.count_nodes(batched),
             seconds=time.perf_counter() - self._started,
         )
+
+    def _is_elementwise(self, node: ir.Node) -> bool:
+        rule = registry.find(node.domain, node.op_type, self.model.opset_imports[""])
+        return rule in (elementwise.unary, elementwise.broadcasting)
 
     def _wrap(self, graph: ir.Graph) -> ir.Model:
         source = self.model

@@ -19,7 +19,7 @@ from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RESHAPING
 from rebatch.graph.queries import attribute, operator
 from rebatch.graph.shapes import Dims, Shape, Size, dims_of, fixed_shape_of, shape_of
-from rebatch.graph.symbols import Symbols
+from rebatch.graph.symbols import Symbols, broadcast_shape
 from rebatch.graph.windows import assumed_sizes, proven_sizes
 from rebatch.runtime.arrays import Array
 
@@ -63,6 +63,10 @@ class ShapeAnalysis:
             value.shape = ir.Shape(
                 [self._symbols.fresh() if o else s for o, s in zip(is_open, shape, strict=True)]
             )
+
+    def content(self, value: ir.Value | None) -> Shape | None:
+        """The elements of a short tensor of sizes, as far as they are known."""
+        return self._symbols.content(value)
 
     def annotate_for(
         self, graph: ir.Graph, shapes: Mapping[ir.Value, Sequence[Size] | None]
@@ -131,6 +135,11 @@ class ShapeAnalysis:
         if operator(node) == "MeanVarianceNormalization" and node.inputs[0] is not None:
             outputs[0].type = node.inputs[0].type
             self.set_sizes(outputs[0], shape_of(node.inputs[0]))
+        elif operator(node) in ("GreaterOrEqual", "LessOrEqual") and outputs[0].shape is None:
+            # Before opset 16 onnx infers no shape for these.
+            left, right = map(shape_of, node.inputs)
+            if left is not None and right is not None:
+                self.set_sizes(outputs[0], broadcast_shape(left, right))
         elif operator(node) in ("RNN", "GRU", "LSTM"):
             for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
                 self.set_sizes(value, shape_of(value) or [None] * rank)

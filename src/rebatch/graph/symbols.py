@@ -73,7 +73,7 @@ class Symbols:
                 return self.content(queries.optional_input(node, 3)) or None
             case "Expand" if source is not None:
                 target = self.content(node.inputs[1])
-                return None if target is None else _broadcast(source, target)
+                return None if target is None else broadcast_shape(source, target)
             case "Reshape" if (target := self.content(queries.optional_input(node, 1))) is not None:
                 return _reshaped(source, target, bool(attribute(node, "allowzero")))
         return None
@@ -147,7 +147,7 @@ def broadcast_size(first: Size, second: Size) -> Size:
     return next((size for size in (first, second) if isinstance(size, int)), None)
 
 
-def _broadcast(source: Shape, target: Shape) -> Shape:
+def broadcast_shape(source: Shape, target: Shape) -> Shape:
     rank = max(len(source), len(target))
     left, right = ([*[1] * (rank - len(shape)), *shape] for shape in (source, target))
     return [broadcast_size(have, want) for have, want in zip(left, right, strict=True)]
