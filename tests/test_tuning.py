@@ -26,6 +26,7 @@ from rebatch.results import Execution
 from rebatch.runtime.session import Saving, Session
 from rebatch.settings import ConvertSettings
 from rebatch.signature.metadata import Signature
+from rebatch.transforms.precision import find_layers
 from rebatch.tuning import search, tuner
 from rebatch.tuning.variants import VariantPlan, Variants
 
@@ -148,6 +149,16 @@ def test_routing_does_not_spread_a_nan_from_a_skipped_branch(tmp_path):
 def test_a_branch_with_another_consumer_is_not_routed(tmp_path):
     body = "a = MatMul(x, w0)  g = Cast<to = 1>(mode)  p = Mul(a, g)  y = Add(p, a)"
     assert build(selecting(tmp_path / "m.onnx", body), VariantPlan(routed=True)) is None
+
+
+def test_lowered_branches_are_routed_whole(tmp_path):
+    source = demo.write("model_encoder", tmp_path / "m.onnx", shrink=16)
+    layers = find_layers(Variants(source, ConvertSettings()).one_row(False).model, {})
+    lowering = tuple((layer.name, "int8") for layer in layers if "int8" in layer.forms)
+    graph = ir.load(build(source, VariantPlan(routed=True, lowering=lowering))).graph
+    products = [n for n in graph.all_nodes() if n.op_type == "MatMulIntegerToFloat"]
+    assert len(products) == len(lowering) > demo.MODES
+    assert len({node.graph for node in products} - {graph}) == demo.MODES
 
 
 def test_the_demo_encoder_verifies_when_routed_and_tiled(tmp_path):

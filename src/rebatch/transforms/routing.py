@@ -65,6 +65,23 @@ def _is_computed_scalar(value: ir.Value | None) -> bool:
     )
 
 
+def _is_quantization_scale(gate: ir.Value | None) -> bool:
+    """Whether a factor follows from a tensor's extremes by arithmetic, and so selects nothing."""
+    waiting, seen = [gate], set()
+    while waiting:
+        if (value := waiting.pop()) is None or (node := value.producer()) is None or node in seen:
+            continue
+        seen.add(node)
+        operator = queries.operator(node)
+        if operator in ("Add", "Mul", "Div", "Max"):
+            waiting += node.inputs
+        elif operator in ("ReduceMax", "DynamicQuantizeLinear"):
+            source = node.inputs[0] and node.inputs[0].producer()
+            if not source or queries.operator(source) != "Cast":  # that is usually a mask
+                return True
+    return False
+
+
 def _constant(tape: Tape, content: object) -> ir.Value:
     return tape.op("Constant", [], {"value": ir.tensor(np.asarray(content))})
 
@@ -148,7 +165,8 @@ def _branches(node: ir.Node) -> Iterator[Branch]:
     for side in (0, 1):
         value, gate = node.inputs[side], node.inputs[1 - side]
         if node.op_type == "Mul" and _is_computed_scalar(gate):
-            yield node, side, _is_set(gate)
+            if not _is_quantization_scale(gate):
+                yield node, side, _is_set(gate)
         elif (
             (found := _stacking_concat(value))
             and (sizes := fixed_shape_of(gate)) is not None
