@@ -30,6 +30,8 @@ class Conversion(Result):
     inputs: dict[str, AxisChoice]
     outputs: dict[str, AxisChoice]
     state: dict[str, str] = {}  # each output that feeds an input at the next time step
+    # Of a padded output, the axes that the original lacks for a row where their lengths are 1.
+    squeezed: dict[str, list[int]] = {}
     looped: list[LoopedNode] = []
     notes: list[str] = []
     nodes_before: int

@@ -84,17 +84,18 @@ def test_a_shared_window_may_be_cut_short():
 
 def test_a_window_that_loops_must_have_its_declared_length_too():
     case = Case(
-        WINDOW,
+        "e = Add(t, n); y = Slice(x, t, e, a, d)",
         declared={"y": [1, 3]},
         x=F(1, "width"),
-        t=Rows([0], [1]),
-        n=[3],
+        t=Rows([4], [3]),
+        n=[-3],
         a=[1],
+        d=[-1],
         loops="Slice",
     )
     batched = case.check(placements=[{}])
     with pytest.raises(Exception, match="ONNXRuntimeError"):
-        batched.run_whole([row | {"t": np.array([3])} for row in case.rows(3, {})])
+        batched.run_whole([row | {"t": np.array([5])} for row in case.rows(3, {})])
 
 
 def test_pads_that_change_the_declared_size_fail_the_run():
@@ -102,5 +103,5 @@ def test_pads_that_change_the_declared_size_fail_the_run():
     batched = Batched(case.model())
     assert not batched.looped
     batched.run(case.rows(2, {}))
-    with pytest.raises(Exception, match="out of data bounds"):
+    with pytest.raises(Exception, match="The Pad node 'y' gives a row another size"):
         batched.run_whole(case.rows(3, {}))

@@ -15,6 +15,7 @@ from rebatch.engine.decline import Decline
 from rebatch.graph.shapes import Dims
 from rebatch.results import LoopedNode
 from rebatch.runtime.arrays import Array
+from rebatch.runtime.faults import CHECK
 
 Operand = ir.Value | Array | Sequence[int] | int | None
 END = np.iinfo(np.int64).max
@@ -179,6 +180,22 @@ class Builder:
         if takes_input("Split", "split", self.opset):
             return self.op("Split", x, [size], axis=axis)
         return self.op("Split", x, split=[size], axis=axis)
+
+    def zero_unless(self, faults: ir.Value, message: str) -> ir.Value:
+        """An int64 0 to add to what needs guarding. If any of `faults` is true, the run fails.
+
+        Reshape fails on every provider, which an index that is out of range does not.
+        """
+        count = self.op("ReduceSum", self.cast(faults, ir.DataType.FLOAT), keepdims=0)
+        size = self.op("Add", self.cast(count, ir.DataType.INT64), [1])
+        check = self.node("Reshape", [[0], size], {})
+        check.name = CHECK + message
+        return self.op("Gather", check.outputs[0], 0)  # the runtime would fuse a Squeeze with it
+
+    def largest(self, sizes: ir.Value) -> ir.Value:
+        """The maximum along the first axis. Older runtimes have no ReduceMax for int64."""
+        found = self.with_axes("ReduceMax", self.cast(sizes, ir.DataType.DOUBLE), [0], keepdims=0)
+        return self.cast(found, ir.DataType.INT64)
 
     def move_axis(self, x: ir.Value, rank: int, source: int, target: int) -> ir.Value:
         if source == target:

@@ -36,6 +36,13 @@ class Scope(Protocol):
     ) -> Scope: ...
 
 
+class Collector(Protocol):
+    """Receives the rows of a ragged value, and their shapes, from a per-row loop."""
+
+    def adjusted(self, body: Builder, row: ir.Value) -> ir.Value: ...
+    def __call__(self, rows: ir.Value, shapes: ir.Value) -> None: ...
+
+
 def open_loop(builder: Builder) -> tuple[Builder, ir.Value]:
     """Start a `Loop`. Returns its body and the iteration number."""
     body = builder.subgraph()
@@ -69,7 +76,7 @@ class RowLoop:
         self._aliases: dict[ir.Value, ir.Value] = {}
         self._unstackable: list[ir.Value] = []  # ragged values and sequences
         # A ragged result leaves the loop in a sequence, if a callback is registered for it here.
-        self.collectors: dict[ir.Value, Callable[[ir.Value, ir.Value], None]] = {}
+        self.collectors: dict[ir.Value, Collector] = {}
 
     def decline_if_bound_to_loop(self, node: ir.Node) -> None:
         """Keep a node in the loop as long as a value that cannot be stacked has a use left."""
@@ -136,11 +143,12 @@ class RowLoop:
         stacked = [
             v for v in waiting if v.name != "" and v not in aliases and self._is_stackable(v)
         ]
-        empties = [self._collect(body, computed(v), waiting[v].type) for v in collected]
+        kept = {v: self.collectors[v].adjusted(body, computed(v)) for v in collected}
+        empties = [self._collect(body, kept[v], waiting[v].type) for v in collected]
         for original in stacked:
             body.output(computed(original), waiting[original].dtype, waiting[original].shape)
         for original in collected:
-            body.output(body.op("Shape", computed(original)), ir.DataType.INT64, (None,))
+            body.output(body.op("Shape", kept[original]), ir.DataType.INT64, (None,))
         loop = close_loop(outer, body, empties)
         results = loop.outputs[1:]
         loop.loops = [

@@ -15,11 +15,17 @@ from rebatch.errors import ModelError
 from rebatch.graph import queries
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.shapes import Shape, compatible, dims_of, without_names
+from rebatch.graph.squeezes import squeeze_behind, usual_ranks
 from rebatch.results import AxisChoice
+from rebatch.runtime.faults import CHECK, STACKING
 from rebatch.settings import Axis, ConvertSettings
 from rebatch.signature.axes import lengths_name, lengths_reason
 from rebatch.signature.choice import choose_outputs, choose_states
 from rebatch.signature.declaring import declare, output_sizes
+
+# These keep as many elements as the data has of some kind, so a fixed shape behind them is suspect.
+_SELECTING = {"NonMaxSuppression", "NonZero", "Unique", "Compress"}
+_PAD_IT = "Pad it with --pad-ragged, or `pad_ragged` in the config."
 
 
 class Outputs:
@@ -34,33 +40,86 @@ class Outputs:
         self._graph, self._declared, self._inputs = graph, declared, inputs
         self._raggedness, self._settings = raggedness, settings
         self.state: dict[str, str] = {}  # known once the outputs have been emitted
+        causes = raggedness.causes
+        self._squeezes = {
+            value: squeeze
+            for value in graph.outputs
+            if value in causes and (squeeze := squeeze_behind(value, causes))
+        }
+        batched = {value for value, choice in inputs.items() if choice.axis != "shared"}
+        usual = usual_ranks(graph, batched) if self._squeezes and settings.pad_ragged else {}
+        self._usual = {value: usual[value.name] for value in self._squeezes if value.name in usual}
         self.ragged = {
             value: cause
             for value in graph.outputs
-            if (cause := self._raggedness.causes.get(value)) and self._is_ragged(value, cause)
+            if (cause := causes.get(value)) and self._is_ragged(value, cause)
         }
         # For the other outputs the declared shape is trusted. If their rows differ, the run fails.
-        for value in set(graph.outputs) - set(self.ragged):
-            self._raggedness.causes.pop(value, None)
+        self._trusted = {
+            value: cause
+            for value in graph.outputs
+            if value not in self.ragged and (cause := causes.pop(value, None))
+        }
+
+    @property
+    def squeezed(self) -> dict[str, list[int]]:
+        """The padded outputs' axes that the original drops for a row where their length is 1."""
+        return {v.name or "": u.ragged_axes for v, u in self._usual.items() if u.loses_them}
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"The output {value.name!r} is taken to have the shape that the file declares, "
+            f"although {self._why(value, cause)}. A batch whose rows differ in shape fails."
+            + (f" {_PAD_IT}" if not self._settings.pad_ragged else "")
+            for value, cause in self._trusted.items()
+            if queries.operator(cause) in _SELECTING
+        ]
 
     def _is_ragged(self, value: ir.Value, cause: ir.Node) -> bool:
         promised, is_branch = self._declared[value], queries.operator(cause) == "If"
         of_inputs = {size for v in self._inputs for size in self._declared[v] or ()} - {None}
-        if promised is not None and all(isinstance(s, int) or s in of_inputs for s in promised):
-            return self._settings.pad_ragged and not is_branch and bool(promised)
         if is_branch:  # ragged only if the branches' shapes are known to differ
             branches = (map(dims_of, body.outputs) for body in queries.subgraphs(cause))
-            return any(a and b and not compatible(a, b) for a, b in zip(*branches, strict=True))
+            if not any(a and b and not compatible(a, b) for a, b in zip(*branches, strict=True)):
+                return False
+        if promised is not None and all(isinstance(s, int) or s in of_inputs for s in promised):
+            usual = self._usual.get(value)
+            has_axes = promised or dims_of(value) or (usual and usual.rank)
+            return self._settings.pad_ragged and bool(has_axes)
         return True
+
+    def _why(self, value: ir.Value, cause: ir.Node) -> str:
+        why = f"the {cause.op_type} node {queries.label(cause)!r} gives each row a shape of its own"
+        if (squeeze := self._squeezes.get(value)) is not None:
+            why += (
+                f", and the Squeeze node {queries.label(squeeze)!r} has no axes and so changes the "
+                "rank of a row with a length of 1"
+            )
+        return why
 
     def refuse_ragged(self) -> None:
         for value, cause in self.ragged.items():
             if not self._settings.pad_ragged:
                 raise ModelError(
-                    f"The output {value.name!r} is ragged: the {cause.op_type} node "
-                    f"{queries.label(cause)!r} gives each row a shape of its own, so there is no "
-                    "batched shape. Pad it with --pad-ragged, or `pad_ragged` in the config."
+                    f"The output {value.name!r} is ragged: {self._why(value, cause)}, so there is "
+                    f"no batched shape. {_PAD_IT}"
                 )
+
+    def _broken_promise(self, value: ir.Value) -> str:
+        """What to say if a trusted output turns out to be ragged."""
+        return (
+            f"The output {value.name!r} is ragged, although the file declares the shape "
+            f"{self._declared[value]}: {self._why(value, self._trusted[value])}. {_PAD_IT}"
+        )
+
+    def _name_loops(self, context: Context) -> None:
+        """Give each loop that stacks a trusted output the message for rows that do not stack."""
+        loops = {v: draft for draft in context.builder.drafts if draft.loops for v in draft.outputs}
+        for value in self._trusted:
+            result = context.lookup(value)
+            if isinstance(result, Batched) and (loop := loops.get(result.views.get(STACKED))):
+                loop.name = f"{loop.name or STACKING.rstrip()} {self._broken_promise(value)}"
 
     def emit(
         self, context: Context, builder: Builder, tiles: Tiles | None
@@ -79,11 +138,15 @@ class Outputs:
             {value for value, result in values.items() if isinstance(result, Batched)},
         )
         self.state = choose_states(graph, dims, self._settings.state)
+        messages = {value: self._broken_promise(value) for value in self._trusted}
         tensors = {
-            value: _output_tensor(context, value, rows[value], chosen[value].axis)
+            value: _output_tensor(
+                context, value, rows[value], chosen[value].axis, messages.get(value)
+            )
             for value in values
             if value not in self._inputs
         }
+        self._name_loops(context)
         if tiles:
             tensors = tiles.join({v: (t, dims[v], chosen[v].axis) for v, t in tensors.items()})
         produced = {value for draft in builder.drafts for value in draft.outputs}
@@ -109,6 +172,9 @@ class Outputs:
         taken = {value.name for value in self._declared}
         for value in self.ragged:
             name, result, shape = value.name or "", context.lookup(value), rows[value]
+            varying = self._varying_rank(value, shape or [])
+            if varying and len(shape or ()) != varying.rank:
+                shape = [None] * varying.rank
             if shape is None or not isinstance(result, Batched) or lengths_name(name) in taken:
                 raise ModelError(
                     f"The ragged output {name!r} cannot be padded. Its rank must be known, and no "
@@ -118,15 +184,34 @@ class Outputs:
             rows[value] = [
                 None if k in ragged and isinstance(s, int) else s for k, s in enumerate(shape)
             ]
-            padded[name] = context.loop.collectors[value] = padding.Padded(result, list(ragged))
+            padded[name] = context.loop.collectors[value] = padding.Padded(
+                result, list(ragged), varying
+            )
         if padded:
             context.loop.close()
         return padded
 
+    def _varying_rank(self, value: ir.Value, declared: Shape) -> padding.VaryingRank | None:
+        """For a padded output whose rank is not proven, and may therefore differ between rows."""
+        if usual := self._usual.get(value):
+            rank, lost = usual.rank, usual.ragged_axes
+        else:
+            rank, lost = len(declared), []
+        if dims_of(value) is not None or not rank:
+            return None
+        remedy = "axes for that Squeeze" if value in self._squeezes else "one rank for it"
+        message = (
+            f"The output {value.name!r} does not have the rank {rank} for every row, and "
+            f"--pad-ragged evens out only lengths: {self._why(value, self.ragged[value])}. "
+            f"Export the model with {remedy}."
+        )
+        return padding.VaryingRank(rank, lost, message)
+
 
 def _output_tensor(
-    context: Context, original: ir.Value, shape: Shape | None, axis: Axis
+    context: Context, original: ir.Value, shape: Shape | None, axis: Axis, if_ragged: str | None
 ) -> ir.Value:
+    """`if_ragged` is the message for an output that turns out not to have its declared shape."""
     value = context.lookup(original)
     if axis == "shared":
         assert isinstance(value, Shared)
@@ -141,8 +226,7 @@ def _output_tensor(
     if isinstance(axis, int) and (value.shape is None or value.shape[axis] != 1):
         # Only the declaration says that this axis has the size 1. Squeeze checks it at run time.
         assert shape is not None
-        stacked = context.view(value, STACKED)
-        return context.builder.move_axis(
-            context.builder.squeeze(stacked, axis + 1), len(shape), 0, axis
-        )
+        squeezed = context.builder.squeeze(context.view(value, STACKED), axis + 1)
+        context.builder.drafts[-1].name = if_ragged and CHECK + if_ragged
+        return context.builder.move_axis(squeezed, len(shape), 0, axis)
     return context.view(value, interface.layout_of(axis))

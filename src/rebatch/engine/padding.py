@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -13,18 +14,39 @@ from rebatch.engine.values import STACKED, Batched
 OPSET = 13  # from here on a Loop can carry a sequence
 
 
+@dataclass(frozen=True)
+class VaryingRank:
+    """How to give a row back the axes that a Squeeze without axes has taken from it."""
+
+    rank: int
+    lost_axes: Sequence[int]
+    message: str  # for a row that has another rank even then
+
+
 class Padded:
     """Receives the rows of a ragged value from the per-row loop, and stacks them."""
 
     lengths: ir.Value  # [B], or [B, n] where n axes are ragged
 
-    def __init__(self, value: Batched, axes: Sequence[int]) -> None:
-        self.value, self.axes = value, axes
+    def __init__(self, value: Batched, axes: Sequence[int], varying: VaryingRank | None) -> None:
+        self.value, self.axes, self._varying = value, axes, varying
+
+    def adjusted(self, body: Builder, row: ir.Value) -> ir.Value:
+        """A row's result, at the rank that all rows must have."""
+        if (varying := self._varying) is None:
+            return row
+        rank, lost = varying.rank, varying.lost_axes
+        missing = body.op("Sub", rank, body.op("Size", body.op("Shape", row)))
+        is_whole, is_squeezed = (body.op("Equal", missing, count) for count in (0, len(lost)))
+        is_neither = body.op("Not", body.op("Or", is_whole, is_squeezed))
+        missing = body.op("Add", missing, body.zero_unless(is_neither, varying.message))
+        # From opset 13 on the axes may be computed. A whole row gets none.
+        axes = body.op("Slice", list(lost) or [0], [0], body.unsqueeze(missing, 0))
+        return body.op("Unsqueeze", row, axes)
 
     def __call__(self, rows: ir.Value, shapes: ir.Value) -> None:
         builder, dtype = self.value.scope, self.value.type
-        largest = builder.with_axes("ReduceMax", _as_float(builder, shapes), [0], keepdims=0)
-        largest = builder.cast(largest, ir.DataType.INT64)
+        largest = builder.largest(shapes)
         body, number = open_loop(builder)
         row = body.op("SequenceAt", rows, number)
         for axis in self.axes:  # Pad has kernels for few types
@@ -38,8 +60,3 @@ class Padded:
         self.lengths = builder.op(
             "Gather", shapes, self.axes if len(self.axes) > 1 else self.axes[0], axis=1
         )
-
-
-def _as_float(builder: Builder, sizes: ir.Value) -> ir.Value:
-    """Older runtimes have no ReduceMax for int64."""
-    return builder.cast(sizes, ir.DataType.DOUBLE)

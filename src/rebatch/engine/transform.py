@@ -20,6 +20,7 @@ from rebatch.engine.tiles import Tiles
 from rebatch.engine.values import Batched
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.graph import prepare, queries
+from rebatch.graph.moving_windows import find_windows
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.selections import find_selections
 from rebatch.graph.shapes import declared_shape
@@ -77,14 +78,24 @@ class Transform:
         batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
         _check_inputs(self.inputs, batched)
         self.analysis = analysis_for(self.model, self._declared, given)
-        self.analysis.annotate_for(
-            graph, {v: row_shape(self._declared[v], c.axis) for v, c in self.inputs.items()}
-        )
-        self._raggedness = Raggedness(batched, [v for v in graph.inputs if v not in batched])
-        self._raggedness.visit(graph)
+        self._annotate(batched)
         self._outputs = Outputs(
             graph, self._declared, self.inputs, self._raggedness, self._settings
         )
+
+    def _annotate(self, batched: list[ir.Value]) -> None:
+        """Infer shapes and raggedness, and again whenever that shows a window not to be ragged."""
+        graph, analysis = self.model.graph, self.analysis
+        shapes = {v: row_shape(self._declared[v], c.axis) for v, c in self.inputs.items()}
+        shared = [value for value in graph.inputs if value not in batched]
+        while True:
+            analysis.annotate_for(graph, shapes)
+            self._raggedness = Raggedness(batched, shared, analysis.windows)
+            self._raggedness.visit(graph)
+            pads = self._settings.pad_ragged
+            if not (found := find_windows(graph, self._raggedness, analysis.content, pads)):
+                return
+            analysis.windows |= found
 
     def run(
         self, tile: int | None = None, suspects: Suspects = NO_SUSPECTS
@@ -138,8 +149,9 @@ class Transform:
             inputs={value.name or "": choice for value, choice in self.inputs.items()},
             outputs=outputs,
             state=self._outputs.state,
+            squeezed=self._outputs.squeezed,
             looped=assembly.looped,
-            notes=[*self._note_opset(), *self._note_traced_batch()],
+            notes=[*self._note_opset(), *self._outputs.notes, *self._note_traced_batch()],
             nodes_before=self._nodes_before,
             nodes_after=queries.count_nodes(batched),
             seconds=time.perf_counter() - self._started,

@@ -20,7 +20,7 @@ from rebatch.graph.operators import RESHAPING
 from rebatch.graph.queries import attribute, operator
 from rebatch.graph.shapes import Dims, Shape, Size, dims_of, fixed_shape_of, shape_of
 from rebatch.graph.symbols import Symbols, broadcast_shape
-from rebatch.graph.windows import assumed_sizes, proven_sizes
+from rebatch.graph.windows import Window, assumed_sizes, proven_sizes
 from rebatch.runtime.arrays import Array
 
 # The operators of shape and index arithmetic. DequantizeLinear is left out on purpose: folding it
@@ -49,6 +49,10 @@ class ShapeAnalysis:
         self.opsets, self._declared, self._per_row_inputs = opsets, declared or {}, per_row_inputs
         # Sizes, by axis, that were taken as fixed without proof. The batched graph checks them.
         self.assumed: dict[ir.Node, dict[int, int]] = {}
+        # What an earlier pass has found out about windows. The batched graph checks it too.
+        self.windows: dict[ir.Node, Window] = {}
+        # Whether a Squeeze without axes drops the open axes. With None its rank is unknown.
+        self.squeezes_open_axes: bool | None = None
         self._evaluator = NodeEvaluator(opsets)
         self._symbols = Symbols(self._evaluator)
         # The carried shapes of the loop that is being annotated, and of the loops inside it.
@@ -159,10 +163,16 @@ class ShapeAnalysis:
                     self.set_sizes(value, probed[k])
                 elif shape := shape_of(value):
                     self.set_sizes(value, [*shape[:2], *[None] * len(shape[2:])])
-        elif node.op_type == "Squeeze" and queries.integers(node, "axes", 1) == []:
+        elif queries.squeezes_every_unit_axis(node):
             # To onnxruntime an empty list of axes means all unit axes, and to onnx none.
-            fixed = fixed_shape_of(node.inputs[0])
-            self.set_sizes(output, None if fixed is None else [size for size in fixed if size != 1])
+            shape = shape_of(node.inputs[0])
+            if self.squeezes_open_axes is None and fixed_shape_of(node.inputs[0]) is None:
+                shape = None
+            if shape is not None and self.squeezes_open_axes:
+                shape = [size for size in shape if isinstance(size, int)]
+            self.set_sizes(output, None if shape is None else [size for size in shape if size != 1])
+        elif node.op_type == "Range" and node in self.windows:
+            self.set_sizes(output, [self.windows[node].sizes.get(0)])
         elif _slices_backwards_to_the_end(node):
             self.set_sizes(output, _untouched_sizes(node))
         elif node.op_type == "Einsum":
@@ -170,7 +180,8 @@ class ShapeAnalysis:
         elif fixed_shape_of(output) is None:
             better = self._symbols.output_sizes(node) or _untouched_sizes(node)
             if better is not None:
-                if assumed := assumed_sizes(node, self._declared, self._per_row_inputs):
+                assumed = assumed_sizes(node, self._declared, self._per_row_inputs)
+                if assumed := assumed | self.windows.get(node, Window({})).sizes:
                     self.assumed[node] = assumed
                 for axis, size in (assumed | proven_sizes(node)).items():
                     better[axis] = size

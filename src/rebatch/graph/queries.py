@@ -100,3 +100,7 @@ def label(node: ir.Node) -> str:
 
 def count_nodes(model: ir.Model) -> int:
     return sum(1 for body in (model.graph, *model.functions.values()) for _ in nested(body))
+
+
+def squeezes_every_unit_axis(node: ir.Node) -> bool:
+    return operator(node) == "Squeeze" and integers(node, "axes", 1) == []

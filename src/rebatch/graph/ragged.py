@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import onnx_ir as ir
 
@@ -43,7 +43,11 @@ def has_per_row_shape(node: ir.Node, differs: Callable[[ir.Value], bool]) -> boo
 class Raggedness:
     """`causes` maps each ragged value, in subgraphs too, to the node that makes it ragged."""
 
-    def __init__(self, batched: list[ir.Value], shared: list[ir.Value]) -> None:
+    def __init__(
+        self, batched: list[ir.Value], shared: list[ir.Value], windows: Container[ir.Node] = ()
+    ) -> None:
+        """The `windows` have one shape for all rows, although their bounds differ."""
+        self._windows = windows
         self.causes: dict[ir.Value, ir.Node] = {}
         self._differing = set(batched)
         # The sizes that all rows share, in the order found, so that the latest can be removed.
@@ -59,7 +63,7 @@ class Raggedness:
             for body in bodies:
                 read += self._visit_body(node, body, read)
             cause = next((self.causes[value] for value in read if value in self.causes), None)
-            if cause is None and has_per_row_shape(node, self._differing.__contains__):
+            if not cause and node not in self._windows and has_per_row_shape(node, self.differs):
                 cause = node
             differs = is_random(node) or not self._differing.isdisjoint(read)
             # The shape of a value that is not ragged is the same for all rows.
@@ -90,6 +94,12 @@ class Raggedness:
             self.visit(body)
             if not inputs or before == (len(self._differing), len(self.causes)):
                 return list(body.outputs)
+
+    def differs(self, value: ir.Value) -> bool:
+        return value in self._differing
+
+    def size_differs(self, name: str) -> bool:
+        return name not in self._common_sizes
 
     def ragged_axes(self, value: ir.Value) -> list[int]:
         shape = shape_of(value) or ()

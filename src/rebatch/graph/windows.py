@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import collections
-import math
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.graph.dependence import depends_on
 from rebatch.graph.operators import RESHAPING
-from rebatch.graph.queries import attribute, operator
-from rebatch.graph.shapes import Dims, dims_of, fixed_shape_of, fully_fixed
+from rebatch.graph.queries import operator
+from rebatch.graph.shapes import Dims, dims_of, fully_fixed
+from rebatch.graph.sums import Sum, Sums, add, constant_value, subtract
 
-# A sum of unknowns, each with its factor. The key 1 holds the constant term.
-LinearSum = collections.Counter[Hashable]
-_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 _KEEPS_SIZES = {
     *RESHAPING,
     *("Cast", "Transpose", "Concat"),
@@ -24,6 +21,15 @@ _KEEPS_SIZES = {
     *("MatMul", "Gemm"),
 }
 _MAX_DEPTH = 12
+
+
+@dataclass(frozen=True)
+class Window:
+    """A Slice or Range whose result is taken to have the same shape for all rows."""
+
+    sizes: dict[int, int]  # the fixed lengths, by axis
+    repeats: frozenset[int] = frozenset()  # the axes on which its uses broadcast a single element
+    can_be_padded: bool = False  # whether `pad_ragged` would allow rows that are cut short
 
 
 def proven_sizes(node: ir.Node) -> dict[int, int]:
@@ -35,8 +41,8 @@ def proven_sizes(node: ir.Node) -> dict[int, int]:
     return {
         axis: len(range(size)[first:last:step])
         for axis, size, start, end, step in _sliced_axes(node, shape)
-        if (first := _constant_value(start)) is not None
-        and (last := _constant_value(end)) is not None
+        if (first := constant_value(start)) is not None
+        and (last := constant_value(end)) is not None
     }
 
 
@@ -58,8 +64,8 @@ def assumed_sizes(
     return {
         axis: -(-length // step)
         for axis, size, start, end, step in _sliced_axes(node, shape)
-        if _constant_value(start) is None
-        and 0 < (length := _constant_value(_sum(end, start, -1)) or 0) <= size
+        if constant_value(start) is None
+        and 0 < (length := constant_value(subtract(end, start)) or 0) <= size
     }
 
 
@@ -75,23 +81,21 @@ def _windowed_shape(node: ir.Node) -> Dims | None:
 
 
 def _padded_sizes(node: ir.Node, shape: Dims) -> dict[int, int]:
-    pads, axes = _linear_sums(node.inputs[1]), queries.integers(node, "axes", 3)
+    pads, axes = Sums().of(node.inputs[1]), queries.integers(node, "axes", 3)
     if pads is None or axes is None:
         return {}
     axes = [axis % len(shape) for axis in axes] or list(range(len(shape)))
     found = {}
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        size, added = shape[axis], _constant_value(_sum(before, after, 1))
+        size, added = shape[axis], constant_value(add(before, after))
         if size is not None and added is not None:
             found[axis] = size + added
     return found
 
 
-def _sliced_axes(
-    node: ir.Node, shape: Dims
-) -> Iterator[tuple[int, int, LinearSum, LinearSum, int]]:
+def _sliced_axes(node: ir.Node, shape: Dims) -> Iterator[tuple[int, int, Sum, Sum, int]]:
     """The axis, its size, the start, the end and the step of each forward cut of a fixed axis."""
-    starts, ends = _linear_sums(node.inputs[1]), _linear_sums(node.inputs[2])
+    starts, ends = Sums().of(node.inputs[1]), Sums().of(node.inputs[2])
     axes, steps = queries.integers(node, "axes", 3), queries.integers(node, "steps", 4)
     if starts is None or ends is None or axes is None or steps is None:
         return
@@ -119,43 +123,3 @@ def _needs_full_window(node: ir.Node, outputs: Mapping[ir.Value, Dims]) -> bool:
 def _fixes_sizes(node: ir.Node) -> bool:
     target = queries.constant(node.inputs[1]) if operator(node) == "Reshape" else None
     return target is not None and bool((target > 0).all())
-
-
-def _linear_sums(value: ir.Value | None, depth: int = 0) -> list[LinearSum] | None:
-    """Each element of a short integer tensor as a sum of unknowns."""
-    shape = fixed_shape_of(value)
-    if value is None or shape is None or math.prod(shape) > 16:
-        return None
-    if (known := queries.constant(value)) is not None:
-        return [LinearSum({1: int(item)}) for item in known.ravel()]
-    node = value.producer()
-    derived = _sums_from_inputs(node, depth + 1) if node and depth < _MAX_DEPTH else None
-    if derived is not None and len(derived) == math.prod(shape):
-        return derived
-    return [LinearSum({(value, k): 1}) for k in range(math.prod(shape))]
-
-
-def _sums_from_inputs(node: ir.Node, depth: int) -> list[LinearSum] | None:
-    first = node.inputs[0] if node.inputs else None
-    if node.domain or first is None or first.dtype not in _INTEGERS:
-        return None
-    if node.op_type in RESHAPING or (node.op_type == "Cast" and attribute(node, "to") in _INTEGERS):
-        return _linear_sums(first, depth)
-    if node.op_type not in ("Concat", "Add", "Sub", "Neg") or len(dims_of(first) or ()) > 2:
-        return None
-    parts = [part for value in node.inputs if (part := _linear_sums(value, depth))]
-    if len(parts) < len(node.inputs):
-        return None
-    if node.op_type == "Concat":
-        return [f for part in parts for f in part] if len(dims_of(first) or ()) == 1 else None
-    left, right = parts if len(parts) == 2 else ([LinearSum()], parts[0])
-    count, sign = max(len(left), len(right)), 1 if node.op_type == "Add" else -1
-    return [_sum(left[k % len(left)], right[k % len(right)], sign) for k in range(count)]
-
-
-def _sum(left: LinearSum, right: LinearSum, sign: int) -> LinearSum:
-    return LinearSum({key: left[key] + sign * right[key] for key in {*left, *right}})
-
-
-def _constant_value(total: LinearSum) -> int | None:
-    return None if any(factor for key, factor in total.items() if key != 1) else total[1]

@@ -16,6 +16,11 @@ _GPU_FAILURE = re.compile(r"(CUDA|CUBLAS|CUDNN|CURAND|CUFFT)\w* (failure|error)"
 _REFUSED_BY_GPU = re.compile(
     r"STATUS_(BAD_PARAM|NOT_SUPPORTED|INVALID_VALUE)|invalid ?(configuration|argument|value)", re.I
 )
+# A converted graph names a node that guards an assumption with this and a message for the user.
+CHECK = "rebatch/check: "
+# The same for a per-row loop, whose message applies if its rows' results cannot be stacked.
+STACKING = "rebatch/rows must have one shape: "
+_UNSTACKABLE = "Inconsistent shape in loop output"
 _ADVICE = {
     r"official released onnx opset|Unsupported model IR version|official support for domain": (
         f"Its opset or IR version is too new for onnxruntime {ort.__version__}. Upgrade "
@@ -44,11 +49,29 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
+def _broken_assumption(text: str) -> str | None:
+    """The message in the name of the node that failed. Enclosing nodes are listed before it."""
+    names = re.findall(r"Name:'(.*?)(?:~\d+)?' Status Message", text)
+    name = names[-1] if names else ""
+    if name.startswith(CHECK):
+        return name.removeprefix(CHECK)
+    if _UNSTACKABLE not in text or not name.startswith("rebatch/"):
+        return None
+    if name.startswith(STACKING):
+        return name.removeprefix(STACKING)
+    return (
+        "A result is ragged: its shape differs between them. Convert the original again with "
+        "--pad-ragged, or `pad_ragged` in the config."
+    )
+
+
 def translated(error: Exception, action: str, label: str) -> RebatchError:
     """`action` is "load" or "run", and `label` names the model."""
     text = " ".join(str(error).split())
     if is_out_of_memory(error):
         return OutOfMemoryError(f"Not enough memory to {action} {label}.")
+    if action == "run" and (cause := _broken_assumption(text)):
+        return RunError(f"{label} cannot run these rows. {cause}")
     advice = next((say for sign, say in _ADVICE.items() if re.search(sign, text)), "")
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
     text = re.sub(r"/\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", text)

@@ -93,7 +93,8 @@ class _Copied:
             raise RunError(
                 f"The output {self._name!r} has the shape {list(part.shape)} for {stop - start} "
                 f"rows, and {list(place.shape)} is needed to join the threads' shares on its axis "
-                f"{axis}. Load the file with shares=False."
+                f"{axis}. If it is ragged, convert the original with --pad-ragged. Otherwise load "
+                "the file with shares=False."
             )
         place[...] = part
 

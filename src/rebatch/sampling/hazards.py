@@ -5,13 +5,13 @@ Elsewhere a bad value only makes the original raise an error, and the row is dro
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from rebatch.graph import queries
-from rebatch.graph.dependence import content_operands
+from rebatch.graph.dependence import content_operands, depends_on
 
 # The operands that set the size of an operator's result, or the number of its steps.
 _SIZE_OPERANDS = {
@@ -28,6 +28,8 @@ _BOUNDED = {
 }
 # These read memory at their integer operands, as may any operator from outside the standard.
 _TRUSTING = {"MaxUnpool", "RoiAlign", "RotaryEmbedding", "TensorScatter", "Attention"}
+# RoiAlign samples every pixel of a box, unless it is given a number of samples.
+_MAX_BOX_PIXELS, _MAX_COORDINATE = 1e3, 1e12
 _QUANTISED = {ir.DataType.INT8, ir.DataType.UINT8}
 
 
@@ -42,10 +44,32 @@ class Hazards:
         return name not in self.keep_small and name not in self.keep_ordinary
 
 
-def find_hazards(graph: ir.Graph) -> Hazards:
-    """The types in `graph` must have been inferred."""
+def box_limits(graph: ir.Graph) -> dict[str, float]:
+    """The largest safe coordinate of the boxes that can be computed without any RoiAlign."""
+    nodes = [node for node in graph if queries.operator(node) == "RoiAlign"]
+    crops = {node.outputs[0] for node in nodes}
+    limits: dict[str, float] = {}
+    for node in nodes:
+        boxes = node.inputs[1]
+        if boxes is None or not boxes.name or not boxes.producer() or depends_on([boxes], crops):
+            continue
+        limit = _MAX_COORDINATE if queries.attribute(node, "sampling_ratio") else _MAX_BOX_PIXELS
+        limit /= max(abs(queries.attribute(node, "spatial_scale", 1.0)), 1e-3)
+        limits[boxes.name] = min(limit, limits.get(boxes.name, limit))
+    return limits
+
+
+def find_hazards(graph: ir.Graph, screened: Container[str] = ()) -> Hazards:
+    """The types in `graph` must have been inferred. The caller checks the `screened` boxes."""
     nodes = list(queries.nested(graph))
-    sizes = [value for node in nodes for value in _size_operands(node)]
+    sizes = [
+        value
+        for node in nodes
+        for value in _size_operands(node)
+        if not (
+            value and node.op_type == "RoiAlign" and node.graph is graph and value.name in screened
+        )
+    ]
     addresses = [value for node in nodes for value in _address_operands(node)]
     conditions = [value for node in nodes for value in _endless_loop_operands(node)]
     return Hazards(

@@ -36,6 +36,7 @@ class Signature(_Versioned):
     outputs: dict[str, Axis]
     state: dict[str, str] = {}  # each output that feeds an input at the next time step
     ragged: list[str] | None = None  # the outputs that are padded, and have their lengths added
+    squeezed: dict[str, list[int]] | None = None  # as in `Conversion`
     execution: Execution | None = None  # what tuning chose
 
     @classmethod
@@ -48,6 +49,7 @@ class Signature(_Versioned):
             inputs={name: choice.axis for name, choice in conversion.inputs.items()},
             outputs={name: choice.axis for name, choice in conversion.outputs.items()},
             state=conversion.state,
+            squeezed=conversion.squeezed or None,
             ragged=[
                 name
                 for name in conversion.outputs

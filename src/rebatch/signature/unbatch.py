@@ -60,7 +60,7 @@ class Unbatcher:
             raise ShapeMismatch(
                 name,
                 f"is ragged: the original gives {list(shapes[0])} for one row and "
-                f"{list(shapes[1])} for another",
+                f"{list(shapes[1])} for another (a conversion pads it with --pad-ragged)",
             )
         axis = self.axes.get(name, self._find_axis(shapes[0], whole.shape, count))
         if axis is None or whole.shape != batch_shape(shapes[0], axis, count):
@@ -108,10 +108,11 @@ class Unbatcher:
             whole[name],
             whole[lengths_name(name)],
         )
-        rank = next(reference.ndim for reference in references if reference is not None)
-        axis: Axis = (
-            declared.index("batch") if padded.ndim == rank and "batch" in declared else "new"
-        )
+        rank = max(reference.ndim for reference in references if reference is not None)
+        # A reference may have lost axes to a Squeeze, so its rank alone does not tell.
+        axis: Axis = declared.index("batch") if "batch" in declared else "new"
+        if padded.ndim > rank and axis == 0:
+            axis = "new"
         self.axes |= {name: axis, lengths_name(name): "new"}
         count = len(references)
         if padded.shape[0 if axis == "new" else axis] != count or len(lengths) != count:
@@ -123,17 +124,30 @@ class Unbatcher:
             split(padded, axis, count), lengths, references, strict=True
         ):
             if reference is not None:
-                if not _lengths_match(np.ravel(length).tolist(), reference.shape, row.shape):
+                sizes = np.ravel(length).tolist()
+                shape = _unsqueezed(reference.shape, sizes, row.ndim)
+                if not _lengths_match(sizes, shape, row.shape):
                     raise ShapeMismatch(
                         lengths_name(name),
                         f"says {length} for a row of the shape {list(reference.shape)}",
                     )
-                inside = tuple(map(slice, reference.shape))
+                inside = tuple(map(slice, shape))
                 if np.count_nonzero(row) != np.count_nonzero(row[inside]):
                     raise ShapeMismatch(name, "is padded with values other than zero")
-                row = row[inside]
+                row = row[inside].reshape(reference.shape)
             rows.append(row)
         return rows
+
+
+def _unsqueezed(shape: tuple[int, ...], lengths: list[int], rank: int) -> tuple[int, ...]:
+    """A row's shape, with the axes of length 1 that a Squeeze without axes has taken from it.
+
+    The rank of such an output is not proven, so its lengths list every axis.
+    """
+    is_squeezed = len(shape) < rank == len(lengths)
+    if is_squeezed and [n for n in lengths if n != 1] == [n for n in shape if n != 1]:
+        return tuple(lengths)
+    return shape
 
 
 def _lengths_match(lengths: list[int], shape: tuple[int, ...], padded: tuple[int, ...]) -> bool:

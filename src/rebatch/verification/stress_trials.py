@@ -12,10 +12,11 @@ import numpy as np
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, RunError, Session
 from rebatch.sampling.extremes import WEIGHTS, Extremes, Kind
-from rebatch.sampling.hazards import find_hazards
+from rebatch.sampling.hazards import box_limits, find_hazards
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.sampling.sizes import Shapes
+from rebatch.verification.boxes import BoxScreen
 from rebatch.verification.trials import Sample, Trial
 
 # The fewest and the most rows of one kind. Between them, the number follows the size of the pool.
@@ -34,7 +35,9 @@ class StressPlanner:
 
     def __init__(self, pair: ModelPair, original: Session) -> None:
         self._pair, self._original = pair, original
-        self._hazards = find_hazards(pair.model.graph)
+        limits = box_limits(pair.model.graph)
+        self._screen = BoxScreen(pair, limits) if limits else None
+        self._hazards = find_hazards(pair.model.graph, limits)
         self.rows = 0  # the number of distinct rows that will be compared
 
     def plan(self, scenario: Scenario, pool: Sequence[Sample]) -> list[Trial]:
@@ -146,7 +149,8 @@ class StressPlanner:
 
     def _run(self, row: Row) -> Row | None:
         with contextlib.suppress(RunError, OutOfMemoryError):
-            return self._original.run(row)
+            if self._screen is None or self._screen.is_safe(row):
+                return self._original.run(row)
         return None
 
 

@@ -1,4 +1,4 @@
-"""Slice and Pad, with shared bounds or with bounds for each row."""
+"""Slice, Pad and Range, with shared bounds or with bounds for each row."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
 from rebatch.engine.rules.common import batch_first_input, layout_avoiding, reshape, select
-from rebatch.engine.values import STACKED, Batched, Value, shifted
+from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
 from rebatch.graph import queries
+from rebatch.graph.moving_windows import is_broadcast_at_once
+from rebatch.graph.windows import Window
 
 _TO_THE_END = 2**31 - 1
 
@@ -59,34 +61,101 @@ def _select(context: Context, condition: Value, chosen: Value | int, other: Valu
     return context.apply("Where", condition, *both)
 
 
-def _clamp(context: Context, x: Value, low: int, high: int) -> Value:
-    x = _select(context, context.apply("Less", x, context.constant(low)), low, x)
-    return _select(context, context.apply("Greater", x, context.constant(high)), high, x)
+def _clamp(context: Context, x: Value, low: Value | int, high: Value | int) -> Value:
+    low, high = (context.constant(v) if isinstance(v, int) else v for v in (low, high))
+    x = _select(context, context.apply("Less", x, low), low, x)
+    return _select(context, context.apply("Greater", x, high), high, x)
 
 
 def _slice_each_row(context: Context, call: Call, axes: list[int]) -> Value:
-    """A window of a fixed length is a Gather at its start plus 0, 1, ..."""
+    """A window that has one length for all rows is a Gather at its start plus 0, 1, ..."""
     apply, number = context.apply, context.constant
     x, steps = call[0], call.integers("steps", 4) or [1] * len(axes)
-    for k, (axis, step) in enumerate(zip(axes, steps, strict=True)):
-        size, length = x.dims[axis], call.row().dims[axis]
-        if size is None or length is None or step < 1:
+    window = context.job.analysis.windows.get(call.node)
+    for k, (axis, step) in enumerate(zip(map(x.axis, axes), steps, strict=True)):
+        fixed_size, fixed_length = x.dims[axis], call.row().dims[axis]
+        if step < 1 or (fixed_length is None and window is None):
             raise Decline("its window has no fixed length, or runs backwards")
-        bounds = []
-        for bound in (_element(context, call[1], k), _element(context, call[2], k)):
-            wrap = _select(context, apply("Less", bound, number(0)), size, 0)
-            bounds.append(_clamp(context, apply("Add", bound, wrap), 0, size))
-        count = apply(
-            "Div", apply("Add", apply("Sub", bounds[1], bounds[0]), number(step - 1)), number(step)
-        )
-        # A window that the tensor's end cuts short gets an index out of range, and fails the run.
-        start = _select(context, _equal(context, count, length), bounds[0], size)
-        x = apply("Gather", x, apply("Add", start, number(np.arange(length) * step)), axis=axis)
+        if fixed_size is None:
+            size = apply("Gather", apply("Shape", x), number(axis))
+        else:
+            size = number(fixed_size)
+        start, end = (_position(context, _element(context, call[at], k), size) for at in (1, 2))
+        count = _count(context, start, end, step)
+        length, offsets = _offsets(context, count, fixed_length, step)
+        fits = apply("Equal", count, length)
+        if _repeats(context, call, axis):
+            single = _equal(context, count, 1)
+            fits, offsets = apply("Or", fits, single), _select(context, single, 0, offsets)
+        start = apply("Add", start, _zero_if(context, fits, _cut_short(call, window)))
+        x = apply("Gather", x, apply("Add", start, offsets), axis=axis)
     return x
+
+
+def _repeats(context: Context, call: Call, axis: int) -> bool:
+    """Whether the original broadcasts a window that is cut short to one element."""
+    analysis = context.job.analysis
+    if (window := analysis.windows.get(call.node)) is not None:
+        return axis in window.repeats
+    windows = {node.outputs[0] for node in (*analysis.assumed, *analysis.windows)}
+    return call.node in analysis.assumed and is_broadcast_at_once(
+        call.node.outputs[0], axis, windows
+    )
+
+
+def _cut_short(call: Call, window: Window | None) -> str:
+    padding = ", or convert with --pad-ragged (`pad_ragged` in the config)"
+    return (
+        f"The Slice node {queries.label(call.node)!r} takes a window at each row's own offset, and "
+        "one is cut short by an end of the tensor, so that its row has another shape. Keep the "
+        f"windows inside the tensor{padding if window and window.can_be_padded else ''}."
+    )
+
+
+def _position(context: Context, bound: Value, size: Value) -> Value:
+    """Where a bound of a forward Slice lies on an axis of this size."""
+    wrap = _select(context, context.apply("Less", bound, context.constant(0)), size, 0)
+    return _clamp(context, context.apply("Add", bound, wrap), 0, size)
+
+
+def _count(context: Context, start: Value, end: Value, step: int) -> Value:
+    apply, number = context.apply, context.constant
+    count = apply("Div", apply("Add", apply("Sub", end, start), number(step - 1)), number(step))
+    return _select(context, apply("Less", count, number(0)), 0, count)
+
+
+def _offsets(context: Context, count: Value, fixed: int | None, step: int) -> tuple[Value, Value]:
+    """A window's length, and its positions from 0. An open length is the largest `count`."""
+    builder = context.builder
+    if fixed is not None:
+        return context.constant(fixed), context.constant(np.arange(fixed) * step)
+    # Without a row the length is 1, which broadcasts to whatever it should have been.
+    length = builder.largest(builder.concat(context.view(count, STACKED), builder.one_if_empty()))
+    offsets = builder.op("Mul", builder.arange(builder.unsqueeze(length, 0)), step)
+    return Shared((), ir.DataType.INT64, length), Shared((None,), ir.DataType.INT64, offsets)
+
+
+def _zero_if(context: Context, holds: Value, message: str) -> Shared:
+    """A 0 if the condition holds for every row. Otherwise the run fails with the message."""
+    builder = context.builder
+    faults = builder.op("Not", context.view(holds, STACKED))
+    return Shared((), ir.DataType.INT64, builder.zero_unless(faults, message))
 
 
 def _equal(context: Context, x: Value, number: int) -> Value:
     return context.apply("Equal", x, context.constant(number))
+
+
+@rule("Range")
+def range_(context: Context, call: Call) -> Value:
+    if call.node not in context.job.analysis.windows:
+        raise Decline("its length may differ between rows")
+    apply, (step,) = context.apply, call.integers("delta", 2)
+    start, end = (apply("Cast", call[k], to=int(ir.DataType.INT64)) for k in (0, 1))
+    if start.rank or end.rank:
+        raise Decline("its bounds are not scalars")
+    _, offsets = _offsets(context, _count(context, start, end, step), call.row().dims[0], step)
+    return apply("Cast", apply("Add", start, offsets), to=int(call[0].type))
 
 
 @rule("Pad")
@@ -127,11 +196,13 @@ def _pad_each_row(context: Context, call: Call) -> Value:
         before, after = (_element(context, call[1], at) for at in (k, k + len(axes)))
         source = apply("Sub", number(np.arange(length)), before)
         inside = _clamp(context, source, 0, size - 1)
-        # Pads that do not add up to the fixed length get an index out of range, and fail the run.
-        checked = _select(
-            context, _equal(context, apply("Add", before, after), length - size), inside, size
+        zero = _zero_if(
+            context,
+            _equal(context, apply("Add", before, after), length - size),
+            f"The Pad node {queries.label(call.node)!r} gives a row another size than the {length} "
+            "that the file declares. Declare that size as open, and convert with --pad-ragged.",
         )
-        x = apply("Gather", x, checked, axis=axis)
+        x = apply("Gather", x, apply("Add", inside, zero), axis=axis)
         if mode == "constant":
             kept = reshape(
                 context, apply("Equal", source, inside), [length, *[1] * (x.rank - axis - 1)]

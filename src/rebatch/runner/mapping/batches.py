@@ -24,6 +24,7 @@ class Batches:
         """`before` is called ahead of each run that overwrites a CUDA graph's buffers."""
         self._model, self._backend, self._before = model, backend, before
         self._graph_rows = None if backend.no_cuda_graph else batch  # a graph takes no other number
+        self._squeezed = (model.signature and model.signature.squeezed) or {}
         added = {lengths_name(name) for name in model.ragged}
         self._outputs = {n: t for n, t in model.outputs.items() if n not in added}
         self._ragged_axes: dict[str, list[tuple[int, ...]]] = {}  # those that fit every batch yet
@@ -34,6 +35,8 @@ class Batches:
         feeds += feeds[-1:] * ((self._graph_rows or 0) - len(feeds))
         whole = self._call(self._joined(feeds))
         columns = {name: self._column(t, whole, len(feeds)) for name, t in self._outputs.items()}
+        for name, axes in self._squeezed.items():
+            columns[name] = [_as_squeezed(row, tuple(axes)) for row in columns[name]]
         return [{name: column[k] for name, column in columns.items()} for k in range(len(jobs))]
 
     def hand_over(self, job: Job) -> dict[str, Any]:
@@ -100,6 +103,11 @@ class Batches:
             row[tuple(slice(end.get(k)) for k in range(row.ndim))]
             for row, end in zip(rows, ends, strict=True)
         ]
+
+
+def _as_squeezed(row: Array, axes: tuple[int, ...]) -> Array:
+    """Drop the axes that the original drops when their lengths are 1."""
+    return row.squeeze(axes) if all(row.shape[axis] == 1 for axis in axes) else row
 
 
 def _require_rows(name: str, shape: tuple[int, ...], axis: int, count: int) -> None:
