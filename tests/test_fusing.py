@@ -84,3 +84,11 @@ def test_a_gelu_from_pytorch_gets_the_runtimes_kernel(tmp_path):
     numbers = {"root": np.sqrt(2), "one": 1, "half": 0.5}
     arrays = {name: np.array(number, np.float32) for name, number in numbers.items()}
     assert "Gelu" in fused(tmp_path, text, **arrays)
+
+
+@pytest.mark.parametrize("alpha", [1.0, 2.5])
+def test_an_elu_is_computed_with_exp(tmp_path, alpha):
+    text = f"m (float[1, 40] x) => (float[1, 40] y) {{ y = Elu<alpha = {alpha}>(x) }}"
+    operators = fused(tmp_path, text)
+    assert "Exp" in operators
+    assert "Elu" not in operators

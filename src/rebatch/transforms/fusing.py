@@ -123,9 +123,20 @@ def _gelu(splicer: Splicer, outer: ir.Node) -> ir.Value | None:
     return None
 
 
+def _elu_from_exp(splicer: Splicer, elu: ir.Node) -> ir.Value:
+    """The runtime's `Elu` takes one number at a time, and its `Exp` uses vector instructions."""
+    x, alpha = elu.inputs[0], queries.attribute(elu, "alpha", 1.0)
+    exponential = splicer.op("Exp", splicer.op("Min", x, splicer.number(0)))
+    negative = splicer.op("Sub", exponential, splicer.number(1))
+    if alpha != 1:
+        negative = splicer.op("Mul", negative, splicer.number(alpha))
+    return splicer.op("Add", splicer.op("Relu", x), negative)
+
+
 _REWRITES = {
     "Add": _product_with_bias,
     "Einsum": _einsum_as_product,
+    "Elu": _elu_from_exp,
     "GatherElements": _gather_of_slices,
     "Mul": _gelu,
 }
