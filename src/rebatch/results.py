@@ -33,6 +33,7 @@ class Conversion(Result):
     # Of a padded output, the axes that the original lacks for a row where their lengths are 1.
     squeezed: dict[str, list[int]] = {}
     looped: list[LoopedNode] = []
+    grouped: list[str] = []  # the If nodes that run once for each group of rows that agree
     notes: list[str] = []
     nodes_before: int
     nodes_after: int

@@ -24,6 +24,7 @@ from rebatch import host, limits
 from rebatch.errors import UsageError, quoted, suggestion
 
 Axis = int | Literal["new", "shared"]
+Claim = int | Literal["elementwise"]  # how an operator batches: on this axis, or on any
 DataMode = Literal["auto", "single", "per-tensor"]
 DATA_MODES: tuple[DataMode, ...] = get_args(DataMode)
 S = TypeVar("S", bound="Settings")
@@ -60,6 +61,15 @@ def parse_axis(value: Any) -> Axis:
         return "new" if text == "new" else "shared"
     if not re.fullmatch(r"-?[0-9]+", text):
         raise ValueError("expected an axis number, 'new' or 'shared'")
+    return int(text)
+
+
+def _claim(value: Any) -> Claim:
+    text = str(value).strip().lower()
+    if text == "elementwise":
+        return "elementwise"
+    if not re.fullmatch(r"[0-9]+", text):
+        raise ValueError("expected 'elementwise', or the number of an axis, counted from 0")
     return int(text)
 
 
@@ -173,6 +183,7 @@ class ConvertSettings(Settings):
     state: dict[str, str | None] = {}
     pad_ragged: bool = False
     forbid_loops: bool = False
+    operators: dict[str, Annotated[Claim, BeforeValidator(_claim)]] = {}
 
 
 class Distribution(Settings):

@@ -13,6 +13,7 @@ def branch(condition, then, otherwise, output="y"):
 
 SIMPLE = branch("c", "a = Neg(x)", "b = Mul(x, x)")
 INNER = branch("d", "p = Neg(x)", "q = Abs(x)", "a")
+WIDER = branch("c", "a = Neg(x)", "b = Concat<axis=1>(x, x)", "r")
 SIGN = "s = ReduceMin<keepdims=0>(x); c = Greater(s, zero);"
 
 
@@ -60,11 +61,39 @@ SIGN = "s = ReduceMin<keepdims=0>(x); c = Greater(s, zero);"
     ),
     Case(branch("c", "a = Neg(x)", "b = Squeeze(x)"), shared="c", c=Rows(False), x=F(1, 3)),
     Case(
-        branch("c", "a = Neg(x)", "b = Concat<axis=1>(x, x)", "r") + "; y = ReduceSum(r)",
-        loops="If ReduceSum",
-        when="c",
+        WIDER + "; y = ReduceSum(r)",
+        (13, NEWEST),
         c=Bool(),
         x=F(1, 3),
+    ),
+    Case(WIDER + "; y = ReduceSum(r)", (11,), loops="If ReduceSum", when="c", c=Bool(), x=F(1, 3)),
+    Case(WIDER + "; s = Shape(r); y = Identity(s); y1 = ReduceMax(r)", c=Bool(1), x=F(1, 3)),
+    Case(
+        branch("c", "a = Identity(x)", "b = Concat<axis=1>(x, w)", "r")
+        + "; y = Slice(r, last, end, one)",
+        declared={"y": [1, 1]},
+        c=Bool(),
+        x=Str(1, 3),
+        w=Str(1, 2),
+        last=[-1],
+        end=[99],
+        one=[1],
+    ),
+    Case(
+        WIDER
+        + ";"
+        + branch("d", "p = Neg(r)", "q = Concat<axis=1>(r, x)", "t")
+        + "; y = ReduceL1(t)",
+        c=Bool(),
+        d=Bool(),
+        x=F(1, 3),
+    ),
+    Case(
+        WIDER + "; n = NonZero(x); m = ReduceSum(n); s = ReduceSum(r); y = Add(m, s)",
+        loops="NonZero ReduceSum",
+        when="x",
+        c=Bool(),
+        x=Int(1, 3, high=2),
     ),
     Case(
         branch("c", "n = NonZero(x); a = ReduceSum(n)", "b = ReduceSum(x)"),

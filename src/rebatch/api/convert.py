@@ -8,20 +8,22 @@ from typing import Any
 
 import onnx_ir as ir
 
-from rebatch.api import evidence, retry
+from rebatch.api import claims, evidence, retry
 from rebatch.api.axes import settle_axes
+from rebatch.api.native import keep_original
+from rebatch.engine import sharing
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
-from rebatch.errors import UsageError, prefixed, quoted
+from rebatch.errors import ModelError, UsageError, prefixed, quoted
 from rebatch.files import atomic, save
 from rebatch.files.load import ModelFile, load
 from rebatch.progress import Progress, silent
 from rebatch.results import Conversion, Verification, VerifiedConversion
 from rebatch.runtime.session import check_available
-from rebatch.settings import Axis, ConvertSettings, DataMode, VerifySettings
+from rebatch.settings import Axis, Claim, ConvertSettings, DataMode, VerifySettings
 from rebatch.signature.interface import Interface
 from rebatch.signature.metadata import Signature
-from rebatch.verification import verifier
+from rebatch.verification import native, verifier
 
 UNSPENT_BUDGET = (
     "The error budget was used only to verify, and the precision is the original's. Only tuning "
@@ -37,6 +39,7 @@ def convert(
     state: Mapping[str, str | None] | None = None,
     pad_ragged: bool = False,
     forbid_loops: bool = False,
+    operators: Mapping[str, Claim] | None = None,
     external_data: DataMode = "auto",
     verify: bool = False,
     **settings: Any,
@@ -44,6 +47,7 @@ def convert(
     """Write `src` with a dynamic batch to `dst`.
 
     `state` maps each output that is a state to its input, where their names do not show it.
+    `operators` says of a custom operator that it is "elementwise", or on which axis it batches.
 
     With `verify`, the result is checked first and written only if it passes. A node whose rule
     is at fault is looped, which `notes` then says. If that does not help, `MismatchError` is
@@ -51,7 +55,7 @@ def convert(
     `verification`.
     """
     given = {"axes": axes, "state": state, "pad_ragged": pad_ragged, "forbid_loops": forbid_loops}
-    chosen = VerifySettings.of(settings | given)
+    chosen = VerifySettings.of(settings | given | {"operators": operators})
     source, destination = Path(src).expanduser(), Path(dst).expanduser()
     if verify:
         converted = convert_verified(source, destination, chosen, external_data)
@@ -68,10 +72,14 @@ def convert(
 
 
 def inspect(
-    src: str | Path, axes: Mapping[str, Axis] | None = None, *, pad_ragged: bool = False
+    src: str | Path,
+    axes: Mapping[str, Axis] | None = None,
+    *,
+    pad_ragged: bool = False,
+    operators: Mapping[str, Claim] | None = None,
 ) -> Conversion:
     """Say which axes `convert` would choose and which nodes would loop. Nothing is written."""
-    settings = ConvertSettings.of({"axes": axes, "pad_ragged": pad_ragged})
+    settings = ConvertSettings.of({"axes": axes, "pad_ragged": pad_ragged, "operators": operators})
     return inspect_file(Path(src).expanduser(), settings)
 
 
@@ -119,7 +127,7 @@ def convert_verified(
         progress("verifying")
         rows = evidence.rows_file(evidence_folder or staged.parent, source)
         check = verifier.run(source, staged, settings, rows)
-        if retried := convert_again(source, staged, check, settings, data, progress):
+        if retried := convert_again(source, staged, check, settings, data, progress, conversion):
             conversion, check = retried.conversion, retried.verification
         evidence.install_if_passed(source, staged, destination, check)
     conversion.notes += [UNSPENT_BUDGET] if settings.has_budget else []
@@ -133,10 +141,25 @@ def convert_again(
     settings: VerifySettings,
     data: DataMode = "auto",
     progress: Progress = silent,
+    conversion: Conversion | None = None,
 ) -> retry.Retried | None:
-    """If the plain conversion at `path` failed its `check`, try to replace it with a right one."""
+    """If the plain conversion at `path` failed its `check`, try to replace it with a right one.
+
+    If it passed and its `conversion` has loops, try the original's own graph, which is faster.
+    """
+    kept = conversion and check.passed and keep_original(source, path, conversion, settings, data)
+    if kept:
+        return kept
+
+    def with_claims(staged: Path, chosen: VerifySettings) -> Conversion:
+        return convert_file(load(source), staged, chosen, data)
+
+    if claims.blame(source, path, check, with_claims, settings):
+        return None
 
     def attempt(staged: Path, suspects: Suspects) -> Conversion:
+        if any(suspects.has_operator(name) for name in settings.operators):
+            raise ModelError("A loop would hide a false claim in `operators`.")
         return convert_file(load(source), staged, settings, data, suspects)
 
     again = retry.with_loops_under_budget if settings.has_budget else retry.with_loops
@@ -147,9 +170,12 @@ def _batched(
     source: ModelFile, settings: ConvertSettings, suspects: Suspects = NO_SUSPECTS
 ) -> tuple[ir.Model, Conversion]:
     settled = settle_axes(source, settings)
+    interface, applied = Interface.of(source.model), settled.applied_to(settings)
     with prefixed(f"Cannot convert {source.path}."):
-        model, conversion = Transform(source.model, settled.applied_to(settings)).run(
-            suspects=suspects
-        )
+        transform = Transform(source.model, applied)
+        model, conversion = transform.run(suspects=suspects)
     settled.explain(conversion)
+    if suspects == NO_SUSPECTS:
+        conversion.notes += sharing.advice(transform, applied, conversion)
+    conversion.notes += native.note(source.path, interface, settings, conversion)
     return model, conversion

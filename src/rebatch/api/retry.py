@@ -64,7 +64,7 @@ def with_loops(
             try:
                 conversion = convert(staged, suspects)
                 rows = staged.with_name(f"rows-{attempt}.npz")
-                check = _check(source, staged, settings, failures, rows)
+                check = check_again(source, staged, settings, failures, rows)
             except ModelError:
                 break
             if (mismatch := check.mismatch) is None:
@@ -111,7 +111,7 @@ def with_loops_under_budget(
     return replace(retried, verification=verifier.run(source, path, settings))
 
 
-def _check(
+def check_again(
     source: Path, batched: Path, settings: VerifySettings, failures: list[Mismatch], rows: Path
 ) -> Verification:
     """Replay the earlier failures first, so that a retry cannot pass by drawing other rows."""

@@ -9,12 +9,16 @@ from typing import Any
 from rebatch.api import evidence
 from rebatch.api.axes import settle_axes
 from rebatch.api.convert import convert_again
+from rebatch.engine import sharing
+from rebatch.engine.transform import Transform
 from rebatch.files import atomic, save
 from rebatch.files.load import load
 from rebatch.progress import Progress, silent
 from rebatch.results import Tuned
 from rebatch.settings import Axis, TuneSettings
+from rebatch.signature.interface import Interface
 from rebatch.tuning.tuner import write_fastest
+from rebatch.verification import native
 
 
 def tune(
@@ -82,4 +86,9 @@ def tune_file(
         )
         tuned.conversion.notes.append(retried.note)
     settled.explain(tuned.conversion)
+    original, conversion = load(source).model, tuned.conversion
+    conversion.notes += native.note(source, Interface.of(original), settings, conversion)
+    if conversion.looped or conversion.grouped:
+        applied = settled.applied_to(settings)
+        conversion.notes += sharing.advice(Transform(original, applied), applied, conversion)
     return tuned

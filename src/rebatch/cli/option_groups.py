@@ -139,6 +139,14 @@ def add_conversion_options(parser: argparse.ArgumentParser) -> None:
         help="pad outputs whose size differs between rows, and also output their lengths",
     )
     parser.add_argument(
+        "--operator",
+        action="append",
+        default=[],
+        metavar="NAME=HOW",
+        help="batch the custom operator NAME without a loop: HOW is 'elementwise', or the axis on "
+        "which it takes a batch; verification checks the claim; may be repeated",
+    )
+    parser.add_argument(
         "--forbid-loops",
         **flag,
         help="fail if any node cannot be batched and would run in a loop over the rows",

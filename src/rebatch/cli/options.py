@@ -44,6 +44,8 @@ def settings_for(arguments: Namespace, model: Path) -> JobSettings:
     changes = given_options(arguments, JobSettings.model_fields)
     changes["axes"] = base.axes | _parse_assignments("--axis", arguments.axis)
     changes["state"] = base.state | _parse_assignments("--state", getattr(arguments, "state", []))
+    claims = _parse_assignments("--operator", getattr(arguments, "operator", []))
+    changes["operators"] = base.operators | claims
     changes["benchmark"] = base.benchmark.model_dump() | given_options(
         arguments, ("seconds", "thread_sweep")
     )

@@ -31,6 +31,7 @@ class Assembly:
 
     def __init__(self, builder: Builder) -> None:
         self.looped: list[LoopedNode] = []
+        self.grouped: list[str] = []
         self._named = {*builder.inputs, *builder.outputs}
         self._value_names = _Names(value.name or "" for value in self._named)
         self._node_names = _Names(())
@@ -51,6 +52,7 @@ class Assembly:
 
     def _node(self, draft: Draft, builder: Builder) -> ir.Node:
         self.looped += draft.loops
+        self.grouped += draft.groups
         for value in draft.inputs:
             if value is not None and value.const_value is not None:
                 self._name(value, "constant")

@@ -35,6 +35,7 @@ class Draft:
     loops: list[LoopedNode] = field(
         default_factory=list
     )  # the nodes inside, if it is a per-row loop
+    groups: list[str] = field(default_factory=list)  # the If nodes by which it groups the rows
 
 
 @functools.cache

@@ -26,6 +26,7 @@ from rebatch.graph.shapes import dims_of
 
 Rule = Callable[["Context", Call], Value | Sequence[Value]]
 
+NO_RULE = "the operator has no batching rule"
 _FOLDED_SIZE = 1024  # a larger constant is left to the runtime to compute, to keep the file small
 
 
@@ -37,6 +38,7 @@ class Job:
     ragged: dict[ir.Value, ir.Node]
     find_rule: Callable[[str, str, int], Rule | None]  # by domain, operator and opset
     suspects: Suspects
+    run_in_groups: Callable[..., None]  # `groups.run_in_groups`, which builds on this module
     selections: Selections = field(default_factory=Selections)  # those of the main graph
     weights: dict[ir.Value, Shared] = field(default_factory=dict)
     # What rules have computed from a weight, or None where they could not.
@@ -73,6 +75,14 @@ class Context:
     @property
     def sees_batch(self) -> bool:
         return not self._single_row
+
+    def run_in_groups(
+        self,
+        nodes: Sequence[ir.Node],
+        waiting: dict[ir.Value, Batched],
+        aliases: dict[ir.Value, ir.Value],
+    ) -> None:
+        self.job.run_in_groups(self, nodes, waiting, aliases)
 
     def bind(self, originals: Iterable[ir.Value], values: Iterable[Value]) -> None:
         self._values.update(zip(originals, values, strict=False))
@@ -181,7 +191,7 @@ class Context:
             node.domain, node.op_type, self.builder.opsets.get(node.domain, 1)
         )
         if rule is None:
-            raise Decline("the operator has no batching rule")
+            raise Decline(NO_RULE)
         results = rule(self, call)
         results = [results] if isinstance(results, Value) else results
         if any(value.name != "" for value in node.outputs[len(results) :]):

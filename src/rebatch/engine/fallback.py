@@ -6,6 +6,7 @@ Declined nodes are held back until a rule needs one of their results, so that ne
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Protocol
 
@@ -31,6 +32,12 @@ class Scope(Protocol):
     def bound(self, original: ir.Value) -> Value | None: ...
     def lookup(self, original: ir.Value) -> Value: ...
     def emit_node(self, node: ir.Node) -> None: ...
+    def run_in_groups(
+        self,
+        nodes: Sequence[ir.Node],
+        waiting: dict[ir.Value, Batched],
+        aliases: dict[ir.Value, ir.Value],
+    ) -> None: ...
     def child(
         self, builder: Builder, select_rows: Callable[[Batched], Value], single_row: bool
     ) -> Scope: ...
@@ -62,6 +69,14 @@ def close_loop(
     true = builder.constant(True, ir.DataType.BOOL)
     inputs = [builder.squeeze(builder.batch if count is None else count, 0), true, true, *carried]
     return builder.node("Loop", inputs, {"body": body}, len(body.outputs) - 1)
+
+
+def collect(builder: Builder, body: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Carry a sequence that gains `value` in each iteration. Returns its initial value."""
+    items = body.input(None, None)
+    body.outputs.append(body.op("SequenceInsert", items, value))
+    items.type = body.outputs[-1].type = ir.SequenceType(ir.TensorType(dtype))
+    return builder.op("SequenceEmpty", dtype=int(dtype))
 
 
 class RowLoop:
@@ -122,6 +137,12 @@ class RowLoop:
         nodes, waiting, aliases = self._nodes, self._waiting, self._aliases
         self._nodes, self._waiting, self._aliases, self._unstackable = [], {}, {}, []
         self._origins = {}
+        for value in waiting.values():
+            value.compute = None
+        if self.collectors.keys().isdisjoint(waiting):
+            with contextlib.suppress(Decline):
+                context.run_in_groups([node for node, _ in nodes], waiting, aliases)
+                return
         body, row = open_loop(outer)
 
         def one_row(value: Batched) -> Value:
@@ -144,7 +165,7 @@ class RowLoop:
             v for v in waiting if v.name != "" and v not in aliases and self._is_stackable(v)
         ]
         kept = {v: self.collectors[v].adjusted(body, computed(v)) for v in collected}
-        empties = [self._collect(body, kept[v], waiting[v].type) for v in collected]
+        empties = [collect(outer, body, kept[v], waiting[v].type) for v in collected]
         for original in stacked:
             body.output(computed(original), waiting[original].dtype, waiting[original].shape)
         for original in collected:
@@ -155,21 +176,12 @@ class RowLoop:
             LoopedNode(node=queries.label(node), operator=node.op_type, reason=reason)
             for node, reason in nodes
         ]
-        for value in waiting.values():
-            value.compute = None
         for original, result in zip(stacked, results[len(collected) :], strict=False):
             waiting[original].views[STACKED] = result
             result.name = original.name
         shapes = results[len(collected) + len(stacked) :]
         for original, rows, shape in zip(collected, results, shapes, strict=False):
             self.collectors[original](rows, shape)
-
-    def _collect(self, body: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        """Carry a sequence that gains one row in each iteration. Returns its initial value."""
-        rows = body.input(None, None)
-        body.outputs.append(body.op("SequenceInsert", rows, value))
-        rows.type = body.outputs[-1].type = ir.SequenceType(ir.TensorType(dtype))
-        return self._context.builder.op("SequenceEmpty", dtype=int(dtype))
 
     def _wait_for(self, original: ir.Value, value: Batched) -> None:
         self._waiting[original] = value

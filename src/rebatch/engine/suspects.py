@@ -25,6 +25,11 @@ class Suspects:
     def __str__(self) -> str:
         return ", ".join([*self.nodes, *(f"every {name} node" for name in self.operators)])
 
+    def has_operator(self, name: str) -> bool:
+        """Whether a suspect is of this operator, whose name may start with its domain."""
+        op_type = name.replace("::", ".").rpartition(".")[2]
+        return op_type in (*self.operators, *map(_operator, self.nodes))
+
     def including(self, node: str) -> Suspects:
         """Add a node. The second node of one operator adds all of them, as layers repeat."""
         operator = _operator(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Mapping
 
@@ -13,14 +14,16 @@ from rebatch.engine.assemble import Assembly
 from rebatch.engine.builder import Builder
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context, Job
+from rebatch.engine.groups import run_in_groups
 from rebatch.engine.outputs import Outputs
-from rebatch.engine.rules import elementwise
+from rebatch.engine.rules import declared, elementwise
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.tiles import Tiles
 from rebatch.engine.values import Batched
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.graph import prepare, queries
 from rebatch.graph.moving_windows import find_windows
+from rebatch.graph.custom import CustomOperators
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.selections import find_selections
 from rebatch.graph.shapes import declared_shape
@@ -46,6 +49,7 @@ class Transform:
         self._source_opset = model.opset_imports.get("")
         prepare.prepare(model)
         _check_nesting(model.graph)
+        self._custom = CustomOperators(model, settings)
         prepare.require_opset(model, min_opset)
         self._analyse()
         if self._outputs.ragged and settings.pad_ragged and model.opset_imports[""] < padding.OPSET:
@@ -78,6 +82,7 @@ class Transform:
         batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
         _check_inputs(self.inputs, batched)
         self.analysis = analysis_for(self.model, self._declared, given)
+        self.analysis.custom = self._custom
         self._annotate(batched)
         self._outputs = Outputs(
             graph, self._declared, self.inputs, self._raggedness, self._settings
@@ -117,10 +122,12 @@ class Transform:
 
     def _build(self, tile: int | None, suspects: Suspects) -> tuple[ir.Model, Conversion]:
         graph = self.model.graph
+        find_rule = functools.partial(declared.find_rule, self._custom)
         builder = Builder(self.model.opset_imports)
         ragged = self._raggedness.causes
         selections = find_selections(graph, self.analysis, ragged, self._is_elementwise)
-        context = Context(Job(self.analysis, ragged, registry.find, suspects, selections), builder)
+        job = Job(self.analysis, ragged, find_rule, suspects, run_in_groups, selections)
+        context = Context(job, builder)
         inputs = [
             interface.add_input(builder, value, self._declared[value], choice.axis)
             for value, choice in self.inputs.items()
@@ -151,7 +158,13 @@ class Transform:
             state=self._outputs.state,
             squeezed=self._outputs.squeezed,
             looped=assembly.looped,
-            notes=[*self._note_opset(), *self._outputs.notes, *self._note_traced_batch()],
+            grouped=assembly.grouped,
+            notes=[
+                *self._note_opset(),
+                *self._outputs.notes,
+                *declared.notes(self.model, self._settings.operators, assembly.looped),
+                *self._note_traced_batch(),
+            ],
             nodes_before=self._nodes_before,
             nodes_after=queries.count_nodes(batched),
             seconds=time.perf_counter() - self._started,

@@ -118,6 +118,13 @@ def take_rows(builder: Builder, x: Batched, layout: Layout, numbers: ir.Value) -
     return builder.op("Gather", flat, builder.op("Gather", places, numbers))
 
 
+def some_rows(builder: Builder, x: Batched, numbers: ir.Value) -> Batched:
+    """The rows of `x` with these numbers, as a smaller batch in `builder`."""
+    layout = default_layout(x.shape)
+    value = take_rows(builder, x, layout, numbers)
+    return Batched(x.shape, x.dtype, builder, layout, {layout: value})
+
+
 def _elements_before_batch(shape: tuple[int, ...], layout: Layout) -> int:
     """How many elements of a row come before the batch in memory order."""
     return 1 if layout is STACKED else math.prod(shape[:layout])

@@ -74,6 +74,8 @@ def models_in(folder: Path) -> list[Path]:
     originals = [path for path in found if not is_earlier_output(path)]
     if not originals:
         skipped = f", only earlier outputs ({quoted(path.name for path in found)})" if found else ""
+        if not found and (others := sorted(path.name for path in folder.glob("*.ort"))):
+            skipped = f", only files in onnxruntime's own ORT format ({quoted(others)})"
         raise ModelError(
             f"{folder} has no .onnx model{skipped}. Give a model file or a folder of them."
         )

@@ -98,6 +98,12 @@ def _parse(path: Path) -> onnx.ModelProto:
             f"{path} is a zip archive, such as a PyTorch checkpoint, not an ONNX model. "
             "Unpack it, or export it to ONNX."
         )
+    if start[4:8] == b"ORTM":  # the identifier of onnxruntime's FlatBuffers schema
+        raise ModelError(
+            f"{path} is in onnxruntime's own ORT format, which holds a graph that is already "
+            "optimised and cannot be turned back into ONNX. Convert the .onnx file that it was "
+            "made from, and make a .ort file from the result."
+        )
     if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
         raise ModelError(
             f"{path} is above 2 GB, the limit of one ONNX file. If it holds a model's weights, "

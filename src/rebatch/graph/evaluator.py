@@ -80,13 +80,7 @@ class NodeEvaluator:
         results, for a node that is evaluated on many inputs.
         """
         feed = {f"i{k}": array for k, array in enumerate(inputs) if array is not None}
-        types = {
-            name: onnx.helper.make_tensor_type_proto(
-                onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
-            )
-            for name, array in feed.items()
-        }
-        model = self._model(node, types, {})
+        model = self.model_for(node, feed)
         key = model, tuple(array.tobytes() for array in feed.values())
         if key not in self._results:
             self._results[key] = None
@@ -96,6 +90,16 @@ class NodeEvaluator:
                     self._sessions[model] = session
                 self._results[key] = list(session.run(feed).values())
         return self._results[key] if remember else self._results.pop(key)
+
+    def model_for(self, node: ir.Node, feed: Mapping[str, Array]) -> bytes:
+        """A model of this node alone. `feed` has its input k under the name `i<k>`."""
+        types = {
+            name: onnx.helper.make_tensor_type_proto(
+                onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+            )
+            for name, array in feed.items()
+        }
+        return self._model(node, types, {})
 
     def probe_shapes(self, node: ir.Node) -> list[tuple[int, ...]] | None:
         """The shapes that the kernel really returns, found by running it on zeros."""

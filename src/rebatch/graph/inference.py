@@ -15,6 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from rebatch.graph import attention, einsum, queries
+from rebatch.graph.custom import CustomOperators, is_custom
 from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RESHAPING
 from rebatch.graph.queries import attribute, operator
@@ -53,6 +54,7 @@ class ShapeAnalysis:
         self.windows: dict[ir.Node, Window] = {}
         # Whether a Squeeze without axes drops the open axes. With None its rank is unknown.
         self.squeezes_open_axes: bool | None = None
+        self.custom: CustomOperators | None = None  # without it, their results have no shapes
         self._evaluator = NodeEvaluator(opsets)
         self._symbols = Symbols(self._evaluator)
         # The carried shapes of the loop that is being annotated, and of the loops inside it.
@@ -117,6 +119,9 @@ class ShapeAnalysis:
                 case _:
                     self._infer(node)
                     self._add_missing_shapes(node)
+                    if self.custom and is_custom(node):
+                        for value, described in self.custom.describe(node).items():
+                            self.set_sizes(value, described)
                     for value, shape in attention.corrected_shapes(node).items():
                         self.set_sizes(value, shape)
                     if not node.domain:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 
 import onnx
 import onnx_ir as ir
@@ -60,11 +61,27 @@ def require_opset(model: ir.Model, opset: int) -> None:
 
     # Without `fallback` this changes only the opset number of an old model. With it a failure is
     # only logged, so the result is checked.
-    version_converter.convert_version(model, opset, fallback=True)
-    if model.opset_imports[""] < opset:
+    log = logging.getLogger(version_converter.__name__)
+    causes: list[str] = []
+
+    def keep_cause(record: logging.LogRecord) -> bool:
+        if record.exc_info:
+            causes.append(str(record.exc_info[1]))
+        return False  # the user is spared the traceback
+
+    log.addFilter(keep_cause)
+    try:
+        version_converter.convert_version(model, opset, fallback=True)
+    except (ir.passes.PassError, RuntimeError, ValueError) as error:
+        causes.append(str(error.__cause__ or error))
+    finally:
+        log.removeFilter(keep_cause)
+    if causes or model.opset_imports[""] < opset:
+        # onnx puts the file, line and text of its own failed assertion before the reason.
+        reason = causes[0].rpartition("failed: ")[2].strip().rstrip(".")[:300] if causes else ""
         raise ModelError(
-            f"It needs opset {opset} for this conversion, and onnx cannot raise it from {current}. "
-            "Export it with a newer opset."
+            f"It needs opset {opset} for this conversion, and onnx cannot raise it from {current}"
+            f"{reason and f' ({reason})'}. Export it again with opset {opset} or newer."
         )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 
 import onnx_ir as ir
 
@@ -55,7 +55,7 @@ class Raggedness:
             s for v in (*batched, *shared) for s in shape_of(v) or ()
         )
 
-    def visit(self, graph: ir.Graph) -> None:
+    def visit(self, graph: Iterable[ir.Node]) -> None:
         for node in graph:
             taken = queries.taken_branch(node)
             bodies = queries.subgraphs(node) if taken is None else [taken]

@@ -121,7 +121,9 @@ def _verify_written_by(stage: str | None, task: ModelTask, result: ModelResult) 
     digest = stamps.sha256(layout.written_files(path))
     check = verify_file(original, path, settings, task.folder / "failing_rows.npz")
     if stage == "convert" and (
-        retried := convert_again(original, path, check, settings, settings.external_data, _log.info)
+        retried := convert_again(
+            original, path, check, settings, settings.external_data, _log.info, result.conversion
+        )
     ):
         result.conversion, check = retried.conversion, retried.verification
         digest = stamps.sha256(layout.written_files(path))

@@ -69,6 +69,8 @@ def show_conversion(conversion: Conversion) -> None:
         )
     else:
         say("No node needs a loop.")
+    if conversion.grouped:
+        say(f"Rows that agree on the condition of {', '.join(conversion.grouped)} run together.")
     for note in conversion.notes:
         say(f"Note: {note}")
 

@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import onnxruntime as ort
 
-from rebatch.errors import SurroundingsError, UsageError
+from rebatch.errors import RebatchError, SurroundingsError, UsageError
 from rebatch.results import Precision
-from rebatch.runtime import providers, values
+from rebatch.runtime import links, providers, values
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.faults import OutOfMemoryError, RunError, translated
 from rebatch.runtime.openvino.package import openvino
@@ -68,21 +68,37 @@ class Session:
         self.label = label or (str(model) if isinstance(model, Path) else "the model")
         tf32 = {"use_tf32": "1"} if precision == "tf32" else {}
         chosen = providers.for_onnxruntime(settings, {**tf32, **(cuda_options or {})})
-        options = _options(settings, level, saving)
-        if not alone:
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-        else:
-            options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN)
-        if profile:
-            options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        files = {name: np.memmap(path, mode="r") for name, path in (copied_data or {}).items()}
-        if files:
-            options.add_external_initializers_from_files_in_memory(
-                list(files), list(files.values()), [len(file) for file in files.values()]
-            )
-        self.raw = self.guarded(
-            "load", lambda: ort.InferenceSession(model, options, chosen, enable_fallback=0)
-        )
+
+        def start(resolved: links.Resolved | None = None) -> ort.InferenceSession:
+            options = _options(settings, level, saving)
+            if not alone:
+                options.add_session_config_entry("session.force_spinning_stop", "1")
+            else:
+                options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN)
+            if profile:
+                options.enable_profiling, options.profile_file_prefix = True, str(profile)
+            files = {name: np.memmap(path, mode="r") for name, path in (copied_data or {}).items()}
+            if resolved:
+                options.add_session_config_entry(links.FOLDER_KEY, resolved.folder)
+                files = {resolved.locations.get(name, name): file for name, file in files.items()}
+            if files:
+                options.add_external_initializers_from_files_in_memory(
+                    list(files), list(files.values()), [len(file) for file in files.values()]
+                )
+            content = resolved.content if resolved else model
+            return ort.InferenceSession(content, options, chosen, enable_fallback=0)
+
+        def start_despite_links() -> ort.InferenceSession:
+            try:
+                return start()
+            except Exception as error:
+                if isinstance(model, bytes) or not links.is_refusal(error):
+                    raise
+                if (resolved := links.resolve(model)) is None:
+                    raise
+            return start(resolved)
+
+        self.raw = self.guarded("load", start_despite_links)
         for name, _ in chosen:
             if name not in self.raw.get_providers():
                 raise SurroundingsError(
@@ -123,6 +139,8 @@ class Session:
     def guarded(self, action: str, call: Callable[[], T]) -> T:
         try:
             return call()
+        except RebatchError:
+            raise
         except Exception as error:
             raise translated(error, action, self.label) from error
 

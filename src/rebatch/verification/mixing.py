@@ -91,6 +91,12 @@ class MixingProbe:
             return alone
         return [(group, together) for group in groups]
 
+    def keeps_rows_apart(self, axes: Mapping[str, Axis]) -> bool:
+        """Whether the open ones among `axes` are a batch, whose rows share not even a scale."""
+        if _computes_a_scale(self.model.graph):
+            return False
+        return self._test(doubts.open_axes(self.shapes, axes), axes) is Finding.SEPARATE
+
     @cached_property
     def model(self) -> ir.Model:
         return instrument.open_model(self._original)

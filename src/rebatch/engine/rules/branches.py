@@ -116,13 +116,7 @@ def _has_rows(builder: Builder, numbers: ir.Value) -> ir.Value:
 def _context_for_rows(context: Context, numbers: ir.Value) -> Context:
     body = context.builder.subgraph()
     body.batch = body.op("Shape", numbers)
-
-    def selected(x: Batched) -> Batched:
-        layout = views.default_layout(x.shape)
-        value = views.take_rows(body, x, layout, numbers)
-        return Batched(x.shape, x.dtype, body, layout, {layout: value})
-
-    return context.child(body, selected)
+    return context.child(body, lambda x: views.some_rows(body, x, numbers))
 
 
 def _on_rows(context: Context, numbers: ir.Value, branch: Branch) -> list[ir.Value]:

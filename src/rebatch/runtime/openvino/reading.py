@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from rebatch.runtime.links import location_entries
 from rebatch.runtime.openvino.package import core, refusal, translated
 
 # OpenVINO computes float64 in float32, and returns bfloat16 and float8 as arrays of other types.
@@ -124,11 +125,7 @@ def _separate_outputs(graph: onnx.GraphProto) -> bool:
 
 
 def _data_locations(proto: onnx.ModelProto) -> set[str]:
-    tensors = [*proto.graph.initializer]
-    for attribute in (attribute for node in _nodes(proto) for attribute in node.attribute):
-        tensors += [attribute.t, *attribute.g.initializer]
-    entries = (entry for tensor in tensors for entry in tensor.external_data)
-    return {entry.value for entry in entries if entry.key == "location"}
+    return {entry.value for entry in location_entries(proto)}
 
 
 def _read_with_data(path: Path, content: bytes, locations: set[str], changed: bool) -> Any:
