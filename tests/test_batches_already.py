@@ -57,13 +57,13 @@ def test_rows_that_agree_run_together_and_sharing_is_suggested(tmp_path):
 
 
 def test_only_the_input_that_removes_the_loop_is_suggested(tmp_path):
-    text = """m (float[1, 4] obs, float gain, int64 axis) => (float[1, 4] y) {
-        a = Mul(obs, gain)  y = CumSum(a, axis)
+    text = """m (float[1, 4] obs, float gain, int64[1] k) => (float[1, 1] y) {
+        a = Mul(obs, gain)  v, i = TopK(a, k)  y = ReduceMin<axes = [1]>(v)
     }"""
     source = write_model(tmp_path / "m.onnx", text)
     (note,) = rebatch.inspect(source).notes
-    assert "pass `--axis axis=shared`. No node then needs a loop." in note
-    assert not rebatch.inspect(source, {"axis": "shared"}).looped
+    assert "pass `--axis k=shared`. No node then needs a loop." in note
+    assert not rebatch.inspect(source, {"k": "shared"}).looped
 
 
 @pytest.mark.parametrize(("axis", "kept"), [(1, True), (0, False)])

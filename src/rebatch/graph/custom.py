@@ -52,14 +52,14 @@ class CustomOperators:
         found = (self._claims[n] for n in spellings(domain, op_type) if n in self._claims)
         return next(found, None)
 
-    def describe(self, node: ir.Node) -> dict[ir.Value, Shape]:
+    def describe(self, node: ir.Node) -> dict[ir.Value, Shape | None]:
         """Set the types of a node's results, and return their shapes where the rank is known.
 
         Sizes stay open unless a claim fixes them, so that nothing is computed from a guess.
         """
         claim = self.claim(node.domain, node.op_type)
         operands = [value for value in node.inputs if value is not None]
-        tries, shapes = self._tried(node), dict[ir.Value, Shape]()
+        tries, shapes = self._tried(node), dict[ir.Value, Shape | None]()
         for index, value in enumerate(value for value in node.outputs if value.name != ""):
             rank = self._stored_ranks.get((node.op_type, value.name))
             if results := [outputs[index] for outputs in tries]:
@@ -72,7 +72,7 @@ class CustomOperators:
                 shape = _broadcast(operands) or shape
             elif isinstance(claim, int) and shape and claim < len(shape):
                 shape[claim] = _common_size(operands, claim)
-            if shape is not None:
+            if shape is not None or tries:
                 shapes[value] = shape
         return shapes
 
