@@ -184,8 +184,8 @@ def test_an_original_that_cannot_run_gets_a_note(tmp_path):
     original = x_to_y(tmp_path, "1,N,4", "1,N,4", "y = custom.Unknown(x)")
     conversion = rebatch.inspect(original)
     assert axes_of(conversion) == {"x": 1}
-    assert "could not be tested" in conversion.notes[0]
-    assert "--axis x=0" in conversion.notes[0]
+    assert "could not be tested" in conversion.notes[-1]
+    assert "--axis x=0" in conversion.notes[-1]
 
 
 def test_an_axis_that_the_user_gives_to_the_verifier_passes_with_a_note(tmp_path):
@@ -194,10 +194,20 @@ def test_an_axis_that_the_user_gives_to_the_verifier_passes_with_a_note(tmp_path
     assert any("mixes the entries" in note for note in conversion.verification.notes)
 
 
-@pytest.mark.parametrize("shape", ["1,4", "1,seq,4", "1,?,4", "batch,N,4"])
+@pytest.mark.parametrize("shape", ["1,4", "1,seq,4", "1,?,4"])
 def test_the_original_is_not_run_without_doubt(tmp_path, monkeypatch, shape):
     monkeypatch.setattr(mixing, "Session", lambda *_, **__: pytest.fail("the original was run"))
     assert axes_of(rebatch.inspect(x_to_y(tmp_path, shape, shape, LAYER))) == {"x": 0}
+
+
+def test_a_named_batch_is_the_batch_even_if_the_original_mixes_it(tmp_path):
+    original = x_to_y(tmp_path, "batch,N,4", "batch,N,4", "y = Softmax<axis = 0>(x)")
+    assert axes_of(rebatch.inspect(original)) == {"x": 0}
+
+
+def test_the_original_is_not_run_if_its_open_batch_axis_is_given(tmp_path, monkeypatch):
+    monkeypatch.setattr(mixing, "Session", lambda *_, **__: pytest.fail("the original was run"))
+    assert not rebatch.inspect(x_to_y(tmp_path, "batch,4", "batch,4", LAYER), {"x": 0}).notes
 
 
 def test_tuning_settles_the_axis(tmp_path):

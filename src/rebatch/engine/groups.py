@@ -116,7 +116,7 @@ def _ragged_in_group(
     given = {value for node in nodes for value in queries.operands(node)} - computed
     batched = {value for value in given if isinstance(context.lookup(value), Batched)}
     batched -= set(conditions)
-    raggedness = Raggedness(list(batched), list(given - batched))
+    raggedness = Raggedness(list(batched), list(given - batched), context.job.analysis.windows)
     raggedness.visit(nodes)
     return {v: cause for v, cause in raggedness.causes.items() if v in context.job.ragged}
 

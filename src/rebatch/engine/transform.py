@@ -22,8 +22,8 @@ from rebatch.engine.tiles import Tiles
 from rebatch.engine.values import Batched
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.graph import prepare, queries
-from rebatch.graph.moving_windows import find_windows
 from rebatch.graph.custom import CustomOperators
+from rebatch.graph.moving_windows import find_windows
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.selections import find_selections
 from rebatch.graph.shapes import declared_shape
