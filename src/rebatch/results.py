@@ -265,6 +265,7 @@ class Recommendation(Result):
     best: Point | None = None
     within_deadline: Point | None = None
     at_search_limit: bool = False  # a larger batch might have met the deadline too
+    unreliable: str | None = None  # why the timings behind this advice cannot be trusted
 
     @property
     def points(self) -> list[Point]:
