@@ -2,7 +2,7 @@
 
     python -m benchmarks.speech FOLDER [piper] [kokoro]
 
-This downloads the models from Hugging Face (390 MB). FOLDER keeps the converted files for the next run.
+This downloads the models from Hugging Face (390 MB). FOLDER keeps the converted files.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from rebatch.settings import RuntimeSettings
 
 # "Good morning.", "Open the door.", "Thank you." and "Turn left now.", as phonemes.
 SENTENCES = ["ɡʊd mˈɔːɹnɪŋ.", "ˈoʊpən ðə dˈɔːɹ.", "θˈæŋk juː.", "tˈɜːn lˈɛft nˈaʊ."]  # noqa: RUF001
+RTOL = 1e-3  # how far the audio may be from the original's, as a share of its peak
 
 
 @dataclass
@@ -30,7 +31,6 @@ class Voice:
     model: Path
     row: Callable[[str], Row]
     options: dict[str, object]  # for `rebatch.convert`
-    rtol: float  # how far the audio may be from the original's, as a share of its peak
 
 
 def piper() -> Voice:
@@ -40,12 +40,14 @@ def piper() -> Voice:
     table = json.loads(config)["phoneme_id_map"]
 
     def row(sentence: str) -> Row:
-        ids = [number for symbol in f"^{'_'.join(['', *sentence, ''])}$" for number in table[symbol]]
+        ids = [
+            number for symbol in f"^{'_'.join(['', *sentence, ''])}$" for number in table[symbol]
+        ]
         scales = np.float32([0, 1, 0])  # the first and the last scale the noise
         return {"input": np.array([ids]), "input_lengths": np.array([len(ids)]), "scales": scales}
 
     model = Path(hf_hub_download(repository, name))
-    return Voice(model, row, {"axes": {"scales": "shared"}}, 1e-3)
+    return Voice(model, row, {"axes": {"scales": "shared"}})
 
 
 def kokoro() -> Voice:
@@ -58,7 +60,7 @@ def kokoro() -> Voice:
         ids = [table[symbol] for symbol in f"${sentence}$"]
         return {"input_ids": np.array([ids]), "style": style, "speed": np.float32([1])}
 
-    return Voice(Path(hf_hub_download(repository, "onnx/model.onnx")), row, {}, 1e-3)
+    return Voice(Path(hf_hub_download(repository, "onnx/model.onnx")), row, {"loop_all": True})
 
 
 VOICES = {"piper": piper, "kokoro": kokoro}
@@ -89,7 +91,7 @@ def measure(voice: Voice, batched: Path, threads: int, rounds: int) -> None:
             f"audio within {error:.1e} of its peak",
             flush=True,
         )
-        if not error <= voice.rtol:
+        if not error <= RTOL:
             raise SystemExit("The audio is not the original's.")
 
 

@@ -183,6 +183,7 @@ class ConvertSettings(Settings):
     state: dict[str, str | None] = {}
     pad_ragged: bool = False
     forbid_loops: bool = False
+    loop_all: bool = False  # run the original as it is, once for each row
     operators: dict[str, Annotated[Claim, BeforeValidator(_claim)]] = {}
 
 

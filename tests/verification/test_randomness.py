@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from verification.faults import noisy
-from verification.models import Case
+from verification.models import Case, write
 
 import rebatch
 from rebatch.runtime.session import Session
@@ -95,3 +95,39 @@ def test_tuning_leaves_the_callers_dropout_alone(tmp_path):
         rebatch.tune(original, tmp_path / "tuned.onnx", batch=2, threads=1, seconds=0.5)
 
     assert next_mask(tune) == next_mask(lambda: None)
+
+
+def spoken(folder, name, low=2, high=32):
+    """A model whose draws decide how long its output is, as a speech model's do."""
+    body = f"""
+        u = RandomUniform<shape=[1], low={low}.0, high={high}.0>()
+        n = Cast<to=7>(u)
+        y = Slice(x, v0, n, v1)
+    """
+    return write(folder / name, "(float[B,40] x) => (float[B,?] y)", body)
+
+
+@pytest.mark.usefixtures("few_rows")
+def test_draws_may_decide_the_length_of_a_padded_output(tmp_path):
+    original = spoken(tmp_path, "model.onnx")
+    converted = rebatch.convert(original, tmp_path / "batch.onnx", pad_ragged=True, verify=True)
+    assert converted.verification.passed
+
+
+@pytest.mark.usefixtures("few_rows")
+def test_lengths_that_are_distributed_differently_are_a_mismatch(tmp_path):
+    # Pinned, both give 13 values: the narrow range lies around the wide one's pinned draw.
+    narrow = spoken(tmp_path, "narrow.onnx", 13, 14)
+    rebatch.convert(narrow, tmp_path / "batch.onnx", pad_ragged=True)
+    check = rebatch.verify(spoken(tmp_path, "model.onnx"), tmp_path / "batch.onnx")
+    assert "distributed differently" in check.mismatch.cause
+
+
+@pytest.mark.usefixtures("few_rows")
+def test_a_slow_model_gets_fewer_draws_which_still_show_shared_noise(tmp_path, monkeypatch):
+    monkeypatch.setattr(randomness, "_SECONDS", 0.0)
+    case = noisy("n = RandomNormal<shape=[1, 6]>()")
+    original = case.original(tmp_path)
+    passed = rebatch.verify(original, case.twin(tmp_path))
+    assert passed.passed and any("got 50 draws" in note for note in passed.notes)
+    assert "shares its draws" in rebatch.verify(original, case.changed(tmp_path)).mismatch.cause

@@ -39,6 +39,7 @@ def convert(
     state: Mapping[str, str | None] | None = None,
     pad_ragged: bool = False,
     forbid_loops: bool = False,
+    loop_all: bool = False,
     operators: Mapping[str, Claim] | None = None,
     external_data: DataMode = "auto",
     verify: bool = False,
@@ -55,7 +56,7 @@ def convert(
     `verification`.
     """
     given = {"axes": axes, "state": state, "pad_ragged": pad_ragged, "forbid_loops": forbid_loops}
-    chosen = VerifySettings.of(settings | given | {"operators": operators})
+    chosen = VerifySettings.of(settings | given | {"operators": operators, "loop_all": loop_all})
     source, destination = Path(src).expanduser(), Path(dst).expanduser()
     if verify:
         converted = convert_verified(source, destination, chosen, external_data)

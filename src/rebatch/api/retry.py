@@ -46,7 +46,7 @@ def with_loops(
     note on what was tried.
     """
     first = mismatch = failed.mismatch
-    if first is None or first.first_node is None:
+    if first is None or first.first_node is None or settings.loop_all:
         return None
     if settings.forbid_loops:
         failed.notes.append(

@@ -147,6 +147,12 @@ def add_conversion_options(parser: argparse.ArgumentParser) -> None:
         "which it takes a batch; verification checks the claim; may be repeated",
     )
     parser.add_argument(
+        "--loop-all",
+        **flag,
+        help="run the whole original in a loop over the rows: this gains no speed, but suits a "
+        "model that magnifies rounding errors",
+    )
+    parser.add_argument(
         "--forbid-loops",
         **flag,
         help="fail if any node cannot be batched and would run in a loop over the rows",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,10 @@ class Job:
     suspects: Suspects
     run_in_groups: Callable[..., None]  # `groups.run_in_groups`, which builds on this module
     selections: Selections = field(default_factory=Selections)  # those of the main graph
+    # The runtime's fusions depend on which values are constants and on the shapes that the file
+    # stores. To get the original's fusions, nothing is folded and these shapes are kept, by name.
+    folds: bool = True
+    stored_shapes: Mapping[str | None, ir.Shape] = field(default_factory=dict)
     weights: dict[ir.Value, Shared] = field(default_factory=dict)
     # What rules have computed from a weight, or None where they could not.
     derived_weights: dict[tuple[ir.Value, bytes], Shared | None] = field(default_factory=dict)
@@ -112,6 +116,11 @@ class Context:
             self.emit_node(node)
         return [self.lookup(value) for value in graph.outputs]
 
+    def loop_all(self, graph: ir.Graph) -> None:
+        """Put the whole graph into one per-row loop."""
+        for node in graph:
+            self.loop.add(node, "`loop_all` is set")
+
     def emit_node(self, node: ir.Node) -> None:
         """Emit one node of the original, batched if possible and in the per-row loop if not."""
         if (branch := queries.taken_branch(node)) is not None:
@@ -129,7 +138,7 @@ class Context:
 
     def dispatch(self, node: ir.Node) -> None:
         """Batch one node without a loop, or raise `Decline`."""
-        if all(_is_stored_as_constant(node, value) for value in node.outputs):
+        if all(_is_stored_as_constant(node, value, self.job.folds) for value in node.outputs):
             self.bind(node.outputs, map(self._weight, node.outputs))
             return
         inputs = [None if value is None else self.lookup(value) for value in node.inputs]
@@ -205,6 +214,9 @@ class Context:
             if found.type == ir.AttributeType.GRAPH
         }
         outputs = call.emit(call.shared_from(0), **bodies)
+        for original, value in zip(call.node.outputs, outputs, strict=False):
+            if original.name in self.job.stored_shapes and original.type is not None:
+                value.type, value.shape = original.type, self.job.stored_shapes[original.name]
         for axis, size in self.job.analysis.assumed.get(call.node, {}).items():
             outputs = [self.builder.assert_axis_size(outputs[0], axis, size)]
         return [call.shared_result(value, index) for index, value in enumerate(outputs)]
@@ -245,7 +257,7 @@ class Context:
                 tensors[0].name = original.name
 
 
-def _is_stored_as_constant(node: ir.Node, value: ir.Value) -> bool:
+def _is_stored_as_constant(node: ir.Node, value: ir.Value, folds: bool) -> bool:
     tensor = value.const_value
     is_literal = queries.operator(node) == "Constant"
-    return tensor is not None and (tensor.size <= _FOLDED_SIZE or is_literal)
+    return tensor is not None and (is_literal or (folds and tensor.size <= _FOLDED_SIZE))

@@ -47,6 +47,7 @@ class Transform:
         self._nodes_before = queries.count_nodes(model)
         self.model, self._settings = model, settings
         self._source_opset = model.opset_imports.get("")
+        self._stored_shapes = _stored_shapes(model.graph) if settings.loop_all else {}
         prepare.prepare(model)
         _check_nesting(model.graph)
         self._custom = CustomOperators(model, settings)
@@ -143,7 +144,11 @@ class Transform:
             raise Decline("tiles would be padded to different lengths")
         tiles = Tiles(context, tile) if tile else None
         context = tiles.context if tiles else context
-        context.run(graph)
+        if self._settings.loop_all:
+            context.job.folds, context.job.stored_shapes = False, self._stored_shapes
+            context.loop_all(graph)
+        else:
+            context.run(graph)
         outputs = self._outputs.emit(context, builder, tiles)
         assembly = Assembly(builder)
         if assembly.looped and self._settings.forbid_loops:
@@ -214,6 +219,11 @@ class Transform:
             f"A row is one whole call of the original, and a new axis is added in front: a batch "
             f"of B rows holds B x {size} samples."
         ]
+
+
+def _stored_shapes(graph: ir.Graph) -> dict[str | None, ir.Shape]:
+    inner = (value for node in graph for value in node.outputs if not value.is_graph_output())
+    return {value.name: value.shape.copy() for value in inner if value.shape is not None}
 
 
 def _check_nesting(graph: ir.Graph) -> None:

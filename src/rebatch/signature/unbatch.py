@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Unbatcher:
     ) -> None:
         """With `one_row` both models return a single row, so nothing is split."""
         self._declared, self._declared_for_row = batched.outputs, original.outputs
-        self._padded = {
+        self.padded = {
             name
             for name in original.outputs
             if lengths_name(name) in batched.outputs and lengths_name(name) not in original.outputs
@@ -40,15 +40,18 @@ class Unbatcher:
             if (shape := original.inputs[name].shape)
         )
 
-    def rows(self, whole: Row, expected: Sequence[Row | None]) -> list[Row]:
+    def rows(
+        self, whole: Row, expected: Sequence[Row | None], uncropped: Container[str] = ()
+    ) -> list[Row]:
+        """The padded outputs in `uncropped` keep their padding, and may have any lengths."""
         sample = next(result for result in expected if result is not None)
         columns = {}
         for name, reference in sample.items():
             if whole[name].dtype != reference.dtype:
                 raise ShapeMismatch(name, f"is {whole[name].dtype}, not {reference.dtype}")
             references = [None if result is None else result[name] for result in expected]
-            if name in self._padded:
-                columns[name] = self._cropped(name, whole, references)
+            if name in self.padded:
+                columns[name] = self._cropped(name, whole, references, name not in uncropped)
             else:
                 columns[name] = self._split(name, whole[name], references)
         return [{name: column[k] for name, column in columns.items()} for k in range(len(expected))]
@@ -101,7 +104,9 @@ class Unbatcher:
         flattened = isinstance(axis, int) and row[axis] != 1 and 1 in row[:axis]
         return None if flattened and not self._merges_inputs else axis
 
-    def _cropped(self, name: str, whole: Row, references: Sequence[Array | None]) -> list[Array]:
+    def _cropped(
+        self, name: str, whole: Row, references: Sequence[Array | None], crop: bool
+    ) -> list[Array]:
         """A padded row is the original's result followed by zeros, and its lengths must agree."""
         declared, padded, lengths = (
             self._declared[name].shape or [],
@@ -123,7 +128,7 @@ class Unbatcher:
         for row, length, reference in zip(
             split(padded, axis, count), lengths, references, strict=True
         ):
-            if reference is not None:
+            if reference is not None and crop:
                 sizes = np.ravel(length).tolist()
                 shape = _unsqueezed(reference.shape, sizes, row.ndim)
                 if not _lengths_match(sizes, shape, row.shape):

@@ -41,7 +41,7 @@ def _status(name: str, arrays: Sequence[Array], is_random: bool, is_pinned: bool
         return OutputCheck(name=name, status="unchecked", note="is all NaN")
     if is_random:
         note = "compared with the draws pinned, and " if is_pinned else ""
-        note += f"tested for its distribution and for independent rows {randomness.PURPOSE}"
+        note += "tested for its distribution and for independent rows over many random draws"
         return OutputCheck(name=name, status="random", note=note)
     # Only results of the same shape are compared, since a change of size is not a change of value.
     firsts = {a.shape: a for a in reversed(arrays)}

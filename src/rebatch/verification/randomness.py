@@ -8,6 +8,7 @@ independently of the other rows'.
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,6 +31,8 @@ from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.trials import Trial
 
 DRAWS = 400
+# A slow model gets fewer draws, so that all runs take about this long at the original's speed.
+_MIN_DRAWS, _SECONDS = 50, 30.0
 _ROWS = 3  # the number of rows whose distribution is tested
 # A pinned draw lies this far into a uniform range, or this many deviations above a normal mean.
 _PINNED_AT = 0.37
@@ -39,7 +42,6 @@ _MAX_ELEMENTS = 256  # a larger output is sampled at even intervals
 _MIN_EVENTS = 20
 _CAST_LIKE_OPSET = 15
 _DROPOUT_PREFIX = "rebatch.dropout."
-PURPOSE = f"over {DRAWS} random draws"
 
 
 def random_outputs(model: ir.Model, pinned: bool) -> set[str]:
@@ -137,7 +139,7 @@ def pin(source: Path, destination: Path) -> Path:
 
 
 def check_draws(
-    pair: ModelPair, trials: Sequence[Trial], lowered: bool = False
+    pair: ModelPair, trials: Sequence[Trial], notes: list[str], lowered: bool = False
 ) -> RowMismatch | None:
     """Run both models many times on a few rows, and compare the random outputs' distributions.
 
@@ -148,40 +150,70 @@ def check_draws(
         return None
     distributed = random_outputs(pair.model, pinned=lowered)
     rows = max(trials, key=lambda trial: trial.size).steps[0][:_ROWS]
-
-    def sample(results: Sequence[Row], name: str) -> Array:
-        return np.stack(
-            [result[name].ravel()[:: 1 + result[name].size // _MAX_ELEMENTS] for result in results]
-        ).astype(np.float64)
-
-    session = Session(pair.original, pair.settings)
-    first = [session.run(row) for row in rows]
+    session, unbatcher = Session(pair.original, pair.settings), pair.unbatcher()
+    first, seconds = zip(*(_timed(session, row) for row in rows), strict=True)
+    if (draws := _affordable_draws(min(seconds))) < DRAWS:
+        notes.append(f"The model is slow, so its distributions got {draws} draws, not {DRAWS}.")
     names = [name for name in first[0] if name in outputs and first[0][name].dtype.kind != "O"]
-    original = [
-        {name: sample(runs, name) for name in names}
-        for runs in ([session.run(row) for _ in range(DRAWS)] for row in rows)
-    ]
-    trial = Trial.of(PURPOSE, [*zip(rows, first, strict=True)] * (1 if pair.one_row else 2))
+
+    def sample(result: Row) -> Row:
+        return {n: _sample(result[n], n in unbatcher.padded) for n in names}
+
+    original = [[sample(session.run(row)) for _ in range(draws)] for row in rows]
+    samples = [*zip(rows, first, strict=True)] * (1 if pair.one_row else 2)
+    trial = Trial.of(f"over {draws} random draws", samples)
     del session
     batched_session, feed = pair.open_batched(), join(trial.steps[0], pair.axes)
-    unbatcher = pair.unbatcher()
     try:
-        runs = [unbatcher.rows(batched_session.run(feed), trial.expected[0]) for _ in range(DRAWS)]
+        runs = [
+            [*map(sample, unbatcher.rows(batched_session.run(feed), trial.expected[0], outputs))]
+            for _ in range(draws)
+        ]
     except (RunError, ShapeMismatch) as error:
         return RowMismatch(
             trial, 0, None, Gap(getattr(error, "output", ""), problem=str(error)), feed
         )
     for name in names:
-        batched = [sample([run[k] for run in runs], name) for k in range(trial.size)]
+        batched = [np.stack([run[k][name] for run in runs]) for k in range(trial.size)]
         for k, drawn in enumerate(batched):
-            problem = ""
-            if name in distributed:
-                problem = _distribution_problem(drawn, original[k % len(rows)][name])
+            problem, wanted = "", [run[name] for run in original[k % len(rows)]]
+            if any(each.shape != drawn.shape[1:] for each in wanted):
+                problem = "has one shape, while the original's depends on the draws,"
+            elif name in distributed:
+                problem = _distribution_problem(drawn, np.stack(wanted))
             if not problem and k >= len(rows):
                 problem = _independence_problem(drawn, batched[k - len(rows)])
             if problem:
                 return RowMismatch(trial, 0, None, Gap(name, problem=f"{problem} in row {k}"), feed)
     return None
+
+
+def _timed(session: Session, row: Row) -> tuple[Row, float]:
+    started = time.perf_counter()
+    return session.run(row), time.perf_counter() - started
+
+
+def _affordable_draws(seconds_per_row: float) -> int:
+    """The number is halved, so that noise in the timing rarely changes it."""
+    draws = DRAWS
+    while draws // 2 >= _MIN_DRAWS and draws * 3 * _ROWS * seconds_per_row > _SECONDS:
+        draws //= 2
+    return draws
+
+
+def _sample(result: Array, is_padded: bool) -> Array:
+    """The numbers that stand for one row's result in one run.
+
+    The draws may decide the size of a padded output, as they do the length of a spoken sentence.
+    So it is described by its values other than zero: their number, and some of them.
+    """
+    values = result.ravel()
+    if not is_padded:
+        return values[:: 1 + values.size // _MAX_ELEMENTS].astype(np.float64)
+    values = values[values != 0]
+    places = np.arange(_MAX_ELEMENTS) * values.size // _MAX_ELEMENTS
+    some = values[places] if values.size else np.zeros(_MAX_ELEMENTS)
+    return np.append(some.astype(np.float64), math.log1p(values.size))
 
 
 def _distribution_problem(batched: Array, original: Array) -> str:
@@ -194,7 +226,8 @@ def _distribution_problem(batched: Array, original: Array) -> str:
     # Round both samples coarsely, because even a constant element differs in its last bits.
     unit = np.maximum(spread, 1e-3 * np.abs(original).max(initial=0) + 1e-30)
     original, batched = (np.round((side - centre) / unit, 1) for side in (original, batched))
-    limit = math.sqrt(math.log(2 * (original.shape[1] + 2) / _FALSE_ALARM_RATE) / DRAWS)
+    draws = len(original)
+    limit = math.sqrt(math.log(2 * (original.shape[1] + 2) / _FALSE_ALARM_RATE) / draws)
     if not original.size:
         return ""
     # The elements of one run may depend on each other, so they are not pooled directly. Each run's
@@ -205,7 +238,7 @@ def _distribution_problem(batched: Array, original: Array) -> str:
     ]
     for a, b in columns:
         values = np.concatenate([a, b])
-        left, right = (np.searchsorted(np.sort(side), values, "right") / DRAWS for side in (a, b))
+        left, right = (np.searchsorted(np.sort(side), values, "right") / draws for side in (a, b))
         if np.abs(left - right).max() > limit:
             return "is distributed differently from the original's"
     return ""
@@ -221,7 +254,7 @@ def _independence_problem(first: Array, second: Array) -> str:
     above = [side > np.median(side, 0) for side in (first, second)]
     expected = above[0].mean(0) * above[1].mean(0)
     excess = np.abs((above[0] & above[1]).mean(0) - expected).max()
-    limit = math.sqrt(math.log(2 * first.shape[1] / _FALSE_ALARM_RATE) / (8 * DRAWS))
+    limit = math.sqrt(math.log(2 * first.shape[1] / _FALSE_ALARM_RATE) / (8 * len(first)))
     # That test misses rare events. Two rows with identical draws, of which many are not the usual
     # value, cannot be independent either.
     usual = np.median(first, 0)

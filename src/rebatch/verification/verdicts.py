@@ -87,7 +87,7 @@ class Verdicts:
         rows = ConsistencyCheck(pair)
         fault = rows.find_fault(planned, provider.runnable(pair, extreme, result), leeway)
         if fault is None:
-            fault = randomness.check_draws(self._unpinned, planned, lowered=True)
+            fault = randomness.check_draws(self._unpinned, planned, result.notes, lowered=True)
         self._check.independent = fault is None
         result.sizes = [rows.checker.sizes[size] for size in sorted(rows.checker.sizes)]
         expected = (r for trial in planned for step in trial.expected for r in step if r)

@@ -145,7 +145,7 @@ class _Verifier:
                 provider.runnable(pair, extreme, result), result
             )
         if fault is None:
-            fault = randomness.check_draws(self._unpinned, planned)
+            fault = randomness.check_draws(self._unpinned, planned, result.notes)
         result.sizes = [checker.sizes[size] for size in sorted(checker.sizes)]
         result.outputs = outputs.statuses(pair, list(expected.values()))
         result.notes += checker.notes
