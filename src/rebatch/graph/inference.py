@@ -55,6 +55,7 @@ class ShapeAnalysis:
         # Whether a Squeeze without axes drops the open axes. With None its rank is unknown.
         self.squeezes_open_axes: bool | None = None
         self.custom: CustomOperators | None = None  # without it, their results have no shapes
+        self.completes_comparisons = True  # whether to add their shapes, where onnx gives none
         self._evaluator = NodeEvaluator(opsets)
         self._symbols = Symbols(self._evaluator)
         # The carried shapes of the loop that is being annotated, and of the loops inside it.
@@ -147,7 +148,7 @@ class ShapeAnalysis:
         elif operator(node) in ("GreaterOrEqual", "LessOrEqual") and outputs[0].shape is None:
             # Before opset 16 onnx infers no shape for these.
             left, right = map(shape_of, node.inputs)
-            if left is not None and right is not None:
+            if left is not None and right is not None and self.completes_comparisons:
                 self.set_sizes(outputs[0], broadcast_shape(left, right))
         elif operator(node) in ("RNN", "GRU", "LSTM"):
             for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
