@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from rebatch.limits import MAX_PADDED_LENGTH
 from rebatch.settings import Axis
 
 
@@ -126,6 +127,30 @@ class Execution(Result):
     tile: Annotated[int, Field(ge=1)] | None = None  # the most rows of a share in one call
 
 
+class Trim(Result):
+    """An axis of an output whose size follows the length of the row."""
+
+    axis: Annotated[int, Field(ge=0)]
+    scale: int = 1
+    offset: int = 0
+    stride: Annotated[int, Field(ge=1)] = 1
+
+    def size(self, length: int) -> int:
+        return max(0, (self.scale * length + self.offset) // self.stride)
+
+
+class Padding(Result):
+    """How rows of different lengths can share a batch. Axes are those of the original's row."""
+
+    inputs: dict[str, list[Annotated[int, Field(ge=0)]]]  # the axes that have the row's length
+    masks: dict[str, Literal[0, 1]] = {}  # the value that each is padded with; others get zeros
+    lengths: list[str] = []  # the inputs that hold the row's length
+    outputs: dict[str, list[Trim]] = {}
+    # The range of lengths that was verified.
+    shortest: Annotated[int, Field(ge=1)] = 1
+    longest: Annotated[int, Field(le=MAX_PADDED_LENGTH)] = MAX_PADDED_LENGTH
+
+
 class Verification(Result):
     mismatch: Mismatch | None = None
     axes: dict[str, Axis] = {}
@@ -142,6 +167,8 @@ class Verification(Result):
     unreached: list[Unreached] = []
     execution: Execution | None = None  # how the batched file was run
     budget: BudgetCheck | None = None
+    padding: Padding | None = None  # set if padded rows were shown to equal unpadded ones
+    padding_warning: str | None = None  # set if they differ in spite of a mask or a length input
     notes: list[str] = []
     seed: int = 0
     seconds: float = 0.0
@@ -299,6 +326,7 @@ class Benchmark(Result):
     loop: Timing
     recommendation: Recommendation
     gpu: GpuUse | None = None
+    timed_shapes: dict[str, list[int]] = {}  # of one row, for the inputs that have an open size
     notes: list[str] = []
 
 
@@ -350,6 +378,7 @@ class ModelResult(Result):
     loop: Timing | None = None
     recommendation: Recommendation | None = None
     gpu: GpuUse | None = None
+    timed_shapes: dict[str, list[int]] = {}
     notes: list[str] = []
     jobs: list[Job] = []
 

@@ -3,6 +3,8 @@ import pytest
 from runner import models
 
 import rebatch
+from rebatch.runner.mapping.batches import Batches
+from rebatch.runner.mapping.pace import Pace
 from rebatch.runtime.session import check_available
 from rebatch.settings import RuntimeSettings
 
@@ -28,3 +30,18 @@ def lstm(tmp_path_factory):
     """The original and the batched file."""
     original = models.lstm(tmp_path_factory.mktemp("lstm") / "policy.onnx")
     return original, models.converted(original)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The lengths of the rows in each batch that `map` runs. Batches ignore the timings."""
+    seen, run = [], Batches.run
+
+    def recording(self, jobs):
+        seen.append([job.length for job in jobs])
+        return run(self, jobs)
+
+    monkeypatch.setattr(Batches, "run", recording)
+    monkeypatch.setattr(Pace, "largest_size", lambda self: 4096)
+    monkeypatch.setattr(Pace, "call_cost", lambda self: 200)
+    return seen

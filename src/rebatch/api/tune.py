@@ -9,6 +9,7 @@ from typing import Any
 from rebatch.api import evidence
 from rebatch.api.axes import settle_axes
 from rebatch.api.convert import convert_again
+from rebatch.api.signing import record_padding
 from rebatch.engine import sharing
 from rebatch.engine.transform import Transform
 from rebatch.files import atomic, save
@@ -85,6 +86,7 @@ def tune_file(
             source, path, settings, save_rows, progress, retried.suspects, settled
         )
         tuned.conversion.notes.append(retried.note)
+    record_padding(path, tuned.verification)
     settled.explain(tuned.conversion)
     original, conversion = load(source).model, tuned.conversion
     conversion.notes += native.note(source, Interface.of(original), settings, conversion)

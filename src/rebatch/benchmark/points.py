@@ -114,6 +114,7 @@ def run(
                 result.thread_sweep += [timer.point(batch) for batch in sizes]
                 del timer
             result.thread_sweep += points
+    result.timed_shapes = workloads[0].open_shapes() if len(workloads) == 1 else {}
     for point in recommendation.points if memory else ():
         workloads[0].add_peaks(point)
     chosen = settings.choosing(workloads[0].pair.execution.provider)

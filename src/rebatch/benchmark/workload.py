@@ -15,6 +15,7 @@ from rebatch.runtime.session import OutOfMemoryError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Scenario
 from rebatch.settings import RuntimeSettings
+from rebatch.signature.axes import row_shape
 from rebatch.signature.rows import join
 from rebatch.verification.trials import pool_size
 
@@ -40,6 +41,15 @@ class Workload:
 
     def feed(self, batch: int) -> Row:
         return join(list(itertools.islice(itertools.cycle(self.rows), batch)), self.pair.axes)
+
+    def open_shapes(self) -> dict[str, list[int]]:
+        """The timed row's shape in each input for which the original leaves a size open."""
+        return {
+            name: list(self.rows[0][name].shape)
+            for name, spec in self.pair.interface.inputs.items()
+            if (shape := row_shape(spec.shape, self.pair.axes[name])) is None
+            or not all(isinstance(size, int) for size in shape)
+        }
 
     def stepper(self, settings: RuntimeSettings, alone: bool = True) -> Stepper:
         return Stepper(self.pair.batched, settings, self.pair.axes, alone)

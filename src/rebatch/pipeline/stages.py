@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rebatch.api.bench import time_eager, time_models
 from rebatch.api.convert import UNSPENT_BUDGET, convert_again, convert_file
+from rebatch.api.signing import record_padding
 from rebatch.api.tune import tune_file
 from rebatch.api.verify import verify_file, verify_points
 from rebatch.errors import MismatchError, SurroundingsError
@@ -91,7 +92,7 @@ def benchmark(task: ModelTask, result: ModelResult) -> None:
         )
     result.benchmark, result.search, result.loop = measured.points, measured.search, measured.loop
     result.thread_sweep, result.recommendation = measured.thread_sweep, measured.recommendation
-    result.gpu = measured.gpu
+    result.gpu, result.timed_shapes = measured.gpu, measured.timed_shapes
 
 
 def time_in_turn(task: InTurnTask, result: ChainResult) -> None:
@@ -128,6 +129,8 @@ def _verify_written_by(stage: str | None, task: ModelTask, result: ModelResult) 
         result.conversion, check = retried.conversion, retried.verification
         digest = stamps.sha256(layout.written_files(path))
         tasks.write(result, task.record(stage))  # for the next run, should this job be killed
+    if record_padding(path, check):
+        digest = stamps.sha256(layout.written_files(path))
     result.batched_sha256, result.verification = digest, check
     _require_pass(check)
 

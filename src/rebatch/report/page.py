@@ -31,6 +31,8 @@ def as_html(summary: Summary) -> str:
             budget.standing,
             wording.accepted,
             wording.best,
+            wording.padding,
+            wording.timed_shapes,
             wording.within_deadline,
             wording.remark,
             wording.provider_advice,

@@ -111,6 +111,10 @@ def show_verification(check: Verification) -> None:
     for output in check.outputs:
         if output.status != "checked":
             say(f"Output {output.name!r} is {output.status}: {output.note}.")
+    if check.padding:
+        say(wording.padding(check))
+    if check.padding_warning:
+        say(f"Warning: {check.padding_warning}")
     for note in check.notes:
         say(f"Note: {note}")
     if check.mismatch and check.mismatch.first_node:
@@ -174,6 +178,8 @@ def show_benchmark(benchmark: Benchmark) -> None:
     recommendation = benchmark.recommendation
     for fact in wording.gpu_facts(benchmark.gpu) if benchmark.gpu else ():
         say(fact)
+    if benchmark.timed_shapes:
+        say(wording.timed_shapes(benchmark.timed_shapes))
     for note in benchmark.notes:
         say(f"Note: {note}")
     say(f"Per-row loop: {number(benchmark.loop.rows_per_s)} rows/s")
@@ -212,6 +218,8 @@ def show_summary(summary: Summary, outdir: Path) -> None:
     for model in summary.models:
         for line in wording.accepted(model.verification) if model.verification else ():
             say(f"{model.checkpoint}/{model.name}: {line}")
+        if model.verification and (warning := model.verification.padding_warning):
+            say(f"{model.checkpoint}/{model.name}: {warning}")
         if verdicts := budget_verdicts(model.verification):
             for line in (*verdicts, *model.notes, *(model.tuning.notes if model.tuning else ())):
                 say(f"{model.checkpoint}/{model.name}: {line}")

@@ -6,7 +6,7 @@ import collections
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rebatch.results import Accepted, GpuUse, Point, Recommendation, Tuning, Verification
 
@@ -33,6 +33,22 @@ def provider_advice(tuning: Tuning) -> str:
     ]
     call = f'rebatch.load(path, batch={tuning.batch}, provider="{chosen}")'
     return f"Use the provider '{chosen}': {call}." + "".join(others)
+
+
+def padding(check: Verification) -> str:
+    """That `map` may pad rows, or "" if it may not."""
+    if (shown := check.padding) is None:
+        return ""
+    names = ", ".join(map(repr, [*shown.masks, *shown.lengths]))
+    return (
+        f"With {names} set to match, a padded row equals the unpadded one at lengths from "
+        f"{shown.shortest} to {shown.longest}, so `map` pads such rows."
+    )
+
+
+def timed_shapes(shapes: Mapping[str, list[int]]) -> str:
+    listed = ", ".join(f"{name!r} {shape}" for name, shape in shapes.items())
+    return f"Timed on rows with the shapes {listed}. Other sizes have other speeds."
 
 
 def number(value: float | None) -> str:

@@ -15,9 +15,10 @@ from rebatch.files.load import load
 from rebatch.graph import queries
 from rebatch.graph.operators import is_random
 from rebatch.graph.shapes import Dims, compatible, without_names
-from rebatch.results import Execution
+from rebatch.results import Execution, Padding
 from rebatch.runtime.shares import RowAxes
 from rebatch.settings import Axis
+from rebatch.signature import padding
 from rebatch.signature.interface import Interface, TensorSpec
 from rebatch.signature.metadata import Signature
 from rebatch.signature.reading import declared_axes, fits_signature, ragged_outputs
@@ -67,6 +68,7 @@ class BatchedModel:
     is_random: bool
     execution: Execution | None = None  # how the file asks to be run
     ragged: frozenset[str] = frozenset()  # the outputs that are padded to their longest row
+    padding: Padding | None = None  # how rows of different lengths may share a batch
 
     @property
     def row_axes(self) -> RowAxes:
@@ -113,6 +115,8 @@ class BatchedModel:
             pairs = pair_states(
                 list(inputs), list(outputs), lambda o, i: _fits(outputs[o], inputs[i])
             )
+        claim = signature.padding if signature else None
+        input_axes = {name: tensor.axis for name, tensor in inputs.items()}
         folder = path.absolute().parent
         return cls(
             path,
@@ -124,6 +128,7 @@ class BatchedModel:
             is_random=any(map(is_random, _nodes(file.model))),
             execution=signature.execution if signature else None,
             ragged=frozenset(ragged_outputs(file.model.graph, signature)),
+            padding=claim if claim and padding.fits(claim, interface, input_axes) else None,
         )
 
 

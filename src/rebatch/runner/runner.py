@@ -42,8 +42,8 @@ class Runner:
         self._accepted: list[object] | None = None  # the types and shapes of the last step
         self._lent: dict[str, Any] | None = None  # what `state` returned since the last step
         self._mapper = Mapper(
-            RowReader(model, backend, self._states.first_value),
-            Batches(model, backend, batch, self._states.detach),
+            RowReader(model, backend, self._states),
+            Batches(model, backend, batch, self._states),
             batch,
         )
 

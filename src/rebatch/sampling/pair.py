@@ -26,6 +26,7 @@ from rebatch.signature.interface import (
     check_same_shapes,
     input_axes,
 )
+from rebatch.signature.metadata import Signature
 from rebatch.signature.reading import asked_execution, signed_axes
 from rebatch.signature.unbatch import Unbatcher
 
@@ -47,6 +48,7 @@ class ModelPair:
     execution: Execution = field(default_factory=Execution)  # how `batched` is run here
     share_axes: RowAxes | None = None  # where the runner divides the rows, if it does
     fixed_shapes: bool = False  # whether it is run as by a runner that was given a `batch`
+    signature: Signature | None = None  # of `batched`, and not to be trusted
 
     @classmethod
     def open(
@@ -94,6 +96,7 @@ class ModelPair:
             one_row,
             execution,
             signed_axes(batched_model, batched) if execution.shares else None,
+            signature=Signature.read(batched_model.metadata_props, batched),
         )
 
     def open_batched(self, whole: bool = False) -> AnySession:

@@ -1,9 +1,14 @@
-"""Read the rows that a user recorded, from an .npz file with an array for each input."""
+"""Read the rows that a user recorded, from an .npz file with an array for each input.
+
+Rows that differ in shape have an array each, under the names `ids/0`, `ids/1` and so on.
+"""
 
 from __future__ import annotations
 
+import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +18,29 @@ import onnx_ir as ir
 
 from rebatch import limits
 from rebatch.errors import UsageError, require_known
-from rebatch.graph.shapes import Shape
+from rebatch.graph.shapes import Shape, compatible, without_names
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.settings import Axis
 from rebatch.signature.interface import Interface
 
 _LISTED_ROWS = 8
+_ONE_ROW = re.compile(r"(.+)[/_.]([0-9]{1,9})", re.S)
+
+
+@dataclass(frozen=True)
+class Alike:
+    """The recorded rows that have the same shapes, and so can share a batch."""
+
+    arrays: dict[str, Array]  # each of the shape [rows, *row shape]
+    numbers: Sequence[int]  # the rows' places in the file
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape[1:] for name, array in self.arrays.items()}
+
+    def row(self, k: int) -> Row:
+        return {name: array[k % len(array), ...] for name, array in self.arrays.items()}
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -45,39 +66,91 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 def read_rows(
     path: Path, interface: Interface, shapes: Mapping[str, Shape | None], axes: Mapping[str, Axis]
-) -> dict[str, Array]:
-    """Return each recorded input in its input's type, and of the shape [rows, *row shape]."""
-    arrays = read_arrays(path)
-    require_known(arrays, shapes, str(path), "inputs")
-    rows = {}
-    for name, array in arrays.items():
+) -> list[Alike]:
+    """Return the rows in their inputs' types, grouped by shape with the commonest first."""
+    whole, single = _by_input(path, read_arrays(path), shapes)
+    rows: dict[str, Array | list[Array]] = {}
+    for name in [*whole, *single]:
         dtype = (interface.inputs[name].dtype or ir.DataType.FLOAT).numpy()
-        stacked = _as_rows(path, name, array, shapes[name], axes[name])
-        rows[name] = _as_type(f"{path}: {name!r}", stacked, dtype)
+        if name in whole:
+            stacked = _as_rows(path, name, whole[name], shapes[name], axes[name])
+            rows[name] = _as_type(f"{path}: {name!r}", stacked, dtype)
+        else:
+            rows[name] = [
+                _as_type(
+                    f"{path}: {name!r}",
+                    _as_row(path, name, k, a, shapes[name], axes[name]),
+                    dtype,
+                    k,
+                )[0, ...]
+                for k, a in enumerate(single[name])
+            ]
     counts = {name: len(array) for name, array in rows.items() if axes[name] != "shared"}
     counts |= {name: 0 for name, array in rows.items() if not len(array)}
     if len(set(counts.values())) != 1 or 0 in counts.values():
         raise UsageError(
             f"{path} needs the same number of rows, at least one, for every input. It has {counts}."
         )
-    return rows
+    count = max(map(len, rows.values()))
+    if not single:
+        return [Alike({name: np.asarray(array) for name, array in rows.items()}, range(count))]
+    places: dict[tuple[tuple[int, ...], ...], list[int]] = {}
+    for k in range(count):
+        key = tuple(rows[name][k % len(rows[name])].shape for name in single)
+        places.setdefault(key, []).append(k)
+    return [
+        Alike({name: _picked(column, numbers) for name, column in rows.items()}, numbers)
+        for numbers in sorted(places.values(), key=len, reverse=True)
+    ]
 
 
-def describe_rejected(rows: Mapping[str, Array], original: Session, accepted: Row) -> str:
+def _picked(column: Array | list[Array], numbers: Sequence[int]) -> Array:
+    if isinstance(column, list):
+        return np.stack([column[k % len(column)] for k in numbers])
+    return column[np.array(numbers) % len(column)]
+
+
+def _by_input(
+    path: Path, arrays: Mapping[str, Array], inputs: Mapping[str, object]
+) -> tuple[dict[str, Array], dict[str, list[Array]]]:
+    """The inputs that have one array for all rows, and those that have one for each."""
+    whole: dict[str, Array] = {}
+    numbered: dict[str, list[tuple[int, Array]]] = {}
+    for key, array in arrays.items():
+        if key not in inputs and (match := _ONE_ROW.fullmatch(key)) and match[1] in inputs:
+            numbered.setdefault(match[1], []).append((int(match[2]), array))
+        else:
+            whole[key] = array
+    require_known(whole, inputs, str(path), "inputs")
+    for name, rows in numbered.items():
+        rows.sort(key=lambda row: row[0])
+        if name in whole or [number for number, _ in rows] != list(range(len(rows))):
+            raise UsageError(
+                f"{path}: give {name!r} either as one array, or as one for each row, numbered "
+                f"from '{name}/0' on without a gap or a repeat."
+            )
+    return whole, {name: [array for _, array in rows] for name, rows in numbered.items()}
+
+
+def describe_rejected(
+    groups: Sequence[Alike], original: Session, others: Callable[[Alike], Row]
+) -> str:
     """Say which recorded rows the original fails on, and why.
 
-    The row `accepted` supplies the inputs that were not recorded.
+    `others` supplies the inputs that were not recorded.
     """
-    count = max(map(len, rows.values()))
+    count = sum(len(group.numbers) for group in groups)
     errors = {}
-    for k in range(count):
-        try:
-            original.run(accepted | {name: a[k % len(a), ...] for name, a in rows.items()})
-        except RunError as error:
-            errors[k] = str(error)
+    for group in groups:
+        rest = others(group)
+        for k, number in enumerate(group.numbers):
+            try:
+                original.run(rest | group.row(k))
+            except RunError as error:
+                errors[number] = str(error)
     if not errors:
         return ""
-    first, *_ = numbers = list(errors)
+    first, *_ = numbers = sorted(errors)
     listed = ", ".join(map(str, numbers[:_LISTED_ROWS])) + ", ..." * (len(numbers) > _LISTED_ROWS)
     return (
         f"The original rejects {len(errors)} of the {count} recorded rows, which were not "
@@ -85,7 +158,7 @@ def describe_rejected(rows: Mapping[str, Array], original: Session, accepted: Ro
     )
 
 
-def _as_type(label: str, rows: Array, dtype: np.dtype[Any]) -> Array:
+def _as_type(label: str, rows: Array, dtype: np.dtype[Any], first: int = 0) -> Array:
     """Convert rows to their input's type. A float may be rounded, and no other value may change."""
     if dtype.kind == "O":
         if rows.dtype.kind not in "US":
@@ -113,8 +186,8 @@ def _as_type(label: str, rows: Array, dtype: np.dtype[Any]) -> Array:
     if changed.any():
         place = tuple(np.argwhere(changed)[0])
         raise UsageError(
-            f"{label} holds {rows[place]!s} in row {place[0]}, which is not a value of the "
-            f"input's type, {dtype}. Correct the recording."
+            f"{label} holds {rows[place]!s} in row {first + place[0]}, which is not a value of "
+            f"the input's type, {dtype}. Correct the recording."
         )
     return converted
 
@@ -133,6 +206,21 @@ def _as_rows(path: Path, name: str, array: Array, shape: Shape | None, axis: Axi
     if not fits or not array.ndim:
         raise UsageError(
             f"{path}: {name!r} does not hold rows of the shape {shape}. Stack the rows along a new "
-            "first axis, or join them along the batch axis."
+            "first axis, or join them along the batch axis. Save rows of different shapes as "
+            f"'{name}/0', '{name}/1' and so on."
         )
     return array
+
+
+def _as_row(
+    path: Path, name: str, number: int, array: Array, shape: Shape | None, axis: Axis
+) -> Array:
+    """One row, with or without its batch axis, as a stack of one."""
+    if shape is not None and isinstance(axis, int) and array.ndim == len(shape) - 1:
+        array = np.expand_dims(array, axis)
+    if shape is not None and not compatible(array.shape, without_names(shape)):
+        raise UsageError(
+            f"{path}: row {number} of {name!r} has the shape {list(array.shape)}, and the model "
+            f"takes {shape}."
+        )
+    return array[None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,8 +15,8 @@ import onnx_ir as ir
 from rebatch import limits
 from rebatch.errors import ModelError, UsageError, require_known
 from rebatch.graph.inference import ShapeAnalysis
-from rebatch.graph.shapes import Shape, compatible, without_names
-from rebatch.runtime.arrays import Array, Row
+from rebatch.graph.shapes import Shape, Size, compatible, without_names
+from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling import recorded, sizes
 from rebatch.sampling.draw import SCALES, STYLES, Input, Style, draw
@@ -28,6 +29,7 @@ _SCORING_ROWS = 8
 _GOOD_SCORE = 0.7
 _MAX_SHARED_VALUES = 6
 _MAX_SHAPES = 12
+_MAX_MAIN_GROUPS = 4  # of recorded shapes, tried in turn until the original accepts one
 # A shared input with fewer elements is treated as a switch, and takes several values. A larger one
 # is treated as a weight, and is drawn once.
 _MIN_WEIGHT_SIZE = 64
@@ -92,26 +94,60 @@ class Sampler:
         }
         self._specs = {} if isinstance(settings.inputs, Path) else settings.inputs
         require_known(self._specs, interface.inputs, "inputs", "inputs")
-        self._recorded: dict[str, Array] = {}
+        self._groups: list[recorded.Alike] = []
         if isinstance(settings.inputs, Path):
-            self._recorded = recorded.read_rows(settings.inputs, interface, declared, axes)
-        self._declared = {name: self._known_shape(name, shape) for name, shape in declared.items()}
+            self._groups = recorded.read_rows(settings.inputs, interface, declared, axes)
+        self._by_shapes = {tuple(group.shapes.values()): group for group in self._groups}
+        self._row_shapes = declared
+        self._use_group(self._groups[0] if self._groups else None)
         self._annotated: dict[str, tuple[int, ...]] | None = None
         self._last_error = ""
+        self.varied_scenarios: list[Scenario] = []  # those that `scenarios` last found
 
     @property
     def recorded_rows(self) -> int:
-        return max((len(array) for array in self._recorded.values()), default=0)
+        return sum(len(group.numbers) for group in self._groups)
 
-    def describe_rejected(self, original: Session, accepted: Row) -> str:
-        """Say which recorded rows the original fails on. `accepted` is a row that it runs."""
-        return recorded.describe_rejected(self._recorded, original, accepted)
+    def recorded_in(self, scenario: Scenario) -> int:
+        """The number of recorded rows that have the scenario's shapes."""
+        return len(self._group_of(scenario).numbers) if self._groups else 0
+
+    def describe_rejected(self, original: Session, main: Scenario, accepted: Row) -> str:
+        """Say which recorded rows the original fails on. It runs `accepted`, a row of `main`."""
+
+        def others(group: recorded.Alike) -> Row:
+            if group is self._group_of(main):
+                return accepted
+            return self.draw(self._for_group(main, group), 1, mixed_scales=False)[0]
+
+        return recorded.describe_rejected(self._groups, original, others)
 
     def scenarios(self, original: Session, varied: bool = True) -> list[Scenario]:
         """Find scenarios in which the original runs, starting with the best (the *main* one).
 
-        With `varied`, these include other shared values and a second set of sizes.
+        With `varied`, these include other shared values, a second set of sizes, and every shape
+        that was recorded.
         """
+        for group in self._groups[:_MAX_MAIN_GROUPS] if len(self._groups) > 1 else ():
+            self._use_group(group)
+            with contextlib.suppress(ModelError):
+                found = self._scenarios(original, varied)
+                break
+        else:
+            found = self._scenarios(original, varied)
+        if varied:
+            branches = {scenario.outcomes: scenario for scenario in reversed(found)}
+            resized = [
+                self._for_group(scenario, group)
+                for scenario in branches.values()
+                for group in self._groups
+                if group is not self._group_of(scenario)
+            ]
+            found += [scenario for scenario in resized if self._runs(original, scenario)]
+            self.varied_scenarios = found
+        return found
+
+    def _scenarios(self, original: Session, varied: bool) -> list[Scenario]:
         found: list[Scenario] = []
         fallback: tuple[float, list[Scenario]] = (0, [])
         accepted_shapes = 0
@@ -141,13 +177,12 @@ class Sampler:
     def draw(self, scenario: Scenario, count: int, mixed_scales: bool = True) -> list[Row]:
         """Draw rows without running the original, which may therefore reject some of them."""
         scales = np.resize(SCALES if mixed_scales else 1.0, count)
-        order = (
-            np.resize(self.rng.permutation(self.recorded_rows), count) if self._recorded else None
-        )
+        group = self._group_of(scenario) if self._groups else None
+        order = np.resize(self.rng.permutation(len(group.numbers)), count) if group else None
         columns = {}
         for x in scenario.inputs:
-            if x.name in self._recorded:
-                kept = self._recorded[x.name]
+            if group and x.name in group.arrays:
+                kept = group.arrays[x.name]
                 columns[x.name] = kept[order % len(kept)].astype(x.dtype)  # type: ignore[operator]
             elif x.name not in scenario.shared:
                 columns[x.name] = draw(x, scales, scenario.style, self.rng)
@@ -206,6 +241,44 @@ class Sampler:
         by_value = {value: shapes[value.name or ""] for value in graph.inputs}
         ShapeAnalysis(self._model.opset_imports).annotate_for(graph, by_value)
 
+    def _use_group(self, group: recorded.Alike | None) -> None:
+        """Let these recorded rows be those of the main scenario."""
+        self._recorded = group.arrays if group else {}
+        self._declared = {n: self._known_shape(n, shape) for n, shape in self._row_shapes.items()}
+        if group and len(self._groups) > 1:
+            named = self._named_sizes(group)
+            for shape in self._declared.values():
+                shape[:] = [named.get(size, size) for size in shape]
+
+    def _named_sizes(self, group: recorded.Alike) -> dict[Size, int]:
+        """The sizes that recorded rows give to named dimensions, which other inputs then follow."""
+        return {
+            name: size
+            for x, shape in group.shapes.items()
+            for name, size in zip(self._row_shapes[x] or (), shape, strict=False)
+            if isinstance(name, str)
+        }
+
+    def _group_of(self, scenario: Scenario) -> recorded.Alike:
+        shapes = {x.name: x.shape for x in scenario.inputs if x.name in self._recorded}
+        if len(shapes) == len(self._recorded):
+            return self._by_shapes[tuple(shapes[name] for name in self._recorded)]
+        return next(group for group in self._groups if shapes.items() <= group.shapes.items())
+
+    def _for_group(self, scenario: Scenario, group: recorded.Alike) -> Scenario:
+        named = self._named_sizes(group)
+        shapes = {
+            x.name: tuple(named.get(name, size) for name, size in zip(names, x.shape, strict=True))
+            for x in scenario.inputs
+            for names in [self._row_shapes[x.name] or x.shape]
+        }
+        resized = self.resized(scenario, shapes | group.shapes)
+        return replace(scenario, inputs=resized.inputs, shared=resized.shared)
+
+    def _runs(self, original: Session, scenario: Scenario) -> bool:
+        rows = self.draw(scenario, self.recorded_in(scenario))
+        return any(self._run(original, row) is not None for row in rows)
+
     def _known_shape(self, name: str, declared: Shape | None) -> Shape:
         if name in self._recorded:
             return list(self._recorded[name].shape[1:])
@@ -221,7 +294,7 @@ class Sampler:
             and not compatible(tuple(given), without_names(declared))
         ):
             raise UsageError(f"inputs.{name}.shape is {given}, but a row has the shape {declared}.")
-        return list(given) if given is not None else declared or []
+        return list(given) if given is not None else list(declared or [])
 
     def _scored_scenarios(
         self, original: Session, shapes: dict[str, tuple[int, ...]]

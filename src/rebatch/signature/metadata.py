@@ -1,7 +1,7 @@
 """The signature that a converted file carries: what a caller needs to know to run it.
 
-It is one JSON entry in the model's metadata. Verification reads only `execution`, in order to run
-the file as the runner will.
+It is one JSON entry in the model's metadata. Verification reads `execution`, in order to run the
+file as the runner will, and checks what `padding` claims.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 import rebatch
 from rebatch.errors import ModelError
-from rebatch.results import Conversion, Execution
+from rebatch.results import Conversion, Execution, Padding
 from rebatch.settings import Axis
 from rebatch.signature.axes import lengths_name, lengths_reason
 
@@ -38,6 +38,7 @@ class Signature(_Versioned):
     ragged: list[str] | None = None  # the outputs that are padded, and have their lengths added
     squeezed: dict[str, list[int]] | None = None  # as in `Conversion`
     execution: Execution | None = None  # what tuning chose
+    padding: Padding | None = None  # added once verification has shown it to be exact
 
     @classmethod
     def of(cls, conversion: Conversion, source_name: str, source_sha256: str) -> Signature:

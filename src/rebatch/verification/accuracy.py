@@ -88,7 +88,8 @@ class AccuracyCheck:
         assert main.scenario is not None
         row = dict(main.trials[0].steps[0][0])
         for x in main.scenario.inputs:
-            if x.name not in main.scenario.shared and x.unconstrained.any():
+            is_drawn = x.name not in main.scenario.shared and x.shape == row[x.name].shape
+            if is_drawn and x.unconstrained.any():
                 row[x.name] = np.where(x.unconstrained, 0, row[x.name]).astype(x.dtype)
         samples = typical.accepted(Session(pair.original, pair.settings), [row])
         if not samples:

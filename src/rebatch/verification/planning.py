@@ -37,7 +37,7 @@ class Planner:
         pool = sampler.valid_rows(original, main, trials.pool_size(pair, main))
         result.rows = len(pool)
         if len(pool) < sampler.recorded_rows:
-            result.notes += filter(None, [sampler.describe_rejected(original, pool[0][0])])
+            result.notes += filter(None, [sampler.describe_rejected(original, main, pool[0][0])])
         if only_sizes:
             return trials.batches(pool, only_sizes, sampler.rng)
         if pair.one_row:
@@ -48,9 +48,10 @@ class Planner:
         planned += self._rollouts(original, main, pool)
         branches = {main.outcomes: (main, pool)}
         for scenario in others:
-            extra_pool = sampler.valid_rows(
-                original, scenario, min(_EXTRA_ROWS, trials.pool_size(pair, scenario))
-            )
+            count = trials.pool_size(pair, scenario)
+            if sampler.recorded_in(scenario) == sampler.recorded_rows:  # no rows of its own
+                count = min(_EXTRA_ROWS, count)
+            extra_pool = sampler.valid_rows(original, scenario, count)
             planned += trials.batches(
                 extra_pool, [1] if pair.one_row else _EXTRA_SIZES, sampler.rng
             )

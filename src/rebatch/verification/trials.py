@@ -65,7 +65,7 @@ def pool_size(pair: ModelPair, scenario: Scenario) -> int:
     by_memory = MAX_POOL_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1)
     # Round down to three times a power of two, so that noise in the timing rarely changes the rows.
     affordable = max(_MIN_ROWS, 3 << int(np.log2(max(min(by_time, by_memory) / 3, 1))))
-    return pair.sampler.recorded_rows or affordable
+    return pair.sampler.recorded_in(scenario) or affordable
 
 
 def batches(pool: Sequence[Sample], sizes: Sequence[int], rng: np.random.Generator) -> list[Trial]:

@@ -55,23 +55,28 @@ def draw(pair: ModelPair, original: Session, use: Use) -> list[Group]:
     sampler = copy.copy(pair.sampler)
     sampler.rng = np.random.default_rng([pair.settings.seed, 1 if use == "search" else 2])
     pair = dataclasses.replace(pair, sampler=sampler)
-    distinct: dict[object, Scenario] = {}
+    # Recorded rows of all shapes are judged together, since one shape may have very few.
+    distinct: dict[object, dict[object, Scenario]] = {}
     for scenario in sampler.scenarios(original):
-        distinct.setdefault((scenario.outcomes, *(x.shape for x in scenario.inputs)), scenario)
+        shapes = tuple(x.shape for x in scenario.inputs)
+        is_mixed = sampler.recorded_in(scenario) < sampler.recorded_rows
+        key = scenario.outcomes, is_mixed or shapes
+        distinct.setdefault(key, {}).setdefault(shapes, scenario)
     groups = []
     estimate = _estimated_seconds(pair)
-    for k, timed in enumerate(distinct.values()):
+    for k, by_shape in enumerate(distinct.values()):
+        timed, *_ = sizes = list(by_shape.values())
         scenario = dataclasses.replace(timed, seconds_per_row=estimate)
         count = _row_count(scenario, timed.seconds_per_row, use, share=1 / 4 if k else 1)
         if sampler.recorded_rows:
-            pool, seen = _recorded(pair, original, scenario, use, count)
+            pool, seen = _recorded(pair, original, sizes, use, count)
         else:
             pool, seen = sampler.valid_rows(original, scenario, count, mixed_scales=False), []
         batches = _batches(pair, scenario, pool)
         groups.append(Group(batches, scenario))
         if seen:
             groups.append(Group([*batches, *_batches(pair, scenario, seen)], scenario))
-        if rollouts := list(_rollouts(pair, original, scenario, pool, count)):
+        if rollouts := list(_rollouts(pair, original, scenario, _by_shape(pool)[0], count)):
             groups.append(Group(rollouts, scenario))
     return groups
 
@@ -108,14 +113,22 @@ def _row_count(scenario: Scenario, timed: float, use: Use, share: float) -> int:
 
 
 def _recorded(
-    pair: ModelPair, original: Session, scenario: Scenario, use: Use, count: int
+    pair: ModelPair, original: Session, scenarios: Sequence[Scenario], use: Use, count: int
 ) -> tuple[list[Sample], list[Sample]]:
     """The recorded rows for this use and, for the verdict, those that the search may have seen."""
     # The halves do not depend on the seed, so that no later verification gets the search's half.
     sampler = copy.copy(pair.sampler)
     sampler.rng = np.random.default_rng(0)
-    rows = sampler.draw(scenario, sampler.recorded_rows, mixed_scales=False)
-    searched, fresh = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    rows = [
+        row
+        for scenario in scenarios
+        for row in sampler.draw(scenario, sampler.recorded_in(scenario), mixed_scales=False)
+    ]
+    if len(scenarios) > 1:  # the first row of `fresh` keeps the main scenario's shapes
+        fresh = rows[::2]
+        searched = [rows[2 * k + 1] for k in sampler.rng.permutation(len(rows) // 2)]
+    else:
+        searched, fresh = rows[: len(rows) // 2], rows[len(rows) // 2 :]
     if use == "search":
         pool, seen = accepted(original, searched[:count]) or accepted(original, fresh[:count]), []
     else:
@@ -128,7 +141,18 @@ def _recorded(
 def _batches(pair: ModelPair, scenario: Scenario, pool: Sequence[Sample]) -> list[Trial]:
     fitting = _BATCH_BYTES // max(scenario.row_bytes + scenario.output_bytes, 1)
     size = 1 if pair.one_row else min(_BATCH, max(fitting, 2))
-    return [Trial.of("", pool[k : k + size]) for k in range(0, len(pool), size)]
+    return [
+        Trial.of("", alike[k : k + size])
+        for alike in _by_shape(pool)
+        for k in range(0, len(alike), size)
+    ]
+
+
+def _by_shape(pool: Sequence[Sample]) -> list[list[Sample]]:
+    groups: dict[object, list[Sample]] = {}
+    for row, result in pool:
+        groups.setdefault(tuple(array.shape for array in row.values()), []).append((row, result))
+    return list(groups.values())
 
 
 def _rollouts(

@@ -18,6 +18,7 @@ from rebatch.verification.checker import RowChecker
 from rebatch.verification.compare import Tolerance, default_rtols
 from rebatch.verification.judge import Judge
 from rebatch.verification.mismatch import RowMismatch, describe
+from rebatch.verification.padding import check as padding_check
 from rebatch.verification.planning import Planner
 from rebatch.verification.stress import StressCheck
 from rebatch.verification.verdicts import Verdicts
@@ -80,6 +81,9 @@ def _run(
             fault, leeway = verdicts.fault, verdicts.leeway
         else:
             fault = verifier.find_fault(only_sizes)
+        is_whole = saved is None and not only_sizes and not one_row
+        if result.passed and is_whole and not (result.budget and result.budget.exact):
+            verifier.check_padding()
     if not (result.budget and result.budget.exact):  # that result has been through here already
         provider.describe(pair, result)
     if fault is not None and result.mismatch is not None and save_rows is not None:
@@ -120,6 +124,9 @@ class _Verifier:
 
     def verdicts(self) -> Verdicts:
         return Verdicts(self._pair, self._unpinned, self._result, self._label)
+
+    def check_padding(self) -> None:
+        padding_check.check(self._pair, self._result)
 
     def find_fault(self, only_sizes: Sequence[int]) -> RowMismatch | None:
         """Run all checks, fill in the result, and return the mismatch that failed it, if any."""

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rebatch.errors import ModelError
+from rebatch.results import Padding
 from rebatch.runner.backend import Backend
 from rebatch.runner.mapping.rows import Job
 from rebatch.runner.model import BatchedModel, BatchedTensor
+from rebatch.runner.states import States
 from rebatch.runtime.arrays import Array
+from rebatch.signature import padding
 from rebatch.signature.axes import lengths_name
 
 
 class Batches:
     def __init__(
-        self, model: BatchedModel, backend: Backend, batch: int | None, before: Callable[[], None]
+        self,
+        model: BatchedModel,
+        backend: Backend,
+        batch: int | None = None,
+        states: States | None = None,
     ) -> None:
-        """`before` is called ahead of each run that overwrites a CUDA graph's buffers."""
-        self._model, self._backend, self._before = model, backend, before
+        """`batch` and `states` are the runner's, whose CUDA graph is used if it has one."""
+        self._model, self._backend, self._states = model, backend, states
         self._graph_rows = None if backend.no_cuda_graph else batch  # a graph takes no other number
         self._squeezed = (model.signature and model.signature.squeezed) or {}
         added = {lengths_name(name) for name in model.ragged}
@@ -31,13 +38,20 @@ class Batches:
 
     def run(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
         """Each row's result, in arrays of its own on the host."""
-        feeds = [job.feed for job in jobs]
-        feeds += feeds[-1:] * ((self._graph_rows or 0) - len(feeds))
-        whole = self._call(self._joined(feeds))
-        columns = {name: self._column(t, whole, len(feeds)) for name, t in self._outputs.items()}
-        for name, axes in self._squeezed.items():
-            columns[name] = [_as_squeezed(row, tuple(axes)) for row in columns[name]]
-        return [{name: column[k] for name, column in columns.items()} for k in range(len(jobs))]
+        filled = [*jobs, *[jobs[-1]] * ((self._graph_rows or 0) - len(jobs))]
+        claim = self._model.padding if len({job.length for job in jobs}) > 1 else None
+        whole = self._call(self._joined([job.feed for job in filled], claim))
+        results: list[dict[str, Any]] = [{} for _ in jobs]
+        for name, output in self._outputs.items():
+            trims = claim.outputs.get(name) if claim else None
+            column = self._column(output, whole, len(filled))
+            for job, result, value in zip(jobs, results, column, strict=False):
+                if isinstance(value, np.ndarray):
+                    own = padding.trimmed(value, trims, job.length or 0) if trims else value
+                    result[name] = _as_squeezed(own, tuple(self._squeezed.get(name, ()))).copy()
+                else:
+                    result[name] = copy.deepcopy(value)
+        return results
 
     def hand_over(self, job: Job) -> dict[str, Any]:
         """The row's result, as the kind of array that the row came as."""
@@ -47,43 +61,42 @@ class Batches:
         with backend.active():
             return {n: backend.give(backend.take(n, v, v.dtype), kind) for n, v in result.items()}
 
-    def _joined(self, feeds: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return {
-            name: feeds[0][name]
-            if tensor.batch_axis is None or len(feeds) == 1
-            else np.concatenate([feed[name] for feed in feeds], tensor.batch_axis)
-            for name, tensor in self._model.inputs.items()
-        }
+    def _joined(self, feeds: Sequence[Mapping[str, Any]], claim: Padding | None) -> dict[str, Any]:
+        def joined(name: str, axis: int | None) -> Any:
+            if axis is None or len(feeds) == 1:
+                return feeds[0][name]
+            rows = [feed[name] for feed in feeds]
+            if claim and name in claim.inputs:
+                return padding.padded_batch(rows, axis, claim.masks.get(name, 0))
+            return np.concatenate(rows, axis)
+
+        return {name: joined(name, t.batch_axis) for name, t in self._model.inputs.items()}
 
     def _call(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        backend, inputs = self._backend, self._model.inputs
+        backend = self._backend
+        tensors = [name for name, t in self._model.inputs.items() if t.dtype is not None]
         with backend.active():
-            if self._graph_rows:
-                self._before()
-            taken = {
-                name: value
-                if inputs[name].dtype is None
-                else backend.take(name, value, value.dtype)
-                for name, value in feed.items()
-            }
+            if self._graph_rows and self._states:
+                self._states.detach()
+            taken = {n: backend.take(n, v, None) if n in tensors else v for n, v in feed.items()}
             return {name: backend.download(value) for name, value in backend.run(taken).items()}
 
     def _column(self, output: BatchedTensor, whole: Mapping[str, Any], count: int) -> list[Any]:
         value, axis = whole[output.name], output.batch_axis
         if not isinstance(value, np.ndarray):  # a list, which has an item for each row
             if axis is None or count == 1:
-                return [copy.deepcopy(value) for _ in range(count)]
+                return [value] * count
             _require_rows(output.name, (len(value),), 0, count)
             return [[item] for item in value]
         if axis is None:
-            return [value.copy() for _ in range(count)]
+            return [value] * count
         if count == 1 and output.axis != "new":
-            return [value.copy()]
+            return [value]
         _require_rows(output.name, value.shape, axis, count)
         rows = [value[(*[slice(None)] * axis, slice(k, k + 1))] for k in range(count)]
         if output.name in self._model.ragged and count > 1:
             rows = self._trimmed(output, rows, whole[lengths_name(output.name)].reshape(count, -1))
-        return [(row[0, ...] if output.axis == "new" else row).copy() for row in rows]
+        return [row[0, ...] for row in rows] if output.axis == "new" else rows
 
     def _trimmed(self, output: BatchedTensor, rows: list[Array], lengths: Array) -> list[Array]:
         """The lengths belong to the axes that are as long as the longest row."""

@@ -55,14 +55,17 @@ class Mapper:
         groups: dict[Hashable, list[Job]] = {}
         for job in jobs:
             groups.setdefault(job.group, []).append(job)
+        for group in groups.values():
+            group.sort(key=lambda job: -(job.length or 0))
         failures: dict[int, RebatchError] = {}
         waiting = 0  # the bytes of results that wait for an earlier row
         while jobs:
             job = jobs[0]
             while job.result is None and job.number not in failures:
                 group = groups[job.group]
-                batch = self._next_batch(group) if waiting < WINDOW_BYTES else group[:1]
-                del group[: len(batch)]
+                start = 0 if waiting < WINDOW_BYTES else group.index(job)
+                end = self._batch_size(group) if waiting < WINDOW_BYTES else start + 1
+                batch, group[start:end] = group[start:end], []
                 self._run(batch, failures)
                 waiting += sum(done.result_bytes for done in batch)
             if error := failures.get(job.number):
@@ -70,10 +73,19 @@ class Mapper:
             waiting -= job.result_bytes
             yield self._batches.hand_over(jobs.popleft())
 
-    def _next_batch(self, group: list[Job]) -> list[Job]:
+    def _batch_size(self, group: Sequence[Job]) -> int:
+        """How many of a group's rows, which are sorted with the longest first, to run next."""
         largest = min(self._pace.largest_size(), WINDOW_BYTES / 2 / (self._growth or 1))
-        count = max(1, int(largest // group[0].size))
-        return group[: min(count, self._most_rows or count)]
+        longest = group[0].size
+        count = min(max(1, int(largest // longest)), len(group), self._most_rows or len(group))
+        if group[count - 1].size == longest:
+            return count
+        # Shorter rows join as long as all their padding costs less than another call would.
+        allowance = max(0.0, self._pace.call_cost())
+        for end in range(1, count):
+            if (allowance := allowance - (longest - group[end].size)) < 0:
+                return end
+        return count
 
     def _run(self, batch: Sequence[Job], failures: dict[int, RebatchError]) -> None:
         """A batch that fails is halved, down to the first row that is at fault, if there is one."""
@@ -85,7 +97,7 @@ class Mapper:
                 failures[batch[0].number] = error
                 return
         else:
-            size = sum(job.size for job in batch)
+            size = len(batch) * max(job.size for job in batch)
             self._pace.record(size, time.perf_counter() - started)
             for job, result in zip(batch, results, strict=True):
                 job.feed, job.result = {}, result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,9 @@ from rebatch.runner.backend import Backend
 from rebatch.runner.checks import check_names, check_shape, check_type
 from rebatch.runner.libraries import NUMPY, Kind
 from rebatch.runner.model import BatchedModel, BatchedTensor
+from rebatch.runner.states import States
 from rebatch.runtime.arrays import Array
+from rebatch.signature import padding
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +28,7 @@ class Job:
     feed: dict[str, Any]  # a batch of one row, on the host
     kind: Kind
     group: Hashable  # equal for rows that can share a batch
+    length: int | None  # set if the row may be padded
     size: int  # the number of values that the row does not share, a measure of its work
     nbytes: int
     result: dict[str, Any] | None = None
@@ -33,29 +36,30 @@ class Job:
 
 
 class RowReader:
-    def __init__(
-        self, model: BatchedModel, backend: Backend, first_state: Callable[[str], Array]
-    ) -> None:
-        """`first_state` gives the value, as a batch of one, of a state that a row leaves out."""
-        self._model, self._backend, self._first_state = model, backend, first_state
-        self._states = set(model.state.values())
+    def __init__(self, model: BatchedModel, backend: Backend, states: States | None = None) -> None:
+        """A state that a row leaves out has the first value that `states` gives it."""
+        self._model, self._backend, self._states = model, backend, states
+        self._axes = {name: tensor.axis for name, tensor in model.inputs.items()}
+        self._padded = {
+            name: [padding.batched_axis(k, self._axes[name]) for k in axes]
+            for name, axes in (model.padding.inputs if model.padding else {}).items()
+        }
         self._described = [(n, f"The input {n!r}", t) for n, t in model.inputs.items()]
 
     def read(self, number: int, row: Any) -> Job:
         inputs = self._model.inputs
         if type(row) is not dict or row.keys() != inputs.keys():
-            given = {**dict.fromkeys(self._states), **row} if isinstance(row, Mapping) else row
+            optional = dict.fromkeys(self._states.declared if self._states else ())
+            given = {**optional, **row} if isinstance(row, Mapping) else row
             check_names(given, inputs, {})
         feed: dict[str, Any] = {}
-        group: list[Hashable] = []
         kind, size, nbytes = NUMPY, 0, 0
         for name, what, declared in self._described:
-            if declared.dtype is None:  # a list or a map, which cannot be joined with another
+            if declared.dtype is None:
                 feed[name] = row[name]
-                group.append(number)
                 continue
-            if name not in row:
-                array = self._first_state(name)
+            if name not in row and self._states:
+                array = self._states.first_value(name)
             else:
                 value = row[name]
                 if type(value) is not np.ndarray and not kind.on_gpu:
@@ -64,12 +68,22 @@ class RowReader:
                 array = self._batch_of_one(what, self._copied(what, value, declared), declared)
             feed[name] = array
             nbytes += bytes_of(array)
-            if declared.batch_axis is None:
-                group.append((array.shape, _digest(array)))
-            else:
-                group.append(array.shape)
-                size += array.size
-        return Job(number, feed, kind, tuple(group), max(size, 1), nbytes)
+            size += 0 if declared.batch_axis is None else array.size
+        claim = self._model.padding
+        length = padding.length_of(feed, claim, self._axes) if claim else None
+        group = tuple(self._common(name, feed[name], number, length is not None) for name in feed)
+        return Job(number, feed, kind, group, length, max(size, 1), nbytes)
+
+    def _common(self, name: str, value: Any, number: int, may_pad: bool) -> Hashable:
+        """What the rows of one batch must agree on in this input."""
+        declared = self._model.inputs[name]
+        if declared.dtype is None:  # a list or a map cannot be joined with another
+            return number
+        if declared.batch_axis is None:
+            return value.shape, _digest(value)
+        if may_pad and (axes := self._padded.get(name)):
+            return tuple(None if k in axes else size for k, size in enumerate(value.shape))
+        return tuple(value.shape)
 
     def _copied(self, what: str, value: Any, declared: BatchedTensor) -> Array:
         """The caller may fill the same buffer with the next row."""

@@ -1,0 +1,1 @@
+"""Whether rows of different lengths may be padded into one batch."""

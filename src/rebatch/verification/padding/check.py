@@ -1,0 +1,141 @@
+"""Check a file's claim that its rows may be padded or, if it makes none, find out if they may."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from rebatch.errors import quoted
+from rebatch.results import Mismatch, Padding, Verification
+from rebatch.runner.model import BatchedModel
+from rebatch.runtime.session import OutOfMemoryError
+from rebatch.sampling.pair import ModelPair
+from rebatch.sampling.sampler import Scenario
+from rebatch.verification import randomness
+from rebatch.verification.padding.candidates import MAX_STRIDE, candidates, fit_trims
+from rebatch.verification.padding.trial import PaddingTrial, Sample, usual_length
+
+_SHORT = (1, 2, 3, 5, 8)
+_LONG = (512, 384, 256, 128, 77, 64)  # the first that the model accepts is used
+_FEWEST_LENGTHS = 3
+_MAX_CANDIDATES = 8
+_MAX_SCENARIOS = 6
+
+
+def check(pair: ModelPair, result: Verification) -> None:
+    """Set the result's `padding`, or else its `padding_warning`, or fail it for a false claim."""
+    signature = pair.signature
+    guesses = list(itertools.islice(candidates(pair), _MAX_CANDIDATES))
+    if signature is None or not (signature.padding or guesses):
+        return
+    model = BatchedModel.read(pair.batched, {}, {})
+    if model.signature is None:  # it no longer fits the file, so the runner ignores it too
+        return
+    if signature.padding:
+        _check_claim(pair, model, result)
+    elif not randomness.random_outputs(pair.model, pinned=True):
+        _discover(pair, model, guesses, result)
+
+
+def _check_claim(pair: ModelPair, model: BatchedModel, result: Verification) -> None:
+    fault: str | None = "it names inputs, outputs or axes that cannot be padded"
+    if (claim := model.padding) is not None:
+        trial = PaddingTrial(pair, model)
+        try:
+            fault = _first_fault(trial, claim, _sets(trial, claim, _scenarios(pair), claimed=True))
+        except (OutOfMemoryError, MemoryError):
+            result.notes.append("The claim that rows may be padded was not checked: out of memory.")
+            return
+    if fault == "":
+        result.padding = claim
+    else:
+        fault = fault or "it accepts too few lengths to show that"
+        result.mismatch = Mismatch(cause=f"its signature says that rows may be padded, but {fault}")
+
+
+def _discover(
+    pair: ModelPair, model: BatchedModel, guesses: Sequence[Padding], result: Verification
+) -> None:
+    trial, scenarios, warning = PaddingTrial(pair, model), _scenarios(pair), ""
+    for guess in guesses:
+        try:
+            padding, fault = _completed(trial, guess, scenarios, model)
+        except (OutOfMemoryError, MemoryError):
+            fault = None
+        if fault == "":
+            result.padding = padding
+            return
+        if fault and not warning:
+            warning = (
+                f"Do not pad this model's rows, even with {quoted([*guess.masks, *guess.lengths])} "
+                f"set to match: {fault}. `map` batches only rows of equal shapes, which is exact."
+            )
+    result.padding_warning = warning or None
+
+
+def _completed(
+    trial: PaddingTrial, guess: Padding, scenarios: Sequence[Scenario], model: BatchedModel
+) -> tuple[Padding, str | None]:
+    """The guess with its trims and its range of lengths, and what `_first_fault` says of it."""
+    sets = _sets(trial, guess, scenarios, claimed=False)
+    if (first := next(sets, None)) is None:
+        return guess, None
+    trims = {
+        name: fit_trims([(sample.length, sample.alone[name].shape) for sample in first])
+        for name in first[0].alone
+        if name not in model.ragged and model.outputs[name].dtype is not None
+    }
+    padding, lengths = (
+        guess.model_copy(update={"outputs": {n: t for n, t in trims.items() if t}}),
+        [],
+    )
+    for samples in itertools.chain([first], sets):
+        if fault := trial.fault(padding, samples):
+            return padding, fault
+        lengths += [sample.length for sample in samples]
+    return padding.model_copy(update={"shortest": min(lengths), "longest": max(lengths)}), ""
+
+
+def _first_fault(trial: PaddingTrial, padding: Padding, sets: Iterator[list[Sample]]) -> str | None:
+    """The first difference, "" if there is none, or None if too few lengths could be run."""
+    fault = None
+    for samples in sets:
+        if fault := trial.fault(padding, samples):
+            break
+    return fault
+
+
+def _sets(
+    trial: PaddingTrial, padding: Padding, scenarios: Sequence[Scenario], claimed: bool
+) -> Iterator[list[Sample]]:
+    """Yield the rows of each padded batch, the cheap ones first."""
+
+    def samples(scenario: Scenario, lengths: Sequence[int]) -> list[Sample]:
+        inside = [n for n in lengths if padding.shortest <= n <= padding.longest]
+        return trial.samples(padding, scenario, sorted(set(inside)))
+
+    main = scenarios[0]
+    usual = max(usual_length(padding, main), padding.shortest)
+    # Lengths in a row leave every remainder, and so show how an output's length is rounded.
+    near = [*range(usual, usual + MAX_STRIDE + 1), 2 * usual, 3 * usual]
+    if claimed and usual + MAX_STRIDE > padding.longest:
+        near += range(padding.longest - MAX_STRIDE, padding.longest + 1)
+    first = samples(main, [*_SHORT, padding.shortest, *near])
+    if len(first) < _FEWEST_LENGTHS:
+        return
+    yield first
+    yield first[:2]
+    yield first[len(first) // 2 :][:3]
+    for scenario in scenarios[1:_MAX_SCENARIOS]:  # other shared values may take other branches
+        if len(others := samples(scenario, [s.length for s in first[::4]])) > 1:
+            yield others
+    seen = max(usual_length(padding, scenario) for scenario in scenarios)
+    for length in [padding.longest] if claimed else sorted({seen, *_LONG}, reverse=True):
+        if length > first[-1].length and (long := samples(main, [length])):
+            yield [first[0], *samples(main, [length * 3 // 5]), *long]
+            return
+
+
+def _scenarios(pair: ModelPair) -> list[Scenario]:
+    assert pair.sampler.varied_scenarios, "rows are compared before padding is"
+    return pair.sampler.varied_scenarios
