@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import cores, scaling, speed, stepping
+from benchmarks import cores, lengths, scaling, speed, stepping
 from rebatch import host
 
 BENCHMARKS = {
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "families": speed.families,
     "reported": speed.reported,
     "overhead": stepping.overhead,
+    "lengths": lengths.sentences,
     "threads": cores.threads,
     "gpu": stepping.gpu,
     "nodes": scaling.nodes,

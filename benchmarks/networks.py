@@ -72,6 +72,26 @@ def write_policy(path: Path) -> Path:
     )
 
 
+def write_sentence_encoder(path: Path, width: int = 384, layers: int = 4) -> Path:
+    """A transformer at batch 1 that takes token ids of any length, and their mask."""
+    text = f"""encoder (int64[1, tokens] ids, int64[1, tokens] mask)
+        => (float[1, tokens, {width}] x{layers}) {{
+        one = Constant<value = float {{1}}>()  far = Constant<value = float {{-1e9}}>()
+        small = Constant<value = float {{0.01}}>()  x0 = Gather(table, ids)
+        kept = Cast<to = 1>(mask)  hidden = Sub(one, kept)  penalty = Mul(hidden, far)"""
+    shapes: WeightShapes = {"table": (1000, width), "gain": (width,)}
+    for n in range(layers):
+        text += f"""
+        q{n} = MatMul(x{n}, wq{n})  k{n} = Transpose<perm = [0, 2, 1]>(x{n})
+        s{n} = MatMul(q{n}, k{n})  t{n} = Mul(s{n}, small)  m{n} = Add(t{n}, penalty)
+        p{n} = Softmax(m{n})  a{n} = MatMul(p{n}, x{n})  u{n} = MatMul(a{n}, up{n})
+        r{n} = Relu(u{n})  d{n} = MatMul(r{n}, down{n})  e{n} = Add(d{n}, x{n})
+        x{n + 1} = LayerNormalization(e{n}, gain)"""
+        shapes[f"wq{n}"] = width, width
+        shapes[f"up{n}"], shapes[f"down{n}"] = (width, 4 * width), (4 * width, width)
+    return _write(path, text + "}", shapes)
+
+
 def write_guarded(path: Path) -> Path:
     """A policy at batch 1 with guards that ordinary rows do not trigger."""
     text = """guarded (float[1, 12] obs) => (float[1, 4] action) {

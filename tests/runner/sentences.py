@@ -4,8 +4,8 @@ import numpy as np
 import onnxruntime as ort
 from support import weights, write_model
 
-ATTENTION = """encoder (int64[1, n] ids, int64[1, n] mask)
-    => (float[1, n, 8] states, float[1, n, n] weights, float[1, 8] pooled) {{
+ATTENTION = """encoder (int64[1, seq] ids, int64[1, seq] mask)
+    => (float[1, seq, 8] states, float[1, seq, seq] weights, float[1, 8] pooled) {{
     x = Gather(table, ids)  keys = Transpose<perm = [0, 2, 1]>(x)  scores = MatMul(x, keys)
     kept = Cast<to = 1>(mask)  {visible}
     hidden = Sub(one, visible)  penalty = Mul(hidden, far)  masked = Add(scores, penalty)

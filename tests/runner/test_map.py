@@ -7,13 +7,12 @@ import onnx
 import pytest
 from runner import models
 from runner.sentences import assert_as_original, encoder, sentences
-from support import write_model
 
 import rebatch
 from rebatch.runner.mapping import mapper
 from rebatch.runner.mapping.pace import Pace
 
-DOUBLE = "m (float[1, n] x) => (float[1, n] y) { y = Add(x, x) }"
+DOUBLE = "m (float[1, seq] x) => (float[1, seq] y) { y = Add(x, x) }"
 
 
 def floats(count, *shape):
@@ -55,16 +54,16 @@ def test_ragged_outputs_are_trimmed(tmp_path, batches, signed):
 
 
 def test_an_axis_as_long_as_the_ragged_one_is_not_trimmed(tmp_path, batches):
-    text = """m (float[1, n] x) => (float[n, k] y) {
-        flat = Reshape(x, line)  positive = Greater(flat, zero)  kept = Compress<axis = 1>(x, positive)
-        column = Transpose(x)  y = MatMul(column, kept) }"""
+    text = """m (float[1, seq] x) => (float[seq, k] y) {
+        flat = Reshape(x, line)  positive = Greater(flat, zero)
+        kept = Compress<axis = 1>(x, positive)  column = Transpose(x)  y = MatMul(column, kept) }"""
     rows = [{"x": x} for x in floats(30, 1, 2)]
     mapped(tmp_path, text, rows, {"zero": np.float32(0), "line": np.array([-1])}, pad_ragged=True)
 
 
 @pytest.mark.parametrize("signed", [True, False])
 def test_lengths_of_the_original_stay(tmp_path, batches, signed):
-    text = """m (float[1, n] x) => (float[1, n] y, int64[1] y_lengths) {
+    text = """m (float[1, seq] x) => (float[1, seq] y, int64[1] y_lengths) {
         y = Neg(x)  y_lengths = ArgMax<axis = 1, keepdims = 0>(x) }"""
     mapped(tmp_path, text, [{"x": x} for x in floats(9, 1, 5)], signed=signed)
 
@@ -72,7 +71,8 @@ def test_lengths_of_the_original_stay(tmp_path, batches, signed):
 def test_new_axes_strings_and_shared_inputs_that_differ(tmp_path, batches):
     text = """m (float[3] x, float gain, string[1] word)
         => (float[3] y, float sum, float loss, string[1] same) {
-        y = Mul(x, gain)  sum = ReduceSum<keepdims = 0>(y)  loss = Neg(gain)  same = Identity(word) }"""
+        y = Mul(x, gain)  sum = ReduceSum<keepdims = 0>(y)  loss = Neg(gain)
+        same = Identity(word) }"""
     rows = [
         {"x": x, "gain": np.array(k % 2, np.float32), "word": np.array(["ab" * k], object)}
         for k, x in enumerate(floats(11, 3))
@@ -160,9 +160,8 @@ def test_an_error_of_the_source_comes_after_the_earlier_results(tmp_path):
 
 
 def test_one_dict_is_refused_at_once(tmp_path):
-    write_model(tmp_path / "m.onnx", DOUBLE)
     with pytest.raises(rebatch.UsageError, match="use `step`"):
-        rebatch.load(models.converted(tmp_path / "m.onnx")).map({"x": [[1.0]]})
+        rebatch.load(models.from_text(tmp_path, DOUBLE)).map({"x": [[1.0]]})
 
 
 def test_the_pace_finds_the_size_beyond_which_a_batch_is_slower():

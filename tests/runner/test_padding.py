@@ -74,7 +74,8 @@ def test_a_mask_may_hide_with_ones(tmp_path, batches):
 
 
 def test_a_length_input_and_a_strided_output(tmp_path, batches):
-    text = """m (float[t, 1, 4] frames, int32[1] n) => (float[1, 1, 6] last, float[s, 1, 1, 6] some) {
+    text = """m (float[t, 1, 4] frames, int32[1] n)
+        => (float[1, 1, 6] last, float[s, 1, 1, 6] some) {
         all, last = GRU<hidden_size = 6>(frames, w, r, "", n)
         some = Slice(all, zero, end, zero, three) }"""
     numbers = {"zero": np.array([0]), "end": np.array([1 << 40]), "three": np.array([3])}
@@ -130,7 +131,7 @@ def test_tuning_records_padding(masked, tmp_path):
 def test_the_pipeline_records_padding_before_it_takes_the_hash(tmp_path):
     encoder(tmp_path / "models" / "good.onnx")
     encoder(tmp_path / "models" / "leaky.onnx", PLAIN_MEAN)
-    done = snakemake(tmp_path, checkpoints={"c": "models"}, outdir="out")
+    done = snakemake(tmp_path, checkpoints="models", outdir="out")
     assert done.returncode == 0, done.stdout
     good = by_name(tmp_path / "out")["good"]
     published = tmp_path / "out" / good["published"]

@@ -32,7 +32,7 @@ def test_every_row_is_checked_or_named(pair, tmp_path, names):
 
 
 def test_a_fault_at_one_rare_length_is_found(tmp_path):
-    text = """m (float[{}, n] x) => (float[{}, n] y) {{
+    text = """m (float[{}, seq] x) => (float[{}, seq] y) {{
         width = Shape<start = 1>(x)  rare = Equal(width, odd)  shift = Cast<to = 1>(rare)
         y = Add(x, shift) }}"""
     original = write_model(tmp_path / "m.onnx", text.format(1, 1), odd=np.array([-1]))
@@ -42,6 +42,15 @@ def test_a_fault_at_one_rare_length_is_found(tmp_path):
     ]
     assert rebatch.verify(original, wrong, inputs=record(tmp_path / "r.npz", rows[:-1], "x")).passed
     assert not rebatch.verify(original, wrong, inputs=record(tmp_path / "r.npz", rows, "x")).passed
+
+
+def test_rows_that_mix_are_found_if_no_two_have_one_length(tmp_path):
+    text = "m (float[{0}, seq] x) => (float[{0}, seq] y) {{ {1} y = Add(x, top) }}"
+    original = write_model(tmp_path / "m.onnx", text.format(1, "top = ReduceMax(x)"))
+    wrong = write_model(tmp_path / "b.onnx", text.format("batch", "top = ReduceMax(x)"))
+    rows = [{"x": np.random.default_rng(n).normal(size=(1, n))} for n in range(3, 9)]
+    check = rebatch.verify(original, wrong, inputs=record(tmp_path / "r.npz", rows, "x"))
+    assert check.mismatch.output == "y"
 
 
 def test_a_budget_judges_all_lengths_together(pair, tmp_path):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,14 +76,10 @@ def read_rows(
             stacked = _as_rows(path, name, whole[name], shapes[name], axes[name])
             rows[name] = _as_type(f"{path}: {name!r}", stacked, dtype)
         else:
+            shape, axis = shapes[name], axes[name]
+            ones = (_as_row(path, name, k, a, shape, axis) for k, a in enumerate(single[name]))
             rows[name] = [
-                _as_type(
-                    f"{path}: {name!r}",
-                    _as_row(path, name, k, a, shapes[name], axes[name]),
-                    dtype,
-                    k,
-                )[0, ...]
-                for k, a in enumerate(single[name])
+                _as_type(f"{path}: {name!r}", one, dtype, k)[0, ...] for k, one in enumerate(ones)
             ]
     counts = {name: len(array) for name, array in rows.items() if axes[name] != "shared"}
     counts |= {name: 0 for name, array in rows.items() if not len(array)}
@@ -130,6 +126,21 @@ def _by_input(
                 f"from '{name}/0' on without a gap or a repeat."
             )
     return whole, {name: [array for _, array in rows] for name, rows in numbered.items()}
+
+
+def stand_ins(groups: Sequence[Alike], like: Alike) -> Iterator[Row]:
+    """The rows of the other groups, cut or repeated to the shapes of `like`."""
+    for group in groups:
+        for k in range(len(group.numbers)) if group is not like else ():
+            row = group.row(k)
+            if all(a.size and a.ndim == len(like.shapes[name]) for name, a in row.items()):
+                yield {name: _fitted(array, like.shapes[name]) for name, array in row.items()}
+
+
+def _fitted(array: Array, shape: tuple[int, ...]) -> Array:
+    for axis, size in enumerate(shape):
+        array = array.take(np.arange(size), axis, mode="wrap")
+    return array
 
 
 def describe_rejected(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -205,6 +206,21 @@ class Sampler:
         if not samples:
             raise self._no_valid_row(original)
         return samples
+
+    def stand_ins(self, original: Session, scenario: Scenario, count: int) -> list[tuple[Row, Row]]:
+        """Up to `count` recorded rows of other shapes, fitted to this one, each with its result.
+
+        A recorded row may be the only one of its shape, and copies of it would hide rows that mix.
+        """
+        if len(self._groups) < 2 or count <= 0:
+            return []
+        fitted = recorded.stand_ins(self._groups, self._group_of(scenario))
+        rows = (
+            drawn | row | scenario.shared
+            for drawn, row in zip(self.draw(scenario, 4 * count), fitted, strict=False)
+        )
+        results = ((row, self._run(original, row)) for row in rows)
+        return list(itertools.islice(((r, out) for r, out in results if out is not None), count))
 
     def drawn_inputs(self, scenario: Scenario) -> list[Input]:
         """The inputs whose values are not recorded."""

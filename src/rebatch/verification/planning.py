@@ -16,6 +16,7 @@ from rebatch.verification.trials import Sample, Trial
 # Only the main scenario gets the whole sweep. The others get these batch sizes and this many rows.
 _EXTRA_SIZES = [2, 3, 7]
 _EXTRA_ROWS = 32
+_FEWEST_MAIN_ROWS = 12
 
 
 class Planner:
@@ -38,6 +39,7 @@ class Planner:
         result.rows = len(pool)
         if len(pool) < sampler.recorded_rows:
             result.notes += filter(None, [sampler.describe_rejected(original, main, pool[0][0])])
+        pool += sampler.stand_ins(original, main, _FEWEST_MAIN_ROWS - len(pool))
         if only_sizes:
             return trials.batches(pool, only_sizes, sampler.rng)
         if pair.one_row:
@@ -52,10 +54,11 @@ class Planner:
             if sampler.recorded_in(scenario) == sampler.recorded_rows:  # no rows of its own
                 count = min(_EXTRA_ROWS, count)
             extra_pool = sampler.valid_rows(original, scenario, count)
+            result.rows += len(extra_pool)
+            extra_pool += sampler.stand_ins(original, scenario, 2 - len(extra_pool))
             planned += trials.batches(
                 extra_pool, [1] if pair.one_row else _EXTRA_SIZES, sampler.rng
             )
-            result.rows += len(extra_pool)
             # Shared values that select another branch may update the state differently.
             if scenario.outcomes not in branches:
                 branches[scenario.outcomes] = scenario, extra_pool

@@ -89,25 +89,26 @@ class Mapper:
 
     def _run(self, batch: Sequence[Job], failures: dict[int, RebatchError]) -> None:
         """A batch that fails is halved, down to the first row that is at fault, if there is one."""
-        started = time.perf_counter()
+        started, size = time.perf_counter(), len(batch) * max(job.size for job in batch)
         try:
             results = self._batches.run(batch)
         except RebatchError as error:
+            results = []
             if len(batch) == 1:
                 failures[batch[0].number] = error
                 return
-        else:
-            size = len(batch) * max(job.size for job in batch)
-            self._pace.record(size, time.perf_counter() - started)
+        if results:
             for job, result in zip(batch, results, strict=True):
                 job.feed, job.result = {}, result
                 job.result_bytes = sum(map(bytes_of, result.values()))
             growth = sum(job.result_bytes for job in batch) / size
             self._growth = max(growth, 0.9 * (self._growth or 0))
-            return
-        for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
-            if not failures or min(job.number for job in half) < min(failures):
-                self._run(half, failures)
+        else:
+            for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
+                if not failures or min(job.number for job in half) < min(failures):
+                    self._run(half, failures)
+        if not failures:  # with the time of its halves, a size that fails counts as slow
+            self._pace.record(size, time.perf_counter() - started)
 
 
 def _of_row(number: int, error: RebatchError) -> RebatchError:

@@ -40,6 +40,9 @@ class RowReader:
         """A state that a row leaves out has the first value that `states` gives it."""
         self._model, self._backend, self._states = model, backend, states
         self._axes = {name: tensor.axis for name, tensor in model.inputs.items()}
+        # The last value of each shared input, which rows mostly repeat and then hold only once.
+        self._shared: dict[str, Array] = {}
+        self._digests: dict[str, Hashable] = {}
         self._padded = {
             name: [padding.batched_axis(k, self._axes[name]) for k in axes]
             for name, axes in (model.padding.inputs if model.padding else {}).items()
@@ -66,9 +69,15 @@ class RowReader:
                     found = libraries.kind_of(what, value)
                     kind = found if found.on_gpu or kind is NUMPY else kind
                 array = self._batch_of_one(what, self._copied(what, value, declared), declared)
+            if declared.batch_axis is None and _same(last := self._shared.get(name), array):
+                feed[name] = last
+                continue
             feed[name] = array
             nbytes += bytes_of(array)
-            size += 0 if declared.batch_axis is None else array.size
+            if declared.batch_axis is None:
+                self._shared[name], self._digests[name] = array, _digest(array)
+            else:
+                size += array.size
         claim = self._model.padding
         length = padding.length_of(feed, claim, self._axes) if claim else None
         group = tuple(self._common(name, feed[name], number, length is not None) for name in feed)
@@ -80,7 +89,7 @@ class RowReader:
         if declared.dtype is None:  # a list or a map cannot be joined with another
             return number
         if declared.batch_axis is None:
-            return value.shape, _digest(value)
+            return value.shape, self._digests[name]
         if may_pad and (axes := self._padded.get(name)):
             return tuple(None if k in axes else size for k, size in enumerate(value.shape))
         return tuple(value.shape)
@@ -122,6 +131,13 @@ def bytes_of(value: Any) -> int:
     if isinstance(value, dict):
         return 100 * len(value)
     return len(value) if isinstance(value, str | bytes) else 8
+
+
+def _same(last: Array | None, array: Array) -> bool:
+    """Bytes are compared, since 0.0 equals -0.0. Strings are left to their digest."""
+    if last is None or last.shape != array.shape or array.dtype == object:
+        return False
+    return np.array_equal(last.reshape(-1).view(np.uint8), array.reshape(-1).view(np.uint8))
 
 
 def _digest(array: Array) -> Hashable:
