@@ -19,6 +19,8 @@ from support import by_name, snakemake, weights, write_model
 import rebatch
 from rebatch.files import stamps
 from rebatch.report import terminal
+from rebatch.report.page import as_html
+from rebatch.results import ModelResult, Summary
 
 
 def signature(path):
@@ -102,6 +104,10 @@ def test_padding_that_changes_a_row_is_warned_of_and_its_claim_fails(
     assert "padding" not in signature(batched)
     terminal.show_verification(check)
     assert "Warning: Do not pad" in capsys.readouterr().out
+    summary = Summary(models=[ModelResult(checkpoint="c", name="m", verification=check)])
+    terminal.show_summary(summary, tmp_path)
+    assert "c/m: Do not pad" in capsys.readouterr().out
+    assert "Do not pad" in as_html(summary)
     claim(batched, signature(masked[1])["padding"])
     cause = rebatch.verify(original, batched).mismatch.cause
     assert "says that rows may be padded, but the output 'pooled' changes" in cause
@@ -130,7 +136,6 @@ def test_tuning_records_padding(masked, tmp_path):
 
 def test_the_pipeline_records_padding_before_it_takes_the_hash(tmp_path):
     encoder(tmp_path / "models" / "good.onnx")
-    encoder(tmp_path / "models" / "leaky.onnx", PLAIN_MEAN)
     done = snakemake(tmp_path, checkpoints="models", outdir="out")
     assert done.returncode == 0, done.stdout
     good = by_name(tmp_path / "out")["good"]
@@ -138,6 +143,5 @@ def test_the_pipeline_records_padding_before_it_takes_the_hash(tmp_path):
     assert signature(published)["padding"]["masks"] == {"mask": 0}
     assert stamps.sha256([published]) == good["batched_sha256"]
     page = (tmp_path / "out" / "report.html").read_text()
-    assert "Do not pad" in page
-    assert "Do not pad" in done.stdout
+    assert "a padded row equals the unpadded one" in page
     assert "Timed on rows with the shapes" in page
