@@ -5,6 +5,7 @@ Without a rank, the standard operators that follow a custom one could not be bat
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -101,7 +102,7 @@ def _can_be_drawn(value: ir.Value) -> bool:
     """Integers may be indices or sizes, which a custom kernel need not check."""
     if value.shape is None or not queries.is_tensor(value) or value.dtype is None:
         return False
-    return value.dtype.is_floating_point() and np.prod(_trial_shape(value)) <= _MAX_ELEMENTS
+    return value.dtype.is_floating_point() and math.prod(_trial_shape(value)) <= _MAX_ELEMENTS
 
 
 def _feed(node: ir.Node, rng: np.random.Generator, mean: float, spread: float) -> dict[str, Array]:
