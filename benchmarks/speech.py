@@ -6,7 +6,9 @@ This downloads the models from Hugging Face (390 MB). FOLDER keeps the converted
 """
 
 import argparse
+import functools
 import json
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,28 +73,40 @@ def equal_lengths(voice: Voice) -> list[Row]:
     return [voice.row(sentence[: min(map(len, SENTENCES))]) for sentence in SENTENCES]
 
 
-def measure(voice: Voice, batched: Path, threads: int, rounds: int) -> None:
+def measure(voice: Voice, batched: Path, rounds: int) -> None:
     if not batched.exists():
         conversion = rebatch.convert(voice.model, batched, pad_ragged=True, **voice.options)
         print(f"  {len(conversion.looped)} of {conversion.nodes_before} nodes are looped")
-    original = Session(voice.model, RuntimeSettings(threads=threads))
-    runner = rebatch.load(batched, threads=threads)
-    sets = {"mixed": [voice.row(s) for s in SENTENCES], "equal": equal_lengths(voice)}
-    for name, rows in sets.items():
+    original = Session(voice.model, RuntimeSettings(threads=1))
+    runner = rebatch.load(batched, threads=1)
+    mixed = [voice.row(sentence) for sentence in SENTENCES]
+    ways = {
+        "map, mixed lengths": (mixed, lambda rows: list(runner.map(rows))),
+        "one batch, equal lengths": (equal_lengths(voice), lambda rows: _as_batch(runner, rows)),
+    }
+    for name, (rows, run) in ways.items():
         calls = {
             "loop": lambda rows=rows: [original.run(row) for row in rows],
-            "map": lambda rows=rows: list(runner.map(rows)),
+            "batched": functools.partial(run, rows),
         }
-        error = max(map(_difference, calls["map"](), calls["loop"]()))
-        seconds = best_times(calls, rounds)
+        error = max(map(_difference, calls["batched"](), calls["loop"]()))
+        seconds = best_times(calls, rounds, clock=time.process_time)
         print(
-            f"  {name} lengths: {seconds['loop'] / seconds['map']:.2f}x the loop's speed "
-            f"({seconds['map']:.2f} s against {seconds['loop']:.2f} s), "
+            f"  {name}: {seconds['loop'] / seconds['batched']:.2f}x the loop's speed "
+            f"({seconds['batched']:.2f} s against {seconds['loop']:.2f} s), "
             f"audio within {error:.1e} of its peak",
             flush=True,
         )
         if not error <= RTOL:
             raise SystemExit("The audio is not the original's.")
+
+
+def _as_batch(runner: rebatch.Runner, rows: list[Row]) -> list[Row]:
+    """`map` measures which batch size pays, and may choose 1. This leaves it no choice."""
+    feed = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    feed |= {name: rows[0][name] for name in feed if runner.inputs[name].batch_axis is None}
+    (name, audio), (_, lengths) = runner.step(feed).items()
+    return [{name: audio[k : k + 1, ..., :length]} for k, length in enumerate(lengths)]
 
 
 def _difference(got: Row, want: Row) -> float:
@@ -106,16 +120,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("voices", nargs="*", help=f"any of {', '.join(VOICES)} (default: all)")
-    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     if unknown := set(given.voices) - set(VOICES):
         parser.error(f"no such voice: {', '.join(unknown)}")
     given.folder.mkdir(parents=True, exist_ok=True)
-    print(f"{host.cpu_model()}, {given.threads} threads")
+    print(f"{host.cpu_model()}, CPU time on one thread")
     for name in given.voices or VOICES:
         print(name, flush=True)
-        measure(VOICES[name](), given.folder / f"{name}_batch.onnx", given.threads, given.rounds)
+        measure(VOICES[name](), given.folder / f"{name}_batch.onnx", given.rounds)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 from verification.faults import FAULTS, dense
+from verification.models import Case
 
 import rebatch
 from rebatch.runtime.session import OutOfMemoryError, Session
-from rebatch.verification import checker
+from rebatch.verification import checker, sweep
 
 pytestmark = pytest.mark.usefixtures("few_rows")
 
@@ -64,3 +65,16 @@ def test_a_difference_within_the_tolerance_is_reported_and_needs_no_excuse(tmp_p
     check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path))
     assert (check.passed, check.ill_conditioned_rows, check.boundary_flips) == (True, 0, 0)
     assert max(size.tolerance_used for size in check.sizes) == pytest.approx(0.5, rel=0.02)
+
+
+@pytest.mark.usefixtures("few_rows")
+@pytest.mark.parametrize(("body", "largest"), [("y = NonZero(x)", 11), ("y = Cast<to=7>(x)", 101)])
+def test_only_a_slow_model_with_a_padded_output_is_spared_the_large_batch(
+    body, largest, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sweep, "_LARGE_SECONDS", 0.0)
+    original = Case("(float[B,6] x) => (int64[?,?] y)", body).original(tmp_path)
+    converted = rebatch.convert(original, tmp_path / "batch.onnx", pad_ragged=True, verify=True)
+    check = converted.verification
+    assert check.sizes[-1].batch == largest
+    assert any("in place of 101" in note for note in check.notes) == (largest < 101)

@@ -46,6 +46,11 @@ class Planner:
             planned = trials.batches(pool, [1], sampler.rng)
         else:
             planned = trials.batches(pool, sweep.batch_sizes(pair, main, pool[0][1]), sampler.rng)
+            if (large := sweep.large_batch(pair, main)) < trials.LARGE_BATCH:
+                result.notes.append(
+                    f"The model is slow, so batch {large} was checked in place of "
+                    f"{trials.LARGE_BATCH}. `--batch-sizes` adds more."
+                )
             planned += independence.plan(original, main, pool)
         planned += self._rollouts(original, main, pool)
         branches = {main.outcomes: (main, pool)}
