@@ -17,9 +17,9 @@ from rebatch.files import layout
 from rebatch.files.load import load
 from rebatch.progress import Progress, silent
 from rebatch.results import Benchmark, Point, Verification
-from rebatch.sampling.pair import ModelPair
 from rebatch.settings import BenchSettings, Factory, VerifySettings
 from rebatch.verification.axes import takes_batches
+from rebatch.verification.single_rows import open_pair
 
 
 def bench(model: str | Path, original: str | Path | None = None, **settings: Any) -> Benchmark:
@@ -78,7 +78,7 @@ def time_models(
     progress: Progress = silent,
 ) -> Benchmark:
     """Time one model, or several in turn. Each has an original, a batched file and settings."""
-    workloads = [Workload.of(ModelPair.open(*model)) for model in models]
+    workloads = [Workload.of(open_pair(*model)) for model in models]
     return points.run(workloads, settings, progress)
 
 
@@ -93,5 +93,5 @@ def time_eager(
     """Add to each point the rate of the PyTorch module that `original` was exported from."""
     from rebatch.sources.pytorch import Module  # torch is optional
 
-    workload = Workload.of(ModelPair.open(original, batched, settings))
+    workload = Workload.of(open_pair(original, batched, settings))
     add_eager_rates(Module.load(location, factory), workload, timed, settings.benchmark.seconds)

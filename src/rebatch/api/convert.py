@@ -175,7 +175,7 @@ def _batched(
     settled = settle_axes(source, settings)
     interface, applied = Interface.of(source.model), settled.applied_to(settings)
     with prefixed(f"Cannot convert {source.path}."):
-        transform = Transform(source.model, applied)
+        transform = Transform(source.model, applied, frozen=settled.frozen)
         model, conversion = transform.run(suspects=suspects)
     settled.explain(conversion)
     if suspects == NO_SUSPECTS:

@@ -92,5 +92,6 @@ def tune_file(
     conversion.notes += native.note(source, Interface.of(original), settings, conversion)
     if conversion.looped or conversion.grouped:
         applied = settled.applied_to(settings)
-        conversion.notes += sharing.advice(Transform(original, applied), applied, conversion)
+        transform = Transform(original, applied, frozen=settled.frozen)
+        conversion.notes += sharing.advice(transform, applied, conversion)
     return tuned

@@ -55,7 +55,12 @@ class Workload:
         return Stepper(self.pair.batched, settings, self.pair.axes, alone)
 
     def time_loop(self, settings: RuntimeSettings, seconds: float) -> Timing:
-        """The original, called once for each row."""
+        """The original, called once for each row, or for each group if it takes several."""
+        if grouped := self.pair.grouped:
+            session = Session(grouped.original, settings, alone=True)
+            slots, rows = grouped.frozen.slots, itertools.cycle(self.rows)
+            groups = [list(itertools.islice(rows, slots)) for _ in self.rows[::slots]]
+            return measure([session.bind(grouped.frozen.group(g)) for g in groups], slots, seconds)
         session = Session(self.pair.original, settings, alone=True)
         return measure([session.bind(row) for row in self.rows], 1, seconds)
 

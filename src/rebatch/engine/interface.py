@@ -28,6 +28,15 @@ def add_input(builder: Builder, original: ir.Value, shape: Shape | None, axis: A
     return Batched(dims_of(original), original.dtype, builder, layout, {layout: value})
 
 
+def count_rows(builder: Builder, inputs: Sequence[Value]) -> ir.Value:
+    """The number of rows, which all inputs that are not shared must have."""
+    per_row = [value for value in inputs if isinstance(value, Batched)]
+    require_equal_rows(builder, per_row)
+    first = per_row[0]
+    axis = first.layout or 0
+    return builder.sizes(first.views[first.layout], axis, axis + 1)
+
+
 def require_equal_rows(builder: Builder, inputs: Sequence[Batched]) -> None:
     """Make the run fail unless the inputs have one number of rows. A single row would broadcast.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import shlex
 import time
 from collections.abc import Mapping
 
@@ -17,9 +18,9 @@ from rebatch.engine.driver import Context, Job
 from rebatch.engine.groups import run_in_groups
 from rebatch.engine.outputs import Outputs
 from rebatch.engine.rules import declared, elementwise
+from rebatch.engine.slots import GROUPS_OPSET, Groups, engine_axes
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.tiles import Tiles
-from rebatch.engine.values import Batched
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.graph import prepare, queries
 from rebatch.graph.custom import CustomOperators
@@ -31,6 +32,8 @@ from rebatch.results import AxisChoice, Conversion
 from rebatch.settings import ConvertSettings
 from rebatch.signature.axes import row_shape
 from rebatch.signature.choice import analysis_for, choose_inputs
+from rebatch.signature.frozen import Frozen
+from rebatch.signature.traced import traced_batch
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too
 _MOVES_ANY_ROW = 9  # older opsets cannot pick rows of strings, or repeat a value of unknown rank
@@ -42,7 +45,19 @@ class Transform:
     The constructor analyses `model` and chooses the inputs' axes. `run` builds the batched model.
     """
 
-    def __init__(self, model: ir.Model, settings: ConvertSettings, min_opset: int = 1) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        settings: ConvertSettings,
+        min_opset: int = 1,
+        frozen: Frozen | None = None,
+    ) -> None:
+        """`frozen` places the slots of a model that was traced at a batch above 1."""
+        self._frozen, self._given = frozen, settings.axes
+        if frozen:
+            axes = settings.axes | engine_axes(frozen)
+            settings = settings.model_copy(update={"axes": axes})
+            min_opset = max(min_opset, GROUPS_OPSET)
         self._started = time.perf_counter()
         self._nodes_before = queries.count_nodes(model)
         self.model, self._settings = model, settings
@@ -129,15 +144,16 @@ class Transform:
         selections = find_selections(graph, self.analysis, ragged, self._is_elementwise)
         job = Job(self.analysis, ragged, find_rule, suspects, run_in_groups, selections)
         context = Context(job, builder)
-        inputs = [
-            interface.add_input(builder, value, self._declared[value], choice.axis)
-            for value, choice in self.inputs.items()
-        ]
-        per_row = [value for value in inputs if isinstance(value, Batched)]
-        interface.require_equal_rows(builder, per_row)
-        first = per_row[0]
-        axis = first.layout or 0
-        builder.batch = builder.sizes(first.views[first.layout], axis, axis + 1)
+        shapes = {value: self._declared[value] for value in self.inputs}
+        groups = Groups(builder, self._frozen, shapes) if self._frozen else None
+        if groups:
+            inputs, tile = groups.inputs, tile and groups.holding(tile)
+        else:
+            inputs = [
+                interface.add_input(builder, value, shapes[value], choice.axis)
+                for value, choice in self.inputs.items()
+            ]
+            builder.batch = interface.count_rows(builder, inputs)
         self._outputs.refuse_ragged()
         context.bind(graph.inputs, inputs)
         if tile and self._outputs.ragged:
@@ -150,6 +166,8 @@ class Transform:
         else:
             context.run(graph)
         outputs = self._outputs.emit(context, builder, tiles)
+        if groups:
+            groups.finish()
         assembly = Assembly(builder)
         if assembly.looped and self._settings.forbid_loops:
             found = "; ".join(f"{n.node!r} ({n.operator}): {n.reason}" for n in assembly.looped[:5])
@@ -157,7 +175,7 @@ class Transform:
                 f"Loops are forbidden, and {len(assembly.looped)} nodes need one: {found}."
             )
         batched = self._wrap(assembly.graph)
-        return batched, Conversion(
+        conversion = Conversion(
             inputs={value.name or "": choice for value, choice in self.inputs.items()},
             outputs=outputs,
             state=self._outputs.state,
@@ -174,6 +192,9 @@ class Transform:
             nodes_after=queries.count_nodes(batched),
             seconds=time.perf_counter() - self._started,
         )
+        if groups:
+            groups.describe(conversion, self._given)
+        return batched, conversion
 
     def _is_elementwise(self, node: ir.Node) -> bool:
         rule = registry.find(node.domain, node.op_type, self.model.opset_imports[""])
@@ -204,20 +225,14 @@ class Transform:
         )
 
     def _note_traced_batch(self) -> list[str]:
-        added = [
-            self._declared[v]
-            for v, c in self.inputs.items()
-            if c.axis == "new" and c.reason != "given"
-        ]
-        sizes = {shape[0] for shape in added if shape and len(shape) > 1}
-        if len(sizes) != 1 or any(isinstance(c.axis, int) for c in self.inputs.values()):
+        if (found := traced_batch(self.model.graph, self._declared, self.inputs)) is None:
             return []
-        if not isinstance(size := sizes.pop(), int):
-            return []
+        option = shlex.quote(f"{found.name}={found.axis}")
         return [
-            f"No input has an axis of size 1, so the model may have been traced at batch {size}. "
-            f"A row is one whole call of the original, and a new axis is added in front: a batch "
-            f"of B rows holds B x {size} samples."
+            f"No input has a batch axis of size 1, so the model may have been traced at batch "
+            f"{found.size}. A row is one whole call of the original, and a new axis is added in "
+            f"front: a batch of B rows holds B x {found.size} samples. To make each sample a row, "
+            f"pass `--axis {option}`."
         ]
 
 

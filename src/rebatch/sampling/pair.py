@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from rebatch.runtime.shares import RowAxes
 from rebatch.sampling.sampler import Sampler
 from rebatch.settings import Axis, VerifySettings
 from rebatch.signature.choice import choose_inputs
+from rebatch.signature.frozen import Frozen
 from rebatch.signature.interface import (
     Interface,
     TensorSpec,
@@ -29,6 +31,15 @@ from rebatch.signature.interface import (
 from rebatch.signature.metadata import Signature
 from rebatch.signature.reading import asked_execution, signed_axes
 from rebatch.signature.unbatch import Unbatcher
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """An original that takes a group of rows. `folder` holds a copy of it that takes one."""
+
+    original: Path
+    frozen: Frozen
+    folder: tempfile.TemporaryDirectory[str]
 
 
 @dataclass
@@ -49,6 +60,7 @@ class ModelPair:
     share_axes: RowAxes | None = None  # where the runner divides the rows, if it does
     fixed_shapes: bool = False  # whether it is run as by a runner that was given a `batch`
     signature: Signature | None = None  # of `batched`, and not to be trusted
+    grouped: Grouped | None = None  # if set, `original` is the copy that takes one row
 
     @classmethod
     def open(

@@ -12,6 +12,7 @@ from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.shapes import Dims, Shape, compatible, dims_of, without_names
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis
+from rebatch.signature import traced
 from rebatch.signature.axes import batch_candidates, given_axis, is_batch_name, row_shape
 from rebatch.signature.chains import pair_in_each_model
 from rebatch.signature.states import pair_by_name, pair_states
@@ -56,10 +57,16 @@ def choose_inputs(
             chosen[value] = _choice_by_shape(shape or [], found[0])
         else:
             options[value] = found
-    if options:
+    in_doubt = not any(isinstance(axis, int) for axis in given.values()) and traced.may_be_traced(
+        graph, declared
+    )
+    if options or (in_doubt and any(choice.axis == 0 for choice in chosen.values())):
         rows = dict(declared) | {v: row_shape(declared[v], c.axis) for v, c in chosen.items()}
         analysis_for(model, declared, given).annotate_for(graph, rows)
         chosen |= _by_consumers(graph, declared, options, chosen)
+        axes = {value: c.axis for value, c in chosen.items() if isinstance(c.axis, int)}
+        if in_doubt and axes and traced.units_are_no_batch(graph, declared, axes):
+            chosen |= {value: AxisChoice(axis="new", reason=traced.REASON) for value in axes}
     return {value: chosen[value] for value in graph.inputs}
 
 
@@ -168,6 +175,8 @@ def choose_outputs(
                 return AxisChoice(axis=axis, reason=f"it is the next state of {state.name!r}")
         if value not in batched and has_shared_input and value.const_value is None:
             return AxisChoice(axis="shared", reason="it depends on shared inputs only")
+        if traced.has_no_batch_axis(value, inputs):
+            return AxisChoice(axis="new", reason=traced.REASON)
         arrivals = [k for k in sorted(trace.arrivals.get(value, {})) if k < len(shape)]
         if arrivals := [k for k in arrivals if shape[k] == 1]:
             return AxisChoice(axis=arrivals[0], reason="the inputs' batch axis ends up there")

@@ -18,7 +18,7 @@ from rebatch.graph.shapes import Dims, dims_of
 
 Link = tuple[int, int, int, int]  # an input and its axis, then the output and axis it becomes
 
-_RECURRENT = {"RNN", "GRU", "LSTM", "DynamicQuantizeLSTM"}
+RECURRENT = {"RNN", "GRU", "LSTM", "DynamicQuantizeLSTM"}
 _BATCH_FIRST = {
     *("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "FusedConv", "GridSample", "LRN"),
     *("MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "STFT"),
@@ -96,7 +96,7 @@ class Trace:
         axes[axis] = axes.get(axis, 0) | bits
 
     def _collect_evidence(self, node: ir.Node) -> None:
-        for index, wanted in _batch_axes(node).items():
+        for index, wanted in batch_axes(node).items():
             value = queries.optional_input(node, index)
             axes = self.arrivals.get(value, {}) if value else {}
             self.required |= axes.get(wanted, 0)
@@ -115,9 +115,9 @@ class Trace:
                         self.broadcast |= self._bits(value, axis)
 
 
-def _batch_axes(node: ir.Node) -> dict[int, int]:
+def batch_axes(node: ir.Node) -> dict[int, int]:
     """The inputs for which the operator's definition names a batch axis."""
-    if queries.operator(node) in _RECURRENT:
+    if queries.operator(node) in RECURRENT:
         return dict.fromkeys((0, 5, 6), 0 if attribute(node, "layout") else 1)
     if queries.operator(node) == "Gemm":
         return {0: attribute(node, "transA", 0)}
@@ -129,8 +129,8 @@ def _batch_axes(node: ir.Node) -> dict[int, int]:
 def _links(node: ir.Node) -> Iterable[Link]:
     op = queries.operator(node)
     source, result = dims_of(node.inputs[0]), dims_of(node.outputs[0])
-    if op in _RECURRENT:
-        axis = _batch_axes(node)[0]
+    if op in RECURRENT:
+        axis = batch_axes(node)[0]
         return [
             (k, axis, out, 2 * axis if out == 0 else axis)
             for k in (0, 5, 6)

@@ -17,11 +17,12 @@ from rebatch.errors import LoopError, ModelError
 from rebatch.files import save
 from rebatch.progress import Progress
 from rebatch.results import Conversion, LayerChoice, Variant
-from rebatch.sampling.pair import ModelPair
 from rebatch.settings import TuneSettings
+from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Choice
 from rebatch.tuning.variants import PLAIN, Arithmetic, VariantPlan, Variants
 from rebatch.verification import randomness
+from rebatch.verification.single_rows import open_pair
 
 # A step yields plans that it derives from `search.best`. Each is timed before the step goes on.
 Step = Callable[["Search"], Iterator[VariantPlan]]
@@ -51,12 +52,13 @@ class Search:
         settings: TuneSettings,
         progress: Progress,
         suspects: Suspects,
+        frozen: Frozen | None = None,
     ) -> None:
         assert settings.tune is not None
         self.source, self.settings, self.progress = source, settings, progress
         self.batch, self._budget = settings.tune.batch, settings.tune.seconds
         self.deadline = time.perf_counter() + self._budget * _SEARCH_PART
-        self.variants = Variants(source, settings, suspects, *settings.alternatives)
+        self.variants = Variants(source, settings, suspects, *settings.alternatives, frozen=frozen)
         self.judges: list[Judge] = []
         self.notes: list[str] = []
         self.conversions: dict[VariantPlan, Conversion] = {}
@@ -67,9 +69,10 @@ class Search:
         self._inadmissible: set[VariantPlan] = set()
         self._costs: dict[VariantPlan, float] = {}  # the seconds that loading and timing took
         self._write(PLAIN)
-        pair = ModelPair.open(source, self.path(PLAIN), settings)
+        pair = open_pair(source, self.path(PLAIN), settings)
         self.is_random = bool(randomness.random_outputs(pair.model, pinned=False))
-        pair.original = self._runnable(source, scratch.parent)
+        self.one_row_source = pair.original
+        pair.original = self._runnable(pair.original, scratch.parent)
         self.workload = Workload.of(pair)
         self.workload.scenario.check_batch(self.batch)
         self._feed = self.workload.feed(self.batch)

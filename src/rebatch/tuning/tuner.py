@@ -47,7 +47,7 @@ def write_fastest(
         def start_search(chosen: TuneSettings) -> Search:
             folder = Path(scratch, *chosen.alternatives)
             folder.mkdir()
-            return Search(source, folder / path.name, chosen, progress, suspects)
+            return Search(source, folder / path.name, chosen, progress, suspects, settled.frozen)
 
         with own_cpus():
             contest = Contest(converting, start_search, STEPS)

@@ -18,6 +18,7 @@ from rebatch.files.load import load
 from rebatch.results import Conversion, Execution, Precision
 from rebatch.runtime.arrays import Array
 from rebatch.settings import ConvertSettings
+from rebatch.signature.frozen import Frozen
 from rebatch.signature.metadata import Signature
 from rebatch.transforms import precision
 from rebatch.transforms.fusing import fuse
@@ -81,8 +82,9 @@ class Variants:
         settings: ConvertSettings,
         suspects: Suspects = NO_SUSPECTS,
         provider: str = "cpu",
+        frozen: Frozen | None = None,
     ) -> None:
-        self._provider = provider
+        self._provider, self.frozen = provider, frozen
         self._source, self._settings, self._suspects = source, settings, suspects
         self._sha256 = load(source).sha256
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
@@ -125,7 +127,7 @@ class Variants:
         def lower(model: ir.Model) -> bool:
             return precision.lower(model, plan.lowering, self.calibration)
 
-        transform = Transform(load(self._source).model, self._settings, opset)
+        transform = Transform(load(self._source).model, self._settings, opset, self.frozen)
         rewrites: list[tuple[Callable[[ir.Model], object], object]] = [
             (widen, plan.widened),
             (lower, plan.lowering),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from rebatch.errors import quoted
@@ -56,7 +57,7 @@ def check(pair: ModelPair, result: Verification) -> ModelPair:
     if not shared:
         return pair
     settings = pair.settings.model_copy(update={"axes": pair.settings.axes | shared})
-    return ModelPair.open(pair.original, pair.batched, settings)
+    return replace(ModelPair.open(pair.original, pair.batched, settings), grouped=pair.grouped)
 
 
 def _lacks_the_batch(pair: ModelPair, name: str) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -62,9 +63,35 @@ def _names_before_reshapes(original_values: Mapping[str, ir.Value], name: str) -
         value = node.inputs[0] if node is not None and queries.operator(node) in RESHAPING else None
 
 
-def extract_row(whole: Array, shape: tuple[int, ...], mismatch: RowMismatch) -> Array | None:
+def to_trace(pair: ModelPair, mismatch: RowMismatch) -> RowMismatch:
+    """The mismatch, with the feed on which the batched model's values are read.
+
+    An original that takes groups has the row in every slot, so the batched model must too.
+    """
+    if pair.grouped is None:
+        return mismatch
+    copies = [mismatch.row or 0] * mismatch.trial.size
+    feed = {
+        name: array if axis == "shared" else array.take(copies, 0 if axis == "new" else axis)
+        for name, array in mismatch.feed.items()
+        for axis in [pair.axes[name]]
+    }
+    return replace(mismatch, feed=feed)
+
+
+def extract_row(
+    pair: ModelPair, whole: Array, shape: tuple[int, ...], mismatch: RowMismatch
+) -> Array | None:
     """Cut the mismatched row out of a batched value, or return None if its layout is unknown."""
     count, row = mismatch.trial.size, mismatch.row or 0
+    if pair.grouped is not None:  # the values inside hold groups, and only the outputs hold rows
+        slots = pair.grouped.frozen.slots
+        if (group := _part(whole, shape, math.ceil(count / slots), row // slots)) is not None:
+            return group
+    return _part(whole, shape, count, row)
+
+
+def _part(whole: Array, shape: tuple[int, ...], count: int, row: int) -> Array | None:
     if (axis := find_axis(shape, whole.shape, count)) is not None:
         return split(whole, axis, count)[row]
     if whole.ndim and whole.shape[0] == count and whole[row].size == math.prod(shape):
@@ -82,6 +109,7 @@ def batched_values(
     """
     original_values = instrument.computed_values(pair.model)
     names = [name for name in names if name in original_values]
+    mismatches = [to_trace(pair, mismatch) for mismatch in mismatches]
     values_by_id: dict[int, Row] = {}
     with contextlib.suppress(RebatchError):
         run = _value_reader(pair, pair.batched, names) if names else None
@@ -96,7 +124,9 @@ def batched_values(
             whole = run(batch[0].feed)
             for mismatch in batch:
                 row_values = {
-                    n: extract_row(a, shapes[n], mismatch) for n, a in whole.items() if n in shapes
+                    n: extract_row(pair, a, shapes[n], mismatch)
+                    for n, a in whole.items()
+                    if n in shapes
                 }
                 values_by_id[id(mismatch)] = {
                     n: a.copy() for n, a in row_values.items() if a is not None
@@ -123,7 +153,7 @@ def first_divergent_node(
         bytes_left -= 4 * math.prod(fixed_shape_of(value) or ())
         names |= {name} if bytes_left > 0 else set()
     try:
-        in_batched = _value_reader(pair, pair.batched, names)(mismatch.feed)
+        in_batched = _value_reader(pair, pair.batched, names)(to_trace(pair, mismatch).feed)
         row = mismatch.trial.steps[mismatch.step][mismatch.row]
         in_original = _value_reader(pair, pair.original, in_batched)(row)
     except RebatchError:
@@ -135,7 +165,7 @@ def first_divergent_node(
             and name in in_original
             and in_original[name].dtype == in_batched[name].dtype
         ):
-            got = extract_row(in_batched[name], in_original[name].shape, mismatch)
+            got = extract_row(pair, in_batched[name], in_original[name].shape, mismatch)
             if got is not None and tolerance.gap(name, got, in_original[name]).tolerance_ratio > 1:
                 return f"{queries.label(node)} ({node.op_type})"
     return None

@@ -32,7 +32,8 @@ def batched_turns(pair: ModelPair, mismatches: Sequence[RowMismatch]) -> list[Ro
     run_once = set(outside_loops(pair.model))
     if sites := [site for site in find_discontinuities(pair.model) if site.node not in run_once]:
         with contextlib.suppress(RebatchError):
-            _read_turns(pair, sites, list(zip(mismatches, found, strict=True)))
+            traced = [locate.to_trace(pair, mismatch) for mismatch in mismatches]
+            _read_turns(pair, sites, list(zip(traced, found, strict=True)))
     return found
 
 
@@ -67,5 +68,5 @@ def _read_turns(
             keys = (site.at(turn).key for turn in itertools.count())
             for key in itertools.takewhile(whole.__contains__, keys):
                 for mismatch, values in batch:
-                    if (row := locate.extract_row(whole[key], shape, mismatch)) is not None:
+                    if (row := locate.extract_row(pair, whole[key], shape, mismatch)) is not None:
                         values[key] = row.copy()

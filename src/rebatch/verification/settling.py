@@ -14,6 +14,7 @@ from rebatch.settings import Axis, ConvertSettings
 from rebatch.signature import doubts
 from rebatch.signature.choice import choose_inputs
 from rebatch.signature.doubts import InputAxes
+from rebatch.signature.frozen import Frozen
 from rebatch.signature.interface import Interface
 from rebatch.verification.mixing import Finding, MixingProbe
 
@@ -26,6 +27,7 @@ class Settled:
 
     inputs: dict[str, AxisChoice] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    frozen: Frozen | None = None  # the slots, if the user gave an axis of a fixed size above 1
 
     def applied_to(self, settings: S) -> S:
         axes = {name: choice.axis for name, choice in self.inputs.items()}

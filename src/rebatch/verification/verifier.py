@@ -20,6 +20,7 @@ from rebatch.verification.judge import Judge
 from rebatch.verification.mismatch import RowMismatch, describe
 from rebatch.verification.padding import check as padding_check
 from rebatch.verification.planning import Planner
+from rebatch.verification.single_rows import open_pair
 from rebatch.verification.stress import StressCheck
 from rebatch.verification.verdicts import Verdicts
 
@@ -65,7 +66,7 @@ def _run(
     started = time.perf_counter()
     result = Verification(seed=settings.seed)
     try:
-        pair = ModelPair.open(original, batched, settings, one_row)
+        pair = open_pair(original, batched, settings, one_row)
     except MismatchError as error:
         result.mismatch = Mismatch(cause=f"{batched.name} does not fit the original: {error}")
         return result
@@ -100,7 +101,8 @@ class _Verifier:
     def __init__(
         self, pair: ModelPair, result: Verification, scratch: Path, saved: replay.Saved | None
     ) -> None:
-        self._result, self._saved, self._label = result, saved, str(pair.original)
+        self._result, self._saved = result, saved
+        self._label = str((pair.grouped or pair).original)
 
         def rewritten(change: Callable[[Path, Path], Path], suffix: str) -> tuple[Path, Path]:
             return (
@@ -110,7 +112,8 @@ class _Verifier:
 
         if randomness.has_dropout(pair.model):
             files = rewritten(randomness.expand_dropout, "plain")
-            pair = ModelPair.open(*files, pair.settings, pair.one_row)
+            plain = ModelPair.open(*files, pair.settings, pair.one_row)
+            pair = dataclasses.replace(plain, grouped=pair.grouped)
         self._random_outputs = randomness.random_outputs(pair.model, pinned=False)
         if self._random_outputs:
             seeded = functools.partial(randomness.seed_draws, seed=pair.settings.seed)

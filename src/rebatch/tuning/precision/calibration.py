@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from rebatch.files import save
 from rebatch.runtime.arrays import Array, Row
+from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Layer
 from rebatch.verification import instrument
 from rebatch.verification.budget import ErrorMeter
@@ -20,11 +21,15 @@ _ROW_SHARE = 1 / 4
 
 
 def record(
-    model: ir.Model, layers: Sequence[Layer], meter: ErrorMeter, path: Path
+    model: ir.Model,
+    layers: Sequence[Layer],
+    meter: ErrorMeter,
+    path: Path,
+    frozen: Frozen | None = None,
 ) -> dict[str, Array]:
     """Each layer's inputs for some of the search's rows, stacked on a new axis 0.
 
-    `model` takes one row. It is changed, and written to `path`.
+    `model` takes one row, or with `frozen` a group of them. It is changed, and written to `path`.
     """
     values = ir.convenience.create_value_mapping(model.graph)
     inputs = {layer.name: layer.input for layer in layers if not layer.nested}
@@ -37,7 +42,7 @@ def record(
     recorded: list[Row] = []
     size, count = 0, min(_MOST_ROWS, max(_FEWEST_ROWS, int(len(rows) * _ROW_SHARE)))
     for k in np.random.default_rng(0).permutation(len(rows))[:count]:
-        result = session.run(rows[k])
+        result = session.run(frozen.group([rows[k]] * frozen.slots) if frozen else rows[k])
         recorded.append({name: result[name] for name in names})
         if (size := size + sum(result[name].nbytes for name in names)) > _MOST_BYTES:
             break

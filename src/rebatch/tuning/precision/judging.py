@@ -15,7 +15,9 @@ class BudgetJudge:
     """Variants with the same arithmetic, such as those that differ in tiles, are measured once."""
 
     def __init__(self, search: Search) -> None:
-        self.meter = ErrorMeter(dataclasses.replace(search.workload.pair, original=search.source))
+        self.meter = ErrorMeter(
+            dataclasses.replace(search.workload.pair, original=search.one_row_source)
+        )
         plain = self.meter.measure_file(search.path(PLAIN))
         self.meter.excuse_flips(plain)
         self._found: dict[Arithmetic, tuple[float, float, bool]] = {

@@ -37,7 +37,7 @@ class Survey:
     ) -> None:
         assert search.settings.tune is not None
         self._judge, self._meter = judge, judge.meter
-        model = one_row.model
+        model, frozen = one_row.model, search.variants.frozen
         seconds = search.settings.tune.seconds * _TIME_PART
         self._layers = [
             replace(layer, forms=tuple(form for form in layer.forms if form in forms))
@@ -45,7 +45,7 @@ class Survey:
         ]
         self.lowerable = [x for x in self._layers if x.forms and not self._is_protected(x)]
         self.calibration = calibration.record(
-            one_row.copy_model(), self.lowerable, self._meter, scratch / "recording.onnx"
+            one_row.copy_model(), self.lowerable, self._meter, scratch / "recording.onnx", frozen
         )
         search.progress("timing each layer")
         timer = LayerTimer(model, self.calibration, *_timing_conditions(search), scratch)
@@ -66,6 +66,7 @@ class Survey:
                 search.settings,
                 self._meter,
                 scratch / "switchboard.onnx",
+                frozen,
             )
             self._sensitivity = sensitivity.measure_all(self._board.measure, faster, seconds)
         self._options = [self._option(layer.name, form) for layer, form in faster]
@@ -166,10 +167,12 @@ def _timing_conditions(search: Search) -> tuple[RuntimeSettings, int]:
     """
     settings = search.settings
     assert settings.tune is not None
+    frozen = search.variants.frozen  # its layers are recorded for a whole group of rows
+    batch = math.ceil(search.batch / frozen.slots) if frozen else search.batch
     if settings.tune.shares and settings.providers == ["cpu"]:
-        share = math.ceil(search.batch / settings.granted_threads)
+        share = math.ceil(batch / settings.granted_threads)
         return settings.part(RuntimeSettings, threads=1), share
-    return settings, search.batch
+    return settings, batch
 
 
 def _saving(mix: Mix) -> float:

@@ -17,6 +17,7 @@ from rebatch.files import save
 from rebatch.graph import queries
 from rebatch.runtime.arrays import Array
 from rebatch.settings import ConvertSettings
+from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Form, lower
 from rebatch.transforms.routing import route
 from rebatch.verification.budget import ErrorMeter, Measurement
@@ -33,12 +34,13 @@ class Switchboard:
         settings: ConvertSettings,
         meter: ErrorMeter,
         path: Path,
+        frozen: Frozen | None = None,
     ) -> None:
         """`model` takes one row and is changed. `forms` pairs layers with their forms."""
         self._meter, self._forms = meter, list(forms)
         copies = _add_switches(model, [layer for layer, _ in forms])
         axes = {**settings.axes, _SWITCHES: "shared"}
-        transform = Transform(model, settings.part(ConvertSettings, axes=axes))
+        transform = Transform(model, settings.part(ConvertSettings, axes=axes), frozen=frozen)
         pairs = list(zip(copies, forms, strict=True))
         lower(
             model,
