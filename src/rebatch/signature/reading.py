@@ -56,7 +56,7 @@ def ragged_outputs(graph: ir.Graph, signature: Signature | None) -> list[str]:
 
 
 def _picks_from_loop(value: ir.Value | None) -> bool:
-    path = []
+    path: list[str] = []
     while value is not None and (node := value.producer()) and len(path) < 2:
         path += [] if node.op_type == "Identity" else [node.op_type]
         value = node.inputs[0] if node.inputs else None
