@@ -30,6 +30,8 @@ from snakemake_executor_plugin_pbs.settings import ExecutorSettings
 from snakemake_executor_plugin_pbs.tickets import Ticket
 
 _MAX_BACKOFF_POLLS = 16
+# A resource limit that refuses a job this often, while this run has none in PBS, is taken as final.
+_MAX_LONE_REFUSALS = 6
 
 
 @dataclass
@@ -53,6 +55,7 @@ class _TrackedJob:
     ticket: Ticket
     last_attributes: replies.Attributes = field(default_factory=dict)
     gone_since: float | None = None  # when qstat first showed it as ended, or left it out
+    lone_refusals: int = 0
 
 
 class Executor(RemoteExecutor):  # type: ignore[misc]
@@ -185,7 +188,16 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             ticket.cancel()
             ticket.close()
             entry.ticket = self._new_ticket(job, ticket.fingerprint)
-        if reply.server_down or reply.queue_full:
+        if reply.over_resource_limit:
+            is_alone = not any(other.ticket.job_id for other in list(self._entries))
+            entry.lone_refusals = entry.lone_refusals + 1 if is_alone else 0
+        if entry.lone_refusals >= _MAX_LONE_REFUSALS:
+            cause = (
+                f"PBS refused the job, though this run has no other there: {reply.message}. Ask "
+                "for less, or run again when your other jobs have ended."
+            )
+            self._fail(entry, cause, retry=False)
+        elif reply.server_down or reply.queue_full:
             pause = self._queue_backoffs[queue].lengthen(self._site.poll_seconds)
             self.logger.warning(f"qsub will be tried again in {pause:g} s: {reply.message}")
             # Try the other jobs first, since the limit may still allow a smaller one.
@@ -226,8 +238,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         listed = replies.parse_qstat(reply.stdout)
         # `qstat -x` tells why a job was killed, but fails unless the server keeps job history.
         # So it is used only after the server has answered that a job is in its history.
-        history_next = reply.status == replies.IN_HISTORY and not self._ask_history
-        self._ask_history = False
+        asked_history, self._ask_history = self._ask_history, False
         for job_id, entry in submitted.items():
             attributes = listed.get(replies.job_number(job_id))
             entry.last_attributes = attributes or entry.last_attributes
@@ -240,7 +251,9 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
                     self._fail(entry, f"PBS will not run the job: {comment}", False, delete=True)
             elif reply.lists_all_jobs:
                 entry.gone_since = entry.gone_since or time.monotonic()
-                if history_next and not replies.has_ended(entry.last_attributes):
+                last = entry.last_attributes
+                in_history = reply.status == replies.IN_HISTORY or replies.was_moved(last)
+                if in_history and not asked_history and not replies.has_ended(last):
                     self._ask_history = True
                 else:
                     self._handle_ended_job(entry, time.monotonic() - entry.gone_since)
@@ -250,6 +263,8 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         ticket = entry.ticket
         status, name = ticket.exit_status(), f"PBS job {ticket.job_id}"
         output = f"Its output is in {ticket.file('out')}."
+        if warning := replies.memory_warning(ticket.read("out")):
+            output = f"It reached its memory limit, which may be why ({warning}). {output}"
         if status == 0:
             return  # the exit status file has just appeared, and the next poll reports success
         if reason := replies.why_killed(entry.last_attributes, ticket.read("out")):

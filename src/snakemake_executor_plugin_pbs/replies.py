@@ -12,14 +12,25 @@ TIMED_OUT = 124
 IN_HISTORY = 35
 _UNKNOWN_JOB = 153
 _QUEUE_FULL = 38
+_OVER_RESOURCE_LIMIT = 39
 _SERVER_DOWN = 162
+_CONNECTION_BROKEN = 183
+_SERVER_STOPPING = 212
+_OUTAGES = (_SERVER_DOWN, _CONNECTION_BROKEN, _SERVER_STOPPING, TIMED_OUT)
 _DOWN_MESSAGE = re.compile(
-    r"cannot connect|connection refused|communication failure|unable to contact", re.IGNORECASE
+    r"cannot connect|connection refused|communication failure|unable to contact"
+    r"|end of file|premature end of message|server shutting down|too busy|\btime out\b",
+    re.IGNORECASE,
 )
 _FULL_MESSAGE = re.compile(r"would exceed .*limit|maximum number of jobs", re.IGNORECASE)
+_RESOURCE_MESSAGE = re.compile(r"would exceed .*limit on resource", re.IGNORECASE)
 _STUCK_MESSAGE = re.compile(r"can never run|too many failed attempts", re.IGNORECASE)
-_KILL_LINE = re.compile(r"PBS: job killed.*|Cgroup mem\w* limit exceeded.*|JOB \S+ .*CANCELLED.*")
-_LIMITS = {"-29": "walltime", "-27": "memory"}  # a job's exit status, and the limit it exceeded
+_KILL_LINE = re.compile(r"PBS: job killed.*|JOB \S+ .*CANCELLED.*")
+_CGROUP_LINE = re.compile(r"Cgroup mem\w* limit exceeded.*")
+# A job's exit status, and the limit that it exceeded. Torque's numbers mean other things in PBS.
+_LIMITS = {"-29": "walltime", "-27": "memory"}
+_TORQUE_LIMITS = {"-11": "walltime", "-10": "memory"}
+_ENDED_ELSEWHERE = ("91", "92", "93")  # the substates terminated, finished and failed
 
 
 @dataclass(frozen=True)
@@ -34,13 +45,20 @@ class Reply:
 
     @property
     def server_down(self) -> bool:
-        return self.status in (_SERVER_DOWN, TIMED_OUT) or (
+        """Whether the server gave no proper answer. It may still have done what it was asked."""
+        return self.status in _OUTAGES or (
             self.status != 0 and _DOWN_MESSAGE.search(self.message) is not None
         )
 
     @property
     def queue_full(self) -> bool:
-        return self.status == _QUEUE_FULL or _FULL_MESSAGE.search(self.message) is not None
+        full = self.status in (_QUEUE_FULL, _OVER_RESOURCE_LIMIT)
+        return full or _FULL_MESSAGE.search(self.message) is not None
+
+    @property
+    def over_resource_limit(self) -> bool:
+        """PBS replies so both if the user's jobs add up to too much, and if this one alone is."""
+        return self.status == _OVER_RESOURCE_LIMIT or bool(_RESOURCE_MESSAGE.search(self.message))
 
     @property
     def lists_all_jobs(self) -> bool:
@@ -79,7 +97,14 @@ def parse_qstat(text: str) -> dict[str, Attributes]:
 
 def has_ended(job: Attributes) -> bool:
     """Whether the job has ended, successfully or not. An unknown state counts as not ended."""
+    if was_moved(job):
+        return job.get("substate") in _ENDED_ELSEWHERE
     return job.get("job_state") in ("C", "F", "X")
+
+
+def was_moved(job: Attributes) -> bool:
+    """Whether the job went to another server, so that this one has it only in its history."""
+    return job.get("job_state") == "M"
 
 
 def why_stuck(job: Attributes) -> str | None:
@@ -93,7 +118,8 @@ def why_stuck(job: Attributes) -> str | None:
 def why_killed(job: Attributes, output: str) -> str | None:
     """Why PBS killed a job, from its last attributes or, without job history, from its output."""
     status = job.get("Exit_status", job.get("exit_status", ""))
-    if limit := _LIMITS.get(status):
+    is_torque = "exit_status" in job or job.get("job_state") == "C"
+    if limit := (_LIMITS | _TORQUE_LIMITS if is_torque else _LIMITS).get(status):
         asked = job.get(f"Resource_List.{'mem' if limit == 'memory' else limit}")
         return f"it exceeded its {limit}" + (f" of {asked}" if asked else "")
     if lines := _KILL_LINE.findall(output):
@@ -101,3 +127,9 @@ def why_killed(job: Attributes, output: str) -> str | None:
     if status.lstrip("-").isdigit() and not 0 <= int(status) < 256:
         return f"its exit status is {status}"
     return None
+
+
+def memory_warning(output: str) -> str | None:
+    """The cgroup hook's line on a job that touched its memory limit, which need not have hurt."""
+    lines = _CGROUP_LINE.findall(output)
+    return lines[-1].strip().rstrip(".") if lines else None

@@ -80,7 +80,7 @@ class Server:
     def live(self):
         """The ids of the jobs that are queued or running."""
         jobs = {path.stem: json.loads(path.read_text()) for path in self.state.glob("*.job")}
-        return {f"{number}.head" for number, job in jobs.items() if job["job_state"] != "F"}
+        return {f"{number}.head" for number, job in jobs.items() if job["job_state"] not in "FM"}
 
     def stop(self):
         for controller in self.controllers:

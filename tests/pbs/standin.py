@@ -18,6 +18,9 @@ PLAN = json.loads((STATE / "plan.json").read_text())
 REFUSALS = {
     "full": (38, "qsub: would exceed complex's per-user limit"),
     "down": (162, "Connection refused\nqsub: cannot connect to server head (errno=15010)"),
+    "over": (39, "qsub: would exceed complex's per-user limit on resource ncpus"),
+    "stopping": (212, "qsub: Request not allowed: Server shutting down"),
+    "busy": (1, "qsub: submit error (pbs_server is currently too busy to service this request)"),
     "large": (188, "qsub: Job violates queue and/or server resource limits"),
 }
 KILLS = {"walltime": -29, "memory": -27, "vanish": None}
@@ -61,6 +64,8 @@ def qsub(arguments):
     number = len(calls("qsub"))
     if outcome in KILLS:
         save(number, job_state="F", Exit_status=KILLS[outcome])
+    elif outcome == "moved":
+        save(number, job_state="M", substate=92)
     elif outcome == "never":
         save(number, job_state="Q", comment=NEVER)
     else:
@@ -84,6 +89,8 @@ def qsub(arguments):
             start_new_session=True,
         )
         (STATE / f"{number}.pid").write_text(str(runner.pid))
+    if outcome == "cut off":
+        fail(183, "qsub: End of File")
     print(f"{number}.head")
     if outcome == "unconfirmed":
         fail(162, "qsub: Communication failure")
@@ -99,7 +106,7 @@ def mom(arguments):
         seen = len(calls("qstat"))
         while len(calls("qstat")) < seen + 4:
             time.sleep(0.02)
-    while outcome in ("held", "unconfirmed") and not (STATE / "release").exists():
+    while outcome in ("held", "unconfirmed", "cut off") and not (STATE / "release").exists():
         time.sleep(0.02)
     home = os.environ["HOME"]
     environment = {"HOME": home, "PATH": "/usr/bin:/bin", "NCPUS": "64"}
@@ -125,7 +132,7 @@ def qstat(arguments):
     status = 0
     for job_id in (argument for argument in arguments if not argument.startswith("-")):
         job = json.loads((STATE / f"{job_id.partition('.')[0]}.job").read_text())
-        if job["job_state"] != "F" or "-x" in arguments:
+        if job["job_state"] not in "FM" or "-x" in arguments:
             print(f"Job Id: {job_id}.example.org")
             for name, value in job.items():
                 if value is not None:

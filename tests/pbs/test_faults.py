@@ -27,6 +27,9 @@ echo $rule >> ran
 mkdir -p out logs/deep
 case $rule in
     explained) echo "Cause: the disk is full" > logs/deep/$rule.log; exit 1;;
+    cached) echo "Cgroup memory limit exceeded: 1gb"
+        echo "Cause: the disk is full" > logs/deep/$rule.log; exit 1;;
+    starved) echo "Cgroup memory limit exceeded: 1gb"; exit 137;;
     silent) exit 3;;
     signalled) exit 137;;
 esac
@@ -54,12 +57,17 @@ def ran(server):
     return sorted((server.work / "ran").read_text().split())
 
 
-# For each rule: what happens to its submissions, how many are expected, and the cause that its log
-# should hold, or None if it should succeed.
+# For each rule: what happens to its submissions, how many are expected (None if that depends on
+# the other rules), and the cause that its log should hold, or None if it should succeed.
 FAULTS = {
     "plain": (["run"], 1, None),
     "crowded": (["full", "full", "full", "run"], 4, None),
     "unreachable": (["down", "down", "down", "run"], 4, None),
+    "patient": (["stopping", "busy", "over", "run"], 4, None),
+    "oversized": (["over"], None, "though this run has no other there: qsub: would exceed"),
+    "moved": (["moved"], 3, "vanished with no exit status"),
+    "cached": (["run"], 3, "Cause: the disk is full"),
+    "starved": (["run"], 3, "killed by signal 9. It reached its memory limit"),
     "recovers": (["walltime", "run"], 2, None),
     "slow": (["walltime"], 3, "was killed: it exceeded its walltime"),
     "greedy": (["memory"], 3, "was killed: it exceeded its memory"),
@@ -89,7 +97,8 @@ def faulty(tmp_path_factory):
 @pytest.mark.parametrize("rule", FAULTS)
 def test_fault(faulty, rule):
     _, submissions, cause = FAULTS[rule]
-    assert len(faulty.requests(rule)) == submissions
+    made = len(faulty.requests(rule))
+    assert made == submissions if submissions else made >= 6
     assert (faulty.work / "out" / rule).exists() == (cause is None)
     assert [cause in line for line in causes(faulty, rule)] == ([True] if cause else [])
 
@@ -120,9 +129,9 @@ def test_without_history_a_vanished_job_fails_even_if_its_output_exists(server):
 
 
 def test_outage_late_exit_status_and_lost_reply(server):
-    server.plan(a=["held"], b=["held"], late=["late"], twice=["unconfirmed", "held"])
+    server.plan(a=["held"], b=["held"], late=["late"], twice=["unconfirmed", "cut off", "held"])
     controller = server.start(*workflow(server, "a", "b", "late", "twice"), "--retries=0")
-    wait_for(lambda: (server.work / "out/late").exists() and len(server.live()) == 4)
+    wait_for(lambda: (server.work / "out/late").exists() and len(server.live()) == 5)
     (server.state / "down").touch()
     before = len(server.calls("qstat"))
     wait_for(lambda: len(server.calls("qstat")) >= before + 3)

@@ -57,6 +57,8 @@ def test_parse_qstat(text, expected):
         ({"job_state": "?"}, False, None),
         ({"job_state": "C"}, True, None),
         ({"job_state": "F"}, True, None),
+        ({"job_state": "M", "substate": "94"}, False, None),
+        ({"job_state": "M", "substate": "92"}, True, None),
     ],
 )
 def test_states(job, ended, stuck):
@@ -68,6 +70,10 @@ def test_states(job, ended, stuck):
     [
         ({"Exit_status": "-29"}, "", "it exceeded its walltime"),
         ({"Exit_status": "-27", "Resource_List.mem": "2gb"}, "", "it exceeded its memory of 2gb"),
+        ({"exit_status": "-10"}, "", "it exceeded its memory"),
+        ({"job_state": "C", "Exit_status": "-11"}, "", "it exceeded its walltime"),
+        ({"job_state": "F", "Exit_status": "-10"}, "", "its exit status is -10"),
+        ({"Exit_status": "1"}, "Cgroup memory limit exceeded: 1gb", None),
         ({"exit_status": "271"}, "", "its exit status is 271"),
         ({}, "=>> PBS: job killed: walltime 70\n", "PBS: job killed: walltime 70"),
         ({}, "error: *** JOB 5 ON a CANCELLED AT 1 ***\n", "JOB 5 ON a CANCELLED AT 1"),
@@ -86,7 +92,12 @@ def test_why_killed(job, output, expected):
         (Reply(0, "12 hours are left\n34\nThank you\n"), "34", False),
         (Reply(0, "Thank you\n"), None, False),
         (Reply(38), None, True),
+        (Reply(39), None, True),
         (Reply(162), None, True),
+        (Reply(183), None, True),
+        (Reply(212), None, True),
+        (Reply(1, "", "qsub: Premature end of message"), None, True),
+        (Reply(1, "", "qsub: submit error (Time out)"), None, True),
         (Reply(1, "", "qsub: Maximum number of jobs already in queue"), None, True),
         (Reply(1, "Unable to contact slurm controller"), None, True),
         (Reply(170, "", "qsub: Unknown queue"), None, False),
