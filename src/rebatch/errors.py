@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import errno
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -55,6 +57,28 @@ class SurroundingsError(RebatchError, RuntimeError):
     """The machine is at fault, not the model, so a retry may succeed."""
 
     exit_status = 3
+
+
+# A path that names nothing, or the wrong kind of thing, is wrong on every machine.
+_WRONG_PATH = {None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
+# Compiled libraries report these only as text.
+_MACHINE_FAULT = re.compile(
+    r"bad_alloc|Cannot allocate memory|No space left on device|Disk quota exceeded|"
+    r"Input/output error|Stale file handle|Too many open files|Resource temporarily unavailable|"
+    r"pthread_create failed|Failed to load library|cannot open shared object file"
+)
+
+
+def is_fault_of_machine(error: BaseException | None) -> bool:
+    """Whether an error, or one that caused it, comes from memory, a disk or a missing library."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, SurroundingsError | MemoryError | ImportError)
+        or (isinstance(error, OSError) and error.errno not in _WRONG_PATH)
+        or bool(_MACHINE_FAULT.search(str(error)))
+        or is_fault_of_machine(error.__cause__)
+    )
 
 
 def quoted(names: Iterable[object], most: int = 20) -> str:

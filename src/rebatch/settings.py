@@ -256,6 +256,14 @@ class Measuring(Settings):
     seconds: Positive = 1.5  # the most that one timing of a point takes
     thread_sweep: bool = False
     memory: bool = True
+    enabled: bool = True  # whether the pipeline has this stage
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_switch(cls, given: Any) -> Any:
+        """`true` and `false` stand for the value of `enabled`."""
+        is_switch = str(given).lower() in ("true", "false")
+        return {"enabled": given} if is_switch else given
 
 
 class BenchSettings(VerifySettings):

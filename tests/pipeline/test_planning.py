@@ -19,7 +19,7 @@ from support import (
 
 from rebatch import SurroundingsError, UsageError
 from rebatch.engine import registry
-from rebatch.pipeline import jobs, plan, stages
+from rebatch.pipeline import jobs, stages, versioning
 from rebatch.pipeline.session import Run
 from rebatch.pipeline.summary import gather
 
@@ -43,9 +43,9 @@ def execute(checkpoints, **config):
     run.start()
     run.release()
     for task in run.plan.models:
-        task.folder.mkdir(exist_ok=True)
         for stage in (stage for stage in task.stages if not task.record(stage).exists()):
             worked.add(task.found.name)
+            task.folder(stage).mkdir(exist_ok=True)
             try:
                 jobs.run_stage(stage, task.record(stage), threads=1)
             except SystemExit:
@@ -120,7 +120,7 @@ def test_only_what_changed_is_redone(tmp_path, monkeypatch):
         ["a"],
         ["a_batch.onnx", "b_batch.onnx"],
     )
-    monkeypatch.setattr(plan, "versions", lambda: {"onnxruntime": "99"})
+    monkeypatch.setattr(versioning, "versions", lambda _: {"onnxruntime": "99"})
     assert execute("a.onnx")[0] == {"a"}
 
 

@@ -194,6 +194,13 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--batch-sizes", metavar="N,N", help="batch sizes to verify and time")
     run.add_argument("--deadline-ms", metavar="MS", help=_DEADLINE_HELP)
     run.add_argument(
+        "--no-benchmark",
+        dest="benchmark",
+        action="store_false",
+        default=None,
+        help="verify and publish the models, but do not time them",
+    )
+    run.add_argument(
         "--tune",
         action="store_true",
         default=None,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import re
-import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +16,9 @@ import onnx_ir as ir
 
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
-from rebatch.files.layout import data_entries, data_name, remove_entry, written_files
+from rebatch.files.install import copy as copy
+from rebatch.files.install import install as install
+from rebatch.files.layout import data_name
 from rebatch.files.load import SMALL_TENSOR_BYTES
 from rebatch.files.maps import restore_maps
 from rebatch.files.tensors import replace_tensors, stored_tensors
@@ -61,27 +62,6 @@ def write(model: ir.Model, path: Path, data: DataMode = "auto") -> None:
         path.write_bytes(proto.SerializeToString())
     finally:
         replace_tensors(model, lambda _: next(originals))
-
-
-def install(staged: Path, destination: Path) -> None:
-    """Replace `destination` with a model that `write` made, and remove the old data files."""
-    entries = data_entries(staged)
-    for file in written_files(staged)[1:]:
-        atomic.move(file, destination.parent / file.relative_to(staged.parent))
-    atomic.move(staged, destination)
-    for earlier in data_entries(destination):
-        if earlier.name not in {entry.name for entry in entries}:
-            remove_entry(earlier)
-
-
-def copy(source: Path, destination: Path) -> None:
-    """Copy a model that `write` made, with its data. Both paths must have the same file name."""
-    with atomic.staging(destination) as staged:
-        for entry in [*data_entries(source), source]:
-            (shutil.copytree if entry.is_dir() else shutil.copyfile)(
-                entry, staged.parent / entry.name
-            )
-        install(staged, destination)
 
 
 def _needs_data_file(tensors: list[ir.TensorProtocol]) -> bool:

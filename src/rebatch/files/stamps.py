@@ -6,6 +6,8 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
+MISSING = "missing"
+
 
 def stamp(path: Path) -> str:
     """A fingerprint of a file's size, times and inode.
@@ -15,7 +17,7 @@ def stamp(path: Path) -> str:
     try:
         status = path.stat()
     except OSError:
-        return "missing"
+        return MISSING
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 

@@ -13,15 +13,16 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 
 import threadpoolctl
 
 from rebatch import host
 from rebatch.errors import RebatchError, SurroundingsError
-from rebatch.pipeline import publishing, stages, tasks
-from rebatch.pipeline.plan import Plan, versions
+from rebatch.pipeline import blame, publishing, tasks, versioning
+from rebatch.pipeline.plan import Plan
 from rebatch.pipeline.summary import gather
-from rebatch.pipeline.tasks import ModelTask, Task
+from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
 from rebatch.results import ChainResult, Job, ModelResult
 
 _log = logging.getLogger("rebatch")
@@ -30,18 +31,20 @@ _log = logging.getLogger("rebatch")
 def run_stage(stage: str, output: str | Path, threads: int) -> None:
     """`output` is the record to write. Its task is described in the folder above."""
     task = tasks.read_task(stage, Path(output).parent.parent)
-    if task.version != Path(output).parent.name:
+    if task.versions.get(stage) != Path(output).parent.name:
         raise SystemExit(
             "This job belongs to an earlier run, whose checkpoint or settings have changed."
         )
-    task.settings = task.settings.part(type(task.settings), threads=host.usable_threads(threads))
-    with _logged(task.log(stage)), threadpoolctl.threadpool_limits(task.settings.granted_threads):
+    if isinstance(task, ModelTask):
+        task.settings = versioning.settings_for(stage, task)
+    task.settings = task.settings.model_copy(update={"threads": host.usable_threads(threads)})
+    with _logged(task.log(stage)):
         if isinstance(task, ModelTask):
             result: ModelResult | ChainResult = _run_for_model(stage, task)
         else:
             names = [member.found.name for member in task.members]
             result = timed = ChainResult(checkpoint=task.checkpoint, models=names)
-            _run_and_record(stage, task, timed, lambda: stages.time_in_turn(task, timed))
+            _run_and_record(stage, task, timed, lambda: _time_in_turn(task, timed))
         tasks.write(result, task.record(stage))
 
 
@@ -66,13 +69,36 @@ def _run_for_model(stage: str, task: ModelTask) -> ModelResult:
         else task.empty_result()
     )
     if result.status == "pass":
-        _run_and_record(stage, task, result, lambda: stages.STAGES[stage](task, result))
+        _run_and_record(stage, task, result, lambda: _work(stage, task, result))
         if stage not in ("fetch", "publish"):  # these run on the submit host
             result.threads = task.settings.granted_threads
     if result.status != "pass":
         publishing.withdraw(task)
         result.published = None
     return result
+
+
+def _work(stage: str, task: ModelTask, result: ModelResult) -> None:
+    with blame.on_replaced_files(task.bases[stage].files, result.source):
+        if stage == "publish":
+            publishing.publish(task, result)
+        else:
+            with _computing(task) as stages:
+                stages.STAGES[stage](task, result)
+
+
+def _time_in_turn(task: InTurnTask, result: ChainResult) -> None:
+    with _computing(task) as stages:
+        stages.time_in_turn(task, result)
+
+
+@contextlib.contextmanager
+def _computing(task: Task) -> Iterator[ModuleType]:
+    """A job that only copies a file, or passes a failure on, does without importing onnx."""
+    from rebatch.pipeline import stages
+
+    with threadpoolctl.threadpool_limits(task.settings.granted_threads):
+        yield stages
 
 
 def _run_and_record(
@@ -86,13 +112,14 @@ def _run_and_record(
         cpus_granted=len(host.granted_cpus()),
         threads=task.settings.granted_threads,
         providers=task.settings.providers,
-        versions=versions("openvino" in task.settings.providers)
+        versions=versioning.versions("openvino" in task.settings.providers)
         | {"python": platform.python_version()},
     )
     _log.info("%s on %s, with %d threads", stage, job.host, job.threads)
     started = time.perf_counter()
     try:
-        work()
+        with blame.on_the_machine():
+            work()
     except SurroundingsError:
         raise
     except RebatchError as error:

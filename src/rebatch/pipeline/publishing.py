@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from rebatch.files import layout, stamps
-from rebatch.pipeline import tasks
+from rebatch.errors import SurroundingsError
+from rebatch.files import install, layout, stamps
+from rebatch.pipeline import blame, tasks
 from rebatch.pipeline.tasks import ModelTask
-from rebatch.results import Source
+from rebatch.results import ModelResult, Source
 
 
 class Publication(BaseModel):
     source: Source
     identity: str
     sizes: dict[str, int]  # of the published files, by their path in the checkpoint's folder
+    # The first release recorded only the sizes.
+    stamps: dict[str, str] = {}
+    sha256: dict[str, str] = {}  # of each published model with its data files, by its name
 
 
 def _record_path(task: ModelTask) -> Path:
-    return task.folder.parent / "published.json"
+    return task.home / "published.json"
 
 
 def _models(task: ModelTask) -> list[Path]:
@@ -27,32 +33,63 @@ def _models(task: ModelTask) -> list[Path]:
     return [task.published, *(layout.tied_path(task.published, kind) for kind in ("cpu", "cuda"))]
 
 
-def publish(task: ModelTask, source: Source, tied: Path | None) -> None:
-    for earlier in _models(task)[1:]:
-        layout.remove_model(earlier)
-    from rebatch.files import save  # planning uses this module too, and must not import onnx
+def publish(task: ModelTask, result: ModelResult) -> None:
+    """A published file that already is the verified one is left untouched."""
+    made, verified = result.optimization, {task.candidate: result.batched_sha256}
+    if made is not None and made.tied_file:
+        verified[task.folder("optimize") / made.tied_file] = made.tied_sha256
+    for path, digest in verified.items():
+        if _digest(path) != digest:
+            raise SurroundingsError(
+                f"{path} has changed since it was verified. Delete {task.home}."
+            )
+    for path, digest in reversed(verified.items()):
+        if _digest(target := task.published.with_name(path.name)) != digest:
+            install.copy(path, target)
+    digests = {path.name: str(digest) for path, digest in verified.items()}
+    for earlier in _models(task):
+        if earlier.name not in digests:
+            layout.remove_model(earlier)
+    files = _files(task, digests)
+    publication = Publication(
+        source=result.source,
+        identity=task.identity,
+        sizes={name: file.stat().st_size for name, file in files.items()},
+        stamps={name: stamps.stamp(file) for name, file in files.items()},
+        sha256=digests,
+    )
+    tasks.write(publication, _record_path(task))
+    result.published = task.published.relative_to(task.outdir).as_posix()
 
-    for model in filter(None, (task.candidate, tied)):
-        save.copy(model, task.published.with_name(model.name))
-    _record_publication(task, source)
+
+def _digest(model: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        return stamps.sha256(layout.written_files(model))
+    return None
 
 
-def _record_publication(task: ModelTask, source: Source) -> None:
-    files = [
-        file for model in _models(task) if model.exists() for file in layout.written_files(model)
-    ]
-    sizes = {str(file.relative_to(task.published.parent)): file.stat().st_size for file in files}
-    tasks.write(Publication(source=source, identity=task.identity, sizes=sizes), _record_path(task))
+def _files(task: ModelTask, models: Iterable[str]) -> dict[str, Path]:
+    folder = task.published.parent
+    files = (file for name in models for file in layout.written_files(folder / name))
+    return {str(file.relative_to(folder)): file for file in files}
 
 
 def is_intact(task: ModelTask) -> bool:
-    """False if the published copy has been deleted or truncated."""
-    publication = tasks.read(Publication, _record_path(task))
-    files = {
-        task.published.parent / name: size
-        for name, size in (publication.sizes if publication else {}).items()
-    }
-    return all(file.is_file() and file.stat().st_size == size for file, size in files.items())
+    """False if a published file is gone or holds something else. Only one whose stamp has changed
+    is read."""
+    if (publication := tasks.read(Publication, _record_path(task))) is None:
+        return True
+    folder = task.published.parent
+    for name, size in publication.sizes.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            return False
+    if all(stamps.stamp(folder / name) == stamp for name, stamp in publication.stamps.items()):
+        return True
+    return all(_digest(folder / name) == digest for name, digest in publication.sha256.items())
+
+
+def is_recorded(task: ModelTask) -> bool:
+    return tasks.read(Publication, _record_path(task)) is not None
 
 
 def withdraw(task: ModelTask) -> None:
@@ -64,9 +101,13 @@ def withdraw(task: ModelTask) -> None:
 def withdraw_if_replaced(task: ModelTask, source: Source) -> None:
     """After a run that could not finish, keep the published copy only if its source is the same."""
     publication = tasks.read(Publication, _record_path(task))
-    if publication is None or (source.sha256 and source.sha256 == publication.source.sha256):
+    if publication is None:
         return
-    if source.sha256 or not _source_is_unchanged(publication, task):
+    if source.sha256:
+        is_same = source.sha256 == publication.source.sha256 and not blame.replaced_file(source)
+    else:
+        is_same = _source_is_unchanged(publication, task)
+    if not is_same:
         withdraw(task)
 
 
@@ -76,7 +117,7 @@ def _source_is_unchanged(publication: Publication, task: ModelTask) -> bool:
         given = {
             path: stamp
             for path, stamp in publication.source.stamps.items()
-            if not Path(path).is_relative_to(task.folder.parent)
+            if not Path(path).is_relative_to(task.home)
         }
         return publication.identity == task.identity and stamps.unchanged(given)
     source = publication.source

@@ -55,7 +55,7 @@ class Run:
         return self._plan
 
     def record(self, stage: str, task: Task | None = None) -> str:
-        place = f"{task.key}/{task.version}" if task else "{key}/{version}"
+        place = f"{task.key}/{task.versions[stage]}" if task else "{key}/{version}"
         return f"{self._root}/{tasks.WORK}/{place}/{stage}.json"
 
     def log(self, stage: str) -> str:
@@ -78,10 +78,7 @@ class Run:
 
     @property
     def final_records(self) -> list[str]:
-        return [
-            self.record(tasks.IN_TURN if isinstance(t, InTurnTask) else "benchmark", t)
-            for t in self._tasks.values()
-        ]
+        return [self.record(task.stages[-1], task) for task in self._tasks.values()]
 
     def inputs(self, stage: str) -> Callable[[Any], list[str]]:
         def find(wildcards: Any) -> list[str]:
@@ -122,11 +119,11 @@ class Run:
             stale.unlink(missing_ok=True)
         tasks.write(self.plan, work / "plan.json")
         for task in self._tasks.values():
-            described = task.folder.parent / "task.json"
+            described = task.home / "task.json"
             if tasks.read(type(task), described) != task:
                 tasks.write(task, described)
-            for folder in task.folder.parent.iterdir():
-                if folder.is_dir() and folder != task.folder:
+            for folder in task.home.iterdir():
+                if folder.is_dir() and folder.name not in task.versions.values():
                     shutil.rmtree(folder, ignore_errors=True)
 
     def release(self) -> None:

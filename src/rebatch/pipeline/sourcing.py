@@ -21,6 +21,10 @@ from rebatch.settings import VerifySettings
 _Downloads = RootModel[dict[str, Path]]  # the file in the hub's cache for each address
 
 
+def _downloads_path(task: ModelTask) -> Path:
+    return task.folder("fetch") / "downloads.json"
+
+
 def fetch(task: ModelTask, result: ModelResult) -> None:
     """Download the model, or those of a chain's models that are on the hub."""
     paths = {
@@ -30,14 +34,14 @@ def fetch(task: ModelTask, result: ModelResult) -> None:
     }
     result.source.exported_from = task.found.location
     if task.found.kind == "chain":
-        tasks.write(_Downloads(paths), task.record("downloads"))
+        tasks.write(_Downloads(paths), _downloads_path(task))
     else:
         result.source.path = str(paths[task.found.location])
 
 
 def source(task: ModelTask, result: ModelResult) -> None:
     """Make the ONNX file of a checkpoint that is not one yet."""
-    path = task.folder / "source" / f"{task.found.name}.onnx"
+    path = task.folder("source") / f"{task.found.name}.onnx"
     if task.found.kind == "chain":
         _chain(task, result.source, path)
     else:
@@ -73,11 +77,11 @@ def _chain(task: ModelTask, origin: Source, path: Path) -> None:
         if member.kind == "file":
             return load_and_stamp(Path(member.location), origin)
         if member.kind == "hub":
-            downloads = _Downloads.model_validate_json(task.record("downloads").read_bytes())
+            downloads = _Downloads.model_validate_json(_downloads_path(task).read_bytes())
             return load(downloads.root[member.location])
         return load(_build(task, member, scratch / f"{member.name}.onnx"))
 
-    with tempfile.TemporaryDirectory(dir=task.folder) as folder:
+    with tempfile.TemporaryDirectory(dir=task.folder("source")) as folder:
         models = {
             name: open_member(member, Path(folder, str(number)))
             for number, (name, member) in enumerate(task.found.members.items())

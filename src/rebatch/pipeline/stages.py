@@ -11,14 +11,15 @@ from rebatch.api.convert import UNSPENT_BUDGET, convert_again, convert_file
 from rebatch.api.signing import record_padding
 from rebatch.api.tune import tune_file
 from rebatch.api.verify import verify_file, verify_points
-from rebatch.errors import MismatchError, SurroundingsError
-from rebatch.files import layout, stamps
-from rebatch.pipeline import publishing, tasks
+from rebatch.errors import MismatchError
+from rebatch.files import install, layout, stamps
+from rebatch.pipeline import blame, publishing, tasks
 from rebatch.pipeline.sourcing import fetch, load_and_stamp, source
 from rebatch.pipeline.tasks import InTurnTask, ModelTask
 from rebatch.results import ChainResult, ModelResult, Recommendation, Verification
 
 _log = logging.getLogger("rebatch")
+_FAILING_ROWS = "failing_rows.npz"
 
 
 def convert(task: ModelTask, result: ModelResult) -> None:
@@ -27,13 +28,11 @@ def convert(task: ModelTask, result: ModelResult) -> None:
     origin.sha256, origin.bytes = loaded.sha256, sum(file.stat().st_size for file in loaded.files)
     settings, destination = task.settings, task.model_written_by("convert")
     result.conversion = convert_file(loaded, destination, settings, settings.external_data)
-    if settings.has_budget and not settings.tune:
-        result.notes.append(UNSPENT_BUDGET)
 
 
 def tune(task: ModelTask, result: ModelResult) -> None:
     """If the fastest variant fails its check, the plain conversion goes on to `verify` instead."""
-    path, rows = task.model_written_by("tune"), task.folder / "tuning_rows.npz"
+    path, rows = task.model_written_by("tune"), task.folder("tune") / "tuning_rows.npz"
     tuned = tune_file(Path(result.source.path), path, task.settings, rows, _log.info)
     rows.unlink(missing_ok=True)  # `verify` saves the evidence of a model that still fails
     result.conversion, result.tuning = tuned.conversion, tuned.tuning
@@ -42,42 +41,33 @@ def tune(task: ModelTask, result: ModelResult) -> None:
 def optimize(task: ModelTask, result: ModelResult) -> None:
     from rebatch.api.optimize import optimize_file  # onnxscript is slow to import
 
-    if task.stage_before("optimize") == "convert":  # later, a fault could be the optimizer's
-        _verify_written_by("convert", task, result)
-        result.verification = result.batched_sha256 = None
     settings, path = task.settings, task.model_written_by("optimize")
-    tied = layout.tied_path(path, settings.on_onnxruntime().providers[0])
-    result.optimization = made = optimize_file(
-        task.model_written_by(task.stage_before("optimize")), path, settings
+    given, plain = (
+        task.model_written_by(task.stage_before("optimize")),
+        path.parent / "plain" / path.name,
     )
+    if task.stage_before("optimize") == "convert":  # later, a fault could be the optimizer's
+        _verify_copy("optimize", given := plain, task, result)
+        result.verification = result.batched_sha256 = None
+    tied = layout.tied_path(path, settings.on_onnxruntime().providers[0])
+    result.optimization = made = optimize_file(given, path, settings)
+    layout.remove_model(plain)
     if made.tied_to:  # checked here, since the next job may run on another kind of CPU
         made.tied_file, made.tied_sha256 = tied.name, stamps.sha256(layout.written_files(tied))
         check = verify_file(
             Path(result.source.path),
             tied,
             settings.on_onnxruntime(),
-            task.folder / "failing_rows.npz",
+            task.folder("optimize") / _FAILING_ROWS,
         )
         result.verification = None if check.passed else check
         _require_pass(check)
 
 
 def verify(task: ModelTask, result: ModelResult) -> None:
-    _verify_written_by(task.stage_before("verify"), task, result)
-
-
-def publish(task: ModelTask, result: ModelResult) -> None:
-    made, tied = result.optimization, None
-    verified = {task.candidate: result.batched_sha256}
-    if made is not None and made.tied_file:
-        verified[tied := task.candidate.with_name(made.tied_file)] = made.tied_sha256
-    for path, digest in verified.items():
-        if stamps.sha256(layout.written_files(path)) != digest:
-            raise SurroundingsError(
-                f"{path} has changed since it was verified. Delete {task.folder}."
-            )
-    publishing.publish(task, result.source, tied)
-    result.published = task.published.relative_to(task.outdir).as_posix()
+    if task.settings.has_budget and "tune" not in task.stages:
+        result.notes.append(UNSPENT_BUDGET)
+    _verify_copy("verify", task.candidate, task, result)
 
 
 def benchmark(task: ModelTask, result: ModelResult) -> None:
@@ -103,10 +93,14 @@ def time_in_turn(task: InTurnTask, result: ChainResult) -> None:
     pairs = [
         (Path(record.source.path), member.candidate, member.settings) for member, record in members
     ]
-    measured = time_models(pairs, task.settings, _log.info)
+    files = {p: s for member in task.members for p, s in member.bases["benchmark"].files.items()}
+    sources = [record.source for _, record in members]
+    with blame.on_replaced_files(files, *sources):
+        measured = time_models(pairs, task.settings, _log.info)
     for member, record in members:
         try:
-            _verify_recommended(member, record, measured.recommendation)
+            with blame.on_the_machine(), blame.on_replaced_files(files, record.source):
+                _verify_recommended(member, record, measured.recommendation)
         except MismatchError as error:
             record.status, record.cause, record.published = "fail", str(error), None
             publishing.withdraw(member)
@@ -116,19 +110,23 @@ def time_in_turn(task: InTurnTask, result: ChainResult) -> None:
     result.recommendation = measured.recommendation
 
 
-def _verify_written_by(stage: str | None, task: ModelTask, result: ModelResult) -> None:
-    """Verify the model of a stage. A plain conversion that fails is tried again with loops."""
-    original, path, settings = Path(result.source.path), task.model_written_by(stage), task.settings
+def _verify_copy(stage: str, path: Path, task: ModelTask, result: ModelResult) -> None:
+    """Copy the model of the stage before this one to `path`, and verify it there.
+
+    A plain conversion that fails is tried again with loops, and a model that passes may gain
+    metadata. Neither must touch the earlier stage's file, which outlives this stage's settings.
+    """
+    original, before, settings = Path(result.source.path), task.stage_before(stage), task.settings
+    install.copy(task.model_written_by(before), path)
     digest = stamps.sha256(layout.written_files(path))
-    check = verify_file(original, path, settings, task.folder / "failing_rows.npz")
-    if stage == "convert" and (
+    check = verify_file(original, path, settings, task.folder(stage) / _FAILING_ROWS)
+    if before == "convert" and (
         retried := convert_again(
             original, path, check, settings, settings.external_data, _log.info, result.conversion
         )
     ):
         result.conversion, check = retried.conversion, retried.verification
         digest = stamps.sha256(layout.written_files(path))
-        tasks.write(result, task.record(stage))  # for the next run, should this job be killed
     if record_padding(path, check):
         digest = stamps.sha256(layout.written_files(path))
     result.batched_sha256, result.verification = digest, check
@@ -138,7 +136,7 @@ def _verify_written_by(stage: str | None, task: ModelTask, result: ModelResult) 
 def _verify_recommended(
     task: ModelTask, result: ModelResult, recommendation: Recommendation
 ) -> None:
-    original, rows = Path(result.source.path), task.folder / "failing_rows.npz"
+    original, rows = Path(result.source.path), task.folder("benchmark") / _FAILING_ROWS
     check = verify_points(recommendation.points, original, task.candidate, task.settings, rows)
     if (earlier := result.verification) is not None:
         sizes = {size.batch: size for size in (*check.sizes, *earlier.sizes)}
@@ -154,6 +152,5 @@ def _require_pass(verification: Verification) -> None:
 
 
 STAGES: dict[str, Callable[[ModelTask, ModelResult], None]] = {
-    stage.__name__: stage
-    for stage in (fetch, source, convert, tune, optimize, verify, publish, benchmark)
+    stage.__name__: stage for stage in (fetch, source, convert, tune, optimize, verify, benchmark)
 }

@@ -1,7 +1,7 @@
 """The work for one model or checkpoint, as the controller (the main Snakemake) hands it to jobs.
 
-A task's folder is `<outdir>/.rebatch/<key>/<version>`. The version changes with everything that the
-results depend on, so Snakemake needs no record of its own to see what is out of date.
+A stage's folder is `<outdir>/.rebatch/<key>/<version>`. The version changes with everything that
+its results depend on, so Snakemake needs no record of its own to see what is out of date.
 """
 
 from __future__ import annotations
@@ -57,52 +57,69 @@ def locked(path: Path, outdir: Path) -> Iterator[None]:
         yield
 
 
+class Basis(BaseModel):
+    """What one stage reads."""
+
+    source: str  # a hash of where the model comes from, for the first stage
+    settings: dict[str, str]  # a hash of each value
+    files: dict[str, str]  # the stamp of each
+    libraries: dict[str, str]  # the version of each
+
+
 class Task(BaseModel):
     outdir: Path
     key: str
-    version: str
+    versions: dict[str, str]  # by stage
     size: int  # the model's bytes, which decide how much memory and walltime a job asks for
     settings: JobSettings
 
     @property
-    def folder(self) -> Path:
-        return self.outdir / WORK / self.key / self.version
+    def stages(self) -> list[str]:
+        return list(self.versions)
+
+    @property
+    def home(self) -> Path:
+        return self.outdir / WORK / self.key
+
+    def folder(self, stage: str) -> Path:
+        return self.home / self.versions[stage]
 
     def record(self, stage: str) -> Path:
-        return self.folder / f"{stage}.json"
+        return self.folder(stage) / f"{stage}.json"
 
     def log(self, stage: str) -> Path:
-        return self.folder / f"{stage}.log"
+        return self.folder(stage) / f"{stage}.log"
 
 
 class ModelTask(Task):
     found: FoundModel
     identity: str  # changes with the source
-    fingerprint: str  # changes with the source, the settings and the libraries
+    bases: dict[str, Basis] = {}  # by stage
 
-    @property
-    def stages(self) -> list[str]:
-        first = ["fetch"] if any(part.kind == "hub" for part in self.found.parts) else []
-        if self.found.kind not in ("file", "hub"):
+    @staticmethod
+    def stages_for(found: FoundModel, settings: JobSettings) -> list[str]:
+        first = ["fetch"] if any(part.kind == "hub" for part in found.parts) else []
+        if found.kind not in ("file", "hub"):
             first.append("source")
-        optional = [stage for stage in ("tune", "optimize") if getattr(self.settings, stage)]
-        return [*first, "convert", *optional, "verify", "publish", "benchmark"]
+        optional = [stage for stage in ("tune", "optimize") if getattr(settings, stage)]
+        last = ["benchmark"] if settings.benchmark.enabled else []
+        return [*first, "convert", *optional, "verify", "publish", *last]
 
     def stage_before(self, stage: str) -> str | None:
         position = self.stages.index(stage)
         return self.stages[position - 1] if position else None
 
     def model_written_by(self, stage: str | None) -> Path:
-        return self.folder / str(stage) / layout.batched_name(self.found.name)
+        return self.folder(str(stage)) / layout.batched_name(self.found.name)
 
     @property
     def candidate(self) -> Path:
         """The model that is verified and then published."""
-        return self.model_written_by(self.stage_before("verify"))
+        return self.model_written_by("verify")
 
     @property
     def published(self) -> Path:
-        return self.outdir / self.found.checkpoint / self.candidate.name
+        return self.outdir / self.found.checkpoint / layout.batched_name(self.found.name)
 
     def empty_result(self) -> ModelResult:
         """The result before any stage has run."""

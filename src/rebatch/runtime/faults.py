@@ -6,12 +6,16 @@ import re
 
 import onnxruntime as ort
 
-from rebatch.errors import ModelError, RebatchError, SurroundingsError
+from rebatch.errors import ModelError, RebatchError, SurroundingsError, is_fault_of_machine
 
 _OUT_OF_MEMORY = re.compile(
     r"bad_alloc|Failed to allocate|out of memory|Cannot allocate|ALLOC_FAILED", re.I
 )
-_GPU_FAILURE = re.compile(r"(CUDA|CUBLAS|CUDNN|CURAND|CUFFT)\w* (failure|error)", re.I)
+_GPU_FAILURE = re.compile(
+    r"(CUDA|CUBLAS|CUDNN|CURAND|CUFFT|CUSPARSE|NCCL)\w* (failure|error)|"
+    r"\bcudaError[A-Z]|\bCU(DA_ERROR|[A-Z]+_STATUS)_",
+    re.I,
+)
 # A GPU library reports these for shapes or attributes that it cannot handle, on any machine.
 _REFUSED_BY_GPU = re.compile(
     r"STATUS_(BAD_PARAM|NOT_SUPPORTED|INVALID_VALUE)|invalid ?(configuration|argument|value)", re.I
@@ -70,14 +74,17 @@ def translated(error: Exception, action: str, label: str) -> RebatchError:
     text = " ".join(str(error).split())
     if is_out_of_memory(error):
         return OutOfMemoryError(f"Not enough memory to {action} {label}.")
-    if action == "run" and (cause := _broken_assumption(text)):
+    gpu_failed = _GPU_FAILURE.search(text) and not _REFUSED_BY_GPU.search(text)
+    if action == "run" and not gpu_failed and (cause := _broken_assumption(text)):
         return RunError(f"{label} cannot run these rows. {cause}")
     advice = next((say for sign, say in _ADVICE.items() if re.search(sign, text)), "")
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
     text = re.sub(r"/\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", text)
-    if _GPU_FAILURE.search(text) and not _REFUSED_BY_GPU.search(text):
+    if gpu_failed:
         return SurroundingsError(
             f"The GPU failed, so onnxruntime cannot {action} {label}: {text[:600]} Check the "
             "driver and the device with nvidia-smi."
         )
+    if is_fault_of_machine(error):
+        return SurroundingsError(f"onnxruntime cannot {action} {label} on this host: {text[:600]}")
     return RunError(f"onnxruntime cannot {action} {label}: {text[:600]} {advice}".strip())

@@ -8,7 +8,7 @@ import re
 import sys
 from typing import Any
 
-from rebatch.errors import RebatchError, SurroundingsError
+from rebatch.errors import RebatchError, SurroundingsError, is_fault_of_machine
 from rebatch.runtime.faults import OutOfMemoryError, RunError, is_out_of_memory
 
 _TELEMETRY = "openvino_telemetry"
@@ -54,4 +54,6 @@ def translated(error: Exception, action: str, label: str) -> RebatchError:
     if is_out_of_memory(error):
         return OutOfMemoryError(f"Not enough memory to {action} {label}.")
     text = " ".join(re.sub(_SOURCE_LINES, "", str(error), flags=re.S).split())
+    if is_fault_of_machine(error):
+        return SurroundingsError(f"OpenVINO cannot {action} {label} on this host: {text[:600]}")
     return refusal(action, label, text.rpartition("Summary: -- ")[2][:600])

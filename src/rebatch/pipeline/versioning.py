@@ -1,0 +1,175 @@
+"""Give each stage its own version, so that a run redoes only what a change concerns.
+
+A stage's *basis* is the settings, files and libraries that it reads. The stage keeps its version,
+and so its record, while its basis and the stages before it stay as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+import rebatch
+from rebatch.files import stamps
+from rebatch.pipeline import publishing, tasks
+from rebatch.pipeline.discovery import FoundModel
+from rebatch.pipeline.tasks import Basis, ModelTask
+from rebatch.results import ModelResult
+from rebatch.settings import (
+    BenchSettings,
+    ConvertSettings,
+    JobSettings,
+    OptimizeSettings,
+    TuneSettings,
+    VerifySettings,
+)
+
+_VERIFYING = {*VerifySettings.model_fields, "external_data"}
+_SETTINGS = {
+    "fetch": set(),
+    "source": set(),
+    # The original is run to settle doubtful axes, and to find a custom operator's shapes.
+    "convert": {*ConvertSettings.model_fields, "inputs", "custom_op_libraries", "external_data"},
+    "tune": {*TuneSettings.model_fields},
+    "optimize": {*OptimizeSettings.model_fields},
+    "verify": _VERIFYING,
+    "publish": set(),
+    "benchmark": {*BenchSettings.model_fields},
+}
+_SOURCE_SETTINGS = {"demo": {"seed"}, "chain": _VERIFYING}
+_WRITE_A_MODEL = ("convert", "tune", "optimize", "verify")
+
+
+class Redo(BaseModel):
+    """A stage that a run has to do."""
+
+    stage: str
+    reason: str | None = None  # None if it only follows a stage that is done again
+
+
+@functools.cache
+def versions(with_openvino: bool = False) -> dict[str, str]:
+    found = {"rebatch": rebatch.__version__}
+    for name in ("onnx", "onnxruntime", "onnxruntime-gpu", *["openvino"] * with_openvino):
+        for distribution in importlib.metadata.distributions(name=name):
+            found.setdefault(name, distribution.version)
+    return found
+
+
+def settings_read_by(stage: str, found: FoundModel) -> list[str]:
+    """A setting that no stage claims counts for all of them, so a new one cannot be forgotten."""
+    own = _SETTINGS[stage] | (
+        _SOURCE_SETTINGS.get(found.kind, set()) if stage == "source" else set()
+    )
+    claimed = set().union(*_SETTINGS.values())
+    return [name for name in JobSettings.model_fields if name in own or name not in claimed]
+
+
+def settings_for(stage: str, task: ModelTask) -> JobSettings:
+    """A job sees defaults in place of the other settings, so none can act without a new version."""
+    names = settings_read_by(stage, task.found)
+    return JobSettings().model_copy(update={name: getattr(task.settings, name) for name in names})
+
+
+def named_files(settings: JobSettings) -> list[Path]:
+    """The files that any of these settings name."""
+    values = (value if isinstance(value, list) else [value] for _, value in settings)
+    return [item for items in values for item in items if isinstance(item, Path)]
+
+
+def assign(task: ModelTask, earlier: ModelTask | None, is_new: bool) -> list[Redo]:
+    """Fill in the task's bases and versions. Returns the stages that then have work to do."""
+    task.bases = {stage: _basis(stage, task) for stage in task.stages}
+    if earlier is None:
+        reasons = {task.stages[0]: "the model is new" if is_new else "rebatch was upgraded"}
+    else:
+        reasons = _outdated(task, earlier)
+    redo, before = [], ""
+    for stage in task.stages:
+        last = earlier.versions.get(stage) if earlier else None
+        # The last version goes into the hash, so that a stage can be redone on the same basis.
+        fresh = stamps.short_hash(stage, task.bases[stage], before, last, digits=12)
+        keeps = not reasons.keys() & task.stages[: task.stages.index(stage) + 1]
+        task.versions[stage] = before = last if keeps and last else fresh
+        if not keeps or not task.record(stage).exists():
+            unfinished = None if redo else "it did not finish in the last run"
+            redo.append(Redo(stage=stage, reason=reasons.get(stage, unfinished)))
+    return redo
+
+
+def _basis(stage: str, task: ModelTask) -> Basis:
+    settings, is_first = settings_for(stage, task), stage == task.stages[0]
+    values = settings.model_dump(mode="json")
+    files = [*(task.found.files if is_first else ()), *named_files(settings)]
+    return Basis(
+        source=stamps.short_hash(task.found, digits=12) if is_first else "",
+        settings={
+            name: stamps.short_hash(values[name], digits=12)
+            for name in settings_read_by(stage, task.found)
+        },
+        files={str(path): stamps.stamp(path) for path in files},
+        libraries=versions("openvino" in settings.providers),
+    )
+
+
+def _outdated(task: ModelTask, earlier: ModelTask) -> dict[str, str]:
+    """Why stages need a new version. Each cause is given once, at the first stage that it hits."""
+    causes: dict[str, list[str]] = {stage: [] for stage in task.stages}
+    for stage in task.stages:
+        if stage not in earlier.stages:
+            causes[stage].append(f"{stage} was turned on")
+            continue
+        if (before := earlier.stage_before(stage)) and before not in task.stages:
+            causes[stage].append(f"{before} was turned off")
+        causes[stage] += _differences(earlier.bases[stage], task.bases[stage])
+        causes[stage] += _damage(stage, earlier)
+    # Only a job finds out which data files a model has.
+    for path, stamp in earlier.latest()[0].source.stamps.items():
+        if stamps.stamp(Path(path)) != stamp:
+            causes[task.stages[0]].append(f"{path} changed")
+    if not publishing.is_intact(earlier):
+        causes["publish"].append(f"the published file {task.published} was changed or deleted")
+    elif _is_withdrawn(earlier):
+        # A failure in the benchmark stands for as long as the benchmark's record does.
+        stands = "benchmark" in causes and not causes["benchmark"]
+        if not stands or earlier.latest()[0].status == "pass":
+            causes["publish"].append(f"the published file {task.published} was withdrawn")
+    reasons, told = {}, set[str]()
+    for stage, own in causes.items():
+        if untold := [cause for cause in dict.fromkeys(own) if cause not in told]:
+            reasons[stage] = "; ".join(untold)
+            told.update(untold)
+    return reasons
+
+
+def _differences(before: Basis, now: Basis) -> Iterator[str]:
+    files = [path for path in _changed(before.files, now.files) if path in before.files]
+    yield from (f"{path} changed" for path in files if path in now.files)
+    if before.source != now.source and not any(path in now.files for path in files):
+        yield "its source changed"
+    yield from (f"the setting {name} changed" for name in _changed(before.settings, now.settings))
+    for name in _changed(before.libraries, now.libraries):
+        yield f"the version of {name} changed"
+
+
+def _changed(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [name for name in before | now if before.get(name) != now.get(name)]
+
+
+def _damage(stage: str, task: ModelTask) -> Iterator[str]:
+    """What is gone from a stage's folder. A stage that merely did not finish keeps its version."""
+    record, model = tasks.read(ModelResult, task.record(stage)), task.model_written_by(stage)
+    if record is None:
+        if any(task.record(later).exists() for later in task.stages[task.stages.index(stage) :]):
+            yield f"{task.record(stage)} is missing or damaged"
+    elif record.status == "pass" and stage in _WRITE_A_MODEL and not model.exists():
+        yield f"{model} is missing"
+
+
+def _is_withdrawn(task: ModelTask) -> bool:
+    record = tasks.read(ModelResult, task.record("publish"))
+    return bool(record and record.published) and not publishing.is_recorded(task)
