@@ -58,7 +58,8 @@ class Search:
         self.source, self.settings, self.progress = source, settings, progress
         self.batch, self._budget = settings.tune.batch, settings.tune.seconds
         self.deadline = time.perf_counter() + self._budget * _SEARCH_PART
-        self.variants = Variants(source, settings, suspects, *settings.alternatives, frozen=frozen)
+        (provider,) = settings.alternatives
+        self.variants = Variants(source, settings, suspects, provider, frozen)
         self.judges: list[Judge] = []
         self.notes: list[str] = []
         self.conversions: dict[VariantPlan, Conversion] = {}
