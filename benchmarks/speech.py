@@ -19,6 +19,7 @@ from huggingface_hub import hf_hub_download
 import rebatch
 from rebatch import host
 from rebatch.benchmark.timing import best_times
+from rebatch.runner.runner import Runner
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
@@ -101,7 +102,7 @@ def measure(voice: Voice, batched: Path, rounds: int) -> None:
             raise SystemExit("The audio is not the original's.")
 
 
-def _as_batch(runner: rebatch.Runner, rows: list[Row]) -> list[Row]:
+def _as_batch(runner: Runner, rows: list[Row]) -> list[Row]:
     """`map` measures which batch size pays, and may choose 1. This leaves it no choice."""
     feed = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
     feed |= {name: rows[0][name] for name in feed if runner.inputs[name].batch_axis is None}
