@@ -3,6 +3,11 @@ from rebatch.pipeline.session import Run, exit_on_error
 with exit_on_error():
     RUN = Run(config, workflow.is_main_process)
 
+if workflow.is_main_process:
+    from rebatch.pipeline.watching import Watcher
+
+    WATCHER = Watcher(RUN.plan, workflow)
+
 ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"
 
 
@@ -22,8 +27,8 @@ onstart:
 
 
 onsuccess:
-    RUN.finish()
+    WATCHER.conclude(RUN.finish())
 
 
 onerror:
-    RUN.finish()
+    WATCHER.conclude(RUN.finish())

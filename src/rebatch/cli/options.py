@@ -36,11 +36,12 @@ def _parse_assignments(option: str, texts: list[str]) -> dict[str, str]:
 
 def settings_for(arguments: Namespace, model: Path) -> JobSettings:
     """The settings for one model: those of `--config`, overridden by the other options."""
-    base = (
-        Config.of(config.read(arguments.config)).for_model(model.stem)
-        if arguments.config
-        else JobSettings()
-    )
+    base = JobSettings()
+    if arguments.config:
+        given = Config.of(config.read(arguments.config))
+        base = given.for_model(model.stem)
+        if "threads" not in given.model_fields_set:  # the default is what a cluster job asks for
+            base = base.part(JobSettings, threads=None)
     changes = given_options(arguments, JobSettings.model_fields)
     changes["axes"] = base.axes | _parse_assignments("--axis", arguments.axis)
     changes["state"] = base.state | _parse_assignments("--state", getattr(arguments, "state", []))

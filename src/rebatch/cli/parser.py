@@ -188,8 +188,15 @@ def build_parser() -> argparse.ArgumentParser:
         help="submit the jobs to a cluster: pbs, slurm, or the folder of a Snakemake profile",
     )
     run.add_argument(
-        "-n", "--dry-run", action="store_true", help="list the jobs without running them"
+        "-n", "--dry-run", action="store_true", help="list what would be done, and why"
     )
+    run.add_argument(
+        "--open-models",
+        action="store_true",
+        default=None,
+        help="do a dry run that also opens each ONNX file, and fails if one is unreadable",
+    )
+    run.add_argument("-v", "--verbose", action="store_true", help="show Snakemake's own log")
     run.add_argument("-c", "--cores", metavar="N", help="use at most N local cores (default: all)")
     run.add_argument("--batch-sizes", metavar="N,N", help="batch sizes to verify and time")
     run.add_argument("--deadline-ms", metavar="MS", help=_DEADLINE_HELP)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,11 +17,13 @@ import rebatch
 from rebatch.cli.options import given_options
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
-from rebatch.pipeline import config, tasks
+from rebatch.pipeline import config, tasks, watching
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.plan import make_plan
+from rebatch.report.wording import printable
 
 _INITIAL_FILES = ("config.yaml", "profiles/pbs/config.yaml", "profiles/slurm/config.yaml")
+_ROUTINE = ("Using profile", "Using workflow", "Assuming unrestricted", "warning: models: ")
 
 
 def workflow_folder() -> Path:
@@ -37,6 +40,14 @@ def workflow_folder() -> Path:
 def run(arguments: Namespace) -> int:
     settings = _config(arguments)
     plan = make_plan(settings)  # bad settings stop here, before anything is written
+    if arguments.checkpoints and arguments.config is None and Path("config.yaml").exists():
+        _tell(
+            "Note: ./config.yaml is not read when a checkpoint is given. "
+            "To use its settings, add: --config config.yaml"
+        )
+    for warning in () if arguments.verbose else plan.warnings:
+        _tell(f"warning: {warning}")
+    dry_run = arguments.dry_run or arguments.open_models is True
     command = [
         sys.executable,
         "-m",
@@ -46,11 +57,11 @@ def run(arguments: Namespace) -> int:
     ]
     command += ["--profile", str(_profile(arguments.profile))] if arguments.profile else []
     command += ["--cores", arguments.cores] if arguments.cores else []
-    command += ["--dry-run"] * arguments.dry_run + arguments.snakemake_options
+    command += ["--dry-run"] * dry_run + arguments.snakemake_options
     with contextlib.ExitStack() as stack:
         # Snakemake writes its state into its working directory, so it does not run in the user's.
         folder = plan.outdir / tasks.WORK / "snakemake"
-        if arguments.dry_run:
+        if dry_run:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rebatch-")))
         else:
             with atomic.staging(folder / "config.yaml"):
@@ -59,13 +70,42 @@ def run(arguments: Namespace) -> int:
         atomic.write_text(
             folder / "config.yaml", settings.model_dump_json(indent=1, exclude_unset=True)
         )
-        status = _wait(
-            subprocess.Popen(command, cwd=folder, stdout=sys.stderr if arguments.json else None)
-        )
-    summary = plan.outdir / "summary.json"
-    if arguments.json and not arguments.dry_run and summary.exists():
-        print(summary.read_text(encoding="utf-8"), end="")
+        status = _run_snakemake(command, folder, arguments)
+        if arguments.json and (folder / watching.CONCLUDED).exists():
+            print((plan.outdir / "summary.json").read_text(encoding="utf-8"), end="")
     return status
+
+
+def _run_snakemake(command: list[str], folder: Path, arguments: Namespace) -> int:
+    """Snakemake prints the progress and the table. Its stderr is shown if it gets to no table."""
+    concluded, errors = folder / watching.CONCLUDED, folder / watching.STDERR
+    for earlier in (concluded, errors):
+        earlier.unlink(missing_ok=True)
+    environment = os.environ | {watching.FOLDER_VARIABLE: str(folder)}
+    if verbose := arguments.verbose or "--verbose" in arguments.snakemake_options:
+        environment[watching.VERBOSE_VARIABLE] = "1"
+    with contextlib.nullcontext() if verbose else errors.open("ab") as stderr:
+        stdout = sys.stderr if arguments.json else None
+        status = _wait(
+            subprocess.Popen(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr)
+        )
+    if not verbose and not concluded.exists():
+        for line in _worth_showing(errors.read_text(encoding="utf-8", errors="replace")):
+            _tell(line)
+    if status < 0:
+        _tell(f"rebatch: error: Snakemake was killed by signal {-status}. Run this again to go on.")
+    return status if status >= 0 else 128 - status
+
+
+def _worth_showing(stderr: str) -> list[str]:
+    """Without the greetings, and without the pages of usage that precede a refused option."""
+    if refusal := re.search(r"^usage: (?s:.*?)^\S.*?: error: ", stderr, re.MULTILINE):
+        stderr = f"rebatch: error: Snakemake refuses its options: {stderr[refusal.end() :]}"
+    return [line for line in stderr.splitlines() if line and not line.startswith(_ROUTINE)]
+
+
+def _tell(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 def _wait(snakemake: subprocess.Popen[bytes]) -> int:

@@ -99,6 +99,7 @@ class Config(RuntimeSettings):
     tune: Tune = None
     optimize: Optimize = None
     baseline: UserPath | None = None
+    open_models: bool = False
 
     @model_validator(mode="before")
     @classmethod

@@ -18,6 +18,7 @@ from rebatch.pipeline.plan import Plan, make_plan
 from rebatch.pipeline.summary import gather
 from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
 from rebatch.report import REPORT_FILES
+from rebatch.results import Summary
 
 _LINKS = Path(".snakemake/rebatch")
 
@@ -129,14 +130,14 @@ class Run:
     def release(self) -> None:
         self._lock.close()
 
-    def finish(self) -> None:
-        from rebatch.report import terminal, write  # matplotlib would slow down planning
+    def finish(self) -> Summary:
+        from rebatch.report import write  # matplotlib would slow down planning
 
         summary = gather(self.plan)
         if not all(Path(path).exists() for path in self.reports):
             write.write_reports(summary, self.plan.outdir)
         self.release()
-        terminal.show_summary(summary, self.plan.outdir)
+        return summary
 
 
 @contextlib.contextmanager

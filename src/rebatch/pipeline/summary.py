@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+from pathlib import Path
 
 from rebatch.pipeline import publishing, tasks
 from rebatch.pipeline.discovery import FoundModel
@@ -63,15 +64,20 @@ def _in_turn(task: InTurnTask) -> ChainResult:
 def _why_unfinished(task: Task, stage: str) -> str:
     log = task.log(stage)
     if not log.exists():
-        return f"The {stage} job did not start. Snakemake's log says why. The next run tries again."
-    lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
-    causes = [
-        line.removeprefix(tasks.CAUSE)
-        for line in lines
-        if line.startswith((tasks.CAUSE, "Fatal Python error"))
-    ]
-    cause = causes[-1] if causes else "It was killed, or the run was stopped."
+        return f"The {stage} job did not start before the run ended. The next run tries again."
+    cause = logged_cause(log) or "It was killed, or the run was stopped."
     return (
         f"The {stage} job did not finish: {cause.rstrip('.')}. "
         f"The next run tries again. Its log is {log}."
     )
+
+
+def logged_cause(log: Path) -> str | None:
+    """Why a job failed, as the job or its executor has written it into the job's log."""
+    text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+    causes = [
+        line.removeprefix(tasks.CAUSE)
+        for line in text.splitlines()
+        if line.startswith((tasks.CAUSE, "Fatal Python error"))
+    ]
+    return causes[-1] if causes else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -20,12 +19,11 @@ from rebatch.results import (
     Conversion,
     Optimization,
     Point,
-    Summary,
     Tuning,
     Verification,
 )
 
-_COLOURS = {"pass": "green", "fail": "red", "error": "red"}
+COLOURS = {"pass": "green", "fail": "red", "error": "red"}
 
 
 def say(line: str) -> None:
@@ -40,7 +38,7 @@ def _table(
     for heading in headings:
         table.add_column(heading, justify="right" if figures else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell), _COLOURS.get(str(cell), "")) for cell in row))
+        table.add_row(*(Text(printable(cell), COLOURS.get(str(cell), "")) for cell in row))
     Console(width=None if on_screen else 10_000).print(table)
 
 
@@ -188,52 +186,3 @@ def show_benchmark(benchmark: Benchmark) -> None:
         f"Largest batch within {recommendation.deadline_ms:g} ms: "
         f"{wording.within_deadline(recommendation)}"
     )
-
-
-def show_summary(summary: Summary, outdir: Path) -> None:
-    parts = [(m.checkpoint, m.name, m) for m in summary.models] + [
-        (c.checkpoint, "(all in turn)", c)
-        for c in summary.checkpoints
-        if c.recommendation or c.status != "pass"
-    ]
-    _table(
-        [
-            "checkpoint",
-            "model",
-            "status",
-            "best batch",
-            f"largest within {summary.deadline_ms:g} ms",
-        ],
-        [
-            (
-                c,
-                name,
-                p.status,
-                wording.best(p.recommendation),
-                wording.within_deadline(p.recommendation),
-            )
-            for c, name, p in parts
-        ],
-    )
-    for model in summary.models:
-        for line in wording.accepted(model.verification) if model.verification else ():
-            say(f"{model.checkpoint}/{model.name}: {line}")
-        if model.verification and (warning := model.verification.padding_warning):
-            say(f"{model.checkpoint}/{model.name}: {warning}")
-        if verdicts := budget_verdicts(model.verification):
-            for line in (*verdicts, *model.notes, *(model.tuning.notes if model.tuning else ())):
-                say(f"{model.checkpoint}/{model.name}: {line}")
-        if (
-            model.status == "pass"
-            and model.tuning
-            and (use := wording.provider_advice(model.tuning))
-        ):
-            say(f"{model.checkpoint}/{model.name}: {use}")
-    for checkpoint, name, part in parts:
-        if part.status != "pass":
-            say(f"{part.status}: {checkpoint}/{name}: {part.cause}")
-    if slower := {
-        f"{change.checkpoint}/{change.name}" for change in summary.changes if change.slower
-    }:
-        say(f"Slower than the baseline: {', '.join(sorted(slower))}")
-    say(f"Report: {outdir / 'report.html'}")

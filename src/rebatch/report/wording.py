@@ -20,6 +20,11 @@ def printable(text: object) -> str:
     )
 
 
+def one_line(text: object) -> str:
+    """Printable, and without the line breaks and tabs by which a name could pass for a row."""
+    return re.sub(r"[\n\t\u2028\u2029]", lambda m: ascii(m[0])[1:-1], printable(text))
+
+
 def provider_advice(tuning: Tuning) -> str:
     """Which provider to load a tuned file with, or "" if onnxruntime was the only one allowed."""
     chosen = tuning.execution.provider if tuning.execution else ""

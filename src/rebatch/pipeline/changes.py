@@ -1,0 +1,58 @@
+"""What a run does to the published files, and which of them belong to no listed model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from rebatch.files import layout, stamps
+from rebatch.pipeline import tasks
+from rebatch.pipeline.plan import Plan
+from rebatch.pipeline.tasks import ModelTask, Task
+from rebatch.report.outcome import label
+
+
+class _Names(BaseModel):
+    checkpoint: str
+    name: str
+
+
+class _EarlierTask(BaseModel):
+    """The part of a stored task that every release has written."""
+
+    found: _Names
+
+
+def label_of(task: Task) -> str:
+    if isinstance(task, ModelTask):
+        return label(task.found.checkpoint, task.found.name)
+    assert isinstance(task, tasks.InTurnTask)
+    return label(task.checkpoint)
+
+
+def published_stamps(plan: Plan) -> dict[str, str]:
+    """The stamp of each published file that exists, by its model's label."""
+    return {label_of(t): stamps.stamp(t.published) for t in plan.models if t.published.exists()}
+
+
+def compare(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
+    changes = dict.fromkeys(before, "withdrawn")
+    for name, stamp in after.items():
+        changes[name] = (
+            "new" if name not in before else "unchanged" if stamp == before[name] else "updated"
+        )
+    return changes
+
+
+def unlisted(plan: Plan) -> dict[str, Path]:
+    """The files that earlier runs published for models that this run does not have."""
+    keys = {task.key for task in (*plan.models, *plan.in_turn)}
+    found = {}
+    for path in sorted((plan.outdir / tasks.WORK).glob("*/task.json")):
+        if path.parent.name not in keys and (earlier := tasks.read(_EarlierTask, path)):
+            names = earlier.found
+            published = plan.outdir / names.checkpoint / layout.batched_name(names.name)
+            if published.exists():
+                found[label(names.checkpoint, names.name)] = published
+    return found

@@ -1,0 +1,187 @@
+"""Turn the controller's log into progress by model and stage, and end it with the table.
+
+Snakemake finds a logger plugin only as a package of its own, and refuses a profile that names a
+missing one. So this filters the handler that prints. Snakemake's log file still gets everything.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+from rebatch.pipeline import changes, summary, tasks
+from rebatch.pipeline.dry_run import DryRun
+from rebatch.pipeline.plan import Plan
+from rebatch.pipeline.session import exit_on_error
+from rebatch.pipeline.tasks import ModelTask, Task
+from rebatch.report import live, outcome
+from rebatch.report.wording import one_line
+from rebatch.results import ModelResult, Summary
+
+# `rebatch run` sets this variable to a folder. It collects stderr in one file there, and learns
+# from the other that the summary is this run's.
+FOLDER_VARIABLE, STDERR, CONCLUDED = "REBATCH_RUN_FOLDER", "stderr.log", "concluded"
+VERBOSE_VARIABLE = "REBATCH_VERBOSE"
+
+_NOTHING_TO_DO = "Nothing to be done"
+_WORTH_SAYING = (
+    "Creating conda environment",
+    "Terminating processes",
+    "Trying to restart",
+    "Will exit after",
+    "This was a dry-run",
+)
+_SAID_BY_THE_TABLE = ("Exiting because a job execution failed", "At least one job did not complete")
+_SCRIPT_ENDED = re.compile(r"returned non-zero exit status \d+|died with <Signals\.\w+: \d+>")
+
+
+class Watcher(logging.Filter):
+    def __init__(self, plan: Plan, workflow: Any) -> None:
+        super().__init__()
+        self._plan, self._workflow = plan, workflow
+        self._tasks: dict[str, Task] = {t.key: t for t in (*plan.models, *plan.in_turn)}
+        self._before = changes.published_stamps(plan)
+        folder = os.environ.pop(FOLDER_VARIABLE, None)
+        self._folder = Path(folder) if folder else None
+        settings = workflow.output_settings
+        self._verbose = bool(
+            settings.verbose or settings.debug_dag or os.environ.get(VERBOSE_VARIABLE)
+        )
+        self._quiet = bool(settings.quiet)
+        self._dry_run = DryRun(plan, workflow) if settings.dryrun else None
+        self._executing = self._listed = self._job_failed = False
+        self._progress = live.Lines({})
+        self._jobs: dict[int, tuple[Task, str]] = {}
+        self._script_ends: dict[int, str] = {}  # by the thread that ran the script
+        for handler in logging.getLogger("snakemake.logging").handlers:
+            if handler.name == "DefaultStreamHandler":
+                handler.filters.insert(0, self)  # ahead of the filter of --quiet
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        """Show what the record means, and return whether Snakemake should print it as well."""
+        event = getattr(getattr(record, "event", None), "name", "")
+        self._executing |= event == "WORKFLOW_STARTED"
+        if not self._executing:  # `--list-rules`, `--lint` and the like answer through the log
+            return True
+        message = str(record.msg)
+        if message.startswith(_NOTHING_TO_DO):
+            self._nothing_to_do(message)
+            return False
+        if event == "RUN_INFO":
+            self._jobs_are_known()
+        elif event == "JOB_INFO" and not self._dry_run:
+            self._job_begins(vars(record))
+        elif event == "JOB_FINISHED":
+            self._job_ends(vars(record)["job_id"])
+        elif event == "JOB_ERROR":
+            self._job_fails(vars(record))
+        elif record.levelno >= logging.ERROR and (ended := _SCRIPT_ENDED.search(message)):
+            if "CalledProcessError" in message:  # the job's own error follows from this thread
+                self._script_ends[threading.get_ident()] = ended[0]
+            else:
+                self._say(message)
+        elif record.levelno >= logging.WARNING:
+            if not any(text in message for text in _SAID_BY_THE_TABLE):
+                self._say(message)
+        elif message.startswith(_WORTH_SAYING) and not self._quiet:
+            self._say(message)
+        return self._verbose
+
+    def conclude(self, result: Summary) -> None:
+        self._progress.close()
+        if self._job_failed:
+            for path in self._workflow.logger_manager.get_logfile():
+                self._say(f"Snakemake's log: {path}")
+        if self._folder:
+            (self._folder / CONCLUDED).touch()
+        changed = changes.compare(self._before, changes.published_stamps(self._plan))
+        outcome.show_outcome(result, self._plan.outdir, changed, changes.unlisted(self._plan))
+
+    def _say(self, text: str) -> None:
+        if not self._verbose:
+            self._progress.say(text.rstrip())
+
+    def _nothing_to_do(self, message: str) -> None:
+        if self._dry_run:
+            self._jobs_are_known()
+        self._progress.say(message)
+        # The user may have named a target other than the report.
+        if not self._dry_run and any(job.name == "report" for job in self._workflow.dag.jobs):
+            self.conclude(summary.gather(self._plan))
+
+    def _jobs_are_known(self) -> None:
+        if self._listed:
+            return
+        self._listed = True
+        if self._dry_run:
+            with exit_on_error():
+                self._dry_run.show()
+            return
+        due = {(job.wildcards.get("key"), job.name) for job in self._workflow.dag.needrun_jobs()}
+        stages = {}
+        for key, task in self._tasks.items():
+            own = task.stages if isinstance(task, ModelTask) else [tasks.IN_TURN]
+            if to_run := [stage for stage in own if (key, stage) in due]:
+                stages[changes.label_of(task)] = to_run
+        # Under a plain `snakemake` the jobs write to the terminal too, and would tear a board.
+        may_redraw = bool(stages and self._folder) and not (self._verbose or self._quiet)
+        self._progress = live.open_progress(stages, may_redraw)
+        atexit.register(self._progress.close)
+
+    def _job_begins(self, job: dict[str, Any]) -> None:
+        if (task := self._tasks.get(job["wildcards"].get("key"))) is None:
+            return
+        stage, label = job["rule_name"], changes.label_of(task)
+        self._jobs[job["jobid"]] = task, stage
+        line: str | None = f"{label}: {stage}" if self._folder else f"rule {stage} for {label}"
+        is_brief = stage == "publish" or not _has_passed_so_far(task)
+        if self._quiet or self._verbose or (self._folder and is_brief):
+            line = None
+        self._progress.begin(label, stage, line)
+
+    def _job_ends(self, number: int) -> None:
+        if number in self._jobs:
+            task, stage = self._jobs.pop(number)
+            self._progress.end(changes.label_of(task), stage, _has_passed_so_far(task))
+
+    def _job_fails(self, job: dict[str, Any]) -> None:
+        script_end = self._script_ends.pop(threading.get_ident(), None)
+        if job["jobid"] not in self._jobs:  # the report's job, which fails unless all models pass
+            if summary.gather(self._plan).passed:
+                self._job_failed = True
+                self._say(f"The {job['rule_name']} job failed: {self._cause(job, script_end)}")
+            return
+        task, stage = self._jobs.pop(job["jobid"])
+        self._job_failed = True
+        if (cause := summary.logged_cause(task.log(stage))) is None:
+            cause = self._cause(job, script_end)
+            with contextlib.suppress(OSError), task.log(stage).open("a", encoding="utf-8") as log:
+                print(f"\n{tasks.CAUSE}{one_line(cause)}", file=log)  # for the report
+        label = changes.label_of(task)
+        self._progress.end(label, stage, passed=False)
+        self._say(one_line(f"{label}: the {stage} job failed: {cause}"))
+
+    def _cause(self, job: dict[str, Any], script_end: str | None) -> str:
+        """Why a job failed that could not say so in its own log."""
+        if script_end is None:
+            return " ".join(str(job["rule_msg"] or "Snakemake gives no cause.").split())
+        number = int(re.findall(r"\d+", script_end)[-1])
+        if "died" in script_end or number > 128:
+            hint = ", as happens when memory runs out" if number % 128 == 9 else ""
+            return f"It was killed by signal {number % 128}{hint}."
+        cause = f"It exited with status {number}."
+        if self._folder and (path := self._folder / STDERR).exists():
+            lines = path.read_text(encoding="utf-8", errors="replace").splitlines()
+            cause += "".join(f" The last line on stderr: {line}" for line in lines[-1:])
+        return cause
+
+
+def _has_passed_so_far(task: Task) -> bool:
+    result: ModelResult | None = task.latest()[0] if isinstance(task, ModelTask) else None
+    return result is None or result.status == "pass"
