@@ -1,4 +1,4 @@
-# A GitHub Actions workflow that checks the config and plans the jobs without running any.
+# A GitHub Actions workflow that checks the config and the models, and plans the jobs.
 name: Dry run
 on: [push, pull_request]
 jobs:
@@ -10,4 +10,4 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install --constraint envs/constraints.txt .
-      - run: snakemake --dry-run --profile profiles/pbs
+      - run: snakemake --dry-run --profile profiles/pbs --config open_models=true

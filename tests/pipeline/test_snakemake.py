@@ -21,7 +21,7 @@ def test_a_dry_run_needs_no_checkpoint_and_writes_no_result(tmp_path):
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "rule chain" in done.stdout + done.stderr
+    assert "(all in turn)\n  chain " in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == [".snakemake"]
 
 

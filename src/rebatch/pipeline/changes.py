@@ -4,24 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pydantic import BaseModel
-
-from rebatch.files import layout, stamps
+from rebatch.files import stamps
 from rebatch.pipeline import tasks
 from rebatch.pipeline.plan import Plan
 from rebatch.pipeline.tasks import ModelTask, Task
 from rebatch.report.outcome import label
-
-
-class _Names(BaseModel):
-    checkpoint: str
-    name: str
-
-
-class _EarlierTask(BaseModel):
-    """The part of a stored task that every release has written."""
-
-    found: _Names
 
 
 def label_of(task: Task) -> str:
@@ -47,12 +34,8 @@ def compare(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
 
 def unlisted(plan: Plan) -> dict[str, Path]:
     """The files that earlier runs published for models that this run does not have."""
-    keys = {task.key for task in (*plan.models, *plan.in_turn)}
-    found = {}
-    for path in sorted((plan.outdir / tasks.WORK).glob("*/task.json")):
-        if path.parent.name not in keys and (earlier := tasks.read(_EarlierTask, path)):
-            names = earlier.found
-            published = plan.outdir / names.checkpoint / layout.batched_name(names.name)
-            if published.exists():
-                found[label(names.checkpoint, names.name)] = published
-    return found
+    return {
+        label(outlook.checkpoint, outlook.name): outlook.published
+        for outlook in plan.outlooks
+        if outlook.state == "no longer listed" and outlook.published
+    }

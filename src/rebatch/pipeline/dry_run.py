@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rebatch.errors import ModelError
-from rebatch.pipeline import changes
+from rebatch.pipeline import changes, tasks
 from rebatch.pipeline.plan import Plan
 from rebatch.pipeline.tasks import ModelTask, Task
 from rebatch.report.outcome import label
@@ -53,17 +53,25 @@ class DryRun:
             self._open_models()
 
     def _describe(self, task: Task, jobs: dict[str, Any]) -> Iterator[str]:
-        name, stages = changes.label_of(task), list(jobs)
+        name = changes.label_of(task)
+        reasons: dict[str, str | None] = {
+            tasks.IN_TURN: "the models have not been timed in turn as they are now"
+        }
         if isinstance(task, ModelTask):
             name += f" from {', '.join(part.location for part in task.found.parts)}"
-            stages = [stage for stage in task.stages if stage in jobs]
+            reasons = {redo.stage: redo.reason for redo in self._plan.outlook(task).redo}
         yield name
         if not jobs:
             result = task.latest()[0] if isinstance(task, ModelTask) else None
             failed = result and result.status != "pass" and f" {result.status}: {result.cause}"
             yield f"  Up to date.{failed or ''}"
-        for stage in stages:
-            yield f"  {stage:<10} {_why(task, stage)}"
+        for position, stage in enumerate(due := [s for s in task.stages if s in jobs]):
+            # Snakemake has reasons of its own, such as --forceall.
+            otherwise = (
+                f"after {due[position - 1]}" if position else "because Snakemake asks for it"
+            )
+            reason = reasons.get(stage)
+            yield f"  {stage:<10} {f'because {reason}' if reason else otherwise}"
             if self._executor and stage not in _ON_SUBMIT_HOST:
                 yield f"  {'':<10} {self._request(jobs[stage])}"
 
@@ -92,10 +100,6 @@ class DryRun:
         others = sum(part.kind != "file" for part in parts)
         unopened = f" {others} more exist only once a job has fetched or built them."
         say(f"Every ONNX file opens ({len(paths)}).{unopened if others else ''}")
-
-
-def _why(task: Task, stage: str) -> str:
-    return "it has not run yet"
 
 
 def _command_line() -> Any:

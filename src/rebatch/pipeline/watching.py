@@ -126,8 +126,7 @@ class Watcher(logging.Filter):
         due = {(job.wildcards.get("key"), job.name) for job in self._workflow.dag.needrun_jobs()}
         stages = {}
         for key, task in self._tasks.items():
-            own = task.stages if isinstance(task, ModelTask) else [tasks.IN_TURN]
-            if to_run := [stage for stage in own if (key, stage) in due]:
+            if to_run := [stage for stage in task.stages if (key, stage) in due]:
                 stages[changes.label_of(task)] = to_run
         # Under a plain `snakemake` the jobs write to the terminal too, and would tear a board.
         may_redraw = bool(stages and self._folder) and not (self._verbose or self._quiet)

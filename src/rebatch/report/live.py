@@ -23,17 +23,21 @@ class Lines:
         self._stages = stages
         self._total = sum(map(len, stages.values()))
         self._begun: dict[tuple[str, str], float] = {}
+        self._ended: dict[tuple[str, str], bool] = {}
         self._lock = threading.RLock()
 
     def begin(self, label: str, stage: str, line: str | None) -> None:
         """A job without a `line` is counted, but not announced."""
         with self._lock:
             self._begun[label, stage] = time.monotonic()
+            self._ended.pop((label, stage), None)  # a retry
             if line is not None:
-                self._announce(f"[{len(self._begun)}/{self._total}] {one_line(line)}")
+                done = len(self._ended) / max(1, self._total)
+                self._announce(f"[{done:4.0%}] {one_line(line)}")
 
     def end(self, label: str, stage: str, passed: bool) -> None:
-        """The table at the end has the verdicts."""
+        with self._lock:
+            self._ended[label, stage] = passed
 
     def say(self, text: str) -> None:
         with self._lock, contextlib.suppress(BrokenPipeError):  # `| head` must not stop the jobs
@@ -52,7 +56,6 @@ class Board(Lines):
     def __init__(self, stages: Mapping[str, Sequence[str]], console: Console) -> None:
         super().__init__(stages)
         self._console = console
-        self._ended: dict[tuple[str, str], bool] = {}
         # Redrawn rarely, to leave the CPUs to what is being timed.
         self._live = Live(
             console=console,
@@ -64,15 +67,6 @@ class Board(Lines):
         )
         self._live.start(refresh=True)
         console.show_cursor()  # a run that is killed could not bring it back
-
-    def begin(self, label: str, stage: str, line: str | None) -> None:
-        with self._lock:
-            self._ended.pop((label, stage), None)  # a retry
-            super().begin(label, stage, line)
-
-    def end(self, label: str, stage: str, passed: bool) -> None:
-        with self._lock:
-            self._ended[label, stage] = passed
 
     def say(self, text: str) -> None:
         self._console.print(Text(printable(text)), soft_wrap=True)
