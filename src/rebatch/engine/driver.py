@@ -14,14 +14,12 @@ from rebatch.engine.builder import Builder, takes_input, typed
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.fallback import RowLoop
-from rebatch.engine.selections import join_selections
 from rebatch.engine.suspects import Suspects
 from rebatch.engine.values import Batched, Layout, Shared, Value
 from rebatch.errors import ModelError
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.operators import is_random
-from rebatch.graph.selections import Selections
 from rebatch.graph.shapes import dims_of
 
 Rule = Callable[["Context", Call], Value | Sequence[Value]]
@@ -39,7 +37,6 @@ class Job:
     find_rule: Callable[[str, str, int], Rule | None]  # by domain, operator and opset
     suspects: Suspects
     run_in_groups: Callable[..., None]  # `groups.run_in_groups`, which builds on this module
-    selections: Selections = field(default_factory=Selections)  # those of the main graph
     # The runtime's fusions depend on which values are constants and on the shapes that the file
     # stores. To get the original's fusions, nothing is folded and these shapes are kept, by name.
     folds: bool = True
@@ -112,7 +109,7 @@ class Context:
 
     def run(self, graph: ir.Graph, inputs: Sequence[Value] = ()) -> list[Value]:
         self.bind(graph.inputs, inputs)
-        for node in join_selections(self, graph, self.job.selections):
+        for node in graph:
             self.emit_node(node)
         return [self.lookup(value) for value in graph.outputs]
 

@@ -7,16 +7,13 @@ number in front of each place, so every item is read from its own row and writte
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from rebatch.engine.driver import Context
 from rebatch.engine.values import STACKED, Batched, Shared
 from rebatch.graph.selections import Selections
 from rebatch.graph.shapes import dims_of
-
-if TYPE_CHECKING:
-    from rebatch.engine.driver import Context
 
 
 def join_selections(context: Context, graph: ir.Graph, found: Selections) -> Iterator[ir.Node]:

@@ -18,6 +18,7 @@ from rebatch.engine.driver import Context, Job
 from rebatch.engine.groups import run_in_groups
 from rebatch.engine.outputs import Outputs
 from rebatch.engine.rules import declared, elementwise
+from rebatch.engine.selections import join_selections
 from rebatch.engine.slots import GROUPS_OPSET, Groups, engine_axes
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.tiles import Tiles
@@ -141,8 +142,7 @@ class Transform:
         find_rule = functools.partial(declared.find_rule, self._custom)
         builder = Builder(self.model.opset_imports)
         ragged = self._raggedness.causes
-        selections = find_selections(graph, self.analysis, ragged, self._is_elementwise)
-        job = Job(self.analysis, ragged, find_rule, suspects, run_in_groups, selections)
+        job = Job(self.analysis, ragged, find_rule, suspects, run_in_groups)
         context = Context(job, builder)
         shapes = {value: self._declared[value] for value in self.inputs}
         groups = Groups(builder, self._frozen, shapes) if self._frozen else None
@@ -164,7 +164,9 @@ class Transform:
             context.job.folds, context.job.stored_shapes = False, self._stored_shapes
             context.loop_all(graph)
         else:
-            context.run(graph)
+            selections = find_selections(graph, self.analysis, ragged, self._is_elementwise)
+            for node in join_selections(context, graph, selections):
+                context.emit_node(node)
         outputs = self._outputs.emit(context, builder, tiles)
         if groups:
             groups.finish()
