@@ -7,6 +7,7 @@ The size of a batch is its number of input values, so that long rows make short 
 from __future__ import annotations
 
 import statistics
+from collections import Counter
 
 _AS_FAST = 1.08  # sizes within this factor of the best time per value count as equally good
 _LONG_CALL = 0.1  # in seconds; a longer call must be faster to be worth its memory
@@ -18,11 +19,11 @@ class Pace:
     def __init__(self) -> None:
         # The fastest call, as its size and seconds, for each power of two.
         self._fastest: dict[int, tuple[int, float]] = {}
-        self._calls = 0
+        self._calls: Counter[int] = Counter()
 
     def record(self, size: int, seconds: float) -> None:
-        self._calls += 1
         level = size.bit_length()
+        self._calls[level] += 1
         if level not in self._fastest or seconds / size < self._rate(level):
             self._fastest[level] = size, max(seconds, 1e-9)
 
@@ -33,7 +34,8 @@ class Pace:
         best = min(map(self._rate, self._fastest))
         good = [level for level in self._fastest if self._rate(level) <= best * _AS_FAST]
         level = max((k for k in good if self._fastest[k][1] < _LONG_CALL), default=min(good))
-        if level + 1 not in self._fastest or self._calls % _RETRY == 0:
+        # The first call of a size has to allocate its memory, so it takes a second to judge it.
+        if self._calls[level + 1] < 2 or self._calls.total() % _RETRY == 0:
             is_top = level == max(self._fastest)
             level += 2 if is_top and self._fastest[level][1] < _SHORT_CALL else 1
         return (1 << level) - 1
