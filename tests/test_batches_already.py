@@ -78,3 +78,14 @@ def test_the_original_graph_replaces_a_loop_only_if_it_batches(tmp_path, axis, k
     assert says_so(converted) == kept != has_loop == bool(converted.looped)
     assert_batches(source, batched, (4,))
     assert rebatch.load(batched).step({"obs": weights(3, 4)})["y"].shape == (3, 4)
+
+
+def test_tuning_keeps_the_original_graph_instead_of_a_loop(tmp_path):
+    text = """m (float[batch, 4] obs) => (float[batch, 4] y) {
+        s = SequenceConstruct(obs)  j = ConcatFromSequence<axis = 1>(s)  y = Add(j, obs)
+    }"""
+    source, batched = write_model(tmp_path / "m.onnx", text), tmp_path / "b.onnx"
+    tuned = rebatch.tune(source, batched, batch=4, threads=1, seconds=0.1)
+    assert says_so(tuned.conversion) and not tuned.conversion.looped
+    assert all(node.op_type != "Loop" for node in onnx.load(batched).graph.node)
+    assert_batches(source, batched, (4,))

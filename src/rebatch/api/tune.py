@@ -9,6 +9,7 @@ from typing import Any
 from rebatch.api import evidence
 from rebatch.api.axes import settle_axes
 from rebatch.api.convert import convert_again
+from rebatch.api.native import keep_original
 from rebatch.api.signing import record_padding
 from rebatch.engine import sharing
 from rebatch.engine.transform import Transform
@@ -86,8 +87,11 @@ def tune_file(
             source, path, settings, save_rows, progress, retried.suspects, settled
         )
         tuned.conversion.notes.append(retried.note)
-    record_padding(path, tuned.verification)
     settled.explain(tuned.conversion)
+    kept = _keep_original_graph(source, path, tuned, settings)
+    record_padding(path, tuned.verification)
+    if kept:
+        return tuned
     original, conversion = load(source).model, tuned.conversion
     conversion.notes += native.note(source, Interface.of(original), settings, conversion)
     if conversion.looped or conversion.grouped:
@@ -95,3 +99,17 @@ def tune_file(
         transform = Transform(original, applied, frozen=settled.frozen)
         conversion.notes += sharing.advice(transform, applied, conversion)
     return tuned
+
+
+def _keep_original_graph(source: Path, path: Path, tuned: Tuned, settings: TuneSettings) -> bool:
+    """Replace a looped winner with the original's own graph, if that batches already."""
+    if not tuned.verification.passed or any(x.form != "float32" for x in tuned.tuning.layers):
+        return False
+    settings = settings.part(
+        TuneSettings, batch_sizes=[*(settings.batch_sizes or ()), tuned.tuning.batch]
+    )
+    kept = keep_original(source, path, tuned.conversion, settings, settings.external_data)
+    if kept is not None:
+        tuned.conversion, tuned.verification = kept.conversion, kept.verification
+        tuned.tuning.kept = "the original's own graph"
+    return kept is not None
