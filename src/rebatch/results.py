@@ -274,6 +274,7 @@ class Timing(Result):
     samples: int = 0
     spread: float = 0.0
     settled: bool = False
+    waiting: float = 0.0  # the share of the time that was spent waiting for a CPU
 
 
 class Point(Timing):
@@ -406,6 +407,7 @@ class Change(Result):
     noise: float
     slower: bool
     hardware_differs: str | None = None
+    unreliable: str | None = None  # why one of the two runs' timings cannot be trusted
 
 
 class Summary(Result):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,10 +76,14 @@ def time_models(
     models: Sequence[tuple[Path, Path, VerifySettings]],
     settings: BenchSettings,
     progress: Progress = silent,
+    alone: Mapping[str, Sequence[Point]] | None = None,
 ) -> Benchmark:
-    """Time one model, or several in turn. Each has an original, a batched file and settings."""
+    """Time one model, or several in turn. Each has an original, a batched file and settings.
+
+    Models in turn are checked against `alone`, the points of each one's own benchmark by its name.
+    """
     workloads = [Workload.of(open_pair(*model)) for model in models]
-    return points.run(workloads, settings, progress)
+    return points.run(workloads, settings, progress, alone)
 
 
 def time_eager(

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from rebatch import host
+
+_log = logging.getLogger("rebatch")
+WAITING = "Waiting for another benchmark or tuning run on the same CPUs to finish."
 
 
 @contextlib.contextmanager
@@ -21,8 +25,17 @@ def own_cpus() -> Iterator[None]:
     """
     folders = [folder for cpu in host.granted_cpus() if (folder := host.cpu_folder(cpu)).is_dir()]
     with contextlib.ExitStack() as stack:
+        waited = False
         for folder in folders or [Path(tempfile.gettempdir())]:
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not waited:
+                    _log.warning(WAITING)
+                waited = True
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if waited:
+            _log.info("The CPUs are free now.")
         yield

@@ -1,4 +1,8 @@
-"""Peak memory at one batch size, from a fresh process, since the runtime's arena never shrinks."""
+"""Peak memory at one batch size, from a fresh process, since the runtime's arena never shrinks.
+
+Importing the libraries takes longer than the rest, so one process does that once and then forks
+for each measurement. It never opens a model or a GPU itself.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,13 @@ import resource
 import signal
 import subprocess
 import sys
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
+import psutil
 
 import rebatch
 from rebatch.benchmark.stepping import Stepper
@@ -26,6 +32,7 @@ from rebatch.runtime.session import OutOfMemoryError
 from rebatch.settings import Axis, RuntimeSettings
 
 _OUT_OF_MEMORY = 12
+_ENDED = "The measurement ended with status"
 
 
 class Peak(NamedTuple):
@@ -35,48 +42,116 @@ class Peak(NamedTuple):
     gpu: int | None = None
 
 
-def measure_peak(
-    model: Path, settings: RuntimeSettings, row: Row, axes: Mapping[str, Axis], batch: int
-) -> Peak:
-    """Raises `OutOfMemoryError` if the batch does not fit."""
-    # The child must import this very copy of rebatch, which may not be installed where it runs.
-    library = str(Path(rebatch.__file__).parent.parent)
-    start = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as child; child.main()"
-    job = pickle.dumps((model, settings.part(RuntimeSettings), row, dict(axes), batch))
-    child = subprocess.run(
-        [sys.executable, "-P", "-c", start, library], input=job, capture_output=True, check=False
-    )
-    if child.returncode in (_OUT_OF_MEMORY, -signal.SIGKILL):
-        raise OutOfMemoryError(f"A batch of {batch} does not fit in memory.")
-    if child.returncode:
-        last = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise SurroundingsError(
-            f"Measuring memory at batch {batch} ended with status {child.returncode}: {last}"
+class PeakMeter:
+    """Starts its process at the first measurement, and ends it in `close`."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def measure(
+        self, model: Path, settings: RuntimeSettings, row: Row, axes: Mapping[str, Axis], batch: int
+    ) -> Peak:
+        """Raises `OutOfMemoryError` if the batch does not fit."""
+        job = pickle.dumps((model, settings.part(RuntimeSettings), row, dict(axes), batch))
+        status, printed = self._ask(job)
+        if status in (_OUT_OF_MEMORY, -signal.SIGKILL):
+            raise OutOfMemoryError(f"A batch of {batch} does not fit in memory.")
+        last = printed.decode(errors="replace").strip().rpartition("\n")[2]
+        if status:
+            raise SurroundingsError(
+                f"Measuring memory at batch {batch} ended with status {status}: {last}"
+            )
+        return Peak(*map(int, last.split()))
+
+    def close(self) -> None:
+        if (process := self._process) is not None:
+            self._process = None
+            with contextlib.suppress(psutil.Error):  # after an interrupt, a fork is still at work
+                for fork in psutil.Process(process.pid).children():
+                    fork.kill()
+            process.kill()
+            process.communicate()
+
+    def _ask(self, job: bytes) -> tuple[int, bytes]:
+        """The exit status of the fork that did the job, and what it printed."""
+        # The child must import this very copy of rebatch, which may not be installed where it runs.
+        library = str(Path(rebatch.__file__).parent.parent)
+        start = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as p; p.main()"
+        self._process = process = self._process or subprocess.Popen(
+            [sys.executable, "-P", "-c", start, library],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
         )
-    return Peak(*map(int, child.stdout.splitlines()[-1].split()))
+        assert process.stdin is not None and process.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            pickle.dump(job, process.stdin)
+            process.stdin.flush()
+        printed = b""
+        for line in process.stdout:
+            if line.startswith(_ENDED.encode()):
+                return int(line.split()[-1]), printed
+            printed += line
+        process.communicate()
+        self._process = None
+        return process.returncode, printed
 
 
 def main() -> None:
-    with contextlib.suppress(OSError):  # if the kernel has to kill something, let it be this
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    model, settings, row, axes, batch = pickle.load(sys.stdin.buffer)
+    while sys.stdin.buffer.peek(1):
+        job, libraries = pickle.load(sys.stdin.buffer), _resident_files()
+        if not (fork := os.fork()):
+            _in_fork(job, libraries)
+        print(f"\n{_ENDED} {os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])}", flush=True)
+
+
+def _resident_files() -> dict[str, int]:
+    """The resident bytes of each mapped file."""
+    maps = psutil.Process().memory_maps() if sys.platform == "linux" else []
+    return {each.path: each.rss for each in maps if each.path.startswith("/")}
+
+
+def _in_fork(job: bytes, libraries: Mapping[str, int]) -> NoReturn:
+    status = 1
+    try:
+        with contextlib.suppress(OSError):  # if the kernel has to kill something, let it be this
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        _print_peak(libraries, *pickle.loads(job))
+        status = 0
+    except (OutOfMemoryError, MemoryError):
+        status = _OUT_OF_MEMORY
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _print_peak(
+    libraries: Mapping[str, int],
+    model: Path,
+    settings: RuntimeSettings,
+    row: Row,
+    axes: Mapping[str, Axis],
+    batch: int,
+) -> None:
     number = gpu_number(settings)
     gpus = [] if number is None else [cuda.gpu(number)]
     before = [gpu.used_bytes() for gpu in gpus]
-    try:
-        feed = {
-            name: array
-            if (axis := axes[name]) == "shared"
-            else np.repeat(array[None], batch, 0)
-            if axis == "new"
-            else np.repeat(array, batch, axis)
-            for name, array in row.items()
-        }
-        step = Stepper(model, settings, axes, alone=False).step(feed, batch)
-        step()
-    except (OutOfMemoryError, MemoryError):
-        os._exit(_OUT_OF_MEMORY)
-    print(own_peak(), *(gpu.used_bytes() - used for gpu, used in zip(gpus, before, strict=True)))
+    feed = {
+        name: array
+        if (axis := axes[name]) == "shared"
+        else np.repeat(array[None], batch, 0)
+        if axis == "new"
+        else np.repeat(array, batch, axis)
+        for name, array in row.items()
+    }
+    step = Stepper(model, settings, axes, alone=False).step(feed, batch)
+    step()
+    peak, touched = own_peak(), _resident_files()
+    # A fork is not charged for the pages of libraries that only the imports read.
+    peak += sum(max(0, size - touched.get(path, 0)) for path, size in libraries.items())
+    on_gpus = (gpu.used_bytes() - used for gpu, used in zip(gpus, before, strict=True))
+    print(f"\n{peak}", *on_gpus, flush=True)
 
 
 def own_peak() -> int:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
 
 import psutil
 
-from rebatch.benchmark import search
+from rebatch.benchmark import doubts
+from rebatch.benchmark.advice import advise
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import confirmed, measure
@@ -18,6 +21,7 @@ from rebatch.runtime.providers import gpu_number
 from rebatch.runtime.session import OutOfMemoryError
 from rebatch.settings import DEFAULT_BATCH_SIZES, BenchSettings, RuntimeSettings
 
+_LOOP_TIMINGS = 3
 _LARGE_BYTES = 1 << 30
 _TRACED_BATCH = 2 * placement.SHAPE_ELEMENTS
 
@@ -35,15 +39,25 @@ class _Timer:
         self._workloads, self._threads, self._progress = workloads, threads, progress
         self._runtime = settings.part(RuntimeSettings, threads=threads)
         self._seconds, self._deadline_ms = settings.benchmark.seconds, settings.deadline_ms
-        loops = [workload.time_loop(self._runtime, self._seconds) for workload in workloads]
+        self._sizes = settings.batch_sizes or DEFAULT_BATCH_SIZES
+        loops = [self._time_loop(workload) for workload in workloads]
         self.loop = (
             loops[0]
             if len(loops) == 1
-            else Timing(rows_per_s=1 / sum(1 / t.rows_per_s for t in loops))
+            else Timing(
+                rows_per_s=1 / sum(1 / t.rows_per_s for t in loops),
+                waiting=max(t.waiting for t in loops),
+            )
         )
         self._steppers: list[Stepper] = []
         self._largest_batch = self._most_bytes = 0
         self.no_cuda_graph: str | None = None
+
+    def _time_loop(self, workload: Workload) -> Timing:
+        timings = [workload.time_loop(self._runtime, self._seconds)]
+        while doubts.busy(timings[-1]) and len(timings) < _LOOP_TIMINGS:
+            timings.append(workload.time_loop(self._runtime, self._seconds))
+        return min(timings, key=lambda timing: timing.waiting)
 
     def point(self, batch: int, memory: bool = False) -> Point:
         self._progress(f"batch {batch}")
@@ -57,16 +71,13 @@ class _Timer:
                 status="out of memory",
                 loop_rows_per_s=self.loop.rows_per_s,
             )
-        point = Point(
+        return Point(
             batch=batch,
             threads=self._threads,
             loop_rows_per_s=self.loop.rows_per_s,
             gain=timing.rows_per_s / self.loop.rows_per_s,
             **timing.model_dump(),
         )
-        if memory:
-            self._workloads[0].add_peaks(point)
-        return point
 
     def _time(self, batch: int, memory: bool) -> Timing:
         process = psutil.Process()
@@ -88,21 +99,44 @@ class _Timer:
             self._most_bytes = max(self._most_bytes, process.memory_info().rss - before)
         self.no_cuda_graph = self._steppers[0].no_cuda_graph
         call = steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
-        return confirmed(lambda: measure([call], batch, self._seconds), self._deadline_ms)
+        give_up_ms = math.inf if batch in self._sizes else self._deadline_ms
+        return confirmed(
+            lambda: measure([call], batch, self._seconds, give_up_ms=give_up_ms), self._deadline_ms
+        )
 
 
 def run(
     workloads: Sequence[Workload],
     settings: BenchSettings,
     progress: Progress = silent,
+    alone: Mapping[str, Sequence[Point]] | None = None,
 ) -> Benchmark:
-    """Time the configured batch sizes, and search for the ones to recommend."""
+    """Time the configured batch sizes, and search for the ones to recommend.
+
+    For several models in turn, `alone` has the points of each one's own benchmark, by its name.
+    """
+    with contextlib.ExitStack() as stack:
+        for workload in workloads:
+            stack.callback(workload.meter.close)
+        return _run(workloads, settings, progress, alone or {})
+
+
+def _run(
+    workloads: Sequence[Workload],
+    settings: BenchSettings,
+    progress: Progress,
+    alone: Mapping[str, Sequence[Point]],
+) -> Benchmark:
     sizes = settings.batch_sizes or DEFAULT_BATCH_SIZES
     memory, granted = settings.benchmark.memory and len(workloads) == 1, settings.granted_threads
     with own_cpus():
         timer = _Timer(workloads, settings, granted, progress)
-        points = [timer.point(batch, memory) for batch in sizes]
-        recommendation, searched = search.recommend(points, timer.point, settings.deadline_ms)
+        first = [timer.point(batch, memory) for batch in sizes]
+        recommendation, timed = advise(first, timer.point, settings.deadline_ms, alone)
+        points = [timed[batch] for batch in sizes]
+        searched = [timed[batch] for batch in sorted(timed.keys() - set(sizes))]
+        if doubts.busy(timer.loop) and not recommendation.unreliable:
+            recommendation.unreliable = doubts.busy_reason(timer.loop, "the per-row loop")
         result = Benchmark(
             points=points, search=searched, loop=timer.loop, recommendation=recommendation
         )
@@ -115,8 +149,9 @@ def run(
                 del timer
             result.thread_sweep += points
     result.timed_shapes = workloads[0].open_shapes() if len(workloads) == 1 else {}
-    for point in recommendation.points if memory else ():
-        workloads[0].add_peaks(point)
+    for point in [*points, *recommendation.points] if memory else ():
+        if point.status == "ok":
+            workloads[0].add_peaks(point)
     chosen = settings.choosing(workloads[0].pair.execution.provider)
     if len(workloads) == 1 and (number := gpu_number(chosen)) is not None:
         result.gpu = GpuUse(

@@ -10,6 +10,31 @@ LARGEST = 1 << 16
 _RESOLUTION = 1 / 16
 _WORTH_DOUBLING = 1.1
 _MAX_TIMINGS = 24
+_LONGEST_STEP = 64.0
+
+
+def _beyond(low: Point, deadline_ms: float) -> int:
+    """Latency grows about in proportion, so aim a little past the deadline."""
+    factor = min(_LONGEST_STEP, max(1 + _RESOLUTION, 1.05 * deadline_ms / low.p99_ms))
+    return min(LARGEST, max(low.batch + 1, int(low.batch * factor)))
+
+
+def _between(low: Point, high: Point, deadline_ms: float) -> int | None:
+    """The next size between one that meets the deadline and one that does not, if any is needed."""
+    step = max(1, int(low.batch * _RESOLUTION))
+    if high.batch - low.batch <= step:
+        return None
+    middle = max(low.batch + 1, round((low.batch * high.batch) ** 0.5))
+    if high.status != "ok":
+        return middle
+    # A straight line between the two aims too low if the larger one stalled or left the cache.
+    proportional = low.batch * deadline_ms / low.p99_ms
+    share = (deadline_ms - low.p99_ms) / (high.p99_ms - low.p99_ms)
+    on_line = low.batch + share * (high.batch - low.batch)
+    if max(proportional, on_line) < low.batch + step:
+        return None
+    aim = on_line if share > 1 / 4 or proportional < on_line else middle
+    return max(low.batch + step, min(high.batch - step, int(aim * (1 - _RESOLUTION / 2))))
 
 
 def recommend(
@@ -32,12 +57,9 @@ def recommend(
         high = min(
             (p for p in points.values() if p.batch > low.batch), key=lambda p: p.batch, default=None
         )
-        if high is None:  # latency grows about in proportion, so aim a little past the deadline
-            factor = min(16.0, max(1.25, 1.1 * deadline_ms / low.p99_ms))
-            return None if low.batch >= LARGEST else min(LARGEST, int(low.batch * factor) + 1)
-        if high.batch - low.batch <= max(1, low.batch * _RESOLUTION):
-            return None
-        return max(low.batch + 1, round((low.batch * high.batch) ** 0.5))
+        if high is None:
+            return None if low.batch >= LARGEST else _beyond(low, deadline_ms)
+        return _between(low, high, deadline_ms)
 
     def next_for_throughput() -> int | None:
         usable = sorted((p for p in points.values() if p.status == "ok"), key=lambda p: p.batch)

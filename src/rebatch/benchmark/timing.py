@@ -9,16 +9,20 @@ from typing import TypeVar
 
 import numpy as np
 
+from rebatch.benchmark import contention
 from rebatch.results import Timing
 
 Clock = Callable[[], float]
 Key = TypeVar("Key")
 AGREEMENT = 0.10
 _WINDOWS = 3
-_WINDOW_SECONDS = 0.08
-_WARM_UP_SECONDS = 0.03
+_WINDOW_SECONDS = 0.03
+_WARM_UP_SECONDS = 0.02
 _SAMPLES_FOR_P99 = 100
 _REPEATS = 2
+_STALL_FACTOR = 2
+_LATE_CALLS = 2  # the 99th percentile of 100 calls is the second slowest
+_FEWEST_WHEN_LATE = 3
 
 
 def _duration(call: Callable[[], object], clock: Clock) -> float:
@@ -49,11 +53,12 @@ def best_times(
 def confirmed(take: Callable[[], Timing], deadline_ms: float) -> Timing:
     """Take a timing, and repeat it if a stall of the machine may have made it miss the deadline.
 
-    That is so if its rate did not settle and only its slowest calls were late. The first repeat
-    that settles replaces it, whether it is better or worse.
+    That is so if its rate did not settle and only its slowest calls were late, by far. The first
+    repeat that settles replaces it, whether it is better or worse.
     """
     first = take()
-    if first.settled or not first.p50_ms <= deadline_ms < first.p99_ms:
+    stalled = first.p99_ms > _STALL_FACTOR * first.p50_ms
+    if first.settled or not (stalled and first.p50_ms <= deadline_ms < first.p99_ms):
         return first
     return next((again for _ in range(_REPEATS) if (again := take()).settled), first)
 
@@ -63,35 +68,50 @@ def measure(
     rows: int,
     budget: float,
     clock: Clock = time.perf_counter,
+    give_up_ms: float = math.inf,
 ) -> Timing:
-    """Time `calls` one after another, each on `rows` rows, for at most about `budget` seconds."""
-    turn = 0
+    """Time `calls` one after another, each on `rows` rows, for at most about `budget` seconds.
+
+    Once the 99th percentile is beyond `give_up_ms`, only the rate is still wanted, which takes
+    fewer calls.
+    """
+    turn = late = 0
+
+    def missed() -> bool:
+        return late >= _LATE_CALLS + turn // _SAMPLES_FOR_P99
 
     def window(seconds: float, fewest: int) -> list[float]:
-        nonlocal turn
+        nonlocal turn, late
         durations: list[float] = []
-        end = clock() + seconds
-        while clock() < end or len(durations) < fewest:
+        start = clock()
+        while (spent := clock() - start) < seconds or len(durations) < fewest:
+            if missed() and spent >= _WINDOW_SECONDS and len(durations) >= _FEWEST_WHEN_LATE:
+                break
             durations.append(_duration(calls[turn % len(calls)], clock))
             turn += 1
+            late += durations[-1] * 1e3 > give_up_ms
         return durations
 
     # The first call at a size allocates, and the second plans its memory.
-    window(_WARM_UP_SECONDS, 2)
+    warm_up = window(_WARM_UP_SECONDS, 2)
+    turn = late = 0
+    before = contention.read()
     end = clock() + budget
     windows: list[list[float]] = []
     while True:
-        length = min(_WINDOW_SECONDS, budget / _WINDOWS)
-        if windows:  # long enough that three windows hold a 99th percentile, if the budget allows
-            wanted = float(np.median(windows[-1])) * _SAMPLES_FOR_P99 / _WINDOWS * 1.05
-            length = max(length, min(wanted, budget / (_WINDOWS + 1)))
+        # Long enough that three windows hold a 99th percentile, if the budget allows.
+        usual = float(np.median(windows[-1])) if windows else min(warm_up)
+        wanted = min(usual * _SAMPLES_FOR_P99 / _WINDOWS * 1.05, budget / (_WINDOWS + 1))
+        length = max(wanted, min(_WINDOW_SECONDS, budget / _WINDOWS))
         windows.append(window(length, 1))
         rates = [rows * len(w) / sum(w) for w in windows[-_WINDOWS:]]
         spread = max(rates) / min(rates) - 1
         settled = len(windows) >= _WINDOWS and spread <= AGREEMENT
-        enough = sum(map(len, windows)) >= _SAMPLES_FOR_P99
-        if (settled and enough) or (len(windows) >= _WINDOWS and clock() >= end):
+        enough = turn >= _SAMPLES_FOR_P99 or missed()
+        over = clock() >= end or (missed() and len(windows) >= 2 * _WINDOWS)
+        if (settled and enough) or (len(windows) >= _WINDOWS and over):
             break
+    waiting = contention.waiting_share(before, contention.read())
     # Latency is taken over all windows: a deadline is missed in the unsteady ones too.
     milliseconds = np.concatenate(windows) * 1e3
     p50, p95, p99 = np.percentile(milliseconds, [50, 95, 99])
@@ -105,4 +125,5 @@ def measure(
         samples=len(milliseconds),
         spread=spread,
         settled=settled,
+        waiting=waiting,
     )

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from rebatch import host, limits
-from rebatch.benchmark.peak import Peak, measure_peak
+from rebatch.benchmark.peak import Peak, PeakMeter
 from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import measure
 from rebatch.results import Point, Timing
@@ -28,6 +28,7 @@ class Workload:
     scenario: Scenario
     rows: list[Row]
     peaks: dict[int, Peak] = field(default_factory=dict)
+    meter: PeakMeter = field(default_factory=PeakMeter)
 
     @classmethod
     def of(cls, pair: ModelPair) -> Workload:
@@ -80,7 +81,7 @@ class Workload:
             raise OutOfMemoryError(f"A batch of {batch} does not fit in memory.")
         if measured and batch not in self.peaks:
             pair = self.pair
-            self.peaks[batch] = measure_peak(
+            self.peaks[batch] = self.meter.measure(
                 pair.batched,
                 pair.settings.choosing(pair.execution.provider),
                 self.rows[0],
@@ -90,7 +91,8 @@ class Workload:
 
     def add_peaks(self, point: Point) -> None:
         """Measure the memory at a point's batch size, and put it into the point."""
-        self.check_fit(point.batch, measured=True)
+        if point.batch not in self.peaks:
+            self.check_fit(point.batch, measured=True)
         peak = self.peaks[point.batch]
         point.peak_memory_mib = peak.host / 2**20
         point.peak_gpu_memory_mib = None if peak.gpu is None else peak.gpu / 2**20
