@@ -3,28 +3,33 @@
 import fcntl
 import functools
 import itertools
+import logging
 import os
 
+import numpy as np
+import psutil
 import pytest
 from support import policy
 
 import rebatch
 from rebatch import host
-from rebatch.benchmark import points, search, workload
-from rebatch.benchmark.exclusive import own_cpus
+from rebatch.benchmark import contention, points, search, workload
+from rebatch.benchmark.exclusive import WAITING, own_cpus
+from rebatch.benchmark.peak import PeakMeter
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.results import Point, Timing
 from rebatch.runner.runner import Runner
-from rebatch.runtime.session import Session
+from rebatch.runtime.session import OutOfMemoryError, Session
+from rebatch.settings import RuntimeSettings
 
 
-def simulated(durations, rows=10, budget=2.0):
+def simulated(durations, rows=10, budget=2.0, **more):
     now = [0.0]
 
     def call():
         now[0] += next(durations)
 
-    return measure([call], rows, budget, clock=lambda: now[0]), now[0]
+    return measure([call], rows, budget, clock=lambda: now[0], **more), now[0]
 
 
 def test_a_steady_call_settles_early_and_its_warm_up_is_not_counted():
@@ -36,6 +41,20 @@ def test_a_steady_call_settles_early_and_its_warm_up_is_not_counted():
 def test_a_drifting_call_is_marked_when_the_budget_ends():
     timing, spent = simulated(0.001 * 1.01**k for k in itertools.count())
     assert not timing.settled and 2 <= spent < 3
+
+
+def test_a_timing_ends_early_only_once_it_has_missed_the_deadline():
+    late, spent = simulated(itertools.repeat(0.012), give_up_ms=10)
+    assert late.settled and late.rows_per_s == pytest.approx(10 / 0.012) and spent < 0.2
+    one_late = itertools.chain([0.009] * 9, [0.011], itertools.repeat(0.009))
+    met, _ = simulated(one_late, give_up_ms=10)
+    assert met.samples >= 100 and met.p99_ms <= 10
+
+
+def test_a_timing_records_its_wait_for_a_cpu(monkeypatch):
+    readings = iter([contention.Reading(0), contention.Reading(1, queued=0.4, own=1, busy=2)])
+    monkeypatch.setattr(contention, "read", lambda: next(readings))
+    assert simulated(itertools.repeat(0.001))[0].waiting == pytest.approx(0.4)
 
 
 def test_rare_slow_calls_show_in_p99_only():
@@ -51,6 +70,7 @@ def test_rare_slow_calls_show_in_p99_only():
         ([(5, 40, False), (5, 8, False), (5, 9, False)], 0, 3),  # luck does not
         ([(5, 40, True), (5, 8, True)], 0, 1),
         ([(5, 8, False), (5, 8, True)], 0, 1),
+        ([(15, 21, False), (5, 8, True)], 0, 1),  # an ordinary miss
         ([(30, 40, False), (5, 8, True)], 0, 1),
     ],
 )
@@ -113,6 +133,44 @@ def test_timed_runs_lock_their_cpus(tmp_path, monkeypatch):
     fcntl.flock(taken, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def test_a_run_that_waits_for_its_cpus_says_so_first(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(host, "cpu_folder", lambda cpu: tmp_path)
+    monkeypatch.setattr(host, "granted_cpus", lambda: [0])
+    with own_cpus():
+        assert not caplog.messages
+    other = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(other, fcntl.LOCK_EX)
+
+    def release(record):
+        fcntl.flock(other, fcntl.LOCK_UN)
+        return True
+
+    monkeypatch.setattr(logging.getLogger("rebatch"), "filters", [release])
+    with own_cpus():
+        assert caplog.record_tuples[0] == ("rebatch", logging.WARNING, WAITING)
+
+
+def test_each_peak_is_its_own_and_a_failure_does_not_spoil_the_next(tmp_path):
+    source, batched = policy(tmp_path / "m.onnx"), tmp_path / "b.onnx"
+    rebatch.convert(source, batched)
+    pair = workload.ModelPair.open(source, batched, rebatch.settings.VerifySettings())
+    row, meter = workload.Workload.of(pair).rows[0], PeakMeter()
+    row_bytes = sum(np.asarray(array).nbytes for array in row.values())
+    before = psutil.Process().children()
+
+    def peak(batch, model=batched):
+        return meter.measure(model, RuntimeSettings(), row, pair.axes, batch).host
+
+    small, large = peak(1), peak(20_000_000 // row_bytes)
+    with pytest.raises(OutOfMemoryError):
+        peak(1 << 50)
+    with pytest.raises(rebatch.SurroundingsError, match=r"gone\.onnx"):
+        peak(1, tmp_path / "gone.onnx")
+    assert large > small + 19_000_000 and peak(1) == pytest.approx(small, rel=0.05)
+    meter.close()
+    assert psutil.Process().children() == before
+
+
 def test_the_gain_is_against_a_loop_over_the_original_and_the_runner_is_timed(
     tmp_path, monkeypatch
 ):
@@ -127,6 +185,7 @@ def test_the_gain_is_against_a_loop_over_the_original_and_the_runner_is_timed(
 
         return call
 
+    monkeypatch.setattr(contention, "waiting_share", lambda *_: 0.0)
     monkeypatch.setattr(Runner, "step", taking(0.002))
     monkeypatch.setattr(Session, "bind", lambda *_: taking(0.001))
     for module in (points, workload):

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rebatch.results import Point, Timing
+from rebatch.results import ChainResult, ModelResult, Point, Timing
 
 _MOST_WAITING = 0.10
 _SMALLER_SLOWER = 1.5  # a kernel that suits one size better than another explains less than this
+_JITTER_MS = 0.05  # waking a thread can take this long
 _IN_TURN_FASTER = 1.2  # two loads of one file differ by less than this
 _STALL_FACTOR = 5
 _STALL_MS = 1.0
@@ -41,11 +42,24 @@ def among(
         *(Doubt(p.batch, busy_reason(p, f"batch {p.batch:,}")) for p in disturbed),
         *_out_of_order(timed, deadline_ms),
         *_stalled(timed, deadline_ms),
-        *(doubt for name, own in alone.items() for doubt in faster_in_turn(timed, name, own)),
+        *(doubt for name, own in alone.items() for doubt in _faster_in_turn(timed, name, own)),
     ]
 
 
-def faster_in_turn(in_turn: Sequence[Point], name: str, alone: Sequence[Point]) -> Iterator[Doubt]:
+def mark_outpaced(models: Sequence[ModelResult], checkpoints: Sequence[ChainResult]) -> None:
+    """Mark the advice for each model that was slower alone than in turn with the others.
+
+    The models in turn have been timed again by then, so its own timing may be the wrong one.
+    """
+    in_turn = {(each.checkpoint, name): each.points for each in checkpoints for name in each.models}
+    for model in models:
+        points = in_turn.get((model.checkpoint, model.name), [])
+        doubt = next(_faster_in_turn(points, model.name, [*model.benchmark, *model.search]), None)
+        if doubt and (advice := model.recommendation):
+            advice.unreliable = advice.unreliable or doubt.reason
+
+
+def _faster_in_turn(in_turn: Sequence[Point], name: str, alone: Sequence[Point]) -> Iterator[Doubt]:
     """Several models in turn cannot be faster than one of them, at that batch or at its best."""
     for point in in_turn:
         rates = {p.batch: p.rows_per_s for p in alone if p.threads == point.threads}
@@ -64,12 +78,12 @@ def _out_of_order(ascending: Sequence[Point], deadline_ms: float) -> Iterator[Do
         if large.p99_ms <= deadline_ms < small.p99_ms:
             compared.append(("p99", small.p99_ms, large.p99_ms))
         for percentile, slow, fast in compared:
-            if slow > _SMALLER_SLOWER * fast:
-                yield Doubt(
-                    small.batch,
+            if slow > _SMALLER_SLOWER * fast + _JITTER_MS:
+                reason = (
                     f"batch {small.batch:,} took longer than batch {large.batch:,} "
-                    f"({percentile} {slow:.3g} ms against {fast:.3g} ms)",
+                    f"({percentile} {slow:.3g} ms against {fast:.3g} ms)"
                 )
+                yield Doubt(small.batch, reason)
 
 
 def _stalled(points: Sequence[Point], deadline_ms: float) -> Iterator[Doubt]:

@@ -98,8 +98,12 @@ class PeakMeter:
 
 
 def main() -> None:
-    while sys.stdin.buffer.peek(1):
-        job, libraries = pickle.load(sys.stdin.buffer), _resident_files()
+    libraries = _resident_files()
+    while True:
+        try:
+            job = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         if not (fork := os.fork()):
             _in_fork(job, libraries)
         print(f"\n{_ENDED} {os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])}", flush=True)

@@ -7,21 +7,29 @@ from collections.abc import Callable, Iterable
 from rebatch.results import Point, Recommendation
 
 LARGEST = 1 << 16
-_RESOLUTION = 1 / 16
+_FINEST, _COARSEST = 1 / 16, 1 / 5
 _WORTH_DOUBLING = 1.1
 _MAX_TIMINGS = 24
-_LONGEST_STEP = 64.0
+_LONGEST_STEP = 128.0
+_OVERSHOOT = 1.4
+
+
+def _resolution(point: Point) -> float:
+    """The farther p99 lies from p50, the more it is chance, which a finer search would chase."""
+    scatter = point.p99_ms / point.p50_ms - 1 if point.p50_ms else 0.0
+    return min(_COARSEST, max(_FINEST, scatter))
 
 
 def _beyond(low: Point, deadline_ms: float) -> int:
-    """Latency grows about in proportion, so aim a little past the deadline."""
-    factor = min(_LONGEST_STEP, max(1 + _RESOLUTION, 1.05 * deadline_ms / low.p99_ms))
-    return min(LARGEST, max(low.batch + 1, int(low.batch * factor)))
+    """Latency grows about in proportion. Aim well past the deadline, as a miss shows quickly."""
+    factor = min(_LONGEST_STEP, _OVERSHOOT * deadline_ms / low.p99_ms)
+    return min(LARGEST, int(low.batch * factor) + 1)
 
 
 def _between(low: Point, high: Point, deadline_ms: float) -> int | None:
     """The next size between one that meets the deadline and one that does not, if any is needed."""
-    step = max(1, int(low.batch * _RESOLUTION))
+    resolution = _resolution(low)
+    step = max(1, int(low.batch * resolution))
     if high.batch - low.batch <= step:
         return None
     middle = max(low.batch + 1, round((low.batch * high.batch) ** 0.5))
@@ -34,7 +42,7 @@ def _between(low: Point, high: Point, deadline_ms: float) -> int | None:
     if max(proportional, on_line) < low.batch + step:
         return None
     aim = on_line if share > 1 / 4 or proportional < on_line else middle
-    return max(low.batch + step, min(high.batch - step, int(aim * (1 - _RESOLUTION / 2))))
+    return max(low.batch + step, min(high.batch - step, int(aim * (1 - resolution / 2))))
 
 
 def recommend(

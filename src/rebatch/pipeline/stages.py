@@ -96,7 +96,8 @@ def time_in_turn(task: InTurnTask, result: ChainResult) -> None:
     files = {p: s for member in task.members for p, s in member.bases["benchmark"].files.items()}
     sources = [record.source for _, record in members]
     with blame.on_replaced_files(files, *sources):
-        measured = time_models(pairs, task.settings, _log.info)
+        alone = {record.name: [*record.benchmark, *record.search] for _, record in members}
+        measured = time_models(pairs, task.settings, _log.info, alone)
     for member, record in members:
         try:
             with blame.on_the_machine(), blame.on_replaced_files(files, record.source):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 from pathlib import Path
 
+from rebatch.benchmark.doubts import mark_outpaced
 from rebatch.pipeline import publishing, tasks
 from rebatch.pipeline.discovery import FoundModel
 from rebatch.pipeline.plan import Plan
@@ -15,12 +16,14 @@ from rebatch.results import ChainResult, ModelResult, Source, Summary
 
 def gather(plan: Plan) -> Summary:
     models = [*map(_model, plan.models), *map(_missing, plan.missing)]
+    checkpoints = [_in_turn(task) for task in plan.in_turn]
+    mark_outpaced(models, checkpoints)
     return Summary(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         seed=plan.config.seed,
         deadline_ms=plan.config.deadline_ms,
         models=models,
-        checkpoints=[_in_turn(task) for task in plan.in_turn],
+        checkpoints=checkpoints,
         baseline=None if plan.config.baseline is None else str(plan.config.baseline),
         changes=[] if plan.baseline is None else baseline.compare(plan.baseline, models),
         warnings=plan.warnings,

@@ -56,6 +56,8 @@ def compare(earlier: Summary, models: Sequence[ModelResult]) -> list[Change]:
                         noise=noise,
                         slower=point.rows_per_s < old.rows_per_s * (1 - noise),
                         hardware_differs=_hardware_change(before, model),
+                        unreliable=_doubt(model, "in this run")
+                        or _doubt(before, "in the baseline"),
                     )
                 )
     return changes
@@ -63,6 +65,11 @@ def compare(earlier: Summary, models: Sequence[ModelResult]) -> list[Change]:
 
 def timing_job(model: ModelResult) -> Job | None:
     return next((job for job in model.jobs if job.stage == "benchmark"), None)
+
+
+def _doubt(model: ModelResult, when: str) -> str | None:
+    reason = model.recommendation and model.recommendation.unreliable
+    return f"{when}, {reason}" if reason else None
 
 
 def _hardware_change(before: ModelResult, after: ModelResult) -> str | None:

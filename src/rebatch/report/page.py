@@ -34,6 +34,7 @@ def as_html(summary: Summary) -> str:
             wording.padding,
             wording.timed_shapes,
             wording.within_deadline,
+            wording.unreliable,
             wording.remark,
             wording.provider_advice,
             wording.gpu_facts,

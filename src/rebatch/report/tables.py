@@ -7,7 +7,7 @@ import io
 from xml.etree import ElementTree
 
 from rebatch.report.budget import budget_verdicts
-from rebatch.report.wording import printable
+from rebatch.report.wording import printable, unreliable
 from rebatch.results import ChainResult, ModelResult, Point, Summary
 
 _MODEL_COLUMNS = ("checkpoint", "name", "status", "threads")
@@ -39,9 +39,12 @@ def as_csv(summary: Summary) -> str:
     writer = csv.writer(text)
     budgets = [model.verification and model.verification.budget for model in summary.models]
     budget_columns = _BUDGET_COLUMNS if any(budgets) else ()
-    writer.writerow([*_MODEL_COLUMNS, *_POINT_COLUMNS, "cause", *budget_columns])
-    for model, budget in zip(summary.models, budgets, strict=True):
-        spent = [getattr(budget, column, None) for column in budget_columns]
+    doubts = [model.recommendation and model.recommendation.unreliable for model in summary.models]
+    writer.writerow(
+        [*_MODEL_COLUMNS, *_POINT_COLUMNS, "cause", *budget_columns, *["unreliable"] * any(doubts)]
+    )
+    for model, budget, doubt in zip(summary.models, budgets, doubts, strict=True):
+        last = [getattr(budget, column, None) for column in budget_columns] + [doubt] * any(doubts)
         points: list[Point | None] = [*model.benchmark] or [None]
         for point in points:
             fits = point is None or point.status == "ok"
@@ -50,7 +53,7 @@ def as_csv(summary: Summary) -> str:
             ]
             cause = model.cause if fits else "out of memory"
             writer.writerow(
-                map(_cell, [*(getattr(model, c) for c in _MODEL_COLUMNS), *figures, cause, *spent])
+                map(_cell, [*(getattr(model, c) for c in _MODEL_COLUMNS), *figures, cause, *last])
             )
     return text.getvalue()
 
@@ -58,7 +61,7 @@ def as_csv(summary: Summary) -> str:
 def as_junit(summary: Summary) -> str:
     cases: list[ModelResult | ChainResult] = [
         *summary.models,
-        *(c for c in summary.checkpoints if c.status != "pass"),
+        *(c for c in summary.checkpoints if c.status != "pass" or unreliable(c.recommendation)),
     ]
     counts = {
         "tests": str(len(cases)),
@@ -90,7 +93,8 @@ def as_junit(summary: Summary) -> str:
             problem.text = (
                 f"{cause}\n{printable(mismatch.replay)}" if mismatch and mismatch.replay else cause
             )
-        if isinstance(case, ModelResult) and (verdicts := budget_verdicts(case.verification)):
-            ElementTree.SubElement(element, "system-out").text = printable("\n".join(verdicts))
+        verdicts = budget_verdicts(case.verification) if isinstance(case, ModelResult) else []
+        if output := "\n".join(filter(None, [*verdicts, unreliable(case.recommendation)])):
+            ElementTree.SubElement(element, "system-out").text = printable(output)
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"

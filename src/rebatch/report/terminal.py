@@ -186,3 +186,5 @@ def show_benchmark(benchmark: Benchmark) -> None:
         f"Largest batch within {recommendation.deadline_ms:g} ms: "
         f"{wording.within_deadline(recommendation)}"
     )
+    if warning := wording.unreliable(recommendation):
+        say(warning)

@@ -124,6 +124,16 @@ def within_deadline(recommendation: Recommendation | None) -> str:
     return f"{point.batch:,}{more} (p99 {number(point.p99_ms)} ms)"
 
 
+def unreliable(recommendation: Recommendation | None) -> str:
+    """The warning that goes with advice that cannot be trusted, or "" for advice that can."""
+    if recommendation is None or not recommendation.unreliable:
+        return ""
+    return (
+        f"The recommended batch sizes are unreliable: {recommendation.unreliable}. "
+        "Run the benchmark again on an idle machine."
+    )
+
+
 def remark(point: Point) -> str:
     return point.status if point.status != "ok" else "" if point.settled else "did not settle"
 
