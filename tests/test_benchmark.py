@@ -17,10 +17,12 @@ from rebatch.benchmark import contention, points, search, workload
 from rebatch.benchmark.exclusive import WAITING, own_cpus
 from rebatch.benchmark.peak import PeakMeter
 from rebatch.benchmark.timing import confirmed, measure
+from rebatch.pipeline.waiting import Waits
 from rebatch.results import Point, Timing
 from rebatch.runner.runner import Runner
 from rebatch.runtime.session import OutOfMemoryError, Session
-from rebatch.settings import RuntimeSettings
+from rebatch.sampling.pair import ModelPair
+from rebatch.settings import RuntimeSettings, VerifySettings
 
 
 def simulated(durations, rows=10, budget=2.0, **more):
@@ -150,10 +152,23 @@ def test_a_run_that_waits_for_its_cpus_says_so_first(tmp_path, monkeypatch, capl
         assert caplog.record_tuples[0] == ("rebatch", logging.WARNING, WAITING)
 
 
+def test_the_terminal_names_a_waiting_job_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(Waits, "_keep_looking", lambda self: None)
+    said = []
+    waits = Waits(said.append)
+    for name in ("waits", "works", "queued"):
+        waits.begin(name, "benchmark", tmp_path / name)
+    (tmp_path / "waits").write_text(f"12:00 benchmark on n1\n12:01 {WAITING}\n")
+    (tmp_path / "works").write_text(f"12:01 {WAITING}\n12:02 batch 1\n")
+    waits.look()
+    waits.look()
+    assert said == [f"waits: {WAITING}"]
+
+
 def test_each_peak_is_its_own_and_a_failure_does_not_spoil_the_next(tmp_path):
     source, batched = policy(tmp_path / "m.onnx"), tmp_path / "b.onnx"
     rebatch.convert(source, batched)
-    pair = workload.ModelPair.open(source, batched, rebatch.settings.VerifySettings())
+    pair = ModelPair.open(source, batched, VerifySettings())
     row, meter = workload.Workload.of(pair).rows[0], PeakMeter()
     row_bytes = sum(np.asarray(array).nbytes for array in row.values())
     before = psutil.Process().children()

@@ -22,7 +22,7 @@ def point(batch, slowed=1.0, **changes):
     """On an idle machine, a batch of 1,950 takes 20 ms."""
     ms = (0.5 + 0.01 * batch) * slowed
     figures = {"p50_ms": ms, "p99_ms": ms, "rows_per_s": 1e3 * batch / ms, "settled": True}
-    return Point(batch=batch, threads=2, **figures | changes)
+    return Point(batch=batch, threads=2, loop_rows_per_s=500, **figures | changes)
 
 
 @pytest.mark.parametrize(

@@ -80,12 +80,14 @@ def measure(
     def missed() -> bool:
         return late >= _LATE_CALLS + turn // _SAMPLES_FOR_P99
 
-    def window(seconds: float, fewest: int) -> list[float]:
+    def window(shortest: float, longest: float, fewest: int) -> list[float]:
+        """Ends after `shortest` seconds if three like it hold a 99th percentile."""
         nonlocal turn, late
         durations: list[float] = []
         start = clock()
-        while (spent := clock() - start) < seconds or len(durations) < fewest:
-            if missed() and spent >= _WINDOW_SECONDS and len(durations) >= _FEWEST_WHEN_LATE:
+        while (spent := clock() - start) < longest or len(durations) < fewest:
+            wanted = _FEWEST_WHEN_LATE if missed() else _SAMPLES_FOR_P99 / _WINDOWS
+            if spent >= shortest and len(durations) >= wanted:
                 break
             durations.append(_duration(calls[turn % len(calls)], clock))
             turn += 1
@@ -93,17 +95,13 @@ def measure(
         return durations
 
     # The first call at a size allocates, and the second plans its memory.
-    warm_up = window(_WARM_UP_SECONDS, 2)
+    window(_WARM_UP_SECONDS, _WARM_UP_SECONDS, 2)
     turn = late = 0
     before = contention.read()
     end = clock() + budget
     windows: list[list[float]] = []
     while True:
-        # Long enough that three windows hold a 99th percentile, if the budget allows.
-        usual = float(np.median(windows[-1])) if windows else min(warm_up)
-        wanted = min(usual * _SAMPLES_FOR_P99 / _WINDOWS * 1.05, budget / (_WINDOWS + 1))
-        length = max(wanted, min(_WINDOW_SECONDS, budget / _WINDOWS))
-        windows.append(window(length, 1))
+        windows.append(window(_WINDOW_SECONDS, budget / _WINDOWS, 1))
         rates = [rows * len(w) / sum(w) for w in windows[-_WINDOWS:]]
         spread = max(rates) / min(rates) - 1
         settled = len(windows) >= _WINDOWS and spread <= AGREEMENT

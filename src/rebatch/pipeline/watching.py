@@ -20,6 +20,7 @@ from rebatch.pipeline.dry_run import DryRun
 from rebatch.pipeline.plan import Plan
 from rebatch.pipeline.session import exit_on_error
 from rebatch.pipeline.tasks import ModelTask, Task
+from rebatch.pipeline.waiting import Waits
 from rebatch.report import live, outcome
 from rebatch.report.wording import one_line
 from rebatch.results import ModelResult, Summary
@@ -57,6 +58,7 @@ class Watcher(logging.Filter):
         self._dry_run = DryRun(plan, workflow) if settings.dryrun else None
         self._executing = self._listed = self._job_failed = False
         self._progress = live.Lines({})
+        self._waits = Waits(lambda line: self._progress.say(one_line(line)))
         self._jobs: dict[int, tuple[Task, str]] = {}
         self._script_ends: dict[int, str] = {}  # by the thread that ran the script
         for handler in logging.getLogger("snakemake.logging").handlers:
@@ -143,10 +145,12 @@ class Watcher(logging.Filter):
         if self._quiet or self._verbose or (self._folder and is_brief):
             line = None
         self._progress.begin(label, stage, line)
+        self._waits.begin(label, stage, task.log(stage))
 
     def _job_ends(self, number: int) -> None:
         if number in self._jobs:
             task, stage = self._jobs.pop(number)
+            self._waits.end(task.log(stage))
             self._progress.end(changes.label_of(task), stage, _has_passed_so_far(task))
 
     def _job_fails(self, job: dict[str, Any]) -> None:
@@ -157,6 +161,7 @@ class Watcher(logging.Filter):
                 self._say(f"The {job['rule_name']} job failed: {self._cause(job, script_end)}")
             return
         task, stage = self._jobs.pop(job["jobid"])
+        self._waits.end(task.log(stage))
         self._job_failed = True
         if (cause := summary.logged_cause(task.log(stage))) is None:
             cause = self._cause(job, script_end)

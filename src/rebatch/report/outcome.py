@@ -44,7 +44,12 @@ def show_outcome(
     for name, part in parts:
         for remark in _remarks(part):
             say(one_line(f"{name}: {remark}"))
-    if slower := {label(c.checkpoint, c.name) for c in summary.changes if c.slower}:
+    slower = {
+        label(c.checkpoint, c.name) + (f" (unreliable: {c.unreliable})" if c.unreliable else "")
+        for c in summary.changes
+        if c.slower
+    }
+    if slower:
         say(one_line(f"Slower than the baseline: {', '.join(sorted(slower))}"))
     say(one_line(f"Report: {outdir / 'report.html'}"))
 
