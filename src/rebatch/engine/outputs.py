@@ -123,7 +123,8 @@ class Outputs:
         loops = {v: draft for draft in context.builder.drafts if draft.loops for v in draft.outputs}
         for value in self._trusted:
             result = context.lookup(value)
-            if isinstance(result, Batched) and (loop := loops.get(result.views.get(STACKED))):
+            stacked = result.views.get(STACKED) if isinstance(result, Batched) else None
+            if stacked is not None and (loop := loops.get(stacked)):
                 loop.name = f"{loop.name or STACKING.rstrip()} {self._broken_promise(value)}"
 
     def emit(

@@ -70,18 +70,20 @@ def _common_lengths(
     node: ir.Node, arithmetic: sums.Sums, raggedness: Raggedness
 ) -> dict[int, Size] | None:
     """The length on each axis along which the window moves, if all rows ask for the same."""
+    shape: list[Size] | None
+    axes: list[int] | None
     if node.op_type == "Range":
         bounds, axes, shape = node.inputs[:2], [0], [None]
-        step = queries.constant(node.inputs[2])
-        is_whole = step is not None and node.outputs[0].dtype in sums.INTEGERS
-        steps = [int(step.item())] if step is not None and is_whole else None
+        delta = queries.constant(node.inputs[2])
+        is_whole = node.outputs[0].dtype in sums.INTEGERS
+        steps = [int(delta.item())] if delta is not None and is_whole else None
     else:
         bounds, shape = node.inputs[1:3], shape_of(node.inputs[0])
         axes, steps = queries.integers(node, "axes", 3), queries.integers(node, "steps", 4)
     starts, ends = map(arithmetic.of, bounds)
     if not starts or not ends or not shape or axes is None or steps is None:
         return None
-    lengths = {}
+    lengths: dict[int, Size] = {}
     for k, (start, end) in enumerate(zip(starts, ends, strict=False)):
         axis, step = (axes[k] if axes else k) % len(shape), steps[k] if steps else 1
         span = sums.subtract(end, start)

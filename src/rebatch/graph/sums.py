@@ -63,7 +63,8 @@ class Sums:
             return None
         if name == "Concat":
             return [item for part in parts for item in part] if rank == 1 else None
-        left, right = parts if len(parts) == 2 else ([{}], parts[0])
+        zero: list[Sum] = [{}]
+        left, right = parts if len(parts) == 2 else (zero, parts[0])
         combine = {"Add": add, "Mul": _multiply}.get(name, subtract)
         count = max(len(left), len(right))
         return [combine(left[k % len(left)], right[k % len(right)]) for k in range(count)]
