@@ -23,7 +23,7 @@ from rebatch.pipeline.plan import make_plan
 from rebatch.report.wording import printable
 
 _INITIAL_FILES = ("config.yaml", "profiles/pbs/config.yaml", "profiles/slurm/config.yaml")
-_ROUTINE = ("Using profile", "Using workflow", "Assuming unrestricted", "warning: models: ")
+_ROUTINE = ("Using profile", "Using workflow", "warning: models: ")
 
 
 def workflow_folder() -> Path:

@@ -53,25 +53,22 @@ class DryRun:
             self._open_models()
 
     def _describe(self, task: Task, jobs: dict[str, Any]) -> Iterator[str]:
-        name = changes.label_of(task)
-        reasons: dict[str, str | None] = {
-            tasks.IN_TURN: "the models have not been timed in turn as they are now"
-        }
+        reasons: dict[str, str | None] = {tasks.IN_TURN: "these models were not timed together yet"}
         if isinstance(task, ModelTask):
-            name += f" from {', '.join(part.location for part in task.found.parts)}"
+            yield f"{changes.label_of(task)} from {', '.join(p.location for p in task.found.parts)}"
             reasons = {redo.stage: redo.reason for redo in self._plan.outlook(task).redo}
-        yield name
+            if (result := task.latest()[0]).status != "pass":
+                yield f"  The last verdict stands. {result.status}: {result.cause}"
+        else:
+            yield changes.label_of(task)
         if not jobs:
-            result = task.latest()[0] if isinstance(task, ModelTask) else None
-            failed = result and result.status != "pass" and f" {result.status}: {result.cause}"
-            yield f"  Up to date.{failed or ''}"
-        for position, stage in enumerate(due := [s for s in task.stages if s in jobs]):
-            # Snakemake has reasons of its own, such as --forceall.
-            otherwise = (
-                f"after {due[position - 1]}" if position else "because Snakemake asks for it"
-            )
+            yield "  Up to date."
+        # Snakemake has reasons of its own, such as --forceall.
+        otherwise = "because Snakemake asks for it"
+        for stage in (stage for stage in task.stages if stage in jobs):
             reason = reasons.get(stage)
             yield f"  {stage:<10} {f'because {reason}' if reason else otherwise}"
+            otherwise = f"after {stage}"
             if self._executor and stage not in _ON_SUBMIT_HOST:
                 yield f"  {'':<10} {self._request(jobs[stage])}"
 

@@ -69,9 +69,9 @@ class Watcher(logging.Filter):
         """Show what the record means, and return whether Snakemake should print it as well."""
         event = getattr(getattr(record, "event", None), "name", "")
         self._executing |= event == "WORKFLOW_STARTED"
-        if not self._executing:  # `--list-rules`, `--lint` and the like answer through the log
-            return True
         message = str(record.msg)
+        if not self._executing:  # `--list-rules`, `--lint` and the like answer through the log
+            return self._verbose or not message.startswith("Assuming unrestricted")
         if message.startswith(_NOTHING_TO_DO):
             self._nothing_to_do(message)
             return False
