@@ -13,7 +13,7 @@ from rebatch.results import Point, Timing
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, Session
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.settings import RuntimeSettings
 from rebatch.signature.axes import row_shape
 from rebatch.signature.rows import join

@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,60 +20,20 @@ from rebatch.graph.shapes import Shape, Size, compatible, without_names
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling import recorded, sizes
-from rebatch.sampling.draw import SCALES, STYLES, Input, Style, draw
+from rebatch.sampling.draw import SCALES, STYLES, Input, draw
 from rebatch.sampling.hints import find_hints
+from rebatch.sampling.scenario import Scenario, telling_values
 from rebatch.settings import Axis, InputSpec, ModelSettings
 from rebatch.signature.axes import row_shape
 from rebatch.signature.interface import Interface
 
 _SCORING_ROWS = 8
 _GOOD_SCORE = 0.7
-_MAX_SHARED_VALUES = 6
 _MAX_SHAPES = 12
 _MAX_MAIN_GROUPS = 4  # of recorded shapes, tried in turn until the original accepts one
 # A shared input with fewer elements is treated as a switch, and takes several values. A larger one
 # is treated as a weight, and is drawn once.
 _MIN_WEIGHT_SIZE = 64
-
-
-@dataclass
-class Scenario:
-    """The input sizes and shared values that all rows of one batch have in common."""
-
-    inputs: list[Input]
-    style: Style
-    shared: Row = field(default_factory=dict)
-    seconds_per_row: float = 0.0
-    output_bytes: int = 0
-
-    @property
-    def row_bytes(self) -> int:
-        return sum(
-            math.prod(x.shape) * x.dtype.itemsize for x in self.inputs if x.name not in self.shared
-        )
-
-    @property
-    def outcomes(self) -> tuple[bytes, ...]:
-        """A key that is equal for scenarios whose shared values take the same branches."""
-        return _outcomes([x for x in self.inputs if x.name in self.shared], self.shared)
-
-    def check_batch(self, batch: int) -> None:
-        """Raise `UsageError` if the inputs of a batch this large would exceed the size limit."""
-        if batch * self.row_bytes > limits.MAX_INPUT_BYTES:
-            raise UsageError(
-                f"A batch of {batch:,} takes {batch * self.row_bytes:,} bytes of input, above the "
-                f"limit of {limits.MAX_INPUT_BYTES:,}. Lower the batch sizes."
-            )
-
-
-def _outcomes(inputs: Sequence[Input], row: Row) -> tuple[bytes, ...]:
-    """The results, for one row, of the graph's comparisons of these inputs with constants."""
-    return tuple(
-        compare(row[x.name].ravel()[elements], numbers).tobytes()
-        for x in inputs
-        for compare, tests in ((np.equal, x.hint.equals), (np.greater, x.hint.thresholds))
-        for elements, numbers in tests
-    )
 
 
 class Sampler:
@@ -349,19 +309,8 @@ class Sampler:
         weights = [x for x in shared if math.prod(x.shape) >= _MIN_WEIGHT_SIZE]
         (fixed,) = self.draw(Scenario(weights, scenario.style), 1, mixed_scales=False)
         drawn = self.draw(Scenario(switches, scenario.style), 96, mixed_scales=False)
-        distinct = {repr([array.tolist() for array in row.values()]): row for row in drawn}
-        # Put the largest values first, because a count of 0 or 1 would leave most of a loop
-        # unchecked.
-        rows = sorted(
-            distinct.values(),
-            key=lambda row: -sum(float(a.sum()) for a in row.values() if a.dtype.kind in "iub"),
-        )
-        # Keep one row for each outcome of the graph's comparisons, then the smallest, then the
-        # rest.
-        outcomes = {_outcomes(switches, rows[k]): k for k in reversed(range(len(rows)))}
-        order = dict.fromkeys([*sorted(outcomes.values()), len(rows) - 1, *range(len(rows))])
-        kept = list(order)[:_MAX_SHARED_VALUES]
-        return [Scenario(scenario.inputs, scenario.style, fixed | rows[k]) for k in kept]
+        kept = telling_values(switches, drawn)
+        return [Scenario(scenario.inputs, scenario.style, fixed | values) for values in kept]
 
     def _score(self, original: Session, scenario: Scenario) -> tuple[float, Scenario]:
         """Score a scenario from 0 to 1 by the share of its rows that run, and record their cost.

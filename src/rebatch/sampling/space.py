@@ -9,7 +9,7 @@ import numpy as np
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.draw import Input
 from rebatch.sampling.hazards import Hazards
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 
 
 class RowSpace:

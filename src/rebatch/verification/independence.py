@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rebatch.runtime.session import RunError, Session
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.verification.trials import Sample, Trial
 
 

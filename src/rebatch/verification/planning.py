@@ -8,7 +8,7 @@ from rebatch.errors import UsageError, quoted
 from rebatch.results import Verification
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.verification import independence, randomness, replay, rollout, sweep, trials
 from rebatch.verification.stress_trials import StressPlanner
 from rebatch.verification.trials import Sample, Trial

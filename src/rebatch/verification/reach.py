@@ -14,7 +14,7 @@ from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, RunError, Session
 from rebatch.sampling.hazards import find_hazards
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.sampling.space import RowSpace
 from rebatch.verification.conditions import find_conditions
 from rebatch.verification.gauge import Gauge, Reading

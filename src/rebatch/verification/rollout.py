@@ -16,7 +16,7 @@ from rebatch.graph.shapes import compatible, without_names
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.signature.chains import pair_in_each_model
 from rebatch.signature.states import pair_by_name, pair_states
 from rebatch.verification.compare import is_float

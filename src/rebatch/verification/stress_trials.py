@@ -14,7 +14,7 @@ from rebatch.runtime.session import OutOfMemoryError, RunError, Session
 from rebatch.sampling.extremes import WEIGHTS, Extremes, Kind
 from rebatch.sampling.hazards import box_limits, find_hazards
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.sampling.sizes import Shapes
 from rebatch.verification.boxes import BoxScreen
 from rebatch.verification.trials import Sample, Trial

@@ -6,7 +6,7 @@ from rebatch import limits
 from rebatch.graph.shapes import dims_of
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.verification import instrument
 from rebatch.verification.trials import LARGE_BATCH, MAX_POOL_BYTES, ROWS_PER_SIZE
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 
 Sample = tuple[Row, Row]  # a row, and the original's result for it
 

@@ -21,7 +21,7 @@ from rebatch.graph import queries
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.transforms.precision.layers import find_layers
 from rebatch.verification import randomness, rollout
 from rebatch.verification.trials import Sample, Trial

@@ -10,7 +10,7 @@ from rebatch.results import Mismatch, Padding, Verification
 from rebatch.runner.model import BatchedModel
 from rebatch.runtime.session import OutOfMemoryError
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.verification import randomness
 from rebatch.verification.padding.candidates import MAX_STRIDE, candidates, fit_trims
 from rebatch.verification.padding.trial import PaddingTrial, Sample, usual_length

@@ -17,7 +17,7 @@ from rebatch.runner.model import BatchedModel
 from rebatch.runtime import values
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Scenario
+from rebatch.sampling.scenario import Scenario
 from rebatch.verification.compare import Tolerance, default_rtols
 
 _MAX_JOINED_ROWS = 32
