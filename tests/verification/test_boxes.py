@@ -14,7 +14,8 @@ from rebatch.verification.boxes import BoxScreen
 
 @pytest.mark.parametrize("samples", [0, 2])
 def test_only_rows_with_unsafe_boxes_are_left_out(samples, tmp_path):
-    text = f"f = Flatten(x); m = MatMul(f, w); b = Add(m, c); y = RoiAlign<sampling_ratio={samples}>(x, b, i)"
+    boxes = "f = Flatten(x); m = MatMul(f, w); b = Add(m, c)"
+    text = f"{boxes}; y = RoiAlign<sampling_ratio={samples}>(x, b, i)"
     paths = tmp_path / "model.onnx", tmp_path / "batched.onnx"
     onnx.save(
         Case(text, x=F(1, 1, 4, 4), w=W(16, 4) / 20, c=[0.0, 0, 3, 3], i=[0]).model(), paths[0]
