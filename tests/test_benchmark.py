@@ -14,10 +14,11 @@ from support import policy
 import rebatch
 from rebatch import host
 from rebatch.benchmark import contention, points, search, workload
-from rebatch.benchmark.exclusive import WAITING, own_cpus
+from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.peak import PeakMeter
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.pipeline.waiting import Waits
+from rebatch.progress import WAITING
 from rebatch.results import Point, Timing
 from rebatch.runner.runner import Runner
 from rebatch.runtime.session import OutOfMemoryError, Session

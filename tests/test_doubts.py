@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from rebatch.benchmark import contention, doubts
+from rebatch.api.outpaced import mark_outpaced
+from rebatch.benchmark import contention
 from rebatch.benchmark.advice import advise
 from rebatch.benchmark.contention import Reading
 from rebatch.report import baseline, terminal
@@ -111,7 +112,7 @@ def test_models_in_turn_cannot_beat_one_of_them_alone():
     assert "encoder alone only 980" in advice.unreliable
     models = [model("encoder", None, slow), model("decoder", None, usual)]
     pair = ChainResult(checkpoint="a", models=["encoder", "decoder"], points=[*points.values()])
-    doubts.mark_outpaced(models, [pair])
+    mark_outpaced(models, [pair])
     assert [each.recommendation.unreliable for each in models] == [advice.unreliable, None]
 
 

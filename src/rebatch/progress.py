@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 Progress = Callable[[str], None]
+WAITING = "Waiting for another benchmark or tuning run on the same CPUs to finish."
 
 
 def silent(activity: str) -> None:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rebatch.results import ChainResult, ModelResult, Point, Timing
+from rebatch.results import Point, Timing
 
 _MOST_WAITING = 0.10
 _SMALLER_SLOWER = 1.5  # a kernel that suits one size better than another explains less than this
@@ -42,24 +42,11 @@ def among(
         *(Doubt(p.batch, busy_reason(p, f"batch {p.batch:,}")) for p in disturbed),
         *_out_of_order(timed, deadline_ms),
         *_stalled(timed, deadline_ms),
-        *(doubt for name, own in alone.items() for doubt in _faster_in_turn(timed, name, own)),
+        *(doubt for name, own in alone.items() for doubt in faster_in_turn(timed, name, own)),
     ]
 
 
-def mark_outpaced(models: Sequence[ModelResult], checkpoints: Sequence[ChainResult]) -> None:
-    """Mark the advice for each model that was slower alone than in turn with the others.
-
-    The models in turn have been timed again by then, so its own timing may be the wrong one.
-    """
-    in_turn = {(each.checkpoint, name): each.points for each in checkpoints for name in each.models}
-    for model in models:
-        points = in_turn.get((model.checkpoint, model.name), [])
-        doubt = next(_faster_in_turn(points, model.name, [*model.benchmark, *model.search]), None)
-        if doubt and (advice := model.recommendation):
-            advice.unreliable = advice.unreliable or doubt.reason
-
-
-def _faster_in_turn(in_turn: Sequence[Point], name: str, alone: Sequence[Point]) -> Iterator[Doubt]:
+def faster_in_turn(in_turn: Sequence[Point], name: str, alone: Sequence[Point]) -> Iterator[Doubt]:
     """Several models in turn cannot be faster than one of them, at that batch or at its best."""
     for point in in_turn:
         rates = {p.batch: p.rows_per_s for p in alone if p.threads == point.threads}

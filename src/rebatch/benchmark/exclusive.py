@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rebatch import host
+from rebatch.progress import WAITING
 
 _log = logging.getLogger("rebatch")
-WAITING = "Waiting for another benchmark or tuning run on the same CPUs to finish."
 
 
 @contextlib.contextmanager

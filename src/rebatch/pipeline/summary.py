@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 from pathlib import Path
 
-from rebatch.benchmark.doubts import mark_outpaced
+from rebatch.api.outpaced import mark_outpaced
 from rebatch.pipeline import publishing, tasks
 from rebatch.pipeline.discovery import FoundModel
 from rebatch.pipeline.plan import Plan

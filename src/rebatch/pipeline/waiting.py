@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rebatch.benchmark.exclusive import WAITING
 from rebatch.pipeline.tasks import IN_TURN
+from rebatch.progress import WAITING
 
 _TIMED_STAGES = ("tune", "benchmark", IN_TURN)
 _SECONDS_BETWEEN_LOOKS = 3.0
