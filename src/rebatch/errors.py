@@ -34,11 +34,13 @@ class ModelError(RebatchError, ValueError):
 
 @contextlib.contextmanager
 def prefixed(context: str) -> Iterator[None]:
-    """Put a sentence, such as one that names the file, in front of a `ModelError`'s message."""
+    """Put a sentence, such as one that names the file, in front of an error about a model."""
     try:
         yield
     except ModelError as error:
         raise ModelError(f"{context} {error}", error.files) from error
+    except LoopError as error:
+        raise LoopError(f"{context} {error}") from error
 
 
 class MismatchError(RebatchError):
@@ -79,6 +81,20 @@ def is_fault_of_machine(error: BaseException | None) -> bool:
         or bool(_MACHINE_FAULT.search(str(error)))
         or is_fault_of_machine(error.__cause__)
     )
+
+
+def require_utf8(value: object, kind: type[RebatchError] = UsageError) -> None:
+    """Refuse a name that onnxruntime and JSON cannot take, also inside a list or a mapping."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            require_utf8(item, kind)
+    elif isinstance(value, str | Path) and (shown := escaped(value)) != str(value):
+        raise kind(f"The name {shown} is not valid UTF-8. Rename the file or folder.")
+
+
+def escaped(name: str | Path) -> str:
+    r"""A file's name, with each byte that is not UTF-8 written as in `caf\xe9`."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:x}", str(name))
 
 
 def quoted(names: Iterable[object], most: int = 20) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
@@ -25,6 +27,33 @@ class LoopedNode(Result):
     node: str
     operator: str
     reason: str
+
+
+class LoopCause(NamedTuple):
+    """The looped nodes that have one reason in common, summed up for a reader."""
+
+    nodes: int
+    reason: str
+    operators: str
+    examples: str
+
+
+def loop_causes(looped: Iterable[LoopedNode]) -> list[LoopCause]:
+    """In the graph's order, since the first cause often brings about the later ones."""
+    groups: dict[str, list[LoopedNode]] = {}
+    for node in looped:
+        groups.setdefault(node.reason, []).append(node)
+    causes = []
+    for reason, nodes in groups.items():
+        counts = Counter(node.operator for node in nodes).most_common()
+        operators = [name if count == 1 else f"{count} {name}" for name, count in counts]
+        names = [node.node for node in nodes]
+        causes.append(LoopCause(len(nodes), reason, _first(operators, 5), _first(names, 3)))
+    return causes
+
+
+def _first(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" * (len(names) > most))
 
 
 class Conversion(Result):

@@ -48,6 +48,12 @@ def _no_boolean(value: Any) -> Any:
     return value
 
 
+def _no_thousands(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"0\d\d", value):
+        raise ValueError("a comma separates two sizes, so write a size such as 1024 without one")
+    return value
+
+
 def _provider(name: str) -> str:
     plain = name.lower().removesuffix("executionprovider")
     if not re.fullmatch(r"cpu|openvino|cuda(:\d+)?", plain):
@@ -81,7 +87,9 @@ _Number = BeforeValidator(_no_boolean)
 Positive = Annotated[float, _Number, Field(gt=0, allow_inf_nan=False)]
 Tolerance = Annotated[float, _Number, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, _Number, Field(ge=0, le=1)]
-BatchSize = Annotated[int, _Number, Field(ge=1, le=limits.MAX_BATCH)]
+BatchSize = Annotated[
+    int, _Number, BeforeValidator(_no_thousands), Field(ge=1, le=limits.MAX_BATCH)
+]
 Threads = Annotated[int, _Number, Field(ge=1, le=limits.MAX_THREADS)]
 Seed = Annotated[int, _Number, Field(ge=0)]
 BatchSizes = Annotated[

@@ -1,7 +1,8 @@
+from rebatch.pipeline.config_layers import as_written
 from rebatch.pipeline.session import Run, exit_on_error
 
 with exit_on_error():
-    RUN = Run(config, workflow.is_main_process)
+    RUN = Run(as_written(config, workflow), workflow.is_main_process)
 
 if workflow.is_main_process:
     from rebatch.pipeline.watching import Watcher

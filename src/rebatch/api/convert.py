@@ -128,7 +128,7 @@ def convert_verified(
         del loaded  # verification needs the memory
         progress("verifying")
         rows = evidence.rows_file(evidence_folder or staged.parent, source)
-        check = verifier.run(source, staged, settings, rows)
+        check = verifier.run(source, staged, settings, rows, progress=progress)
         if retried := convert_again(source, staged, check, settings, data, progress, conversion):
             conversion, check = retried.conversion, retried.verification
         record_padding(staged, check)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from rebatch.progress import Progress, silent
 from rebatch.results import Point, Verification
 from rebatch.settings import VerifySettings
 from rebatch.verification import replay, verifier
@@ -31,9 +32,13 @@ def verify(
 
 
 def verify_file(
-    original: Path, batched: Path, settings: VerifySettings, save_rows: Path | None = None
+    original: Path,
+    batched: Path,
+    settings: VerifySettings,
+    save_rows: Path | None = None,
+    progress: Progress = silent,
 ) -> Verification:
-    return verifier.run(original, batched, settings, save_rows)
+    return verifier.run(original, batched, settings, save_rows, progress=progress)
 
 
 def verify_points(

@@ -8,7 +8,7 @@ from rebatch.api import evidence
 from rebatch.api.convert import inspect_file
 from rebatch.api.verify import replay_failure, verify_file
 from rebatch.cli.options import failure_folder, settings_for
-from rebatch.report import terminal
+from rebatch.report import activity, terminal
 from rebatch.results import Verification
 from rebatch.settings import VerifySettings
 
@@ -16,11 +16,15 @@ from rebatch.settings import VerifySettings
 def verify(arguments: Namespace) -> int:
     original, batched = arguments.original, arguments.batched
     settings = settings_for(arguments, original).part(VerifySettings)
-    with failure_folder(arguments) as folder, terminal.progress(f"Verifying {batched.name}"):
+    with (
+        failure_folder(arguments) as folder,
+        activity.progress(f"Verifying {batched.name}") as update,
+    ):
         if arguments.replay:
             check = replay_failure(original, batched, arguments.replay, settings)
         else:
-            check = verify_file(original, batched, settings, evidence.rows_file(folder, original))
+            rows = evidence.rows_file(folder, original)
+            check = verify_file(original, batched, settings, rows, update)
     return show_verification(arguments, check)
 
 
@@ -35,7 +39,8 @@ def show_verification(arguments: Namespace, check: Verification) -> int:
 
 def inspect(arguments: Namespace) -> int:
     settings = settings_for(arguments, arguments.model)
-    conversion = inspect_file(arguments.model, settings)
+    with activity.progress(f"Inspecting {arguments.model.name}"):
+        conversion = inspect_file(arguments.model, settings)
     if arguments.json:
         print(conversion.model_dump_json(indent=1))
     else:

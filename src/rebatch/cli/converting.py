@@ -11,9 +11,17 @@ from rebatch.api.convert import convert_verified, tensor_names
 from rebatch.api.replacing import check_replaceable
 from rebatch.api.tune import tune_verified
 from rebatch.cli.options import failure_folder, settings_for
-from rebatch.errors import RebatchError, SurroundingsError, UsageError, require_known
+from rebatch.errors import (
+    ModelError,
+    RebatchError,
+    SurroundingsError,
+    UsageError,
+    escaped,
+    require_known,
+    require_utf8,
+)
 from rebatch.files import layout
-from rebatch.report import terminal
+from rebatch.report import activity, terminal
 from rebatch.results import Conversion, Verification
 from rebatch.settings import JobSettings
 
@@ -26,6 +34,7 @@ def convert(arguments: Namespace) -> int:
     with failure_folder(arguments) as evidence:
         for source, destination, settings in jobs:
             try:
+                require_utf8(source, ModelError)
                 if not arguments.force:
                     check_replaceable(source, destination, settings)
                 results = _convert_one(
@@ -35,7 +44,7 @@ def convert(arguments: Namespace) -> int:
                 raise
             except RebatchError as error:  # one bad model does not stop the folder's others
                 errors.append(error)
-                reports.append({"source": str(source), "written": None, "error": str(error)})
+                reports.append({"source": escaped(source), "written": None, "error": str(error)})
                 continue
             checks.append((f"{source.name}: " if len(jobs) > 1 else "", results["verification"]))
             written = str(destination) if results["verification"].passed else None
@@ -80,7 +89,7 @@ def _distribute_axes(
     jobs: list[tuple[Path, Path, JobSettings]], named: list[str]
 ) -> list[tuple[Path, Path, JobSettings]]:
     """Apply each `--axis` only to the models that have an input or output of that name."""
-    names = [tensor_names(source) for source, _, _ in jobs]
+    names = [_names_if_readable(source) for source, _, _ in jobs]
     require_known(
         named,
         (name for model_names in names for name in model_names),
@@ -100,12 +109,19 @@ def _distribute_axes(
     ]
 
 
+def _names_if_readable(source: Path) -> list[str]:
+    try:
+        return tensor_names(source)
+    except ModelError:  # reported when its turn comes, so that it does not stop the others
+        return []
+
+
 def _convert_one(
     source: Path, destination: Path, settings: JobSettings, evidence: Path, quiet: bool
 ) -> dict[str, Any]:
     """Convert one model, and return the results under the keys that `--json` prints."""
     results: dict[str, Any]
-    with terminal.progress(source.name) as update:
+    with activity.progress(source.name) as update:
         if settings.tune:
             results = dict(tune_verified(source, destination, settings, evidence, update))
         else:

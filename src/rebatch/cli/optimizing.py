@@ -9,7 +9,7 @@ from rebatch.api.optimize import destinations, optimize_verified
 from rebatch.api.replacing import check_replaceable
 from rebatch.cli.options import failure_folder, given_options, settings_for
 from rebatch.files import layout
-from rebatch.report import terminal
+from rebatch.report import activity, terminal
 from rebatch.settings import OptimizeSettings, Optimizing
 
 
@@ -22,7 +22,7 @@ def optimize(arguments: Namespace) -> int:
     settings = configured.part(OptimizeSettings, optimize=options)
     for destination in () if arguments.force else destinations(portable, settings):
         check_replaceable(source, destination, settings)
-    with failure_folder(arguments) as folder, terminal.progress(f"Optimising {source.name}"):
+    with failure_folder(arguments) as folder, activity.progress(f"Optimising {source.name}"):
         result = optimize_verified(source, portable, settings, folder)
     check = result.verification
     if arguments.json:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rebatch.errors import UsageError
+from rebatch.errors import UsageError, require_utf8
 from rebatch.pipeline import config
 from rebatch.pipeline.config import Config
 from rebatch.settings import JobSettings
@@ -36,6 +36,9 @@ def _parse_assignments(option: str, texts: list[str]) -> dict[str, str]:
 
 def settings_for(arguments: Namespace, model: Path) -> JobSettings:
     """The settings for one model: those of `--config`, overridden by the other options."""
+    for name, value in vars(arguments).items():
+        if name != "config":  # the only file that is neither run nor named in a result
+            require_utf8(value.absolute() if isinstance(value, Path) else value)
     base = JobSettings()
     if arguments.config:
         given = Config.of(config.read(arguments.config))
@@ -51,7 +54,8 @@ def settings_for(arguments: Namespace, model: Path) -> JobSettings:
         arguments, ("seconds", "thread_sweep")
     )
     if batch := getattr(arguments, "batch", None):
-        changes["batch_sizes"] = f"{changes.get('batch_sizes', '')},{batch}"
+        sizes = changes.get("batch_sizes") or ",".join(map(str, base.batch_sizes or ()))
+        changes["batch_sizes"] = f"{sizes},{batch}"
     if getattr(arguments, "tune", None) or getattr(arguments, "tune_seconds", None):
         target = {"batch": batch, "seconds": arguments.tune_seconds}
         changes["tune"] = (base.tune.model_dump() if base.tune else {}) | {

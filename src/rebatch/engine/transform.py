@@ -29,7 +29,7 @@ from rebatch.graph.moving_windows import find_windows
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.selections import find_selections
 from rebatch.graph.shapes import declared_shape
-from rebatch.results import AxisChoice, Conversion
+from rebatch.results import AxisChoice, Conversion, loop_causes
 from rebatch.settings import ConvertSettings
 from rebatch.signature.axes import row_shape
 from rebatch.signature.choice import analysis_for, choose_inputs
@@ -172,7 +172,10 @@ class Transform:
             groups.finish()
         assembly = Assembly(builder)
         if assembly.looped and self._settings.forbid_loops:
-            found = "; ".join(f"{n.node!r} ({n.operator}): {n.reason}" for n in assembly.looped[:5])
+            found = "; ".join(
+                f"{cause.examples} ({cause.operators}): {cause.reason}"
+                for cause in loop_causes(assembly.looped)
+            )
             raise LoopError(
                 f"Loops are forbidden, and {len(assembly.looped)} nodes need one: {found}."
             )

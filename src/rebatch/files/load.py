@@ -13,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from rebatch import limits
-from rebatch.errors import ModelError
+from rebatch.errors import ModelError, require_utf8
 from rebatch.files import stamps
 from rebatch.files.maps import hide_maps
 from rebatch.files.tensors import replace_tensors, stored_tensors
@@ -39,6 +39,7 @@ class ModelFile:
 
 
 def load(path: Path) -> ModelFile:
+    require_utf8(path.absolute(), ModelError)
     model = _deserialize(path)
     sizes: dict[Path, int] = {}
     replace_tensors(model, lambda tensor: _resolve_external(tensor, path, sizes))

@@ -9,10 +9,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from rebatch.errors import UsageError
+from rebatch.errors import UsageError, require_utf8
+from rebatch.pipeline import config_text
 from rebatch.settings import (
     DEFAULT_BATCH_SIZES,
     BatchSizes,
@@ -37,7 +37,8 @@ DEMO = "demo://sonic"
 
 
 def _as_text(value: Any) -> Any:
-    """YAML reads a folder called 2024 as a number, and one called 2024-05-01 as a date."""
+    """JSON and Python may give a folder called 2024 as a number."""
+    require_utf8(value)
     return value if isinstance(value, dict | list | bool | None) else str(value)
 
 
@@ -136,7 +137,7 @@ class Config(RuntimeSettings):
             else own
             for pattern, own in self.models.items()
         }
-        return self.model_copy(
+        anchored = self.model_copy(
             update={
                 "checkpoints": checkpoints,
                 "models": models,
@@ -145,6 +146,8 @@ class Config(RuntimeSettings):
                 "custom_op_libraries": list(map(absolute, self.custom_op_libraries)),
             }
         )
+        require_utf8(anchored.model_dump())
+        return anchored
 
 
 def absolute(path: str | Path) -> Path:
@@ -175,15 +178,10 @@ def _with_absolute_paths(entry: Entry) -> Entry:
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            content = yaml.safe_load(file)
+        content = config_text.parse(path.read_bytes(), str(path))
     except OSError as error:
         raise UsageError(
             f"Cannot read the config {path}: {error.strerror}. Check the path."
-        ) from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UsageError(
-            f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct that line."
         ) from error
     if not isinstance(content, dict | None):
         raise UsageError(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from rebatch.api.sources import HUB_SCHEME, HubFile, list_on_hub
-from rebatch.errors import ModelError, SurroundingsError, UsageError, quoted
+from rebatch.errors import ModelError, SurroundingsError, UsageError, escaped, quoted, require_utf8
 from rebatch.files import layout
 from rebatch.files.stamps import short_hash
 from rebatch.pipeline.config import DEMO, Chain, Config, Entry, absolute, is_pattern
@@ -176,6 +176,7 @@ def _matches(pattern: str) -> list[Path]:
 
 def _models_at(path: Path, name: str | None) -> Iterator[FoundModel]:
     try:
+        require_utf8(path, ModelError)
         if not path.exists():
             advice = " Write paths with `/`." if "\\" in str(path) else " Check the path."
             raise ModelError(f"{path} does not exist.{advice}")
@@ -185,13 +186,22 @@ def _models_at(path: Path, name: str | None) -> Iterator[FoundModel]:
         return
     checkpoint = name or checkpoint_name(path.name if path.is_dir() else path.stem, str(path))
     for file in files:
+        try:
+            require_utf8(file, ModelError)
+        except ModelError as error:
+            yield _missing(file, checkpoint, str(error))
+            continue
         kind: Kind = "pytorch" if file.suffix.lower() == ".pt2" else "file"
         size = file.stat().st_size if file.exists() else 0
         yield FoundModel(checkpoint, file.stem, kind, str(file), size)
 
 
 def _missing(path: Path, name: str | None, problem: str) -> FoundModel:
-    label = path.stem if layout.is_model(path) else path.name
+    label = escaped(path.stem if layout.is_model(path) else path.name)
     return FoundModel(
-        name or checkpoint_name(label, str(path)), label, "missing", str(path), problem=problem
+        name or checkpoint_name(label, str(path)),
+        label,
+        "missing",
+        escaped(path),
+        problem=escaped(problem),
     )

@@ -9,7 +9,7 @@ import jinja2
 from rebatch.report import baseline, budget, layers, wording
 from rebatch.report.charts import charts
 from rebatch.report.tradeoff import tradeoff
-from rebatch.results import ModelResult, Summary
+from rebatch.results import ModelResult, Summary, loop_causes
 
 _OPEN_UP_TO = 6  # with more models than this, only those that did not pass start unfolded
 
@@ -25,6 +25,7 @@ def as_html(summary: Summary) -> str:
     environment.filters |= {
         function.__name__: function
         for function in (
+            loop_causes,
             wording.number,
             budget.budget_verdicts,
             budget.figure,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import datetime
 import io
 from xml.etree import ElementTree
 
@@ -58,6 +59,15 @@ def as_csv(summary: Summary) -> str:
     return text.getvalue()
 
 
+def _timestamp(created: str) -> dict[str, str]:
+    """JUnit's schema allows no time zone and no fraction of a second. The time is in UTC."""
+    if not created:
+        return {}
+    moment = datetime.datetime.fromisoformat(created)
+    moment = moment.astimezone(datetime.UTC) if moment.tzinfo else moment
+    return {"timestamp": moment.strftime("%Y-%m-%dT%H:%M:%S")}
+
+
 def as_junit(summary: Summary) -> str:
     cases: list[ModelResult | ChainResult] = [
         *summary.models,
@@ -70,7 +80,7 @@ def as_junit(summary: Summary) -> str:
     }
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(
-        root, "testsuite", counts, name="rebatch", timestamp=summary.created
+        root, "testsuite", counts | _timestamp(summary.created), name="rebatch"
     )
     for case in cases:
         name = case.name if isinstance(case, ModelResult) else " + ".join(case.models)

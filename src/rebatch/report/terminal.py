@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -21,6 +20,7 @@ from rebatch.results import (
     Point,
     Tuning,
     Verification,
+    loop_causes,
 )
 
 COLOURS = {"pass": "green", "fail": "red", "error": "red"}
@@ -42,18 +42,6 @@ def _table(
     Console(width=None if on_screen else 10_000).print(table)
 
 
-@contextlib.contextmanager
-def progress(activity: str) -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and nothing elsewhere."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield lambda detail: None
-        return
-    # Redrawn rarely, to leave the CPUs to what is being timed.
-    with console.status(Text(printable(activity)), refresh_per_second=2) as status:
-        yield lambda detail: status.update(Text(printable(f"{activity}: {detail}")))
-
-
 def show_conversion(conversion: Conversion) -> None:
     sides = (("input", conversion.inputs), ("output", conversion.outputs))
     _table(
@@ -62,9 +50,7 @@ def show_conversion(conversion: Conversion) -> None:
     )
     if conversion.looped:
         say(f"{len(conversion.looped)} of {conversion.nodes_before} nodes run in a per-row loop:")
-        _table(
-            ["node", "operator", "why"], [(n.node, n.operator, n.reason) for n in conversion.looped]
-        )
+        _table(["nodes", "why", "operators", "first nodes"], loop_causes(conversion.looped))
     else:
         say("No node needs a loop.")
     if conversion.grouped:

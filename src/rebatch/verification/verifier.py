@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rebatch.errors import MismatchError
+from rebatch.progress import Progress, silent
 from rebatch.results import Mismatch, Verification
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
@@ -32,6 +33,7 @@ def run(
     save_rows: Path | None = None,
     saved: replay.Saved | None = None,
     only_sizes: Sequence[int] = (),
+    progress: Progress = silent,
 ) -> Verification:
     """Check that each row of `batched` equals the result of `original` for that row alone.
 
@@ -40,7 +42,7 @@ def run(
     budget, `verdicts.py` says what is checked instead.
     """
     one_row = saved is not None and saved.one_row
-    return _run(original, batched, settings, save_rows, saved, only_sizes, one_row)
+    return _run(original, batched, settings, save_rows, saved, only_sizes, one_row, progress)
 
 
 def run_same(
@@ -62,6 +64,7 @@ def _run(
     saved: replay.Saved | None,
     only_sizes: Sequence[int],
     one_row: bool,
+    progress: Progress = silent,
 ) -> Verification:
     started = time.perf_counter()
     result = Verification(seed=settings.seed)
@@ -78,12 +81,13 @@ def _run(
         if settings.has_budget:
             plain = original, batched, settings.without_budget(), None, saved, only_sizes, one_row
             verdicts = verifier.verdicts()
-            result = verdicts.give(lambda: _run(*plain), saved, only_sizes)
+            result = verdicts.give(lambda: _run(*plain, progress), saved, only_sizes)
             fault, leeway = verdicts.fault, verdicts.leeway
         else:
-            fault = verifier.find_fault(only_sizes)
+            fault = verifier.find_fault(only_sizes, progress)
         is_whole = saved is None and not only_sizes and not one_row
         if result.passed and is_whole and not (result.budget and result.budget.exact):
+            progress("checking whether rows can be padded")
             verifier.check_padding()
     if not (result.budget and result.budget.exact):  # that result has been through here already
         provider.describe(pair, result)
@@ -131,9 +135,10 @@ class _Verifier:
     def check_padding(self) -> None:
         padding_check.check(self._pair, self._result)
 
-    def find_fault(self, only_sizes: Sequence[int]) -> RowMismatch | None:
+    def find_fault(self, only_sizes: Sequence[int], progress: Progress) -> RowMismatch | None:
         """Run all checks, fill in the result, and return the mismatch that failed it, if any."""
         pair, result = self._pair, self._result
+        progress("running the original on single rows")
         planner = Planner(pair, result, self._label)
         planned = (
             planner.plan(only_sizes) if self._saved is None else planner.plan_replay(self._saved)
@@ -145,9 +150,12 @@ class _Verifier:
         skipped = randomness.random_outputs(pair.model, pinned=True)
         checker = RowChecker(pair, tolerance, skipped)
         judge = Judge(pair, tolerance, checker, result)
+        progress("comparing batches with those rows")
         fault = next(filter(None, map(judge.first_fault, checker.mismatch_groups(planned))), None)
         fault = fault or provider.fault_with_fixed_shapes(pair, tolerance, skipped, planned)
         extreme = planner.stress_trials
+        if fault is None:
+            progress("trying extreme values and rare branches")
         if fault is None and self._saved is None and not only_sizes:
             extreme = [*extreme, *reach.plan(pair, planner.scenarios, planned, extreme, result)]
         if fault is None and extreme:
@@ -161,6 +169,7 @@ class _Verifier:
         result.notes += checker.notes
         axes.report(pair, checker.unbatcher, result)
         if fault is not None:
+            progress("looking for the first node that differs")
             result.mismatch = describe(fault, locate.first_divergent_node(pair, fault, tolerance))
         elif self._saved is None:
             result.mismatch = outputs.nothing_checked(result.outputs)
