@@ -19,6 +19,8 @@ def as_written(given: Mapping[str, Any], workflow: Any) -> Mapping[str, Any]:
     named = list(options.configfiles)
     is_replaced = options.replace_workflow_config and options.overwrite_config
     files = [*([] if is_replaced else workflow.configfiles[len(named) :]), *named]
+    if not all(Path(file).is_file() for file in files):
+        return given  # a pipe can be read only once
     if _merged([*(load_configfile(str(file)) for file in files), options.config]) != given:
         return given  # another workflow, which uses this one as a module, has set it
     return _merged([*map(_file, files), _options(options.config, options.config_args or ())])

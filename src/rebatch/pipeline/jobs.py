@@ -57,7 +57,10 @@ def run_report(marker: str | Path) -> None:
     summary = gather(plan)
     if not summary.passed:
         raise SystemExit("Not every model passed.")
-    write_reports(summary, plan.outdir)
+    try:
+        write_reports(summary, plan.outdir)
+    except SurroundingsError as error:
+        raise SystemExit(str(error)) from None
     Path(marker).touch()
 
 

@@ -116,8 +116,11 @@ class Run:
             raise UsageError(
                 f"outdir: cannot write to {self.plan.outdir}: {error.strerror}. Choose another."
             ) from error
-        for stale in (*work.glob("passed-*"), *(self.plan.outdir / name for name in REPORT_FILES)):
+        for stale in work.glob("passed-*"):
             stale.unlink(missing_ok=True)
+        for name in REPORT_FILES:
+            with contextlib.suppress(OSError):  # reported at the end, when it cannot be written
+                (self.plan.outdir / name).unlink()
         tasks.write(self.plan, work / "plan.json")
         for task in self._tasks.values():
             described = task.home / "task.json"
@@ -131,11 +134,14 @@ class Run:
         self._lock.close()
 
     def finish(self) -> Summary:
-        from rebatch.report import write  # matplotlib would slow down planning
+        from rebatch.report import terminal, write  # matplotlib would slow down planning
 
         summary = gather(self.plan)
-        if not all(Path(path).exists() for path in self.reports):
-            write.write_reports(summary, self.plan.outdir)
+        if not all(Path(path).is_file() for path in self.reports):
+            try:
+                write.write_reports(summary, self.plan.outdir)
+            except RebatchError as error:  # the run has failed already, and its table still follows
+                terminal.say(f"error: {error}")
         self.release()
         return summary
 

@@ -51,7 +51,8 @@ def show_outcome(
     }
     if slower:
         say(one_line(f"Slower than the baseline: {', '.join(sorted(slower))}"))
-    say(one_line(f"Report: {outdir / 'report.html'}"))
+    is_json_only = (outdir / "summary.json").is_file() and not (outdir / "report.html").is_file()
+    say(one_line(f"Report: {outdir / ('summary.json' if is_json_only else 'report.html')}"))
 
 
 def _row(name: str, part: ModelResult | ChainResult, change: str, outdir: Path) -> list[str]:
