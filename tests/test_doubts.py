@@ -144,9 +144,8 @@ def test_every_report_gives_the_reason(capsys):
     assert "a/old is unreliable: in the baseline, cause 3." in page
     lines = csv.DictReader(io.StringIO(as_csv(summary)))
     assert [line["unreliable"] for line in lines] == ["cause <1>", "", ""]
-    cases = ElementTree.fromstring(as_junit(summary)).iter("testcase")
-    outputs = {case.get("name"): case.findtext("system-out") for case in cases}
-    assert "cause <1>" in outputs["shaky"] and "cause 2" in outputs["x + y"]
-    assert outputs["sound"] is None
+    (suite,) = ElementTree.fromstring(as_junit(summary))
+    shaky, sound, _ = (case.findtext("system-out") for case in suite.iter("testcase"))
+    assert "cause <1>" in shaky and sound is None and "cause 2" in suite.findtext("system-out")
     terminal.show_benchmark(Benchmark(loop=point(1), recommendation=advice))
     assert "unreliable: cause 2." in capsys.readouterr().out

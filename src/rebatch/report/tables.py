@@ -71,7 +71,7 @@ def _timestamp(created: str) -> dict[str, str]:
 def as_junit(summary: Summary) -> str:
     cases: list[ModelResult | ChainResult] = [
         *summary.models,
-        *(c for c in summary.checkpoints if c.status != "pass" or unreliable(c.recommendation)),
+        *(c for c in summary.checkpoints if c.status != "pass"),
     ]
     counts = {
         "tests": str(len(cases)),
@@ -106,5 +106,12 @@ def as_junit(summary: Summary) -> str:
         verdicts = budget_verdicts(case.verification) if isinstance(case, ModelResult) else []
         if output := "\n".join(filter(None, [*verdicts, unreliable(case.recommendation)])):
             ElementTree.SubElement(element, "system-out").text = printable(output)
+    # Models in turn are no test case unless they fail, and the count must not vary with the load.
+    if warnings := [
+        f"{in_turn.checkpoint} (all in turn): {warning}"
+        for in_turn in summary.checkpoints
+        if (warning := unreliable(in_turn.recommendation))
+    ]:
+        ElementTree.SubElement(suite, "system-out").text = printable("\n".join(warnings))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
