@@ -5,12 +5,13 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 import termios
 
 import pytest
-from pbs.server import Server
+from pbs.server import Server, wait_for
 from support import QUICK, by_name, policy
 
 from rebatch.cli.options import settings_for
@@ -92,7 +93,7 @@ def test_a_run_ends_in_one_table_that_follows_the_checkpoints(tmp_path):
     again = run(tmp_path, "--json")
     assert "Nothing to be done" in again.stderr
     assert rows(again.stderr) == {"first": ("pass", "unchanged")}
-    assert json.loads(again.stdout)["models"][0]["status"] == "pass"
+    assert again.stdout == (out / "summary.json").read_text()
 
     refused = run(tmp_path, "--json", "--", "--no-such-option")
     assert (refused.returncode, refused.stdout) == (2, "")
@@ -168,6 +169,31 @@ def test_a_job_that_dies_without_a_word_is_explained(tmp_path):
         done = run(tmp_path, "ckpt", env=os.environ | {"PYTHONPATH": path})
         assert done.returncode == 1 and "Traceback" not in done.stdout + done.stderr
         assert re.search(f"policy +error .*{cause}", done.stdout), done.stdout
+
+
+def test_ctrl_c_still_ends_in_the_table(tmp_path):
+    policy(tmp_path / "ckpt" / "policy.onnx")
+    (tmp_path / "slow" / "onnx").mkdir(parents=True)
+    (tmp_path / "slow" / "onnx" / "__init__.py").write_text(
+        f"import time; open({str(tmp_path / 'began')!r}, 'w'); time.sleep(200)"
+    )
+    path = os.pathsep.join([str(tmp_path / "slow"), os.environ.get("PYTHONPATH", "")])
+    with subprocess.Popen(
+        [*RUN, "ckpt"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": path},
+        text=True,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        wait_for((tmp_path / "began").exists)
+        os.killpg(process.pid, signal.SIGINT)
+        printed = process.stdout.read()
+    assert process.returncode == 130
+    assert rows(printed) == {"policy": ("error", None)}
+    assert (tmp_path / "results" / "report.html").exists()
 
 
 def test_names_stay_text_and_unreliable_advice_is_marked(tmp_path, capsys):

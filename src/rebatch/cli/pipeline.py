@@ -17,8 +17,9 @@ import rebatch
 from rebatch.cli.options import given_options
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
-from rebatch.pipeline import config, tasks, watching
+from rebatch.pipeline import config, tasks
 from rebatch.pipeline.config import Config
+from rebatch.pipeline.handover import Handover
 from rebatch.pipeline.plan import make_plan
 from rebatch.report.wording import printable
 
@@ -70,28 +71,25 @@ def run(arguments: Namespace) -> int:
         atomic.write_text(
             folder / "config.yaml", settings.model_dump_json(indent=1, exclude_unset=True)
         )
-        status = _run_snakemake(command, folder, arguments)
-        if arguments.json and (folder / watching.CONCLUDED).exists():
-            print((plan.outdir / "summary.json").read_text(encoding="utf-8"), end="")
-    return status
+        return _run_snakemake(command, folder, arguments)
 
 
 def _run_snakemake(command: list[str], folder: Path, arguments: Namespace) -> int:
     """Snakemake prints the progress and the table. Its stderr is shown if it gets to no table."""
-    concluded, errors = folder / watching.CONCLUDED, folder / watching.STDERR
-    for earlier in (concluded, errors):
-        earlier.unlink(missing_ok=True)
-    environment = os.environ | {watching.FOLDER_VARIABLE: str(folder)}
-    if verbose := arguments.verbose or "--verbose" in arguments.snakemake_options:
-        environment[watching.VERBOSE_VARIABLE] = "1"
-    with contextlib.nullcontext() if verbose else errors.open("ab") as stderr:
+    handover = Handover(folder)
+    verbose = arguments.verbose or "--verbose" in arguments.snakemake_options
+    environment = handover.begin(verbose)
+    with contextlib.nullcontext() if verbose else handover.stderr.open("ab") as stderr:
         stdout = sys.stderr if arguments.json else None
         status = _wait(
-            subprocess.Popen(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr)
+            subprocess.Popen(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr),
+            handover,
         )
-    if not verbose and not concluded.exists():
-        for line in _worth_showing(errors.read_text(encoding="utf-8", errors="replace")):
+    if not handover.summary.exists():
+        for line in _worth_showing(handover.read_stderr()):
             _tell(line)
+    elif arguments.json:
+        print(handover.summary.read_text(encoding="utf-8"), end="")
     if status < 0:
         _tell(f"rebatch: error: Snakemake was killed by signal {-status}. Run this again to go on.")
     return status if status >= 0 else 128 - status
@@ -108,14 +106,15 @@ def _tell(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
 
 
-def _wait(snakemake: subprocess.Popen[bytes]) -> int:
+def _wait(snakemake: subprocess.Popen[bytes], handover: Handover) -> int:
     """Wait for Snakemake to exit, even after Ctrl-C, so that it can delete its cluster jobs."""
     try:
         return snakemake.wait()
     except (KeyboardInterrupt, SystemExit):
         with contextlib.suppress(subprocess.TimeoutExpired):
             snakemake.wait(1)  # a terminal has already sent it the same signal
-        snakemake.send_signal(signal.SIGINT)
+        if not handover.stopping.exists():  # a second signal would cost the report
+            snakemake.send_signal(signal.SIGINT)
         snakemake.wait()
         raise
 

@@ -12,11 +12,11 @@ import logging
 import os
 import re
 import threading
-from pathlib import Path
 from typing import Any
 
 from rebatch.pipeline import changes, summary, tasks
 from rebatch.pipeline.dry_run import DryRun
+from rebatch.pipeline.handover import VERBOSE_VARIABLE, Handover
 from rebatch.pipeline.plan import Plan
 from rebatch.pipeline.session import exit_on_error
 from rebatch.pipeline.tasks import ModelTask, Task
@@ -25,15 +25,11 @@ from rebatch.report import live, outcome
 from rebatch.report.wording import one_line
 from rebatch.results import ModelResult, Summary
 
-# `rebatch run` sets this variable to a folder. It collects stderr in one file there, and learns
-# from the other that the summary is this run's.
-FOLDER_VARIABLE, STDERR, CONCLUDED = "REBATCH_RUN_FOLDER", "stderr.log", "concluded"
-VERBOSE_VARIABLE = "REBATCH_VERBOSE"
-
 _NOTHING_TO_DO = "Nothing to be done"
+_STOPPING = "Terminating processes"
 _WORTH_SAYING = (
     "Creating conda environment",
-    "Terminating processes",
+    _STOPPING,
     "Trying to restart",
     "Will exit after",
     "This was a dry-run",
@@ -48,8 +44,7 @@ class Watcher(logging.Filter):
         self._plan, self._workflow = plan, workflow
         self._tasks: dict[str, Task] = {t.key: t for t in (*plan.models, *plan.in_turn)}
         self._before = changes.published_stamps(plan)
-        folder = os.environ.pop(FOLDER_VARIABLE, None)
-        self._folder = Path(folder) if folder else None
+        self._handover = Handover.received()
         settings = workflow.output_settings
         self._verbose = bool(
             settings.verbose or settings.debug_dag or os.environ.get(VERBOSE_VARIABLE)
@@ -75,6 +70,8 @@ class Watcher(logging.Filter):
         if message.startswith(_NOTHING_TO_DO):
             self._nothing_to_do(message)
             return False
+        if message.startswith(_STOPPING) and self._handover:
+            self._handover.stopping.touch()
         if event == "RUN_INFO":
             self._jobs_are_known()
         elif event == "JOB_INFO" and not self._dry_run:
@@ -90,7 +87,7 @@ class Watcher(logging.Filter):
                 self._say(message)
         elif record.levelno >= logging.WARNING:
             if not any(text in message for text in _SAID_BY_THE_TABLE):
-                self._say(message)
+                self._say(_without_frames(message))
         elif message.startswith(_WORTH_SAYING) and not self._quiet:
             self._say(message)
         return self._verbose
@@ -100,8 +97,8 @@ class Watcher(logging.Filter):
         if self._job_failed:
             for path in self._workflow.logger_manager.get_logfile():
                 self._say(f"Snakemake's log: {path}")
-        if self._folder:
-            (self._folder / CONCLUDED).touch()
+        if self._handover:
+            self._handover.conclude(result, self._plan.outdir / "summary.json")
         changed = changes.compare(self._before, changes.published_stamps(self._plan))
         outcome.show_outcome(result, self._plan.outdir, changed, changes.unlisted(self._plan))
 
@@ -131,7 +128,7 @@ class Watcher(logging.Filter):
             if to_run := [stage for stage in task.stages if (key, stage) in due]:
                 stages[changes.label_of(task)] = to_run
         # Under a plain `snakemake` the jobs write to the terminal too, and would tear a board.
-        may_redraw = bool(stages and self._folder) and not (self._verbose or self._quiet)
+        may_redraw = bool(stages and self._handover) and not (self._verbose or self._quiet)
         self._progress = live.open_progress(stages, may_redraw)
         atexit.register(self._progress.close)
 
@@ -140,9 +137,9 @@ class Watcher(logging.Filter):
             return
         stage, label = job["rule_name"], changes.label_of(task)
         self._jobs[job["jobid"]] = task, stage
-        line: str | None = f"{label}: {stage}" if self._folder else f"rule {stage} for {label}"
+        line: str | None = f"{label}: {stage}" if self._handover else f"rule {stage} for {label}"
         is_brief = stage == "publish" or not _has_passed_so_far(task)
-        if self._quiet or self._verbose or (self._folder and is_brief):
+        if self._quiet or self._verbose or (self._handover and is_brief):
             line = None
         self._progress.begin(label, stage, line)
         self._waits.begin(label, stage, task.log(stage))
@@ -180,10 +177,16 @@ class Watcher(logging.Filter):
             hint = ", as happens when memory runs out" if number % 128 == 9 else ""
             return f"It was killed by signal {number % 128}{hint}."
         cause = f"It exited with status {number}."
-        if self._folder and (path := self._folder / STDERR).exists():
-            lines = path.read_text(encoding="utf-8", errors="replace").splitlines()
+        if self._handover:
+            lines = self._handover.read_stderr().splitlines()
             cause += "".join(f" The last line on stderr: {line}" for line in lines[-1:])
         return cause
+
+
+def _without_frames(message: str) -> str:
+    """Snakemake puts the name of its exception before a message, and lines of code after it."""
+    message = re.sub(r"\AWorkflowError:\n", "error: ", message)
+    return re.sub(r'\n  File ".*", line \d+, in .*', "", message)
 
 
 def _has_passed_so_far(task: Task) -> bool:

@@ -59,13 +59,15 @@ def _row(name: str, part: ModelResult | ChainResult, change: str, outdir: Path) 
     details = [" ".join((part.cause or "").split())] if part.status != "pass" else []
     if isinstance(part, ModelResult) and part.published:
         details.append(f"{'Still published: ' * bool(details)}{outdir / part.published}")
-    advice = wording.best(part.recommendation), wording.within_deadline(part.recommendation)
+    doubt = ", unreliable" if wording.unreliable(part.recommendation) else ""
+    sizes = wording.best(part.recommendation), wording.within_deadline(part.recommendation)
+    advice = [text and text + doubt for text in sizes]
     return [name, part.status, change, *advice, " ".join(details)]
 
 
 def _remarks(part: ModelResult | ChainResult) -> Iterator[str]:
-    if part.recommendation and part.recommendation.unreliable:
-        yield f"The batch sizes above are unreliable: {part.recommendation.unreliable}"
+    if warning := wording.unreliable(part.recommendation):
+        yield warning
     if isinstance(part, ChainResult):
         return
     if part.verification:
