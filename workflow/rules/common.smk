@@ -25,6 +25,8 @@ wildcard_constraints:
 onstart:
     with exit_on_error():
         RUN.start()
+    if workflow.local_exec and not workflow.deployment_settings.deployment_method:
+        RUN.preload()
 
 
 onsuccess:

@@ -4,4 +4,4 @@ import importlib
 import sys
 
 sys.path.insert(0, snakemake.params.library)
-importlib.import_module("rebatch.pipeline.jobs").run_report(snakemake.output[0])
+importlib.import_module("rebatch.pipeline.preloading").run_job("run_report", snakemake.output[0])

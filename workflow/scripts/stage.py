@@ -4,5 +4,5 @@ import importlib
 import sys
 
 sys.path.insert(0, snakemake.params.library)
-jobs = importlib.import_module("rebatch.pipeline.jobs")
-jobs.run_stage(snakemake.rule, snakemake.output[0], snakemake.threads)
+preloading = importlib.import_module("rebatch.pipeline.preloading")
+preloading.run_job("run_stage", snakemake.rule, snakemake.output[0], snakemake.threads)

@@ -17,7 +17,7 @@ import rebatch
 from rebatch.cli.options import given_options
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
-from rebatch.pipeline import config, tasks
+from rebatch.pipeline import config, preloading, tasks
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.handover import Handover
 from rebatch.pipeline.plan import make_plan
@@ -68,6 +68,8 @@ def run(arguments: Namespace) -> int:
             with atomic.staging(folder / "config.yaml"):
                 folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(tasks.locked(folder / "lock", plan.outdir))
+            if plan.suits_a_preloader and not (arguments.profile or arguments.snakemake_options):
+                stack.enter_context(preloading.serving())  # it imports while Snakemake starts
         atomic.write_text(
             folder / "config.yaml", settings.model_dump_json(indent=1, exclude_unset=True)
         )

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from rebatch.errors import UsageError
 from rebatch.files import stamps
-from rebatch.pipeline import tasks, versioning
+from rebatch.pipeline import resources, tasks, versioning
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.discovery import FoundModel, discover
 from rebatch.pipeline.outlook import Outlook, no_longer_listed
@@ -38,6 +38,12 @@ class Plan(BaseModel):
     @functools.cached_property
     def _outlooks(self) -> dict[tuple[str, str], Outlook]:
         return {(outlook.checkpoint, outlook.name): outlook for outlook in self.outlooks}
+
+    @property
+    def suits_a_preloader(self) -> bool:
+        """A GPU's driver cannot be used after a fork, and nothing says when it is first loaded."""
+        has_work = any(outlook.redo for outlook in self.outlooks)
+        return has_work and not resources.gpus(self.config.providers)
 
     @property
     def version(self) -> str:

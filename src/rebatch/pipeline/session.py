@@ -12,7 +12,7 @@ from typing import Any
 import rebatch
 from rebatch.errors import RebatchError, UsageError
 from rebatch.files.stamps import short_hash
-from rebatch.pipeline import resources, tasks
+from rebatch.pipeline import preloading, resources, tasks
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.plan import Plan, make_plan
 from rebatch.pipeline.summary import gather
@@ -37,13 +37,15 @@ class Run:
         """A cluster job parses the Snakefile again. It does not plan, but reads its own task."""
         self.config = Config.of(dict(config)).anchored()
         self._plan = make_plan(self.config) if is_controller else None
+        if not is_controller:
+            preloading.forget()
         self._root = _link("out", self.config.outdir)
         # Jobs put this folder on their path, so a conda environment gets the controller's rebatch.
         self.library = str(
             _link("rebatch", Path(rebatch.__file__).resolve().parent).parent.absolute()
         )
         self.gpus = resources.gpus(self.config.providers)
-        self._lock = contextlib.ExitStack()
+        self._held = contextlib.ExitStack()
         self._tasks: dict[str, Task] = (
             {t.key: t for t in (*self._plan.models, *self._plan.in_turn)} if self._plan else {}
         )
@@ -111,7 +113,7 @@ class Run:
         work = self.plan.outdir / tasks.WORK
         try:
             work.mkdir(parents=True, exist_ok=True)
-            self._lock.enter_context(tasks.locked(work / "lock", self.plan.outdir))
+            self._held.enter_context(tasks.locked(work / "lock", self.plan.outdir))
         except OSError as error:
             raise UsageError(
                 f"outdir: cannot write to {self.plan.outdir}: {error.strerror}. Choose another."
@@ -130,14 +132,19 @@ class Run:
                 if folder.is_dir() and folder.name not in task.versions.values():
                     shutil.rmtree(folder, ignore_errors=True)
 
+    def preload(self) -> None:
+        """For a run whose jobs all run on this machine, in this Python environment."""
+        if self.plan.suits_a_preloader:
+            self._held.enter_context(preloading.serving())
+
     def release(self) -> None:
-        self._lock.close()
+        self._held.close()
 
     def finish(self) -> Summary:
-        from rebatch.report import terminal, write  # matplotlib would slow down planning
-
         summary = gather(self.plan)
         if not all(Path(path).is_file() for path in self.reports):
+            from rebatch.report import terminal, write  # matplotlib is slow to import
+
             try:
                 write.write_reports(summary, self.plan.outdir)
             except RebatchError as error:  # the run has failed already, and its table still follows

@@ -88,7 +88,8 @@ def assign(task: ModelTask, earlier: ModelTask | None, is_new: bool) -> list[Red
         reasons = {task.stages[0]: "the model is new" if is_new else "rebatch was upgraded"}
     else:
         reasons = _outdated(task, earlier)
-    redo, before = [], ""
+    redo: list[Redo] = []
+    before = ""
     for stage in task.stages:
         last = earlier.versions.get(stage) if earlier else None
         # The last version goes into the hash, so that a stage can be redone on the same basis.

@@ -1,0 +1,162 @@
+"""Import onnx, onnxruntime and matplotlib once for all the jobs that run on this machine.
+
+Those imports take longer than a small model's stages. So one process makes them, and forks for each
+job that asks. A job is still a process of its own, which can crash without harm to the others, and
+one that cannot use the preloader does its work itself. Jobs import this module first, so it imports
+only the standard library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+_ADDRESS = "REBATCH_PRELOADER"
+_JOBS = "rebatch.pipeline.jobs"
+_PRELOADED = (_JOBS, "rebatch.pipeline.stages", "rebatch.report.write")
+_STREAMS = (1, 2)
+_ACCEPTED = b"+"
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+@contextlib.contextmanager
+def serving() -> Iterator[None]:
+    """Keep a preloader for the processes that this one starts, unless they have one already."""
+    with contextlib.ExitStack() as stack:
+        # Elsewhere, the system's libraries do not survive a fork.
+        if sys.platform == "linux" and _ADDRESS not in os.environ:
+            with contextlib.suppress(OSError):  # such as a folder too deep for a socket
+                _start(stack)
+        yield
+
+
+def forget() -> None:
+    """A scheduler's job must stay in its own processes, even if it runs on the submit host."""
+    os.environ.pop(_ADDRESS, None)
+
+
+def run_job(function: str, *arguments: str | int) -> None:
+    """Call a function of `jobs.py`, in a fork of the preloader if there is one."""
+    status = _ask(function, arguments)
+    if status is None:
+        getattr(importlib.import_module(_JOBS), function)(*arguments)
+    elif status:
+        raise SystemExit(status)
+
+
+def _start(stack: contextlib.ExitStack) -> None:
+    # Only this user can enter the folder, and so reach the socket.
+    address = str(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rebatch-")), "jobs"))
+    code = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as m; m.serve()"
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)  # jobs wait here until the imports are done
+        preloader = subprocess.Popen(
+            [sys.executable, "-P", "-c", code, _PACKAGE.parent, str(listener.fileno())],
+            pass_fds=[listener.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,  # a job meets the same error again, and logs it
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+        )
+    stack.enter_context(preloader)
+    stack.callback(preloader.kill)
+    os.environ[_ADDRESS] = address
+    stack.callback(forget)
+
+
+def _installation() -> list[str]:
+    """What decides which libraries a process imports. A conda environment changes it."""
+    paths = (os.environ.get(name, "") for name in ("PYTHONPATH", "LD_LIBRARY_PATH"))
+    return [sys.prefix, str(_PACKAGE), *paths]
+
+
+def _ask(function: str, arguments: tuple[str | int, ...]) -> int | None:
+    """The job's exit status, or None if no preloader took it."""
+    request = [_installation(), str(Path.cwd()), dict(os.environ), function, arguments]
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(os.environ[_ADDRESS])
+            socket.send_fds(connection, [b" "], _STREAMS)
+            connection.sendall(json.dumps(request).encode() + b"\n")
+            if connection.recv(1) != _ACCEPTED:
+                return None
+        except (KeyError, OSError):
+            return None
+        status = connection.recv(1)
+    return status[0] if status else 1  # a process that is killed sends none
+
+
+def serve() -> None:
+    """The preloader. It ends when its standard input does, so it never outlives its parent."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    listener = socket.socket(fileno=int(sys.argv[2]))
+    listener.set_inheritable(False)
+    gc.disable()
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    if len(list(Path("/proc/self/task").iterdir())) > 1:
+        return  # a fork would lack the other threads, and could wait for them for ever
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the forks
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        with listener.accept()[0] as connection:
+            if os.fork() == 0:
+                listener.close()
+                _work(connection)
+
+
+def _work(connection: socket.socket) -> NoReturn:
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        streams = socket.recv_fds(connection, 1, len(_STREAMS))[1]
+        with connection.makefile("rb") as reader:
+            installation, folder, environment, function, arguments = json.loads(reader.readline())
+        if installation == _installation():
+            for given, own in zip(streams, _STREAMS, strict=True):
+                os.dup2(given, own)
+            os.chdir(folder)
+            os.environ.update(environment)
+            tempfile.tempdir = None  # Snakemake gives each job its TMPDIR
+            _end_when_closed(connection)
+            connection.sendall(_ACCEPTED)
+            connection.sendall(bytes([_status_of(function, arguments)]))
+    finally:
+        os._exit(0)
+
+
+def _end_when_closed(connection: socket.socket) -> None:
+    """If the process that asked is killed, the kernel sends SIGIO, which ends this one too."""
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _status_of(function: str, arguments: list[str | int]) -> int:
+    try:
+        getattr(sys.modules[_JOBS], function)(*arguments)
+    except SystemExit as error:
+        print(error.code, file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    else:
+        return 0
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    return 1
