@@ -448,6 +448,7 @@ class Summary(Result):
     checkpoints: list[ChainResult] = []
     baseline: str | None = None
     changes: list[Change] = []
+    is_untimed: bool = False  # the benchmark was turned off
     warnings: list[str] = []
 
     @property

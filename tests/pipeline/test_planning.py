@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 import pytest
+from in_process import execute, planned, published
 from support import (
-    QUICK,
     assert_batches,
     constant_output,
     policy,
@@ -19,9 +19,7 @@ from support import (
 
 from rebatch import SurroundingsError, UsageError
 from rebatch.engine import registry
-from rebatch.pipeline import jobs, stages, versioning
-from rebatch.pipeline.session import Run
-from rebatch.pipeline.summary import gather
+from rebatch.pipeline import stages, versioning
 
 
 @pytest.fixture(autouse=True)
@@ -29,32 +27,8 @@ def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def planned(checkpoints, **config):
-    return Run(QUICK | {"checkpoints": checkpoints} | config, is_controller=True)
-
-
 def names(checkpoints):
     return {(task.found.checkpoint, task.found.name) for task in planned(checkpoints).plan.models}
-
-
-def execute(checkpoints, **config):
-    """Returns the models that had work to do, and the results by name."""
-    run, worked = planned(checkpoints, **config), set()
-    run.start()
-    run.release()
-    for task in run.plan.models:
-        for stage in (stage for stage in task.stages if not task.record(stage).exists()):
-            worked.add(task.found.name)
-            task.folder(stage).mkdir(exist_ok=True)
-            try:
-                jobs.run_stage(stage, task.record(stage), threads=1)
-            except SystemExit:
-                break
-    return worked, {model.name: model for model in gather(run.plan).models}
-
-
-def published(tmp_path):
-    return sorted(path.name for path in tmp_path.glob("results/[!.]*/*"))
 
 
 def test_names_follow_from_the_path_alone(tmp_path):

@@ -24,7 +24,7 @@ from rebatch.pipeline.plan import make_plan
 from rebatch.report.wording import printable
 
 _INITIAL_FILES = ("config.yaml", "profiles/pbs/config.yaml", "profiles/slurm/config.yaml")
-_ROUTINE = ("Using profile", "Using workflow", "warning: models: ")
+_ROUTINE = ("Using profile", "Using workflow", "warning: models: ", "warning: baseline: ")
 
 
 def workflow_folder() -> Path:

@@ -79,6 +79,11 @@ def make_plan(config: Config) -> Plan:
     groups = [members for _, group in by_checkpoint if len(members := list(group)) > 1]
     timed, listed = config.benchmark.enabled, {(model.checkpoint, model.name) for model in found}
     matched = {pattern for model in found for pattern in config.patterns_for(model.name)}
+    warnings = [
+        f"models: the pattern {p!r} matches no model." for p in config.models if p not in matched
+    ]
+    if config.baseline is not None and not timed:
+        warnings.append("baseline: nothing is compared with it, since the benchmark is turned off.")
     return Plan(
         config=config,
         outdir=outdir,
@@ -86,11 +91,7 @@ def make_plan(config: Config) -> Plan:
         missing=[model for model in found if model.kind == "missing"],
         in_turn=[_in_turn_task(outdir, members, config) for members in groups if timed],
         baseline=None if config.baseline is None else baseline.read(config.baseline),
-        warnings=[
-            f"models: the pattern {p!r} matches no model."
-            for p in config.models
-            if p not in matched
-        ],
+        warnings=warnings,
         outlooks=[*(outlook for _, outlook in planned), *no_longer_listed(outdir, listed)],
     )
 

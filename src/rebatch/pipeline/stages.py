@@ -42,12 +42,11 @@ def optimize(task: ModelTask, result: ModelResult) -> None:
     from rebatch.api.optimize import optimize_file  # onnxscript is slow to import
 
     settings, path = task.settings, task.model_written_by("optimize")
-    given, plain = (
-        task.model_written_by(task.stage_before("optimize")),
-        path.parent / "plain" / path.name,
-    )
+    given = task.model_written_by(task.stage_before("optimize"))
+    plain = path.parent / "plain" / path.name
     if task.stage_before("optimize") == "convert":  # later, a fault could be the optimizer's
-        _verify_copy("optimize", given := plain, task, result)
+        _verify_copy("optimize", plain, task, result)
+        given = plain
         result.verification = result.batched_sha256 = None
     tied = layout.tied_path(path, settings.on_onnxruntime().providers[0])
     result.optimization = made = optimize_file(given, path, settings)

@@ -26,6 +26,7 @@ def gather(plan: Plan) -> Summary:
         checkpoints=checkpoints,
         baseline=None if plan.config.baseline is None else str(plan.config.baseline),
         changes=[] if plan.baseline is None else baseline.compare(plan.baseline, models),
+        is_untimed=not plan.config.benchmark.enabled,
         warnings=plan.warnings,
     )
 
@@ -35,7 +36,7 @@ def _model(task: ModelTask) -> ModelResult:
     if unfinished is not None and result.status == "pass":
         result.status, result.cause = "error", _why_unfinished(task, unfinished)
         publishing.withdraw_if_replaced(task, result.source)
-        if task.published.exists():
+        if task.published.exists() and publishing.is_intact(task):
             result.published = task.published.relative_to(task.outdir).as_posix()
     return result
 

@@ -40,6 +40,8 @@ def show_outcome(
         *(_row(name, part, changes.get(name, ""), outdir) for name, part in parts),
         *([name, "", "no longer listed", "", "", str(path)] for name, path in unlisted.items()),
     ]
+    if summary.is_untimed:
+        rows = [[*row[:3], row[-1]] for row in rows]
     _print_rows([[one_line(cell) for cell in row] for row in rows])
     for name, part in parts:
         for remark in _remarks(part):
@@ -88,7 +90,7 @@ def _print_rows(rows: Sequence[Sequence[str]]) -> None:
     fitting = len(widths)
     for fewer in (5, 3):
         if console.is_terminal and sum(widths[:fitting]) + 2 * (fitting - 1) > console.width:
-            fitting = fewer
+            fitting = min(fewer, fitting)
     console.print()
     for row in rows:
         is_heading = row is rows[0]
