@@ -13,7 +13,12 @@ POOL = "kernel_shape=[2, 2], strides=[2, 2]"
         w=F(6, 2, 2, 2),
         b=F(6),
     ),
-    Case('y = Conv<auto_pad="SAME_UPPER", strides=[2]>(x, w)', x=F(2, 1, 5), w=F(1, 1, 2)),
+    Case(
+        'y = Conv<auto_pad="SAME_UPPER", strides=[2]>(x, w)',
+        x=F(2, 1, 5),
+        w=F(1, 1, 2),
+        expect={"x": "new", "w": "new"},  # a single channel of two samples is not the batch
+    ),
     Case('y = Conv<auto_pad="SAME_LOWER">(x, w)', x=F(1, 2, 5), w=F(3, 2, 4)),
     Case(
         'y = Conv<auto_pad="SAME_UPPER", strides=[4]>(x, w)',
@@ -47,7 +52,12 @@ POOL = "kernel_shape=[2, 2], strides=[2, 2]"
         (11, 18),
         x=F(1, 1, 3, 5),
     ),
-    Case(f"y, y1 = MaxPool<{POOL}, storage_order=1>(x)", (9, 18), x=F(2, 1, 4, 4)),
+    Case(
+        f"y, y1 = MaxPool<{POOL}, storage_order=1>(x)",
+        (9, 18),
+        x=F(2, 1, 4, 4),
+        expect={"x": "new"},
+    ),
     Case(f"p, i = MaxPool<{POOL}>(x); y = MaxUnpool<{POOL}>(p, i)", (9, 18), x=F(1, 2, 4, 4)),
     Case(
         "y = MaxUnpool<kernel_shape=[2], strides=[2]>(x, i, s)",

@@ -16,6 +16,7 @@ def test_a_job_killed_on_every_attempt_leaves_a_report_with_the_cause(server):
     assert "exceeded its walltime" in (outdir / "report.html").read_text()
     ids = {job["stage"]: job["job_id"] for job in model["jobs"]}
     assert (ids["convert"], ids["verify"], ids["publish"]) == ("1.head", "2.head", None)
+    assert ": verify is PBS job 2.head" in server.printed
     assert (outdir / model["published"]).stat().st_mode & 0o777 == 0o640
 
     assert ":ncpus=48:" in server.requests("verify")[0]

@@ -18,7 +18,7 @@ from support import by_name, snakemake, weights, write_model
 
 import rebatch
 from rebatch.files import stamps
-from rebatch.report import terminal
+from rebatch.report import outcome, terminal
 from rebatch.report.page import as_html
 from rebatch.results import ModelResult, Summary
 
@@ -105,7 +105,7 @@ def test_padding_that_changes_a_row_is_warned_of_and_its_claim_fails(
     terminal.show_verification(check)
     assert "Warning: Do not pad" in capsys.readouterr().out
     summary = Summary(models=[ModelResult(checkpoint="c", name="m", verification=check)])
-    terminal.show_summary(summary, tmp_path)
+    outcome.show_outcome(summary, tmp_path, {}, {})
     assert "c/m: Do not pad" in capsys.readouterr().out
     assert "Do not pad" in as_html(summary)
     claim(batched, signature(masked[1])["padding"])

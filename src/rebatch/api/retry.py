@@ -78,9 +78,9 @@ def with_loops(
                     Path(first.saved_rows).unlink()
                 return Retried(suspects, note, conversion, check)
             failures.append(mismatch)
-    failed.notes.append(f"Converting again with a per-row loop for {suspects} did not help.")
     failed.notes.append(
-        "If the model magnifies rounding, `--loop-all` runs it as it is for each row, at no gain."
+        f"Converting again with a per-row loop for {suspects} did not help. If the model magnifies "
+        "rounding, `--loop-all` runs it as it is for each row, which is right but no faster."
     )
     return None
 

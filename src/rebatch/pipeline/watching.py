@@ -35,6 +35,7 @@ _WORTH_SAYING = (
     "This was a dry-run",
 )
 _SAID_BY_THE_TABLE = ("Exiting because a job execution failed", "At least one job did not complete")
+_SUBMITTED = re.compile(r"Job (\d+) (is PBS job [^,]+)")
 _SCRIPT_ENDED = re.compile(r"returned non-zero exit status \d+|died with <Signals\.\w+: \d+>")
 
 
@@ -88,6 +89,10 @@ class Watcher(logging.Filter):
         elif record.levelno >= logging.WARNING:
             if not any(text in message for text in _SAID_BY_THE_TABLE):
                 self._say(_without_frames(message))
+        elif (submitted := _SUBMITTED.match(message)) and int(submitted[1]) in self._jobs:
+            task, stage = self._jobs[int(submitted[1])]
+            if not self._quiet:
+                self._say(one_line(f"{changes.label_of(task)}: {stage} {submitted[2]}"))
         elif message.startswith(_WORTH_SAYING) and not self._quiet:
             self._say(message)
         return self._verbose

@@ -74,6 +74,8 @@ def _remarks(part: ModelResult | ChainResult) -> Iterator[str]:
         return
     if part.verification:
         yield from wording.accepted(part.verification)
+        if part.verification.padding_warning:
+            yield part.verification.padding_warning
     if verdicts := budget_verdicts(part.verification):
         yield from (*verdicts, *part.notes, *(part.tuning.notes if part.tuning else ()))
     if part.status == "pass" and part.tuning and (use := wording.provider_advice(part.tuning)):
