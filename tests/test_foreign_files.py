@@ -25,6 +25,8 @@ def test_a_file_in_the_ort_format_is_named_for_what_it_is(tmp_path):
 
 
 def test_an_opset_that_onnx_cannot_raise_is_refused_with_the_reason(tmp_path, caplog):
+    caplog.set_level("ERROR", "onnxscript")  # as the command does
+    caplog.handler.setLevel(0)
     text = "m (float[1, 4] x) => (float[1, 4] y) { y = Tile(x, x, x) }"
     with pytest.raises(rebatch.ModelError, match=r"cannot raise it from 1 \(.*Tile.*\)\. Export"):
         rebatch.inspect(write_model(tmp_path / "m.onnx", text, opset=1))

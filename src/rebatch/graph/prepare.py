@@ -69,6 +69,8 @@ def require_opset(model: ir.Model, opset: int) -> None:
             causes.append(str(record.exc_info[1]))
         return False  # the user is spared the traceback
 
+    level = log.level
+    log.setLevel(logging.WARNING)  # the cause is a warning, which the command otherwise turns off
     log.addFilter(keep_cause)
     try:
         version_converter.convert_version(model, opset, fallback=True)
@@ -76,6 +78,7 @@ def require_opset(model: ir.Model, opset: int) -> None:
         causes.append(str(error.__cause__ or error))
     finally:
         log.removeFilter(keep_cause)
+        log.setLevel(level)
     if causes or model.opset_imports[""] < opset:
         # onnx puts the file, line and text of its own failed assertion before the reason.
         reason = causes[0].rpartition("failed: ")[2].strip().rstrip(".")[:300] if causes else ""
