@@ -11,6 +11,7 @@ from rebatch import UsageError
 from rebatch.cli import main
 from rebatch.pipeline import config_text
 from rebatch.pipeline.config import Config
+from rebatch.pipeline.plan import make_plan
 
 NAMES = ["001", "010", "1.10", "no", "on", "true", "1e-4", "1_000", "0x1F", "2024-13-01", "12:30"]
 
@@ -49,6 +50,13 @@ def test_a_factorys_arguments_keep_their_types_in_the_hand_over():
     found = parse("checkpoints: {factory: 'a.py:b', arguments: {e: 1e-7, b: no, y: n, s: '1'}}")
     for one in (found, parse(found.model_dump_json(exclude_unset=True))):
         assert one.checkpoints[0].arguments == {"e": 1e-7, "b": False, "y": "n", "s": "1"}
+
+
+def test_an_infinite_argument_reaches_the_job():
+    settings = parse("checkpoints: {factory: 'a:b', arguments: {top: .inf}}").anchored()
+    task = make_plan(parse(settings.model_dump_json(exclude_unset=True))).models[0]
+    read = type(task).model_validate_json(task.model_dump_json())
+    assert read.found.factory.arguments == {"top": float("inf")}
 
 
 @pytest.mark.parametrize(

@@ -109,8 +109,11 @@ Axes = dict[str, Annotated[Axis, BeforeValidator(parse_axis)]]
 class Settings(BaseModel):
     """A group of settings. An unknown key is an error, and an empty value means the default."""
 
-    # Tensors and files are often named by a number, which YAML does not keep as text.
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    # Tensors and files are often named by a number. Settings reach the pipeline's jobs as JSON,
+    # in which an infinite value would otherwise become null.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, ser_json_inf_nan="constants"
+    )
 
     @model_validator(mode="before")
     @classmethod

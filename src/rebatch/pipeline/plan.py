@@ -7,7 +7,7 @@ import itertools
 import re
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from rebatch.errors import UsageError
 from rebatch.files import stamps
@@ -22,6 +22,8 @@ from rebatch.settings import JobSettings
 
 
 class Plan(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # as in `Settings`
+
     config: Config
     outdir: Path
     models: list[ModelTask]

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rebatch.errors import SurroundingsError
 from rebatch.files import atomic, layout
@@ -67,6 +67,8 @@ class Basis(BaseModel):
 
 
 class Task(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # as in `Settings`
+
     outdir: Path
     key: str
     versions: dict[str, str]  # by stage
