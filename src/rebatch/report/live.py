@@ -68,6 +68,11 @@ class Board(Lines):
         self._live.start(refresh=True)
         console.show_cursor()  # a run that is killed could not bring it back
 
+    def begin(self, label: str, stage: str, line: str | None) -> None:
+        """A job may end before the next regular redraw."""
+        super().begin(label, stage, line)
+        self._live.refresh()
+
     def say(self, text: str) -> None:
         self._console.print(Text(printable(text)), soft_wrap=True)
 
