@@ -188,6 +188,8 @@ def test_ctrl_c_still_ends_in_the_table(tmp_path):
         # A shell's background jobs inherit an ignored SIGINT.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
+        # The preloader imports onnx while Snakemake is still starting.
+        assert process.stdout.readline().endswith(": convert\n")
         wait_for((tmp_path / "began").exists)
         os.killpg(process.pid, signal.SIGINT)
         printed = process.stdout.read()
