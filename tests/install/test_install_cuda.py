@@ -126,11 +126,11 @@ def test_a_dry_run_removes_nothing(install):
 def test_the_conda_environments_pin_every_dependency_as_tested(kind, runtime):
     """Snakemake copies these files, so they cannot refer to the project's own lists."""
     lines = yaml.safe_load((ROOT / f"envs/{kind}.yaml").read_text())["dependencies"][-1]["pip"]
-    listed = {found.name: str(found.specifier) for found in map(Requirement, lines)}
+    listed = {canonicalize_name(r.name): str(r.specifier) for r in map(Requirement, lines)}
     assert listed == {name: f"=={PINS[name]}" for name in listed}
     assert [name for name in listed if name.startswith("onnxruntime")] == [runtime]
     hatch = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]
     for required in map(Requirement, hatch["metadata"]["hooks"]["custom"]["dependencies"]):
-        name = runtime if required.name == "onnxruntime" else required.name
+        name = runtime if required.name == "onnxruntime" else canonicalize_name(required.name)
         assert name in listed or name.startswith("snakemake-interface-")  # Snakemake brings these
         assert name not in listed or PINS[name] in required.specifier

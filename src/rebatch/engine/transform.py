@@ -174,7 +174,7 @@ class Transform:
         if assembly.looped and self._settings.forbid_loops:
             found = "; ".join(
                 f"{cause.examples} ({cause.operators}): {cause.reason}"
-                for cause in loop_causes(assembly.looped)
+                for cause in loop_causes(assembly.looped, repr)
             )
             raise LoopError(
                 f"Loops are forbidden, and {len(assembly.looped)} nodes need one: {found}."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from rebatch.results.base import Result
@@ -30,7 +30,7 @@ class LoopCause(NamedTuple):
     examples: str
 
 
-def loop_causes(looped: Iterable[LoopedNode]) -> list[LoopCause]:
+def loop_causes(looped: Iterable[LoopedNode], spell: Callable[[str], str] = str) -> list[LoopCause]:
     """In the graph's order, since the first cause often brings about the later ones."""
     groups: dict[str, list[LoopedNode]] = {}
     for node in looped:
@@ -39,7 +39,7 @@ def loop_causes(looped: Iterable[LoopedNode]) -> list[LoopCause]:
     for reason, nodes in groups.items():
         counts = Counter(node.operator for node in nodes).most_common()
         operators = [name if count == 1 else f"{count} {name}" for name, count in counts]
-        names = [node.node for node in nodes]
+        names = [spell(node.node) for node in nodes]
         causes.append(LoopCause(len(nodes), reason, _first(operators, 5), _first(names, 3)))
     return causes
 
