@@ -41,7 +41,7 @@ class _Comparison:
         self._source, self._folder, self._options = source, folder, options
         self._settings = VerifySettings(threads=options.threads, providers=options.provider)
         self.files = {"plain": folder / "plain.onnx"}
-        rebatch.convert(source, self.files["plain"])
+        rebatch.convert(source, self.files["plain"], verify=False)
         self._workload = Workload.of(ModelPair.open(source, self.files["plain"], self._settings))
         self._meter = ErrorMeter(self._workload.pair, "verdict")
         self._exact: set[Path] = set()

@@ -28,7 +28,7 @@ def threads(folder: Path) -> None:
         ("LSTM policy", networks.write_policy(folder / "policy.onnx"), 4096, 256),
     ]:
         batched = folder / f"{original.stem}_batch.onnx"
-        rebatch.convert(original, batched)
+        rebatch.convert(original, batched, verify=False)
         ways = {"pool": _POOL, "shares": Execution(shares=True)}
         if tile:
             ways[f"shares in tiles of {tile}"] = Execution(shares=True, tile=tile)

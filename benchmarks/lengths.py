@@ -15,7 +15,9 @@ SENTENCES = 256
 def sentences(folder: Path) -> None:
     """map over sentences of mixed length against a loop over the original, on one thread"""
     original = networks.write_sentence_encoder(folder / "encoder.onnx")
-    rebatch.convert(original, folder / "grouped.onnx")  # only a verified file is padded
+    rebatch.convert(
+        original, folder / "grouped.onnx", verify=False
+    )  # only a verified file is padded
     rebatch.convert(original, folder / "padded.onnx", verify=True, batch_sizes=[2])
     rng = np.random.default_rng(0)
     lengths = 3 + rng.lognormal(2.2, 0.8, SENTENCES).clip(0, 120).astype(int)

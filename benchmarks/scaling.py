@@ -51,7 +51,9 @@ def nodes(folder: Path) -> None:
             ]
         _save(folder / "m.onnx", graph_nodes, weights, 8)
         seconds[count] = min(
-            _seconds_for(lambda: rebatch.convert(folder / "m.onnx", folder / "b.onnx"))
+            _seconds_for(
+                lambda: rebatch.convert(folder / "m.onnx", folder / "b.onnx", verify=False)
+            )
             for _ in range(2)
         )
     _show_growth(*seconds.values())

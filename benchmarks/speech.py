@@ -76,7 +76,9 @@ def equal_lengths(voice: Voice) -> list[Row]:
 
 def measure(voice: Voice, batched: Path, rounds: int) -> None:
     if not batched.exists():
-        conversion = rebatch.convert(voice.model, batched, pad_ragged=True, **voice.options)
+        conversion = rebatch.convert(
+            voice.model, batched, pad_ragged=True, verify=False, **voice.options
+        )
         print(f"  {len(conversion.looped)} of {conversion.nodes_before} nodes are looped")
     original = Session(voice.model, RuntimeSettings(threads=1))
     runner = rebatch.load(batched, threads=1)

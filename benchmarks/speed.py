@@ -31,7 +31,7 @@ def _compare(traced: Path, native: Path, threads: int, rounds: int) -> dict[str,
     run in onnxruntime itself, without the runner.
     """
     converted, tuned = (traced.with_suffix(f".{kind}.onnx") for kind in ("converted", "tuned"))
-    rebatch.convert(traced, converted)
+    rebatch.convert(traced, converted, verify=False)
     kept = rebatch.tune(traced, tuned, batch=BATCH, threads=threads, shares=False).tuning.kept
     original = _session(traced, threads, keep_spinning=True)
     (model_input,) = original.get_inputs()
@@ -92,7 +92,7 @@ def families(folder: Path) -> None:
 def reported(folder: Path) -> None:
     """rebatch's own throughput figure against a bare timing loop, for the demo's encoder"""
     source, batched = demo.write("model_encoder", folder / "m.onnx"), folder / "m_batch.onnx"
-    rebatch.convert(source, batched)
+    rebatch.convert(source, batched, verify=False)
     points = rebatch.bench(
         batched,
         source,

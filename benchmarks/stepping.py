@@ -19,7 +19,7 @@ ROBOTS = 4096
 def overhead(folder: Path) -> None:
     """a step of an LSTM policy against a bare session.run of the same file, on one thread"""
     batched = folder / "policy_batch.onnx"
-    rebatch.convert(networks.write_policy(folder / "policy.onnx"), batched)
+    rebatch.convert(networks.write_policy(folder / "policy.onnx"), batched, verify=False)
     show_overhead(batched)
 
 
@@ -50,7 +50,7 @@ def gpu(folder: Path) -> None:
     import torch
 
     original = demo.write("controller", folder / "controller.onnx")
-    rebatch.convert(original, folder / "converted.onnx")
+    rebatch.convert(original, folder / "converted.onnx", verify=False)
     tuned = rebatch.tune(original, folder / "tuned.onnx", batch=ROBOTS, providers=["cuda"])
     inputs = {
         "encoder.obs_dict": torch.randn(ROBOTS, 1751, device="cuda"),

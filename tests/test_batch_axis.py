@@ -107,7 +107,7 @@ def test_an_axis_within_a_row_is_not_the_batch(tmp_path, case):
 def test_the_verifier_fails_a_file_that_is_batched_within_a_row(tmp_path, case):
     original, batched = x_to_y(tmp_path, *WITHIN_A_ROW[case]), tmp_path / "batched.onnx"
     axis = [size.isdigit() for size in WITHIN_A_ROW[case][0].split(",")].index(False)
-    rebatch.convert(original, batched, {"x": axis})
+    rebatch.convert(original, batched, {"x": axis}, verify=False)
     cause = rebatch.verify(original, batched).mismatch.cause
     assert "wrong axis" in cause
     assert f"axis {axis} of 'x'" in cause
@@ -153,7 +153,7 @@ def test_the_queries_of_cross_attention_follow_its_keys(tmp_path):
 def test_the_verifier_finds_that_an_input_of_several_entries_is_shared(tmp_path):
     nodes = "k = Transpose(m)  s = MatMul(x, k)  p = Softmax(s)  y = MatMul(p, m)"
     original = write(tmp_path / "model.onnx", "float[1,4] x, float[N,4] m", "float[1,4] y", nodes)
-    rebatch.convert(original, tmp_path / "batched.onnx", {"m": "shared"})
+    rebatch.convert(original, tmp_path / "batched.onnx", {"m": "shared"}, verify=False)
     check = rebatch.verify(original, tmp_path / "batched.onnx")
     assert check.passed
     assert any("'m', so all rows share" in note for note in check.notes)

@@ -109,7 +109,7 @@ def test_the_search_at_its_ends():
 
 def test_a_batch_that_does_not_fit_is_a_marked_point(tmp_path, monkeypatch):
     source, batched = policy(tmp_path / "m.onnx"), tmp_path / "b.onnx"
-    rebatch.convert(source, batched)
+    rebatch.convert(source, batched, verify=False)
     monkeypatch.setattr(host, "available_memory", lambda: 10_000)
     monkeypatch.setattr(host, "usable_threads", lambda requested: requested or 2)
     measuring = {"seconds": 0.02, "memory": False, "thread_sweep": True}
@@ -168,7 +168,7 @@ def test_the_terminal_names_a_waiting_job_once(tmp_path, monkeypatch):
 
 def test_each_peak_is_its_own_and_a_failure_does_not_spoil_the_next(tmp_path):
     source, batched = policy(tmp_path / "m.onnx"), tmp_path / "b.onnx"
-    rebatch.convert(source, batched)
+    rebatch.convert(source, batched, verify=False)
     pair = ModelPair.open(source, batched, VerifySettings())
     row, meter = workload.Workload.of(pair).rows[0], PeakMeter()
     row_bytes = sum(np.asarray(array).nbytes for array in row.values())
@@ -192,7 +192,7 @@ def test_the_gain_is_against_a_loop_over_the_original_and_the_runner_is_timed(
 ):
     """On a simulated clock a row alone takes 1 ms, and a step of the runner 2 ms at any size."""
     source, batched = policy(tmp_path / "m.onnx"), tmp_path / "b.onnx"
-    rebatch.convert(source, batched)
+    rebatch.convert(source, batched, verify=False)
     now = [0.0]
 
     def taking(seconds):

@@ -184,12 +184,12 @@ def test_each_model_keeps_its_own_states(tmp_path, state, following):
     inner = rebatch.chain({"a": cell, "b": cell}, "inner.onnx", {"b.x": "a.y"})
     outer = rebatch.chain({"in": inner, "out": cell}, CHAIN, {"out.x": "in.b.y"})
     want = {f"{name}.{following}": f"{name}.{state}" for name in ("in.a", "in.b", "out")}
-    assert rebatch.convert(outer, "batch.onnx").state == want
+    assert rebatch.convert(outer, "batch.onnx", verify=False).state == want
     verified = rebatch.verify(outer, "batch.onnx")
     assert verified.passed and verified.state == want
 
     fed = rebatch.chain({"a": cell, "b": cell}, CHAIN, {f"b.{state}": f"a.{following}"})
-    assert rebatch.convert(fed, "fed.onnx").state == {f"a.{following}": f"a.{state}"}
+    assert rebatch.convert(fed, "fed.onnx", verify=False).state == {f"a.{following}": f"a.{state}"}
 
 
 def test_a_models_name_does_not_change_the_rows_that_are_drawn(tmp_path):

@@ -61,7 +61,9 @@ def test_a_stored_shape_gives_the_rank_of_an_operator_that_cannot_be_run(tmp_pat
 def test_a_result_whose_shape_follows_the_data_stays_in_the_loop(tmp_path):
     nodes = "p = custom.Positives(a)  s = Mul(p, p)  b = ReduceSum<keepdims = 0>(s)"
     source, batched = layer(tmp_path, nodes), tmp_path / "b.onnx"
-    assert "ReduceSum" in [node.operator for node in rebatch.convert(source, batched).looped]
+    assert "ReduceSum" in [
+        node.operator for node in rebatch.convert(source, batched, verify=False).looped
+    ]
     assert_batches(source, batched, (4,))
 
 

@@ -144,7 +144,7 @@ def test_a_program_with_time_first_keeps_its_steps(tmp_path):
     program = torch.export.export(Differences(), (steps,), dynamic_shapes=[time])
     torch.export.save(program, tmp_path / "m.pt2")
     Module.load(str(tmp_path / "m.pt2"), None).export(tmp_path / "m.onnx")
-    converted = rebatch.convert(tmp_path / "m.onnx", tmp_path / "b.onnx")
+    converted = rebatch.convert(tmp_path / "m.onnx", tmp_path / "b.onnx", verify=False)
     assert converted.inputs["x"].axis == 1
     batch = torch.arange(30.0).reshape(5, 3, 2)
     (got,) = run_model(tmp_path / "b.onnx", x=batch.numpy())

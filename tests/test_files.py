@@ -36,7 +36,7 @@ def test_linked_data_files_open_and_the_result_does_not_need_them(tmp_path, link
     (tmp_path / "blobs").mkdir()
     for name in ("m.onnx", "weights.bin"):
         link(source.with_name(name).rename(tmp_path / "blobs" / name[0]), source.with_name(name))
-    rebatch.convert(source, tmp_path / "out/m.onnx", external_data="single")
+    rebatch.convert(source, tmp_path / "out/m.onnx", external_data="single", verify=False)
     assert rebatch.verify(source, tmp_path / "out/m.onnx").passed
     shutil.rmtree(tmp_path / "blobs")
     shutil.rmtree(tmp_path / "snapshot")
@@ -63,7 +63,7 @@ def test_data_modes_reach_constants_and_subgraphs(tmp_path, mode, files):
     )
     onnx.save(model, source)
     out = tmp_path / "out/m.onnx"
-    rebatch.convert(source, out, {"c": "shared"}, external_data=mode)
+    rebatch.convert(source, out, {"c": "shared"}, external_data=mode, verify=False)
     assert len({name.lower() for name in locations(out)}) == files
     assert all((out.parent / name).resolve().is_relative_to(out.parent) for name in locations(out))
     onnx.checker.check_model(out)
@@ -72,7 +72,7 @@ def test_data_modes_reach_constants_and_subgraphs(tmp_path, mode, files):
 
 def test_large_weights_go_to_a_data_file_by_default(tmp_path, monkeypatch):
     monkeypatch.setattr(save, "_INLINE_LIMIT", 1000)
-    rebatch.convert(policy(tmp_path / "m.onnx"), tmp_path / "out.onnx")
+    rebatch.convert(policy(tmp_path / "m.onnx"), tmp_path / "out.onnx", verify=False)
     assert len(locations(tmp_path / "out.onnx")) == 1
 
 
@@ -83,7 +83,7 @@ def test_a_full_disk_leaves_the_earlier_model_whole(tmp_path, monkeypatch, faili
         policy(tmp_path / "new.onnx", 1),
         tmp_path / "out/m.onnx",
     )
-    rebatch.convert(old, out, external_data="single")
+    rebatch.convert(old, out, external_data="single", verify=False)
     real = getattr(Path, failing)
 
     def full(path, *arguments):
@@ -94,9 +94,9 @@ def test_a_full_disk_leaves_the_earlier_model_whole(tmp_path, monkeypatch, faili
     with monkeypatch.context() as patch:
         patch.setattr(Path, failing, full)
         with pytest.raises(rebatch.SurroundingsError, match="No space left"):
-            rebatch.convert(new, out, external_data="single")
+            rebatch.convert(new, out, external_data="single", verify=False)
     assert_batches(old, out, (4, 8))
-    rebatch.convert(new, out, external_data="single")
+    rebatch.convert(new, out, external_data="single", verify=False)
     assert_batches(new, out, (4, 8))
     assert files_under(out.parent) == ["m.onnx", *locations(out)]
 
@@ -111,7 +111,7 @@ def test_sparse_initializers_are_kept(tmp_path):
     )
     model.graph.sparse_initializer.append(sparse)
     onnx.save(model, source)
-    rebatch.convert(source, tmp_path / "out.onnx")
+    rebatch.convert(source, tmp_path / "out.onnx", verify=False)
     assert (
         run_model(tmp_path / "out.onnx", obs=np.zeros((2, 3), np.float32))[0].tolist()
         == [[0, 5, 0]] * 2

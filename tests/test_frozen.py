@@ -47,7 +47,7 @@ def normal(*shape, seed=0):
 @pytest.mark.parametrize("opset", [7, 10, 13, 17])
 def test_any_batch_size_gives_the_rows_of_the_original(tmp_path, opset):
     source, batched = dense(tmp_path / "m.onnx", opset), tmp_path / "b.onnx"
-    rebatch.convert(source, batched, {"x": 0})
+    rebatch.convert(source, batched, {"x": 0}, verify=False)
     rows = normal(12, 2, 5)
     want = np.concatenate([run_model(source, x=group)[0] for group in np.split(rows, 3)])
     for size in (0, 1, 4, 5, 11):
@@ -58,7 +58,7 @@ def test_any_batch_size_gives_the_rows_of_the_original(tmp_path, opset):
 
 def test_less_than_one_group_is_wasted(tmp_path):
     batched = tmp_path / "b.onnx"
-    rebatch.convert(dense(tmp_path / "m.onnx"), batched, {"x": 0})
+    rebatch.convert(dense(tmp_path / "m.onnx"), batched, {"x": 0}, verify=False)
     model = onnx.load(batched)
     model.graph.output.add().name = "hidden"
     onnx.save(model, batched)
@@ -78,7 +78,7 @@ def test_slots_are_found_where_other_sizes_equal_their_number(tmp_path):
         twice = Add(bias, bias)
     }"""
     source, batched = write_model(tmp_path / "m.onnx", text), tmp_path / "b.onnx"
-    axes = rebatch.convert(source, batched, {"x": 0}).axes
+    axes = rebatch.convert(source, batched, {"x": 0}, verify=False).axes
     shared = dict.fromkeys(["bias", "w", "twice"], "shared")
     assert axes == {"x": 0, "z": 1, "gain": 0, "y": 1, "label": 0} | shared
     x, z, bias, w, gain = normal(7, 4), normal(4, 7), normal(4), normal(4, 4), normal(7)
@@ -144,7 +144,7 @@ def test_slots_that_are_no_rows_are_refused(tmp_path, body, cause):
     last = np.array([[1], [1], [1], [1], [2]], np.float32)
     source = write_model(tmp_path / "m.onnx", text, swap=ints(2, 1, 0, 3, 4), last=last)
     with pytest.raises(rebatch.UsageError, match=cause):
-        rebatch.convert(source, tmp_path / "b.onnx", {"x": 0})
+        rebatch.convert(source, tmp_path / "b.onnx", {"x": 0}, verify=False)
     claimed = "g (float[batch, 3] x) => (float[batch, 3] y) { y = Identity(x) }"
     check = rebatch.verify(source, write_model(tmp_path / "b.onnx", claimed))
     assert cause in check.mismatch.cause
@@ -158,7 +158,7 @@ def test_an_input_without_slots_cannot_differ_between_rows(tmp_path):
 
 def test_a_wrong_file_fails_and_is_replayed(tmp_path):
     source, batched, rows = dense(tmp_path / "m.onnx"), tmp_path / "b.onnx", tmp_path / "rows.npz"
-    rebatch.convert(source, batched, {"x": 0})
+    rebatch.convert(source, batched, {"x": 0}, verify=False)
     model = onnx.load(batched)
     next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Softsign"
     onnx.save(model, wrong := tmp_path / "wrong.onnx")
@@ -191,7 +191,7 @@ def test_tuning_keeps_the_rows(tmp_path, budget):
 
 def test_the_loop_calls_the_original_on_full_groups(tmp_path, monkeypatch):
     source, batched = dense(tmp_path / "m.onnx"), tmp_path / "b.onnx"
-    rebatch.convert(source, batched, {"x": 0})
+    rebatch.convert(source, batched, {"x": 0}, verify=False)
     assert rebatch.bench(batched, source, **QUICK).loop.rows_per_s > 0
     monkeypatch.setattr(workload, "measure", lambda calls, rows, _: (calls[0]()[0], rows))
     pair = open_pair(source, batched, VerifySettings())

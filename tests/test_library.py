@@ -12,7 +12,7 @@ import rebatch
 
 def test_a_verified_conversion_is_written_with_its_verdict(tmp_path):
     source, out = policy(tmp_path / "m.onnx"), tmp_path / "out.onnx"
-    made = rebatch.convert(source, out, verify=True, batch_sizes=[77])
+    made = rebatch.convert(source, out, batch_sizes=[77])
     assert made.axes == {"obs": 0, "action": 0}
     assert 77 in [size.batch for size in made.verification.sizes]
     assert_batches(source, out, (4, 8))
@@ -21,20 +21,20 @@ def test_a_verified_conversion_is_written_with_its_verdict(tmp_path):
 def test_a_conversion_that_fails_verification_is_not_written(tmp_path):
     source = constant_output(tmp_path / "m.onnx")
     with pytest.raises(rebatch.MismatchError, match="no output could be checked"):
-        rebatch.convert(source, tmp_path / "out.onnx", verify=True)
+        rebatch.convert(source, tmp_path / "out.onnx")
     assert files_under(tmp_path) == ["m.onnx"]
 
 
 def test_a_verification_setting_is_not_silently_ignored(tmp_path):
-    with pytest.raises(rebatch.UsageError, match="verify=True"):
-        rebatch.convert(policy(tmp_path / "m.onnx"), tmp_path / "out.onnx", rtol=1e-6)
+    with pytest.raises(rebatch.UsageError, match="verify=False"):
+        rebatch.convert(policy(tmp_path / "m.onnx"), tmp_path / "out.onnx", rtol=1e-6, verify=False)
 
 
 def test_bench_converts_an_original_and_refuses_a_wrong_file(tmp_path):
     source, wrong = policy(tmp_path / "m.onnx"), tmp_path / "wrong.onnx"
     quick = {"deadline_ms": 0.001, "benchmark": {"seconds": 0.02, "memory": False}}
     assert [p.batch for p in rebatch.bench(source, batch_sizes=[1, 4], **quick).points] == [1, 4]
-    rebatch.convert(policy(tmp_path / "other.onnx", seed=1), wrong)
+    rebatch.convert(policy(tmp_path / "other.onnx", seed=1), wrong, verify=False)
     with pytest.raises(rebatch.MismatchError, match="action"):
         rebatch.bench(wrong, source, **quick)
 

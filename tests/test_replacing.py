@@ -39,7 +39,7 @@ def exported_with_a_batch(path, source):
 
 
 def converted_from_another(path, source):
-    rebatch.convert(policy(path.with_name("other.onnx"), seed=1), path)
+    rebatch.convert(policy(path.with_name("other.onnx"), seed=1), path, verify=False)
 
 
 def not_a_model(path, source):
@@ -80,7 +80,7 @@ def test_an_earlier_output_is_replaced(tmp_path, command, first_release):
 @pytest.mark.parametrize("first_release", [False, True])
 def test_the_output_of_a_retrained_checkpoint_is_replaced(tmp_path, first_release):
     source, out = policy(tmp_path / "a.onnx"), tmp_path / "out.onnx"
-    rebatch.convert(source, out)
+    rebatch.convert(source, out, verify=False)
     if first_release:
         without_metadata(out)
     assert main(["convert", str(policy(source, seed=1)), str(out)]) == 0
@@ -104,5 +104,5 @@ def test_the_tied_file_of_optimize_is_guarded_too(tmp_path):
 
 def test_the_library_replaces_any_file(tmp_path):
     source, second = policy(tmp_path / "a.onnx"), policy(tmp_path / "b.onnx", seed=1)
-    rebatch.convert(source, second)
+    rebatch.convert(source, second, verify=False)
     assert_batches(source, second, (4, 8))

@@ -65,7 +65,7 @@ def uneven(path):
 
 def fresh_error(source):
     rows = np.random.default_rng(99).standard_normal((1000, WIDTH), np.float32)
-    rebatch.convert(source, source.with_name("plain.onnx"))
+    rebatch.convert(source, source.with_name("plain.onnx"), verify=False)
     want, got = (run_model(source.with_name(f"{n}.onnx"), x=rows)[0] for n in ("plain", "out"))
     return np.quantile(np.abs(got - want).max(1) / np.abs(want).max(1), 0.99)
 

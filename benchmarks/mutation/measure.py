@@ -43,7 +43,7 @@ def mutants(original: Path, folder: Path, count: int, seed: int) -> list[Mutant]
 def _make_mutants(
     original: Path, folder: Path, count: int, rng: np.random.Generator
 ) -> list[Mutant]:
-    axes = rebatch.convert(original, folder / CONVERTED).axes
+    axes = rebatch.convert(original, folder / CONVERTED, verify=False).axes
     converted = onnx.load(folder / CONVERTED).SerializeToString()
     search = Search(converted, axes, rng)
     # A model that differs from itself has random outputs, so every mutant would seem to differ.

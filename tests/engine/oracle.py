@@ -292,7 +292,7 @@ def convert(model, axes=None, **options):
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "model.onnx"), Path(folder, "model_batch.onnx")
         onnx.save(model, source)
-        conversion = rebatch.convert(source, target, axes, **options)
+        conversion = rebatch.convert(source, target, axes, verify=False, **options)
         return onnx.load(target), conversion
 
 

@@ -42,7 +42,7 @@ class Files:
 @pytest.mark.parametrize("declared", [[3, 4], [1, 4]])
 def test_a_stale_shape_is_named_with_the_option(declared, tmp_path):
     files = Files(tmp_path, PICKED, declared)
-    (note,) = rebatch.convert(*files.paths).notes
+    (note,) = rebatch.convert(*files.paths, verify=False).notes
     assert "NonZero node 'n'" in note and "--pad-ragged" in note
     assert "output 'y' is ragged" in rebatch.verify(*files.paths).mismatch.cause
     for numbers in [(0, 1)] + [(0, 0)] * (declared[0] == 1):
@@ -58,7 +58,7 @@ def test_a_stale_shape_is_padded(declared, tmp_path):
 @pytest.mark.parametrize("text", SQUEEZED)
 def test_a_squeeze_without_axes_is_refused_by_name(text, tmp_path):
     with pytest.raises(rebatch.ModelError, match=r"Squeeze node '[iy]' has no axes.*--pad-ragged"):
-        rebatch.convert(*Files(tmp_path, text).paths)
+        rebatch.convert(*Files(tmp_path, text).paths, verify=False)
 
 
 @pytest.mark.parametrize("text", SQUEEZED)
@@ -77,7 +77,7 @@ def test_a_row_that_is_squeezed_is_padded_whatever_the_trace_declares(declared, 
 def test_a_rank_that_padding_cannot_even_out_names_the_squeeze(pad_ragged, tmp_path):
     text = KEPT + "i = Squeeze(k); b = Gather(boxes, i); y = ReduceSum<keepdims=0>(b, first)"
     files = Files(tmp_path, text, [4])
-    rebatch.convert(*files.paths, pad_ragged=pad_ragged)
+    rebatch.convert(*files.paths, pad_ragged=pad_ragged, verify=False)
     assert files.run(0, 3)["y"].shape == (2, 4)
     with pytest.raises(rebatch.ModelError, match=r"rows\. The output 'y'.*Squeeze node 'i'"):
         files.run(0, 1)

@@ -91,4 +91,4 @@ def test_the_deepest_accepted_model_can_be_tuned(tmp_path):
 @pytest.mark.parametrize("depth", [limits.MAX_NESTING + 1, limits.MAX_FILE_NESTING + 1])
 def test_a_deeper_model_is_refused(tmp_path, depth):
     with pytest.raises(rebatch.ModelError, match=r"m\.onnx.* nested more than 16 deep"):
-        rebatch.convert(nested(tmp_path, "if", depth), tmp_path / "b.onnx")
+        rebatch.convert(nested(tmp_path, "if", depth), tmp_path / "b.onnx", verify=False)

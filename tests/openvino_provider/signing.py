@@ -9,7 +9,7 @@ from rebatch.signature.metadata import KEY, Signature
 
 def converted(original, axes=None, **execution):
     batched = original.with_name("batched.onnx")
-    rebatch.convert(original, batched, axes)
+    rebatch.convert(original, batched, axes, verify=False)
     model = onnx.load(batched)
     (entry,) = (entry for entry in model.metadata_props if entry.key == KEY)
     signature = Signature.model_validate_json(entry.value)

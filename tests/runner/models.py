@@ -22,9 +22,9 @@ def lstm(path):
     return write_model(path, text, head=weights(6, 2), **gates, **shapes)
 
 
-def converted(original, **settings):
+def converted(original, verify=False, **settings):
     batched = original.with_name(f"{original.stem}_batch.onnx")
-    rebatch.convert(original, batched, **settings)
+    rebatch.convert(original, batched, verify=verify, **settings)
     return batched
 
 

@@ -206,7 +206,9 @@ def test_a_file_that_passes_without_a_budget_passes_with_any(tmp_path):
 
 def test_convert_refuses_a_budget_that_would_do_nothing(files, tmp_path):
     with pytest.raises(rebatch.UsageError, match=r"rebatch\.tune"):
-        rebatch.convert(files(network(), network())[0], tmp_path / "b.onnx", max_error=0.1)
+        rebatch.convert(
+            files(network(), network())[0], tmp_path / "b.onnx", max_error=0.1, verify=False
+        )
 
 
 @pytest.mark.parametrize("is_recorded", [False, True])

@@ -101,7 +101,7 @@ def test_a_jump_in_a_loop_that_is_off_the_boundary_is_a_mismatch(loop, tmp_path)
 
 def converted(case, folder, **settings):
     """Verify the conversion of the case's other body, whose loops the engine has batched."""
-    rebatch.convert(case.changed(folder, batch="1"), folder / "batched.onnx")
+    rebatch.convert(case.changed(folder, batch="1"), folder / "batched.onnx", verify=False)
     return rebatch.verify(case.original(folder), folder / "batched.onnx", **settings)
 
 

@@ -109,7 +109,7 @@ def test_a_ragged_output_is_a_mismatch(tmp_path):
 @pytest.mark.parametrize("broken", [None, "y", "y_lengths"])
 def test_a_padded_output_is_compared_with_its_lengths(broken, tmp_path):
     original, batched = RAGGED.original(tmp_path), tmp_path / "padded.onnx"
-    rebatch.convert(original, batched, pad_ragged=True)
+    rebatch.convert(original, batched, pad_ragged=True, verify=False)
     model = onnx.load(batched)
     for node in model.graph.node if broken else ():
         for names in (node.input, node.output):

@@ -28,7 +28,7 @@ def quantised_stack(path, layers=4):
 @pytest.mark.parametrize("factor", [1, 1.01])
 def test_flips_that_cascade_pass_and_a_wrong_scale_does_not(tmp_path, factor):
     source, batched = quantised_stack(tmp_path / "m.onnx"), tmp_path / "b.onnx"
-    rebatch.convert(source, batched)
+    rebatch.convert(source, batched, verify=False)
     model = onnx.load(batched)
     (scale,) = (tensor for tensor in model.graph.initializer if tensor.name == "scale")
     scale.CopyFrom(onnx.numpy_helper.from_array(np.array(0.004 * factor, np.float32), "scale"))

@@ -118,7 +118,7 @@ def test_draws_may_decide_the_length_of_a_padded_output(tmp_path):
 def test_lengths_that_are_distributed_differently_are_a_mismatch(tmp_path):
     # Pinned, both give 13 values: the narrow range lies around the wide one's pinned draw.
     narrow = spoken(tmp_path, "narrow.onnx", 13, 14)
-    rebatch.convert(narrow, tmp_path / "batch.onnx", pad_ragged=True)
+    rebatch.convert(narrow, tmp_path / "batch.onnx", pad_ragged=True, verify=False)
     check = rebatch.verify(spoken(tmp_path, "model.onnx"), tmp_path / "batch.onnx")
     assert "distributed differently" in check.mismatch.cause
 

@@ -49,7 +49,7 @@ def test_a_fault_behind_a_rare_condition_is_found(name, tmp_path):
 
 def converted(model, folder):
     original = model.original(folder)
-    rebatch.convert(original, folder / "batched.onnx")
+    rebatch.convert(original, folder / "batched.onnx", verify=False)
     return original, folder / "batched.onnx"
 
 

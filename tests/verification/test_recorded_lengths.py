@@ -15,7 +15,7 @@ def record(path, rows, names=("ids", "mask")):
 
 @pytest.fixture
 def pair(tmp_path):
-    rebatch.convert(encoder(tmp_path / "m.onnx"), tmp_path / "m_batch.onnx")
+    rebatch.convert(encoder(tmp_path / "m.onnx"), tmp_path / "m_batch.onnx", verify=False)
     return tmp_path / "m.onnx", tmp_path / "m_batch.onnx"
 
 

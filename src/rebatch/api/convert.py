@@ -43,7 +43,7 @@ def convert(
     loop_all: bool = False,
     operators: Mapping[str, Claim] | None = None,
     external_data: DataMode = "auto",
-    verify: bool = False,
+    verify: bool = True,
     **settings: Any,
 ) -> Conversion:
     """Write `src` with a dynamic batch to `dst`.
@@ -51,10 +51,10 @@ def convert(
     `state` maps each output that is a state to its input, where their names do not show it.
     `operators` says of a custom operator that it is "elementwise", or on which axis it batches.
 
-    With `verify`, the result is checked first and written only if it passes. A node whose rule
-    is at fault is looped, which `notes` then says. If that does not help, `MismatchError` is
-    raised. The other keywords are those of `rebatch.verify`, and the returned object also has the
-    `verification`.
+    The result is verified first, and written only if it passes. A node whose rule is at fault is
+    looped, which `notes` then says. If that does not help, `MismatchError` is raised. The other
+    keywords are those of `rebatch.verify`, and the returned object has the `verification`. With
+    `verify=False` the result is written unchecked.
     """
     given = {"axes": axes, "state": state, "pad_ragged": pad_ragged, "forbid_loops": forbid_loops}
     chosen = VerifySettings.of(settings | given | {"operators": operators, "loop_all": loop_all})
@@ -66,10 +66,10 @@ def convert(
     if chosen.has_budget:
         raise UsageError(
             "An error budget does not change what `convert` writes. Call `rebatch.tune` with it to "
-            "lower the precision, or pass verify=True to judge the conversion under it."
+            "lower the precision, or leave out verify=False to judge the conversion under it."
         )
     if settings:
-        raise UsageError(f"{quoted(settings)} only affect verification. Pass verify=True too.")
+        raise UsageError(f"{quoted(settings)} only affect verification. Leave out verify=False.")
     return convert_file(load(source), destination, chosen, external_data)
 
 

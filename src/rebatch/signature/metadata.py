@@ -17,7 +17,9 @@ from rebatch.settings import Axis
 from rebatch.signature.axes import lengths_name, lengths_reason
 
 KEY = "rebatch.signature"
-FORMAT = 1  # raised only for a change that an older reader must not ignore
+# The newest format, raised only for a change that an older reader must not ignore. A file gets the
+# oldest format that can hold its signature: 2 if it has `initial_state`, and otherwise 1.
+FORMAT = 2
 
 
 class SourceFile(BaseModel):
@@ -26,7 +28,7 @@ class SourceFile(BaseModel):
 
 
 class _Versioned(BaseModel):
-    format: int = FORMAT
+    format: int = 1
 
 
 class Signature(_Versioned):
@@ -35,6 +37,8 @@ class Signature(_Versioned):
     inputs: dict[str, Axis]
     outputs: dict[str, Axis]
     state: dict[str, str] = {}  # each output that feeds an input at the next time step
+    # The states that do not start as zeros: one row of each, as a TensorProto in base64.
+    initial_state: dict[str, str] | None = None
     ragged: list[str] | None = None  # the outputs that are padded, and have their lengths added
     squeezed: dict[str, list[int]] | None = None  # as in `Conversion`
     execution: Execution | None = None  # what tuning chose
@@ -74,4 +78,5 @@ class Signature(_Versioned):
             ) from error
 
     def store(self, metadata: MutableMapping[str, str]) -> None:
-        metadata[KEY] = self.model_dump_json(exclude_none=True)
+        stored = self.model_copy(update={"format": 2 if self.initial_state else 1})
+        metadata[KEY] = stored.model_dump_json(exclude_none=True)
