@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import onnx
 import pytest
+import torch
 from runner.models import ZERO, RowByRow, assert_close, from_text, observations
 
 import rebatch
@@ -45,13 +46,48 @@ def test_a_rollout_with_resets_equals_each_row_alone(lstm, provider, rows, numbe
     [
         ([5], "no row 5"),
         (np.ones(4, bool), "each of the 5 rows"),
-        (np.array([0, 1, 0, 0, 1]), "looks like a mask"),
-        ([0.5], "boolean mask or row numbers"),
+        (np.array([0, 1, 0, 0, 1]), "a mask or row numbers"),
+        ([0.5], "Give whole numbers"),
     ],
 )
 def test_unclear_rows_are_not_reset(lstm, rows, message):
     with pytest.raises(rebatch.UsageError, match=message):
         rebatch.load(lstm[1], 5).reset(rows)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3])
+@pytest.mark.parametrize("done", [0, 1])
+def test_integers_that_could_be_a_mask_are_refused_at_every_batch_size(lstm, batch, done):
+    policy = rebatch.load(lstm[1], batch)
+    policy.step({"obs": observations(batch)})
+    with pytest.raises(rebatch.UsageError, match=r"mask=.*rows="):
+        policy.reset(np.full(batch, done))
+    assert policy.state["h_in"].all()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "reset"),
+    [
+        ({"mask": np.array([0, 0])}, []),
+        ({"mask": np.array([[0], [2]], np.uint8)}, [1]),
+        ({"mask": [0.5, 0.0]}, [0]),
+        ({"mask": torch.tensor([0, 1])}, [1]),
+        ({"mask": torch.tensor([[1], [0]], dtype=torch.bfloat16)}, [0]),
+        ({"rows": np.array([0, 0])}, [0]),
+        ({"rows": torch.tensor([0, 1])}, [0, 1]),
+        ({"rows": []}, []),
+    ],
+)
+def test_a_keyword_says_whether_values_are_a_mask_or_row_numbers(lstm, provider, keywords, reset):
+    policy = rebatch.load(lstm[1], 2, provider)
+    policy.step({"obs": observations(2)})
+    policy.reset(**keywords)
+    assert np.flatnonzero(~policy.state["h_in"][0].any(axis=1)).tolist() == reset
+
+
+def test_a_mask_and_row_numbers_together_are_refused(lstm):
+    with pytest.raises(rebatch.UsageError, match="in one way"):
+        rebatch.load(lstm[1], 2).reset(mask=[0, 1], rows=[0])
 
 
 def test_a_reset_returns_to_the_initial_state(lstm, provider):

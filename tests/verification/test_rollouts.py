@@ -146,7 +146,7 @@ def test_a_state_that_the_original_rejects_is_a_note_unless_the_user_paired_it(t
     files = case.original(tmp_path), case.twin(tmp_path)
     check = rebatch.verify(*files)
     assert (check.passed, check.rollout_steps) == (True, 0)
-    assert check.notes[0].startswith("No rollout was made")
+    assert check.notes[0].endswith("'position_in' stays an input.")
     with pytest.raises(rebatch.UsageError, match="cannot be fed its own states"):
         rebatch.verify(*files, state={"position_out": "position_in"})
 

@@ -1,7 +1,10 @@
-"""Settle a model's doubtful batch axes before it is converted."""
+"""Settle a model's states and doubtful batch axes before it is converted."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from rebatch.discovery.states import settle_states
 from rebatch.errors import prefixed
 from rebatch.files.load import ModelFile
 from rebatch.settings import ConvertSettings
@@ -11,13 +14,15 @@ from rebatch.verification.slot_search import find_slots
 
 
 def settle_axes(source: ModelFile, settings: ConvertSettings) -> Settled:
-    """Run the original if its declared shapes leave doubt, or the user gave a frozen axis.
-
-    `source.model` is not changed.
+    """Run the original if it seems to have states, if its declared shapes leave doubt, or if the
+    user gave a frozen axis. `source.model` is not changed.
     """
-    interface = Interface.of(source.model)
     with prefixed(f"Cannot convert {source.path}."):
+        states = settle_states(source.path, source.model, settings)
+        interface = Interface.of(source.model, states.pairs.values())
         if frozen := find_slots(source.path, interface, settings):
-            return Settled(frozen=frozen)
+            return Settled(frozen=frozen, states=states)
         probe = probe_if_in_doubt(source.path, interface, settings)
-        return AS_DECLARED if probe is None else settle(probe, settings.axes)
+        return replace(
+            AS_DECLARED if probe is None else settle(probe, settings.axes), states=states
+        )

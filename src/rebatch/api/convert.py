@@ -48,7 +48,7 @@ def convert(
 ) -> Conversion:
     """Write `src` with a dynamic batch to `dst`.
 
-    `state` maps each output that is a state to its input, where their names do not show it.
+    `state` maps each output that is a state to its input, where nothing else shows it.
     `operators` says of a custom operator that it is "elementwise", or on which axis it batches.
 
     The result is verified first, and written only if it passes. A node whose rule is at fault is
@@ -91,8 +91,8 @@ def inspect_file(source: Path, settings: ConvertSettings) -> Conversion:
 
 def tensor_names(source: Path) -> list[str]:
     """The names of a model's inputs and outputs."""
-    interface = Interface.of(load(source).model)
-    return [*interface.inputs, *interface.outputs]
+    graph = load(source).model.graph
+    return [value.name or "" for value in (*graph.inputs, *graph.outputs)]
 
 
 def convert_file(
@@ -173,7 +173,8 @@ def _batched(
     source: ModelFile, settings: ConvertSettings, suspects: Suspects = NO_SUSPECTS
 ) -> tuple[ir.Model, Conversion]:
     settled = settle_axes(source, settings)
-    interface, applied = Interface.of(source.model), settled.applied_to(settings)
+    interface = Interface.of(source.model, settled.states.pairs.values())
+    applied = settled.applied_to(settings)
     with prefixed(f"Cannot convert {source.path}."):
         transform = Transform(source.model, applied, frozen=settled.frozen)
         model, conversion = transform.run(suspects=suspects)

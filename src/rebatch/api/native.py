@@ -15,6 +15,7 @@ from rebatch.graph import queries
 from rebatch.results import Conversion
 from rebatch.settings import DataMode, VerifySettings
 from rebatch.signature.interface import Interface
+from rebatch.signature.states import take_defaults
 from rebatch.verification import native, verifier
 
 NOTE = (
@@ -30,6 +31,7 @@ def keep_original(
     if not conversion.looped:
         return None
     model = load(source).model
+    take_defaults(model, conversion.state.values())
     if not native.has_open_batch(Interface.of(model), conversion):
         return None
     if not native.keeps_rows_apart(source, Interface.of(model), settings, conversion):

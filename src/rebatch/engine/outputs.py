@@ -20,7 +20,7 @@ from rebatch.results import AxisChoice
 from rebatch.runtime.faults import CHECK, STACKING
 from rebatch.settings import Axis, ConvertSettings
 from rebatch.signature.axes import lengths_name, lengths_reason
-from rebatch.signature.choice import choose_outputs, choose_states
+from rebatch.signature.choice import choose_outputs
 from rebatch.signature.declaring import declare, output_sizes
 
 # These keep as many elements as the data has of some kind, so a fixed shape behind them is suspect.
@@ -39,7 +39,7 @@ class Outputs:
     ) -> None:
         self._graph, self._declared, self._inputs = graph, declared, inputs
         self._raggedness, self._settings = raggedness, settings
-        self.state: dict[str, str] = {}  # known once the outputs have been emitted
+        self.state = {output: name for output, name in settings.state.items() if name}
         causes = raggedness.causes
         self._squeezes = {
             value: squeeze
@@ -142,8 +142,8 @@ class Outputs:
             self._settings.axes,
             self._inputs,
             {value for value, result in values.items() if isinstance(result, Batched)},
+            self.state,
         )
-        self.state = choose_states(graph, dims, self._settings.state)
         messages = {value: self._broken_promise(value) for value in self._trusted}
         tensors = {
             value: _output_tensor(

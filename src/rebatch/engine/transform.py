@@ -34,6 +34,7 @@ from rebatch.settings import ConvertSettings
 from rebatch.signature.axes import row_shape
 from rebatch.signature.choice import analysis_for, choose_inputs
 from rebatch.signature.frozen import Frozen
+from rebatch.signature.states import as_text, take_defaults
 from rebatch.signature.traced import traced_batch
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too
@@ -53,7 +54,10 @@ class Transform:
         min_opset: int = 1,
         frozen: Frozen | None = None,
     ) -> None:
-        """`frozen` places the slots of a model that was traced at a batch above 1."""
+        """`frozen` places the slots of a model that was traced at a batch above 1.
+
+        The model has no other states than those in `settings`.
+        """
         self._frozen, self._given = frozen, settings.axes
         if frozen:
             axes = settings.axes | engine_axes(frozen)
@@ -64,6 +68,7 @@ class Transform:
         self.model, self._settings = model, settings
         self._source_opset = model.opset_imports.get("")
         self._stored_shapes = _stored_shapes(model.graph) if settings.loop_all else {}
+        self._defaults = take_defaults(model, settings.state.values())
         prepare.prepare(model)
         _check_nesting(model.graph)
         self._custom = CustomOperators(model, settings)
@@ -184,6 +189,7 @@ class Transform:
             inputs={value.name or "": choice for value, choice in self.inputs.items()},
             outputs=outputs,
             state=self._outputs.state,
+            initial_state={name: as_text(value) for name, value in self._defaults.items()},
             squeezed=self._outputs.squeezed,
             looped=assembly.looped,
             grouped=assembly.grouped,

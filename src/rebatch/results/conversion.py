@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from pydantic import Field
+
 from rebatch.results.base import Result
 from rebatch.settings import Axis
 
@@ -52,6 +54,9 @@ class Conversion(Result):
     inputs: dict[str, AxisChoice]
     outputs: dict[str, AxisChoice]
     state: dict[str, str] = {}  # each output that feeds an input at the next time step
+    state_reasons: dict[str, str] = {}  # what shows that each of those outputs is a state
+    # The default values of states, on their way to the signature.
+    initial_state: dict[str, str] = Field({}, exclude=True, repr=False)
     # Of a padded output, the axes that the original lacks for a row where their lengths are 1.
     squeezed: dict[str, list[int]] = {}
     looped: list[LoopedNode] = []

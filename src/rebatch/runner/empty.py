@@ -14,7 +14,7 @@ from rebatch.runner.model import BatchedModel
 def empty_outputs(
     model: BatchedModel, backend: Backend, feed: Mapping[str, Tensor], batch: int | None
 ) -> dict[str, Tensor]:
-    outputs = {name: output for name, output in model.outputs.items() if name not in model.state}
+    outputs = model.returned
     shared = any(output.axis == "shared" for output in outputs.values())
     sample = {}
     # Only a run tells the values of shared outputs, and the open sizes of the others.

@@ -16,6 +16,7 @@ from rebatch.graph import queries
 from rebatch.graph.operators import is_random
 from rebatch.graph.shapes import Dims, compatible, without_names
 from rebatch.results import Execution, Padding
+from rebatch.runtime.arrays import Array
 from rebatch.runtime.shares import RowAxes
 from rebatch.settings import Axis
 from rebatch.signature import padding
@@ -23,7 +24,7 @@ from rebatch.signature.interface import Interface, TensorSpec
 from rebatch.signature.metadata import Signature
 from rebatch.signature.reading import declared_axes, fits_signature, ragged_outputs
 from rebatch.signature.rows import row_axes
-from rebatch.signature.states import pair_states
+from rebatch.signature.states import find_states, from_text, given_states, results_among
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,18 @@ class BatchedModel:
     padding: Padding | None = None  # how rows of different lengths may share a batch
 
     @property
+    def returned(self) -> dict[str, BatchedTensor]:
+        """The outputs that a step returns: all but those that are nothing more than a state."""
+        withheld = self.state.keys() - results_among(self.state, list(self.outputs))
+        return {name: tensor for name, tensor in self.outputs.items() if name not in withheld}
+
+    @property
+    def initial_state(self) -> dict[str, Array]:
+        """The first value of each state that has a default value in the original."""
+        stored = (self.signature and self.signature.initial_state) or {}
+        return {name: from_text(stored[name]) for name in self.state.values() if name in stored}
+
+    @property
     def row_axes(self) -> RowAxes:
         inputs, outputs = (
             {name: tensor.axis for name, tensor in side.items()}
@@ -108,13 +121,14 @@ class BatchedModel:
                 "convert`, or name the axis with `axes`."
             )
         if state is not None:
-            pairs = _given_pairs(state, inputs, outputs)
+            pairs = given_states(state, inputs, outputs)
         elif signature:
             pairs = signature.state
         else:
-            pairs = pair_states(
-                list(inputs), list(outputs), lambda o, i: _fits(outputs[o], inputs[i])
+            shown = find_states(
+                file.model, lambda o, i: i in inputs and _fits(outputs[o], inputs[i])
             )
+            pairs = {output: evidence.input for output, evidence in shown.items()}
         claim = signature.padding if signature else None
         input_axes = {name: tensor.axis for name, tensor in inputs.items()}
         folder = path.absolute().parent
@@ -153,16 +167,3 @@ def _fits(output: BatchedTensor, state: BatchedTensor) -> bool:
     if output.dtype is None or output.dtype != state.dtype:
         return False
     return after is not None and before is not None and compatible(after, before)
-
-
-def _given_pairs(
-    given: Mapping[str, str | None],
-    inputs: Mapping[str, BatchedTensor],
-    outputs: Mapping[str, BatchedTensor],
-) -> dict[str, str]:
-    pairs = {output: name for output, name in given.items() if name}
-    require_known(given, outputs, "state", "outputs")
-    require_known(pairs.values(), inputs, "state", "inputs")
-    if len(set(pairs.values())) < len(pairs):
-        raise UsageError("state: two outputs feed the same input. Keep one of them.")
-    return pairs

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rebatch.errors import UsageError, quoted
-from rebatch.runner import libraries
+from rebatch.runner import libraries, resets
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_names, count_rows
 from rebatch.runner.empty import empty_outputs
@@ -36,7 +36,7 @@ class Runner:
             self._states = States(model, backend, batch)
             self._states.start_from(initial_state or {})
         self.inputs = {n: t for n, t in model.inputs.items() if n not in self._states.declared}
-        self.outputs = {n: t for n, t in model.outputs.items() if n not in model.state}
+        self.outputs = model.returned
         self._described = [(n, f"The input {n!r}", t.dtype) for n, t in self.inputs.items()]
         self._kind = NUMPY
         self._accepted: list[object] | None = None  # the types and shapes of the last step
@@ -58,7 +58,7 @@ class Runner:
         return self._backend.no_cuda_graph
 
     def step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Run all rows once. Takes the inputs, and returns the outputs, that are not states."""
+        """Run all rows once. Takes the inputs that are not states, and returns `outputs`."""
         if type(inputs) is not dict or inputs.keys() != self.inputs.keys():
             check_names(inputs, self.inputs, self._states.declared)
         backend, states = self._backend, self._states
@@ -103,16 +103,26 @@ class Runner:
             raise UsageError(f"window must be a number of rows, 1 or more, and is {window!r}.")
         return self._mapper.map(iter(rows), window)
 
-    def reset(self, rows: Any = None) -> None:
-        """Put rows back to their first state: a boolean mask, row numbers, or by default all."""
+    def reset(self, which: Any = None, /, *, mask: Any = None, rows: Any = None) -> None:
+        """Put rows back to their first state, by default all of them.
+
+        A `mask` has one value of any type for each row, and not zero means reset. `rows` are row
+        numbers. Without a keyword, give a boolean mask, or numbers that cannot be taken for a mask.
+        """
+        ways = (resets.from_either, which), (resets.from_mask, mask), (resets.from_rows, rows)
+        given = [(read, value) for read, value in ways if value is not None]
+        if len(given) > 1:
+            raise UsageError("Give the rows to reset in one way: as `mask=` or as `rows=`.")
         with self._backend.active():
-            if rows is None:
+            if not given:
                 self._lent = None
                 self._states.reset_all()
             elif self.batch is not None:
+                ((read, value),) = given
+                chosen = read(value, self.batch, self._backend)
                 self._take_back_state()
-                self._states.reset(rows)
-                self._backend.order_caller(libraries.kind_of("The rows to reset", rows))
+                self._states.reset(chosen)
+                self._backend.order_caller(libraries.kind_of(resets.WHAT, value))
 
     @property
     def state(self) -> dict[str, Any]:

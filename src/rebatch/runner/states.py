@@ -9,7 +9,6 @@ import numpy as np
 
 from rebatch.errors import ModelError, UsageError, quoted, require_known
 from rebatch.graph.shapes import compatible
-from rebatch.runner import libraries
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_shape, check_type
 from rebatch.runner.model import BatchedModel, BatchedTensor
@@ -25,6 +24,7 @@ class States:
         self._sources = {name: model.outputs[output] for output, name in model.state.items()}
         for name, source in self._sources.items():
             _check_pair(source, self.declared[name])
+        self._returned = model.returned
         self._values: dict[str, Tensor] = {}  # those that are absent are at their start
         # The first value of each state, as a batch of one.
         self._starts: dict[str, Tensor] = {
@@ -32,6 +32,7 @@ class States:
             for name, state in self.declared.items()
             if (shape := state.shape_at(1)) is not None
         }
+        self.start_from(model.initial_state)
 
     def current(self) -> dict[str, Tensor]:
         if len(self._values) < len(self.declared):
@@ -46,7 +47,11 @@ class States:
     def advance(self, results: dict[str, Tensor]) -> None:
         """Take the next states out of a step's results."""
         for name, source in self._sources.items():
-            value, state = results.pop(source.name), self.declared[name]
+            state = self.declared[name]
+            if source.name in self._returned:  # a reset must not change what the caller holds
+                value = results[source.name].copy()
+            else:
+                value = results.pop(source.name)
             if source.axis != state.axis:
                 value = self._upload(
                     _moved(self._backend.download(value), source, state, self.batch or 0)
@@ -115,8 +120,7 @@ class States:
     def reset_all(self) -> None:
         self._values = {}
 
-    def reset(self, rows: Any) -> None:
-        mask = self._mask(rows)
+    def reset(self, mask: Tensor) -> None:
         values = self.current()
         if obstacle := next(filter(None, map(self._why_all_rows, values)), None):
             chosen = self._backend.download(mask)
@@ -141,37 +145,6 @@ class States:
         if (*shape[:axis], 1, *shape[axis + 1 :]) != start:
             return f"the state {name!r} has grown from {list(start)} for one row to {list(shape)}"
         return None
-
-    def _mask(self, rows: Any) -> Tensor:
-        what, batch = "The rows to reset", self.batch or 0
-        if libraries.gpu_of(what, rows) is None:
-            listed = sorted(rows) if isinstance(rows, set | frozenset) else rows
-            given = libraries.to_host(what, listed, None)
-        else:
-            given = self._backend.take(what, rows, None)
-        if given.dtype == bool:
-            if given.shape not in ((batch,), (batch, 1)):
-                raise UsageError(
-                    f"The mask of rows to reset has the shape {list(given.shape)}. Give one "
-                    f"value for each of the {batch} rows."
-                )
-            return self._upload(given.reshape(-1)) if isinstance(given, np.ndarray) else given
-        numbers = self._backend.download(given).reshape(-1)
-        if numbers.size and numbers.dtype.kind not in "iu":
-            raise UsageError(
-                f"{what} have the type {numbers.dtype}. Give a boolean mask or row numbers."
-            )
-        if (outside := numbers[(numbers < -batch) | (numbers >= batch)]).size:
-            raise UsageError(f"There is no row {outside[0]} to reset: the runner has {batch} rows.")
-        # Many simulators report `done` as integers. Read as row numbers, they would reset 0 and 1.
-        if numbers.size == batch > 2 and numbers.min() >= 0 and numbers.max() <= 1:
-            raise UsageError(
-                f"{what} are {batch} zeros and ones, which looks like a mask of the type "
-                f"{numbers.dtype}. Convert it to bool, or list each row number once."
-            )
-        mask = np.zeros(batch, bool)
-        mask[numbers.astype(np.intp)] = True
-        return self._upload(mask)
 
     def _start(self, name: str) -> Tensor:
         if name not in self._starts:

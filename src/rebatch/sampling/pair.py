@@ -61,6 +61,7 @@ class ModelPair:
     fixed_shapes: bool = False  # whether it is run as by a runner that was given a `batch`
     signature: Signature | None = None  # of `batched`, and not to be trusted
     grouped: Grouped | None = None  # if set, `original` is the copy that takes one row
+    scratch: tempfile.TemporaryDirectory[str] | None = None  # holds `original`, if it is a copy
 
     @classmethod
     def open(

@@ -1,13 +1,13 @@
 """What a chain records about its models, so that each is understood as it would be on its own.
 
-States and masks are recognised by their names and positions. A chain hides both: it puts `<model>.`
-before each name, and drops the inputs that are wired. So it records each model's own inputs and
-outputs in its graph's metadata.
+States and masks are recognised by their names, and by which other inputs a model has. A chain
+hides both: it puts `<model>.` before each name, and drops the inputs that are wired. So it records
+each model's own inputs and outputs in its graph's metadata.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -15,9 +15,6 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from rebatch.errors import ModelError
 
 KEY = "rebatch.chain"
-
-Fits = Callable[[str, str], bool]
-Pairing = Callable[[Sequence[str], Sequence[str], Fits], dict[str, str]]
 
 
 class Member(BaseModel):
@@ -58,27 +55,3 @@ def own_input_names(graph: ir.Graph) -> dict[str, str]:
     names = [value.name or "" for value in graph.inputs]
     own = {one.prefix + name: name for one in members_of(graph, names, []) for name in one.inputs}
     return {name: own.get(name, name) for name in names}
-
-
-def pair_in_each_model(
-    graph: ir.Graph, pair: Pairing, inputs: Sequence[str], outputs: Sequence[str], fits: Fits
-) -> dict[str, str]:
-    """Map outputs to inputs as `pair` would in each of the graph's models on its own."""
-    present = {*inputs}, {*outputs}
-
-    def pairs_of(member: Member) -> dict[str, str]:
-        prefix = member.prefix
-
-        def fits_here(output: str, name: str) -> bool:
-            return (
-                name not in member.wired
-                and prefix + name in present[0]
-                and prefix + output in present[1]
-                and fits(prefix + output, prefix + name)
-            )
-
-        found = pair(member.inputs, member.outputs, fits_here)
-        return {prefix + output: prefix + name for output, name in found.items()}
-
-    members = members_of(graph, inputs, outputs)
-    return {output: name for member in members for output, name in pairs_of(member).items()}

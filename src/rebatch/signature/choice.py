@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from rebatch.errors import UsageError, require_known
+from rebatch.errors import UsageError
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
-from rebatch.graph.shapes import Dims, Shape, compatible, dims_of, without_names
+from rebatch.graph.shapes import Dims, Shape, without_names
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis
 from rebatch.signature import traced
 from rebatch.signature.axes import batch_candidates, given_axis, is_batch_name, row_shape
-from rebatch.signature.chains import pair_in_each_model
-from rebatch.signature.states import pair_by_name, pair_states
 from rebatch.signature.trace import Trace
 
 
@@ -134,10 +132,11 @@ def choose_outputs(
     given: Mapping[str, Axis],
     inputs: Mapping[ir.Value, AxisChoice],
     batched: set[ir.Value],
+    states: Mapping[str, str],
 ) -> dict[ir.Value, AxisChoice]:
     """`shapes` has each output's row shape, and `batched` the outputs that differ between rows."""
     trace = Trace(graph, [(v, c.axis) for v, c in inputs.items() if isinstance(c.axis, int)])
-    states, named = (_state_inputs(graph, shapes, pair) for pair in (pair_states, pair_by_name))
+    by_name = {value.name: value for value in inputs}
     has_shared_input = any(choice.axis == "shared" for choice in inputs.values())
     open_batch = any(
         isinstance(c.axis, int) and (declared[v] or [])[c.axis] != 1 for v, c in inputs.items()
@@ -146,14 +145,12 @@ def choose_outputs(
     within_rows = _names_within_rows(declared, inputs)
 
     def is_batch_axis_of_state(value: ir.Value, state: ir.Value, axis: int) -> bool:
-        """Whether the output has its batch on the same axis as the state that it feeds.
-
-        An open size fits any state, so a pair that was found only by position is not enough.
-        """
-        if (size := (shapes[value] or ())[axis]) is not None:
-            return size == 1
+        """Whether the output has its batch on the same axis as the state that it feeds."""
+        shape = shapes[value] or ()
+        if len(shape) != len(declared[state] or ()) or axis >= len(shape):
+            return False
         grows_there = trace.contradicted & trace.arrivals[state][axis]
-        return not grows_there and (value in named or (declared[state] or [])[axis] != 1)
+        return not grows_there if shape[axis] is None else shape[axis] == 1
 
     def choose(value: ir.Value) -> AxisChoice:
         name, shape = value.name or "", shapes[value] or ()
@@ -167,7 +164,8 @@ def choose_outputs(
                     f"The output {name!r} differs between rows, so it cannot be 'shared'."
                 )
             return given_axis(name, given[name], shapes[value])
-        if (state := states.get(value)) is not None:
+        if name in states:
+            state = by_name[states[name]]
             axis = inputs[state].axis
             if axis == "new" or (
                 isinstance(axis, int) and is_batch_axis_of_state(value, state, axis)
@@ -209,32 +207,3 @@ def _names_within_rows(
         if isinstance(size, str)
     ]
     return {name for name, _ in names} - {name for name, is_batch in names if is_batch}
-
-
-def choose_states(
-    graph: ir.Graph, shapes: Mapping[ir.Value, Dims | None], given: Mapping[str, str | None]
-) -> dict[str, str]:
-    """Each output that feeds an input at the next time step: those given, or else those found."""
-    require_known(given, (value.name or "" for value in graph.outputs), "state", "outputs")
-    fed = filter(None, given.values())
-    require_known(fed, (value.name or "" for value in graph.inputs), "state", "inputs")
-    if given:
-        return {output: name for output, name in given.items() if name}
-    found = _state_inputs(graph, shapes, pair_states)
-    return {output.name or "": state.name or "" for output, state in found.items()}
-
-
-def _state_inputs(
-    graph: ir.Graph, shapes: Mapping[ir.Value, Dims | None], pair: Callable[..., dict[str, str]]
-) -> dict[ir.Value, ir.Value]:
-    inputs = {value.name or "": value for value in graph.inputs}
-    outputs = {value.name or "": value for value in graph.outputs}
-
-    def fits(output: str, state: str) -> bool:
-        after, before = shapes[outputs[output]], dims_of(inputs[state])
-        if after is None or before is None or outputs[output].dtype != inputs[state].dtype:
-            return False
-        return compatible(after, before)
-
-    pairs = pair_in_each_model(graph, pair, list(inputs), list(outputs), fits)
-    return {outputs[output]: inputs[state] for output, state in pairs.items()}

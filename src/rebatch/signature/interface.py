@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -28,11 +28,15 @@ class Interface:
     outputs: dict[str, TensorSpec]
 
     @classmethod
-    def of(cls, model: ir.Model) -> Interface:
+    def of(cls, model: ir.Model, fed: Iterable[str] = ()) -> Interface:
+        """An input that has a default value counts only if it is `fed`."""
+
         def read(values: Sequence[ir.Value]) -> dict[str, TensorSpec]:
             return {v.name or "": TensorSpec(v.dtype, shape_of(v)) for v in values}
 
-        return cls(read(queries.data_inputs(model.graph)), read(model.graph.outputs))
+        names = {*fed, *(value.name for value in queries.data_inputs(model.graph))}
+        inputs = [value for value in model.graph.inputs if value.name in names]
+        return cls(read(inputs), read(model.graph.outputs))
 
 
 def check_interfaces(original: Interface, batched: Interface) -> None:

@@ -1,74 +1,161 @@
-"""Which outputs of a streaming model feed its inputs at the next step."""
+"""Which outputs of a streaming model feed its inputs at the next step.
+
+A pair needs evidence from the graph or from names. A place in a list, or a shape that fits, is
+none. An input that is wrongly left to the caller is noticed at once, and one that is wrongly fed
+never is.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Hashable, Sequence
+import base64
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-_TIME_WORDS = r"past_key_values|past|present|previous|prev|next|new|old|updated|initial|final|init"
-_DIRECTION_WORDS = r"inputs?|outputs?|in|out"
+import onnx
+import onnx_ir as ir
+
+from rebatch.errors import UsageError, require_known
+from rebatch.graph import feedback, queries
+from rebatch.runtime.arrays import Array
+from rebatch.signature import state_names
+from rebatch.signature.chains import Member, members_of
+
+Fits = Callable[[str, str], bool]  # whether an output has the type and shape that an input takes
+_OVERRIDABLE_IR = 4  # before it, every initializer had to be an input, and none could be fed
 
 
-def pair_states(
-    inputs: Sequence[str], outputs: Sequence[str], fits: Callable[[str, str], bool]
-) -> dict[str, str]:
-    """Map outputs to inputs. `fits(output, input)` says whether their types and shapes agree."""
-    pairs = pair_by_name(inputs, outputs, fits)
-    return pairs | _by_position(inputs, outputs, pairs, fits)
+class Evidence(NamedTuple):
+    input: str
+    reason: str
 
 
-def pair_by_name(
-    inputs: Sequence[str], outputs: Sequence[str], fits: Callable[[str, str], bool]
-) -> dict[str, str]:
-    """Map outputs to the inputs whose names match theirs."""
-    pairs: dict[str, str] = {}
-    # The first input is the signal unless its name says otherwise: `input` and `output` of a
-    # filter have the same shape, but are not a state.
-    tests: list[tuple[Callable[[str], Hashable], Sequence[str]]] = [
-        (_stem, inputs),
-        (_loose_stem, inputs[1:]),
+def find_states(model: ir.Model, fits: Fits) -> dict[str, Evidence]:
+    """Map each output that is shown to be a state to its input, which may have a default value."""
+    graph = model.graph
+    inputs = {value.name or "": value for value in feedable_inputs(model)}
+    outputs = {value.name or "": value for value in graph.outputs}
+    # Some exporters list every weight as an input, among them the zeros that an LSTM starts from.
+    lists_weights = all(value.is_graph_input() for value in graph.initializers.values())
+    by_graph = [
+        (
+            reason,
+            [(o.name or "", v.name or "") for o, v in found if not _is_weight(v, lists_weights)],
+        )
+        for reason, found in (
+            ("they are an operator's last and first state", feedback.through_memories(graph)),
+            ("the output is the input with new entries", feedback.through_caches(graph)),
+        )
     ]
-    for key, candidates in tests:
-        by_key: dict[Hashable, list[str]] = {}
-        for name in candidates:
-            by_key.setdefault(key(name), []).append(name)
-        for output in outputs:
-            if output not in pairs and output not in inputs and key(output):
-                free = [n for n in by_key.get(key(output), []) if n not in pairs.values()]
-                if found := [name for name in free if fits(output, name)]:
-                    pairs[output] = found[0]
-    return pairs
+
+    def may_feed(output: str, name: str) -> bool:
+        return (
+            name in inputs
+            and output in outputs
+            and output not in inputs
+            and name not in outputs
+            and not state_names.names_a_length(name)
+            and not feedback.is_copy(outputs[output], inputs[name])
+            and fits(output, name)
+        )
+
+    states: dict[str, Evidence] = {}
+    for member in members_of(graph, list(inputs), list(outputs)):
+        required = [n for n in member.inputs if member.prefix + n not in graph.initializers]
+        never = [*member.wired, *(required if len(required) == 1 else ())]
+        own = {member.prefix + name for name in member.inputs if name not in never}
+        for reason, pairs in (*by_graph, *_by_name(member, required, may_feed)):
+            free = own - {found.input for found in states.values()}
+            possible = [
+                (o, n) for o, n in pairs if n in free and o not in states and may_feed(o, n)
+            ]
+            states |= {output: Evidence(name, reason) for output, name in _unrivalled(possible)}
+    return {output: states[output] for output in outputs if output in states}
 
 
-def _stem(name: str) -> str:
-    """What `state_in` shares with `state_out`, or `past.0.key` with `present.0.key`."""
-    words = re.sub(r"([a-z])([A-Z])", r"\1_\2", name).lower()
-    words = re.sub(rf"(?<![a-z])({_TIME_WORDS}|{_DIRECTION_WORDS})(?![a-z])", "", words)
-    stem = re.sub(r"[^a-z0-9]", "", words)
-    if re.search("past|present", name.lower()):
-        return stem or "cache"
-    return "" if stem.isdigit() else stem
+def _is_weight(value: ir.Value, lists_weights: bool) -> bool:
+    return lists_weights and value.is_initializer()
 
 
-def _loose_stem(name: str) -> str:
-    """A stem that also matches `h` or `h0` with `hn`, `s1` with `ns1`, and `i1` with `o1`."""
-    stem = re.sub(r"^[io](?=\d+$)", "io", _stem(name))
-    return re.sub(r"^n(?=[a-z])|(?<=[a-z])[n0]$", "", stem)
+def _by_name(
+    member: Member, required: Sequence[str], may_feed: Fits
+) -> Iterable[tuple[str, list[tuple[str, str]]]]:
+    """`required` are the member's inputs that have no default value."""
+    prefix = member.prefix
+    groups = [
+        [match for match in group if may_feed(prefix + match.output, prefix + match.input)]
+        for group in state_names.matches(member.inputs, member.outputs)
+    ]
+    leaves_a_signal = not {match.input for group in groups for match in group} >= {*required}
+
+    def is_state(match: state_names.Match) -> bool:
+        names, is_first = (match.input, match.output), match.input in required[:1]
+        is_signal = any(map(state_names.names_a_signal, names))
+        if any(map(state_names.speaks_of_time, names)):
+            return True
+        # A signal also goes in and out, even as a transformer block's `input_hidden_states`.
+        if any(map(state_names.names_a_memory, names)):
+            return not (is_first and is_signal)
+        return leaves_a_signal and not is_first and not is_signal
+
+    for group in groups:
+        pairs = [(prefix + m.output, prefix + m.input) for m in group if is_state(m)]
+        yield "their names agree", pairs
 
 
-def _by_position(
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    known: dict[str, str],
-    fits: Callable[[str, str], bool],
+def _unrivalled(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """The pairs whose output and input are in no other pair."""
+    uses = Counter(name for pair in set(pairs) for name in pair)
+    return [pair for pair in pairs if all(uses[name] == 1 for name in pair)]
+
+
+def given_states(
+    given: Mapping[str, str | None], inputs: Iterable[str], outputs: Iterable[str]
 ) -> dict[str, str]:
-    """Pair the rest in order, leaving out the first input and output, which carry the signal."""
-    free_inputs = [n for n in inputs[1:] if n not in known.values() and n not in outputs]
-    free_outputs = [n for n in outputs[1:] if n not in known and n not in inputs]
-    pairs: dict[str, str] = {}
-    for output in free_outputs:
-        matches = [name for name in free_inputs if fits(output, name)]
-        competing = [name for name in free_outputs if matches and fits(name, matches[0])]
-        if matches and len(competing) == len(matches):
-            pairs[output] = matches[competing.index(output)]
+    """The pairs that the user has named, checked against the model's inputs and outputs."""
+    pairs = {output: name for output, name in given.items() if name}
+    require_known(given, outputs, "state", "outputs")
+    require_known(pairs.values(), inputs, "state", "inputs")
+    if len(set(pairs.values())) < len(pairs):
+        raise UsageError("state: two outputs feed the same input. Keep one of them.")
     return pairs
+
+
+def results_among(states: Iterable[str], outputs: Sequence[str]) -> set[str]:
+    """The states that may be the model's result too, as `action` is that feeds `prev_action`."""
+    states = set(states)
+    if states >= set(outputs):
+        return states
+    return {
+        name
+        for name in states
+        if not state_names.names_a_memory(name)
+        and (name == outputs[0] or not state_names.is_marked_as_next(name))
+    }
+
+
+def feedable_inputs(model: ir.Model) -> list[ir.Value]:
+    """The inputs that a caller may feed, with those that have a default value."""
+    graph = model.graph
+    return list(graph.inputs) if model.ir_version >= _OVERRIDABLE_IR else queries.data_inputs(graph)
+
+
+def take_defaults(model: ir.Model, names: Iterable[str | None]) -> dict[str, ir.TensorProtocol]:
+    """Make these inputs ones that have to be fed, and return the default values that they had."""
+    defaults, wanted = {}, set(names)
+    for value in feedable_inputs(model):
+        if value.name and value.name in wanted and value.const_value is not None:
+            defaults[value.name] = value.const_value
+            del model.graph.initializers[value.name]
+            value.const_value = None
+    return defaults
+
+
+def as_text(tensor: ir.TensorProtocol) -> str:
+    """A state's first value as the signature stores it."""
+    proto = onnx.numpy_helper.from_array(tensor.numpy())
+    return base64.b64encode(proto.SerializeToString()).decode()
+
+
+def from_text(text: str) -> Array:
+    return onnx.numpy_helper.to_array(onnx.load_tensor_from_string(base64.b64decode(text)))

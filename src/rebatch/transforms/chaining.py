@@ -17,8 +17,9 @@ from rebatch.errors import prefixed
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.prepare import prepare
-from rebatch.graph.shapes import Shape, Size, compatible, shape_of, without_names
+from rebatch.graph.shapes import Shape, Size, compatible, dims_of, shape_of, without_names
 from rebatch.signature.chains import Member, members_of, store_members
+from rebatch.signature.states import find_states, take_defaults
 from rebatch.transforms import merging
 from rebatch.transforms.wires import Wire, full_name, running_order
 
@@ -36,6 +37,7 @@ def chain_models(models: Mapping[str, ir.Model], wires: Sequence[Wire]) -> Chain
     """The models are taken apart, and cannot be used again. Their weights are not read."""
     order = running_order(models, wires)
     own_opsets = {model.opset_imports.get("") for model in models.values()} - {None}
+    defaults = {name: _take_state_defaults(model) for name, model in models.items()}
     members = [member for name in order for member in _members(name, models[name].graph, wires)]
     for name, model in models.items():
         with prefixed(f"Cannot chain the model {name!r}."):
@@ -48,6 +50,8 @@ def chain_models(models: Mapping[str, ir.Model], wires: Sequence[Wire]) -> Chain
         merging.prefix_names(name, models[name])
         merging.separate_size_names(models[name], size_names)
         builder.add(models[name].graph, [wire for wire in wires if wire.target.model == name])
+    for name in order:
+        _restore_defaults(builder.graph, name, defaults[name])
     store_members(builder.graph, members)
     chained = ir.Model(
         builder.graph,
@@ -60,6 +64,24 @@ def chain_models(models: Mapping[str, ir.Model], wires: Sequence[Wire]) -> Chain
         },
     )
     return Chain(chained, opset_was_raised=bool(own_opsets - {opsets[""]}))
+
+
+def _take_state_defaults(model: ir.Model) -> dict[str, ir.TensorProtocol]:
+    """Keep the states that have a default value from being taken for weights."""
+    types = {value.name: value.dtype for value in (*model.graph.inputs, *model.graph.outputs)}
+    found = find_states(model, lambda output, name: types[output] == types[name])
+    return take_defaults(model, (evidence.input for evidence in found.values()))
+
+
+def _restore_defaults(
+    graph: ir.Graph, model: str, defaults: Mapping[str, ir.TensorProtocol]
+) -> None:
+    inputs = {value.name: value for value in graph.inputs}
+    for name, tensor in defaults.items():
+        value = inputs.get(full_name(model, name))
+        if value is not None and compatible(dims_of(value) or (), tuple(tensor.shape.numpy())):
+            value.const_value = ir.tensor(tensor.numpy(), name=value.name)
+            graph.register_initializer(value)
 
 
 def _members(name: str, graph: ir.Graph, wires: Sequence[Wire]) -> list[Member]:

@@ -57,7 +57,8 @@ def check(pair: ModelPair, result: Verification) -> ModelPair:
     if not shared:
         return pair
     settings = pair.settings.model_copy(update={"axes": pair.settings.axes | shared})
-    return replace(ModelPair.open(pair.original, pair.batched, settings), grouped=pair.grouped)
+    reopened = ModelPair.open(pair.original, pair.batched, settings)
+    return replace(reopened, grouped=pair.grouped, scratch=pair.scratch)
 
 
 def _lacks_the_batch(pair: ModelPair, name: str) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rebatch.discovery.feeding import carry
 from rebatch.files.load import load
 from rebatch.results import Execution
 from rebatch.runtime.arrays import Array, Row
@@ -29,7 +30,6 @@ from rebatch.verification.compare import Tolerance, default_rtols
 from rebatch.verification.discrete import discrete_outputs
 from rebatch.verification.leeway import is_lost, row_error
 from rebatch.verification.trials import Trial
-from rebatch.verification.windows import carry
 
 Run = Callable[[Row], Row]  # runs one batch
 SHARE_WITHIN = 0.99

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 import psutil
 
 from rebatch import host
+from rebatch.discovery.feeding import carry
 from rebatch.results import SizeCheck
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.opening import AnySession
@@ -17,7 +18,6 @@ from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.compare import Gap, Tolerance
 from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.trials import Trial
-from rebatch.verification.windows import carry
 
 _MAX_GROUP_BYTES = 512 << 20
 # The first group of mismatches is small, so that an obvious fault is reported early. Later groups

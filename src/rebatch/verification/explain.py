@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rebatch.discovery.feeding import carry
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError
 from rebatch.sampling.pair import ModelPair
@@ -22,7 +23,6 @@ from rebatch.verification.discontinuities import Discontinuity, has_hidden_disco
 from rebatch.verification.flips import MAX_TRIES, FlipFinder, same_values
 from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.probe import Probe
-from rebatch.verification.windows import carry
 
 _NOISY_RUNS = 12
 _NOISE_MARGIN = 3  # rounding may move a value this many times as far as the noisy runs did

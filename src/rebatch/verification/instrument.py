@@ -15,12 +15,15 @@ from rebatch.graph.dependence import dependents
 from rebatch.graph.prepare import prepare
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
+from rebatch.signature.states import take_defaults
 
 _NOT_TENSORS = ("Sequence", "SplitToSequence", "Optional", "ZipMap")
 
 
-def open_model(path: Path) -> ir.Model:
+def open_model(path: Path, fed: Iterable[str] = ()) -> ir.Model:
+    """An input that has a default value becomes a weight, unless it is `fed`."""
     model = load(path).model
+    take_defaults(model, fed)
     prepare(model)
     return model
 

@@ -99,7 +99,7 @@ class MixingProbe:
 
     @cached_property
     def model(self) -> ir.Model:
-        return instrument.open_model(self._original)
+        return instrument.open_model(self._original, self.interface.inputs)
 
     def trace(self, group: InputAxes) -> Trace:
         graph = self.model.graph
@@ -110,7 +110,8 @@ class MixingProbe:
         if not randomness.random_outputs(self.model, pinned=False):
             return Session(self._original, self._settings)
         with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
-            pinned = randomness.pin(self._original, Path(folder, self._original.name))
+            copy = Path(folder, self._original.name)
+            pinned = randomness.pin(self._original, copy, self.interface.inputs)
             return Session(pinned, self._settings)
 
     def _test(self, group: InputAxes, axes: Mapping[str, Axis]) -> Finding:

@@ -78,7 +78,8 @@ class Planner:
         self, original: Session, scenario: Scenario, pool: Sequence[Sample]
     ) -> list[Trial]:
         pair, result = self._pair, self._result
-        result.state = rollout.find_state(pair, pool[0])
+        found = rollout.find_state(pair, original, pool)
+        result.state, result.notes = found.pairs, [*result.notes, *found.notes]
         if not result.state:
             return []
         if randomness.random_outputs(pair.model, pinned=True) & set(result.state):

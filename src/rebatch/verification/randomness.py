@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -116,9 +116,9 @@ def seed_draws(source: Path, destination: Path, seed: int) -> Path:
     return _save(model, destination)
 
 
-def pin(source: Path, destination: Path) -> Path:
+def pin(source: Path, destination: Path, fed: Iterable[str] = ()) -> Path:
     """Write a copy in which every normal and uniform draw is a fixed number."""
-    model = instrument.open_model(source)
+    model = instrument.open_model(source, fed)
     for node in queries.nested(model.graph):
         if queries.operator(node).startswith("RandomNormal"):
             at = queries.attribute(node, "mean", 0.0) + _PINNED_AT * queries.attribute(

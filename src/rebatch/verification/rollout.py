@@ -6,22 +6,21 @@ Each row of a rollout is an independent *stream*.
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rebatch.errors import UsageError, require_known
-from rebatch.graph.shapes import compatible, without_names
+from rebatch.discovery.feeding import carry, with_states
+from rebatch.discovery.states import States, fits, observe_states
+from rebatch.errors import UsageError
+from rebatch.results import Mismatch, Verification
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
-from rebatch.signature.chains import pair_in_each_model
-from rebatch.signature.states import pair_by_name, pair_states
+from rebatch.signature.states import Evidence, given_states
 from rebatch.verification.compare import is_float
 from rebatch.verification.trials import Sample, Trial
-from rebatch.verification.windows import carry, names_a_cache, window_axis
 
 STEPS = 48
 # A model is rolled out for _MAX_STEPS instead of STEPS if that fits these budgets.
@@ -29,49 +28,49 @@ _MAX_STEPS, _BUDGET_SECONDS, _BUDGET_BYTES = 192, 0.3, 64 << 20
 _STREAMS = 6
 
 
-def find_state(pair: ModelPair, sample: Sample) -> dict[str, str]:
-    """Map each output that is a state to the input that it feeds at the next step."""
-    row, result = sample
-
-    def fits(output: str, name: str) -> bool:
-        declared = pair.interface.inputs[name].shape
-        accepted_shape = without_names(declared) if declared else row[name].shape
-        return result[output].dtype == row[name].dtype and compatible(
-            result[output].shape, accepted_shape
-        )
-
-    def is_window(output: str, name: str) -> bool:
-        axis = window_axis(pair.interface.inputs[name], row[name], result[output])
-        return axis is not None and (names_a_cache(name) or names_a_cache(output))
-
-    given = pair.settings.state
-    require_known(given, result, "state", "outputs")
-    require_known(filter(None, given.values()), row, "state", "inputs")
-    for output, name in given.items():
-        if name and not (fits(output, name) or is_window(output, name)):
+def find_state(pair: ModelPair, original: Session, pool: Sequence[Sample]) -> States:
+    """The states to roll out: those that the user gave, or else those that are found."""
+    if not pair.settings.state:
+        return observe_states(pair.model, pair.interface, original, pool, windows=True)
+    row, result = pool[0]
+    pairs = given_states(pair.settings.state, row, result)
+    for output, name in pairs.items():
+        if not fits(pair.interface, row, result, output, name):
             raise UsageError(
                 f"state: the output {output!r} ({_describe_array(result[output])}) cannot feed "
                 f"the input {name!r} ({_describe_array(row[name])})."
             )
+    return States({output: Evidence(name, "as given") for output, name in pairs.items()})
+
+
+def check_signature(pair: ModelPair, result: Verification) -> Mismatch | None:
+    """Compare the pairs that a runner will use with those of `result`, which were rolled out."""
+    given, found = pair.settings.state, result.state
+    if pair.signature is None or pair.one_row:
+        return None
+    signed = {o: name for o, name in pair.signature.state.items() if given.get(o, True)}
+    others = {output: name for output, name in signed.items() if found.get(output) != name}
     if given:
-        return {output: name for output, name in given.items() if name}
-    inputs = list(pair.interface.inputs)
-    graph, outputs = pair.model.graph, list(result)
-    # Shapes that differ are weak evidence, so a window is paired only by its name.
-    named = pair_in_each_model(graph, pair_by_name, inputs, outputs, fits)
-    windows = pair_in_each_model(
-        graph,
-        pair_by_name,
-        inputs,
-        outputs,
-        lambda o, name: o not in named and name not in named.values() and is_window(o, name),
-    )
-    states = pair_in_each_model(graph, pair_states, inputs, outputs, fits)
-    return windows | {
-        output: name
-        for output, name in states.items()
-        if output not in windows and name not in windows.values()
-    }
+        is_wrong = bool(found) and signed != found
+    else:
+        is_wrong = any(output in found or name in found.values() for output, name in others.items())
+    if is_wrong:
+        return Mismatch(
+            cause=f"the signature of {pair.batched.name} has {_describe(signed)}, so a runner "
+            f"would not feed {_describe(found)}. Convert it again"
+            + (" with these pairs" if given else ", or give the right pairs with `--state`")
+        )
+    if others and not given:
+        result.notes.append(
+            f"Nothing confirms {_describe(others)} in the signature. Convert the model again or, "
+            "if that is right, give all pairs with `--state` to roll them out."
+        )
+    return None
+
+
+def _describe(state: Mapping[str, str]) -> str:
+    pairs = ", ".join(f"{output!r} -> {name!r}" for output, name in state.items())
+    return f"the state{'s' * (len(state) > 1)} {pairs}" if state else "no states"
 
 
 def _describe_array(array: Array) -> str:
@@ -92,7 +91,7 @@ def run_original(
         rows = list(new_rows)
         for k, result in enumerate(results):
             carried = carry(pair.interface, state, trial.steps[-1][k], result)
-            rows[k] = _grow_masks(pair, rows[k], carried) | carried
+            rows[k] = with_states(pair.interface, rows[k], carried)
         try:
             results = [original.run(row) for row in rows]
         except RunError:
@@ -108,20 +107,6 @@ def run_original(
 
 def _is_finite(array: Array) -> bool:
     return not is_float(array.dtype) or bool(np.isfinite(array).all())
-
-
-def _grow_masks(pair: ModelPair, row: Row, carried: Row) -> Row:
-    """Pad the inputs that span a cache, such as an attention mask, by as much as it has grown."""
-    sizes = (zip(carried[name].shape, row[name].shape, strict=False) for name in carried)
-    growth = max((now - before for pairs in sizes for now, before in pairs), default=0)
-    grown = {}
-    for name, spec in pair.interface.inputs.items() if growth > 0 else ():
-        grows_on_axis = [
-            bool(re.search("past|total", str(size).lower())) for size in spec.shape or ()
-        ]
-        if name not in carried and any(grows_on_axis):
-            grown[name] = np.pad(row[name], [(0, growth * k) for k in grows_on_axis], mode="edge")
-    return row | grown
 
 
 def plan(

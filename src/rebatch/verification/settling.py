@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from rebatch.discovery.states import States
 from rebatch.graph.shapes import Shape
 from rebatch.results import AxisChoice, Conversion
 from rebatch.settings import Axis, ConvertSettings
@@ -28,15 +29,19 @@ class Settled:
     inputs: dict[str, AxisChoice] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     frozen: Frozen | None = None  # the slots, if the user gave an axis of a fixed size above 1
+    states: States = field(default_factory=States)
 
     def applied_to(self, settings: S) -> S:
         axes = {name: choice.axis for name, choice in self.inputs.items()}
-        return settings.model_copy(update={"axes": settings.axes | axes})
+        return settings.model_copy(
+            update={"axes": settings.axes | axes, "state": self.states.pairs}
+        )
 
     def explain(self, conversion: Conversion) -> None:
         """Add the reasons and notes to a conversion that was made with `applied_to`."""
         conversion.inputs |= self.inputs
-        conversion.notes += self.notes
+        conversion.state_reasons = {o: found.reason for o, found in self.states.evidence.items()}
+        conversion.notes += [*self.notes, *self.states.notes]
 
 
 AS_DECLARED = Settled()

@@ -22,6 +22,7 @@ from rebatch.sampling.pair import Grouped, ModelPair
 from rebatch.settings import Axis, VerifySettings
 from rebatch.signature.frozen import Frozen, Place, declared_frozen_axes, group_name
 from rebatch.signature.interface import Interface, check_interfaces
+from rebatch.signature.states import take_defaults
 from rebatch.verification import instrument
 from rebatch.verification.slot_search import NotRows, find_slots
 
@@ -32,7 +33,15 @@ def open_pair(
     original: Path, batched: Path, settings: VerifySettings, one_row: bool = False
 ) -> ModelPair:
     """As `ModelPair.open`. The slots are found from the two files, whatever the converter found."""
-    interface, batched_interface = (Interface.of(load(p).model) for p in (original, batched))
+    model, batched_interface = load(original).model, Interface.of(load(batched).model)
+    if take_defaults(model, batched_interface.inputs):  # states, which the checks have to feed
+        folder = tempfile.TemporaryDirectory(prefix="rebatch-")
+        write(model, Path(folder.name, original.name))
+        pair = open_pair(Path(folder.name, original.name), batched, settings, one_row)
+        pair.scratch = folder
+        return pair
+    interface = Interface.of(model)
+    del model
     check_interfaces(interface, batched_interface)
     if one_row or not (declared := declared_frozen_axes(interface, batched_interface)):
         return ModelPair.open(original, batched, settings, one_row)

@@ -72,7 +72,7 @@ class _Search:
     ) -> None:
         self._interface, self._given = interface, settings.axes
         self._named, self._slots = named, slots
-        model = instrument.open_model(original)
+        model = instrument.open_model(original, interface.inputs)
         self._graph = model.graph
         for value in [*model.graph.inputs, *model.graph.outputs]:
             if not queries.is_tensor(value):
@@ -81,7 +81,8 @@ class _Search:
         local = settings.part(VerifySettings, providers=["cpu"], seed=0)
         local = local.model_copy(update={"inputs": _for_groups(local.inputs, interface)})
         is_random = randomness.random_outputs(model, pinned=False)
-        path = randomness.pin(original, scratch / original.name) if is_random else original
+        copy = scratch / original.name
+        path = randomness.pin(original, copy, interface.inputs) if is_random else original
         self._session = Session(path, local, label=str(original))
         self._unsteady = randomness.random_outputs(model, pinned=True)
         self._rtols = default_rtols(model.graph)

@@ -159,7 +159,7 @@ def _rollouts(
     pair: ModelPair, original: Session, scenario: Scenario, pool: Sequence[Sample], rows: int
 ) -> Iterator[Trial]:
     """Yield rollouts until they hold this many rows. Verification says why there may be none."""
-    state = rollout.find_state(pair, pool[0])
+    state = rollout.find_state(pair, original, pool).pairs
     if not state or randomness.random_outputs(pair.model, pinned=True) & set(state):
         return
     # The steps of one stream resemble each other, so a cheap model gets more streams.

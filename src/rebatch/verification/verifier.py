@@ -14,7 +14,7 @@ from rebatch.progress import Progress, silent
 from rebatch.results import Mismatch, Verification
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification import axes, locate, outputs, provider, randomness, reach, replay
+from rebatch.verification import axes, locate, outputs, provider, randomness, reach, replay, rollout
 from rebatch.verification.checker import RowChecker
 from rebatch.verification.compare import Tolerance, default_rtols
 from rebatch.verification.judge import Judge
@@ -86,6 +86,8 @@ def _run(
         else:
             fault = verifier.find_fault(only_sizes, progress)
         is_whole = saved is None and not only_sizes and not one_row
+        if result.passed and is_whole and not (result.budget and result.budget.exact):
+            result.mismatch = rollout.check_signature(pair, result)
         if result.passed and is_whole and not (result.budget and result.budget.exact):
             progress("checking whether rows can be padded")
             verifier.check_padding()

@@ -1,0 +1,1 @@
+"""Find out what only a run of the original shows."""
