@@ -37,6 +37,7 @@ def mixer(folder, inputs, outputs):
             "logits present.0.key",
             "present.0.key=past_key_values.0.key",
         ),
+        ("token past", "present logits", "present=past"),
         ("obs p q", "action s r", ""),
         ("obs command", "action est_velocity", ""),
         ("obs h0 h1", "action h2 h3", ""),

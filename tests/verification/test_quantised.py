@@ -6,7 +6,6 @@ import pytest
 from support import weights, write_model
 
 import rebatch
-from rebatch.signature.states import pair_states
 
 
 def quantised_stack(path, layers=4):
@@ -36,8 +35,3 @@ def test_flips_that_cascade_pass_and_a_wrong_scale_does_not(tmp_path, factor):
     np.savez(tmp_path / "rows.npz", x0=np.random.default_rng(0).normal(size=(64, 48, 64)))
     check = rebatch.verify(source, batched, threads=1, inputs=tmp_path / "rows.npz")
     assert check.passed == (factor == 1), check.mismatch
-
-
-def test_a_bare_past_and_present_are_a_pair():
-    pairs = pair_states(["token", "past"], ["present", "logits"], lambda *_: True)
-    assert pairs["present"] == "past"
