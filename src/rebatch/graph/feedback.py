@@ -89,6 +89,9 @@ def _is_constant(value: ir.Value | None) -> bool:
     return value is None or not value.is_graph_input()
 
 
-def is_copy(output: ir.Value, value: ir.Value) -> bool:
-    """Whether the model returns this input as it is."""
-    return _uncut(output) == (value, [])
+def passes_through(output: ir.Value, value: ir.Value) -> bool:
+    """Whether the model computes with this input, and also returns it as it is.
+
+    Fed back, it would keep its first value for ever, as the keys of an encoder would.
+    """
+    return _uncut(output) == (value, []) and len(value.consumers()) > 1

@@ -55,7 +55,7 @@ def find_states(model: ir.Model, fits: Fits) -> dict[str, Evidence]:
             and output not in inputs
             and name not in outputs
             and not state_names.names_a_length(name)
-            and not feedback.is_copy(outputs[output], inputs[name])
+            and not feedback.passes_through(outputs[output], inputs[name])
             and fits(output, name)
         )
 
