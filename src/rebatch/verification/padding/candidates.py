@@ -1,4 +1,4 @@
-"""Guess from a model's inputs how it could be padded. Only a trial shows whether it can."""
+"""Guess from a model's inputs how it could be padded. Whether it can is checked later."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rebatch.errors import quoted
 from rebatch.results import Mismatch, Padding, Verification
@@ -12,6 +12,7 @@ from rebatch.runtime.session import OutOfMemoryError
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
 from rebatch.verification import randomness
+from rebatch.verification.padding import proof
 from rebatch.verification.padding.candidates import MAX_STRIDE, candidates, fit_trims
 from rebatch.verification.padding.trial import PaddingTrial, Sample, usual_length
 
@@ -42,7 +43,8 @@ def _check_claim(pair: ModelPair, model: BatchedModel, result: Verification) -> 
     if (claim := model.padding) is not None:
         trial = PaddingTrial(pair, model)
         try:
-            fault = _first_fault(trial, claim, _sets(trial, claim, _scenarios(pair), claimed=True))
+            sets = list(_sets(trial, claim, _scenarios(pair), claimed=True))
+            fault = _fault(pair, trial, claim, sets)[0] if sets else None
         except (OutOfMemoryError, MemoryError):
             result.notes.append("The claim that rows may be padded was not checked: out of memory.")
             return
@@ -56,53 +58,52 @@ def _check_claim(pair: ModelPair, model: BatchedModel, result: Verification) -> 
 def _discover(
     pair: ModelPair, model: BatchedModel, guesses: Sequence[Padding], result: Verification
 ) -> None:
-    trial, scenarios, warning = PaddingTrial(pair, model), _scenarios(pair), ""
+    trial, warning = PaddingTrial(pair, model), ""
     for guess in guesses:
+        sets = _sets(trial, guess, _scenarios(pair), claimed=False)
         try:
-            padding, fault = _completed(trial, guess, scenarios, model)
+            if (first := next(sets, None)) is None:
+                continue
+            padding = _with_trims(guess, first, model)
+            fault, lengths = _fault(pair, trial, padding, itertools.chain([first], sets))
         except (OutOfMemoryError, MemoryError):
-            fault = None
-        if fault == "":
-            result.padding = padding
+            continue
+        if not fault:
+            verified = {"shortest": min(lengths), "longest": max(lengths)}
+            result.padding = padding.model_copy(update=verified)
             return
-        if fault and not warning:
-            warning = (
-                f"Do not pad this model's rows, even with {quoted([*guess.masks, *guess.lengths])} "
-                f"set to match: {fault}. `map` batches only rows of equal shapes, which is exact."
-            )
+        warning = warning or (
+            f"Do not pad this model's rows, even with {quoted([*guess.masks, *guess.lengths])} "
+            f"set to match: {fault}. `map` batches only rows of equal shapes, which is exact."
+        )
     result.padding_warning = warning or None
 
 
-def _completed(
-    trial: PaddingTrial, guess: Padding, scenarios: Sequence[Scenario], model: BatchedModel
-) -> tuple[Padding, str | None]:
-    """The guess with its trims and its range of lengths, and what `_first_fault` says of it."""
-    sets = _sets(trial, guess, scenarios, claimed=False)
-    if (first := next(sets, None)) is None:
-        return guess, None
+def _with_trims(guess: Padding, samples: Sequence[Sample], model: BatchedModel) -> Padding:
     trims = {
-        name: fit_trims([(sample.length, sample.alone[name].shape) for sample in first])
-        for name in first[0].alone
+        name: fit_trims([(sample.length, sample.alone[name].shape) for sample in samples])
+        for name in samples[0].alone
         if name not in model.ragged and model.outputs[name].dtype is not None
     }
-    padding, lengths = (
-        guess.model_copy(update={"outputs": {n: t for n, t in trims.items() if t}}),
-        [],
-    )
-    for samples in itertools.chain([first], sets):
-        if fault := trial.fault(padding, samples):
-            return padding, fault
-        lengths += [sample.length for sample in samples]
-    return padding.model_copy(update={"shortest": min(lengths), "longest": max(lengths)}), ""
+    return guess.model_copy(update={"outputs": {name: t for name, t in trims.items() if t}})
 
 
-def _first_fault(trial: PaddingTrial, padding: Padding, sets: Iterator[list[Sample]]) -> str | None:
-    """The first difference, "" if there is none, or None if too few lengths could be run."""
-    fault = None
+def _fault(
+    pair: ModelPair, trial: PaddingTrial, padding: Padding, sets: Iterable[list[Sample]]
+) -> tuple[str, list[int]]:
+    """Why rows may not be padded, or "" if they may, and the lengths of the rows that were tried.
+
+    The trials test the batched file on some rows, and the proof covers the original on all rows.
+    """
+    difference, cases, lengths = "", [], []
     for samples in sets:
-        if fault := trial.fault(padding, samples):
+        longest = max(sample.length for sample in samples)
+        cases += [(sample.row, longest) for sample in samples]
+        lengths += [sample.length for sample in samples]
+        if difference := trial.fault(padding, samples):
             break
-    return fault
+    doubt = proof.doubt(pair.original, pair.settings, padding, cases)
+    return ", and ".join(filter(None, [difference, doubt])), lengths
 
 
 def _sets(
