@@ -1,8 +1,6 @@
-import os
-
 from hypothesis import HealthCheck, settings
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import rebatch  # noqa: F401 (it turns telemetry off, and tests import onnxruntime themselves)
 
 # The suite always tries the same few examples. `--hypothesis-profile=thorough` tries many new ones.
 _UNTIMED = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)

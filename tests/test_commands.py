@@ -46,7 +46,7 @@ def test_a_sonic_folder_converts_twice_without_a_loop(tmp_path, capsys):
 def test_a_failure_writes_nothing_and_keeps_an_earlier_file(tmp_path, capsys):
     source, earlier = constant_output(tmp_path / "dead.onnx"), tmp_path / "dead_batch.onnx"
     earlier.write_bytes(b"earlier")
-    status, out = run(capsys, "convert", source)
+    status, out = run(capsys, "convert", source, "--force")
     assert status == 1
     assert out.splitlines()[-1].startswith("MISMATCH: no output could be checked")
     assert files_under(tmp_path) == ["dead.onnx", "dead_batch.onnx"]

@@ -26,7 +26,7 @@ def test_random_draws_are_neither_frozen_nor_merged(tmp_path, options):
     assert main(["optimize", str(tmp_path / "m.onnx"), *options]) == 0
     y, z = run_model(tmp_path / "m.optimized.onnx", x=np.zeros((1, 64), np.float32))
     assert y.any() and z.any()
-    assert "rebatch" not in onnx.printer.to_text(onnx.load(tmp_path / "m.optimized.onnx"))
+    assert "rebatch.hidden" not in onnx.printer.to_text(onnx.load(tmp_path / "m.optimized.onnx"))
 
 
 def test_a_provider_specific_graph_is_labelled_and_written_to_a_second_file(tmp_path, capsys):

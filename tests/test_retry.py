@@ -72,7 +72,7 @@ def test_a_model_that_still_fails_keeps_its_first_mismatch(
     assert "v1 (Sin)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("budget", [1e-3, 100])
+@pytest.mark.parametrize("budget", [1e-3, 0.99])
 def test_a_faulty_rule_is_looped_under_any_budget(tmp_path, faulty, budget):
     source, batched = faulty("Neg", "Sin"), tmp_path / "b.onnx"
     converted = rebatch.convert(source, batched, verify=True, max_error=budget)

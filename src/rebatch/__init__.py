@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from rebatch.errors import (
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from rebatch.api.verify import verify
 
 __version__ = "0.2.0"
+
+# onnxruntime reads this only as it is first imported, which any module of the package may do.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Importing onnx takes seconds on a shared file system, and neither planning a pipeline nor
 # `rebatch --help` needs it, so these names load on first use.

@@ -79,6 +79,15 @@ def _claim(value: Any) -> Claim:
     return int(text)
 
 
+def _below_one(budget: float) -> float:
+    if budget >= 1:
+        raise ValueError(
+            "a budget of 1 or more would pass a model that is wholly wrong. It is a fraction, not "
+            f"a percentage: for {budget:g} %, write {budget / 100:g}"
+        )
+    return budget
+
+
 def _ascending(sizes: list[int]) -> list[int]:
     return sorted(set(sizes))
 
@@ -86,7 +95,8 @@ def _ascending(sizes: list[int]) -> list[int]:
 _Number = BeforeValidator(_no_boolean)
 Positive = Annotated[float, _Number, Field(gt=0, allow_inf_nan=False)]
 Tolerance = Annotated[float, _Number, Field(ge=0, allow_inf_nan=False)]
-Share = Annotated[float, _Number, Field(ge=0, le=1)]
+MaxError = Annotated[Positive, AfterValidator(_below_one)]
+MaxFlips = Annotated[Tolerance, AfterValidator(_below_one)]
 BatchSize = Annotated[
     int, _Number, BeforeValidator(_no_thousands), Field(ge=1, le=limits.MAX_BATCH)
 ]
@@ -247,8 +257,8 @@ class ModelSettings(ConvertSettings):
     rtol: Tolerance | None = None
     atol: Tolerance | None = None
     # The error budget, which lets tuning lower the precision.
-    max_error: Positive | None = None
-    max_flips: Share | None = None
+    max_error: MaxError | None = None
+    max_flips: MaxFlips | None = None
 
     @property
     def has_budget(self) -> bool:

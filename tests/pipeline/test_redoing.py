@@ -88,7 +88,7 @@ def test_a_published_file_is_judged_by_its_bytes(tmp_path):
     assert redone(**UNTIMED) == {}
 
     before = path.stat()
-    path.write_bytes(verified[::-1])
+    path.write_bytes(verified.replace(b"Tanh", b"Sinh"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert redone(**UNTIMED) == {"publish": f"the published file {path} was changed or deleted"}
     assert execute("ckpt", **UNTIMED)[1]["m"].status == "pass"
@@ -154,7 +154,7 @@ def test_lost_working_files_are_made_again():
 
 
 def test_a_results_folder_of_the_first_release_is_taken_over(tmp_path, source):
-    """It had one version for all stages, and knew a published file by its size."""
+    """It had one version for all stages, and wrote no signature."""
     [task] = planned("ckpt").plan.models
     old = task.home / "0123456789ab"
     old.mkdir(parents=True)
@@ -167,6 +167,10 @@ def test_a_results_folder_of_the_first_release_is_taken_over(tmp_path, source):
     origin = {"path": str(source), "sha256": stamps.sha256([source])}
     publication = {"source": origin, "identity": "", "sizes": {"m_batch.onnx": task.size}}
     (task.home / "published.json").write_text(json.dumps(publication))
+    record = task.empty_result()
+    record.published = f"{task.found.checkpoint}/m_batch.onnx"
+    record.batched_sha256 = stamps.sha256([task.published])
+    (old / "publish.json").write_text(record.model_dump_json())
 
     assert redone()["convert"] == "rebatch was upgraded"
     assert execute("ckpt", providers="cuda:99")[1]["m"].published

@@ -93,7 +93,7 @@ def test_one_row_in_a_hundred_may_be_over(files, threshold, passes):
 def test_scales_over_the_whole_batch_mix_rows(files, tmp_path):
     original, batched = files(network(), network())
     quantize_dynamic(batched, mixed := tmp_path / "mixed.onnx", per_channel=True)
-    check = verify([original, mixed], max_error=10)
+    check = verify([original, mixed], max_error=0.99)
     assert (check.budget.within_budget, check.budget.independent) == (True, False)
     assert "depends on the other rows" in check.mismatch.cause
 
@@ -116,7 +116,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_budget_hides_no_fault_of_the_batch(files, command, fault):
     paths = files(network(), network(lowered=True, end=FAULTS[fault]))
-    status, lines = command("verify", *paths, "--max-error", 5, "--threads", 1)
+    status, lines = command("verify", *paths, "--max-error", 0.99, "--threads", 1)
     assert status == 1 and lines[-1].startswith("MISMATCH: output 'y' d")
     replay = next(line for line in lines if line.startswith("Replay: ")).split()[2:]
     assert command(*replay)[0] == 1
@@ -166,7 +166,7 @@ def test_nan_on_a_row_of_zeros_fails(files):
 )
 def test_a_discrete_output_may_flip_only_under_max_flips(files, end, output):
     paths = files(network(end=end), network(lowered=True, end=end), outputs=output)
-    assert "max_flips is 0" in verify(paths, max_error=100).mismatch.cause
+    assert "max_flips is 0" in verify(paths, max_error=0.99).mismatch.cause
     check = verify(paths, max_flips=0.1)
     assert check.passed and check.budget.discrete_outputs == ["y"] and check.budget.error is None
     assert not verify(paths, max_flips=check.budget.flips / 2).passed
@@ -180,7 +180,7 @@ def test_a_flip_on_a_rounding_boundary_is_not_counted(files, tmp_path):
     start = " s = Mul(x, k) t = Round(s) h0 = Add(t, k)"
     nodes = [network(low, number("k", k) + start) for low, k in ((False, 1), (True, 1.0000002))]
     paths = files(*nodes, outputs=f"float[N, {WIDTH}] y, float[N, {WIDTH}] t")
-    check = verify(paths, max_error=5, inputs=rows)
+    check = verify(paths, max_error=0.99, inputs=rows)
     assert check.passed and check.budget.discrete_outputs == ["t"] and check.budget.flips == 0
     assert any("rounding boundary" in note for note in check.notes)
 

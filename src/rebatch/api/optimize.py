@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rebatch.api import evidence
-from rebatch.files import atomic, layout, save
+from rebatch.api.replacing import check_replaceable
+from rebatch.files import atomic, layout, marks, save
 from rebatch.files.load import load
 from rebatch.results import Optimization, Optimized
 from rebatch.runtime.session import check_available
@@ -29,11 +30,17 @@ def optimize(
     Above the basic `level`, onnxruntime's own graph goes to a second file. Both are verified
     first, and if either differs from `src`, `MismatchError` is raised and nothing is written. The
     other keywords are those of `verify`, and `external_data`.
+
+    `dst` is replaced whatever it holds. A file whose name is chosen here is replaced only if it is
+    an earlier output of `src`.
     """
     options = {"level": level, "inline": inline, "aot_inlining": aot_inlining}
     chosen = OptimizeSettings.of(settings | {"optimize": options})
     source = Path(src).expanduser()
     portable = layout.optimized_path(source) if dst is None else Path(dst).expanduser()
+    for path in destinations(portable, chosen):
+        if dst is None or path != portable:
+            check_replaceable(source, path, marks.OPTIMIZED, "Move it away, or give another `dst`.")
     result = optimize_verified(source, portable, chosen)
     evidence.require_pass(source, result.verification)
     return result

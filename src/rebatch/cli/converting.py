@@ -10,7 +10,7 @@ from typing import Any
 from rebatch.api.convert import convert_verified, tensor_names
 from rebatch.api.replacing import check_replaceable
 from rebatch.api.tune import tune_verified
-from rebatch.cli.options import failure_folder, settings_for
+from rebatch.cli.options import failure_folder, settings_for_each, warn
 from rebatch.errors import (
     ModelError,
     RebatchError,
@@ -20,7 +20,7 @@ from rebatch.errors import (
     require_known,
     require_utf8,
 )
-from rebatch.files import layout
+from rebatch.files import layout, listing, marks
 from rebatch.report import activity, terminal
 from rebatch.results import Conversion, Verification
 from rebatch.settings import JobSettings
@@ -28,6 +28,8 @@ from rebatch.settings import JobSettings
 
 def convert(arguments: Namespace) -> int:
     jobs = _jobs(arguments)
+    for source, destination, _ in () if arguments.force else jobs:
+        check_replaceable(source, destination, marks.CONVERTED)
     checks: list[tuple[str, Verification]] = []
     errors: list[RebatchError] = []
     reports: list[dict[str, Any]] = []
@@ -35,8 +37,6 @@ def convert(arguments: Namespace) -> int:
         for source, destination, settings in jobs:
             try:
                 require_utf8(source, ModelError)
-                if not arguments.force:
-                    check_replaceable(source, destination, settings)
                 results = _convert_one(
                     source, destination, settings, evidence, quiet=arguments.json
                 )
@@ -69,14 +69,13 @@ def _jobs(arguments: Namespace) -> list[tuple[Path, Path, JobSettings]]:
         )
     if folder is None and arguments.src.is_dir() and not arguments.dst:
         folder = arguments.src
-    sources = layout.models_in(folder) if folder else [arguments.src]
+    listed = listing.models_in(folder) if folder else [arguments.src]
+    left_out = listing.doubtful(map(str, listed))
+    warn(left_out.values())
+    sources = [source for source in listed if str(source) not in left_out]
     jobs = [
-        (
-            source,
-            arguments.dst or source.with_name(layout.batched_name(source.stem)),
-            settings_for(arguments, source),
-        )
-        for source in sources
+        (source, arguments.dst or source.with_name(layout.batched_name(source.stem)), settings)
+        for source, settings in zip(sources, settings_for_each(arguments, sources), strict=True)
     ]
     if len({destination for _, destination, _ in jobs}) < len(jobs):
         raise UsageError(f"Two models in {folder} would get the same output name. Rename one.")

@@ -8,7 +8,7 @@ from argparse import Namespace
 from rebatch.api.optimize import destinations, optimize_verified
 from rebatch.api.replacing import check_replaceable
 from rebatch.cli.options import failure_folder, given_options, settings_for
-from rebatch.files import layout
+from rebatch.files import layout, marks
 from rebatch.report import activity, terminal
 from rebatch.settings import OptimizeSettings, Optimizing
 
@@ -21,7 +21,7 @@ def optimize(arguments: Namespace) -> int:
     options = (configured.optimize or Optimizing()).part(Optimizing, **changes)
     settings = configured.part(OptimizeSettings, optimize=options)
     for destination in () if arguments.force else destinations(portable, settings):
-        check_replaceable(source, destination, settings)
+        check_replaceable(source, destination, marks.OPTIMIZED)
     with failure_folder(arguments) as folder, activity.progress(f"Optimising {source.name}"):
         result = optimize_verified(source, portable, settings, folder)
     check = result.verification

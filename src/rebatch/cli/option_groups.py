@@ -80,7 +80,8 @@ def add_budget_options(parser: argparse.ArgumentParser) -> None:
         "--max-error",
         metavar="X",
         help="error budget: 99%% of rows may differ from the original by at most this fraction of "
-        "an output's largest magnitude; lets --tune lower the precision (default: none)",
+        "an output's largest magnitude, such as 0.02; lets --tune lower the precision "
+        "(default: none)",
     )
     add(
         "--max-flips",
@@ -127,7 +128,7 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force",
         action="store_true",
-        help="overwrite an existing DST even if it was not made from SRC",
+        help="overwrite an existing DST even if nothing shows that it was made from SRC",
     )
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rebatch.errors import UsageError, require_utf8
 from rebatch.pipeline import config
 from rebatch.pipeline.config import Config
+from rebatch.report.wording import printable
 from rebatch.settings import JobSettings
 
 
@@ -34,17 +36,31 @@ def _parse_assignments(option: str, texts: list[str]) -> dict[str, str]:
     return {name: value for name, _, value in (text.rpartition("=") for text in texts)}
 
 
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(printable(f"warning: {warning}"), file=sys.stderr, flush=True)
+
+
 def settings_for(arguments: Namespace, model: Path) -> JobSettings:
-    """The settings for one model: those of `--config`, overridden by the other options."""
+    return settings_for_each(arguments, [model])[0]
+
+
+def settings_for_each(arguments: Namespace, models: Sequence[Path]) -> list[JobSettings]:
+    """The settings for each of a command's models: those of `--config`, and then the options."""
     for name, value in vars(arguments).items():
         if name != "config":  # the only file that is neither run nor named in a result
             require_utf8(value.absolute() if isinstance(value, Path) else value)
-    base = JobSettings()
+    bases = [JobSettings()] * len(models)
     if arguments.config:
         given = Config.of(config.read(arguments.config))
-        base = given.for_model(model.stem)
+        warn(given.unmatched(model.stem for model in models))
+        bases = [given.for_model(model.stem) for model in models]
         if "threads" not in given.model_fields_set:  # the default is what a cluster job asks for
-            base = base.part(JobSettings, threads=None)
+            bases = [base.part(JobSettings, threads=None) for base in bases]
+    return [_overridden(base, arguments) for base in bases]
+
+
+def _overridden(base: JobSettings, arguments: Namespace) -> JobSettings:
     changes = given_options(arguments, JobSettings.model_fields)
     changes["axes"] = base.axes | _parse_assignments("--axis", arguments.axis)
     changes["state"] = base.state | _parse_assignments("--state", getattr(arguments, "state", []))

@@ -14,7 +14,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import rebatch
-from rebatch.cli.options import given_options
+from rebatch.cli.options import given_options, warn
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
 from rebatch.pipeline import config, preloading, tasks
@@ -24,7 +24,11 @@ from rebatch.pipeline.plan import make_plan
 from rebatch.report.wording import printable
 
 _INITIAL_FILES = ("config.yaml", "profiles/pbs/config.yaml", "profiles/slurm/config.yaml")
-_ROUTINE = ("Using profile", "Using workflow", "warning: models: ", "warning: baseline: ")
+_ROUTINE = (
+    "Using profile",
+    "Using workflow",
+    *(f"warning: {key}: " for key in Config.model_fields),
+)
 
 
 def workflow_folder() -> Path:
@@ -46,8 +50,7 @@ def run(arguments: Namespace) -> int:
             "Note: ./config.yaml is not read when a checkpoint is given. "
             "To use its settings, add: --config config.yaml"
         )
-    for warning in () if arguments.verbose else plan.warnings:
-        _tell(f"warning: {warning}")
+    warn(() if arguments.verbose else plan.warnings)
     dry_run = arguments.dry_run or arguments.open_models is True
     command = [
         sys.executable,

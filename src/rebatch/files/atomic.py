@@ -53,6 +53,13 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
                 shutil.rmtree(folder)
 
 
+def would_destroy(destination: Path) -> bool:
+    """Whether `move` would cost something that is there. A folder is never replaced."""
+    if not os.path.lexists(destination) or destination.is_dir():
+        return False
+    return not destination.is_file() or destination.stat().st_size > 0
+
+
 def move(staged: Path, destination: Path) -> None:
     """Rename a finished file into place, once its bytes are on the disk."""
     with staged.open("rb") as file:

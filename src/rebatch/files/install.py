@@ -6,25 +6,24 @@ import shutil
 from pathlib import Path
 
 from rebatch.files import atomic
-from rebatch.files.layout import data_entries, remove_entry, written_files
+from rebatch.files.layout import data_files, remove_files, written_files
 
 
 def install(staged: Path, destination: Path) -> None:
     """Replace `destination` with a model that `save.write` made, and remove the old data files."""
-    entries = data_entries(staged)
-    for file in written_files(staged)[1:]:
-        atomic.move(file, destination.parent / file.relative_to(staged.parent))
+    earlier = set(data_files(destination))
+    for file in data_files(staged):
+        atomic.move(file, target := destination.parent / file.relative_to(staged.parent))
+        earlier.discard(target)
     atomic.move(staged, destination)
-    for earlier in data_entries(destination):
-        if earlier.name not in {entry.name for entry in entries}:
-            remove_entry(earlier)
+    remove_files(destination, earlier)
 
 
 def copy(source: Path, destination: Path) -> None:
     """Copy a model that `save.write` made, with its data. Both paths need the same file name."""
     with atomic.staging(destination) as staged:
-        for entry in [*data_entries(source), source]:
-            (shutil.copytree if entry.is_dir() else shutil.copyfile)(
-                entry, staged.parent / entry.name
-            )
+        for file in written_files(source):
+            target = staged.parent / file.relative_to(source.parent)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)
         install(staged, destination)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
+import os
 import re
-import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
-from rebatch.errors import ModelError, quoted
+from rebatch.files import stamps
 
 BATCH_SUFFIX = "_batch"
 _HASH_DIGITS = 12
@@ -26,65 +28,52 @@ def tied_path(portable: Path, provider: str) -> Path:
     return portable.with_name(f"{portable.stem}.{provider.partition(':')[0]}.onnx")
 
 
-def output_names(source: Path) -> set[str]:
-    """The names that the commands give to the outputs of `source` by default."""
-    portable = [source.with_name(batched_name(source.stem)), optimized_path(source)]
-    tied = [tied_path(path, provider) for path in portable for provider in ("cpu", "cuda")]
-    return {path.name for path in (*portable, *tied)}
+def source_stem(path: Path) -> str | None:
+    """The stem of the model whose output would have this name by default, if there is one."""
+    parts = re.fullmatch(rf"(.+)({BATCH_SUFFIX}|\.optimized)(\.(cpu|cuda))?", path.stem, re.DOTALL)
+    return parts[1] if parts else None
 
 
 def data_name(model: Path, digest: str) -> str:
     return f"{model.name}.{digest[:_HASH_DIGITS]}.data"
 
 
-def data_entries(model: Path) -> list[Path]:
-    """The external data files, or folders of them, written for a model of this name."""
-    return sorted(model.parent.glob(f"{glob.escape(model.name)}.{'[0-9a-f]' * _HASH_DIGITS}.data"))
+def data_files(model: Path) -> list[Path]:
+    """The data files that rebatch wrote for this model: those of its names that the model uses.
 
-
-def remove_entry(entry: Path) -> None:
-    if entry.is_dir():
-        shutil.rmtree(entry)
-    else:
-        entry.unlink(missing_ok=True)
-
-
-def remove_model(model: Path) -> None:
-    for entry in [model, *data_entries(model)]:
-        remove_entry(entry)
-
-
-def is_model(path: Path) -> bool:
-    """Hidden files are left out: macOS writes a `._model.onnx` beside each file it copies."""
-    return path.suffix.lower() == ".onnx" and not path.name.startswith(".") and not path.is_dir()
-
-
-def is_earlier_output(path: Path) -> bool:
-    return re.search(rf"({BATCH_SUFFIX}|\.optimized)(\.(cpu|cuda))?$", path.stem) is not None
-
-
-def models_in(folder: Path) -> list[Path]:
-    """The models of a checkpoint's folder, leaving out files that rebatch wrote there."""
-    try:
-        found = sorted(path for path in folder.iterdir() if is_model(path))
-    except OSError as error:
-        raise ModelError(
-            f"Cannot list {folder}: {error.strerror}. Give a folder of .onnx files."
-        ) from error
-    originals = [path for path in found if not is_earlier_output(path)]
-    if not originals:
-        skipped = f", only earlier outputs ({quoted(path.name for path in found)})" if found else ""
-        if not found and (others := sorted(path.name for path in folder.glob("*.ort"))):
-            skipped = f", only files in onnxruntime's own ORT format ({quoted(others)})"
-        raise ModelError(
-            f"{folder} has no .onnx model{skipped}. Give a model file or a folder of them."
-        )
-    return originals
+    A file that only has such a name may belong to an earlier model, which was renamed to keep it.
+    """
+    entries = model.parent.glob(f"{glob.escape(model.name)}.{'[0-9a-f]' * _HASH_DIGITS}.data")
+    files = [file for entry in entries for file in (entry.iterdir() if entry.is_dir() else [entry])]
+    if not files or not model.is_file():
+        return []
+    location = re.escape(os.fsencode(model.name)) + rb"\.[0-9a-f]+\.data(?:/[\w.-]+\.bin)?"
+    used = {model.parent / os.fsdecode(name) for name in re.findall(location, model.read_bytes())}
+    return sorted(used.intersection(files))
 
 
 def written_files(model: Path) -> list[Path]:
     """A model that rebatch wrote, and its data files."""
-    entries = (
-        sorted(entry.iterdir()) if entry.is_dir() else [entry] for entry in data_entries(model)
-    )
-    return [model, *(file for files in entries for file in files)]
+    return [model, *data_files(model)]
+
+
+def digest(model: Path) -> str | None:
+    """The hash of the `written_files`, or None if they cannot be read."""
+    with contextlib.suppress(OSError):
+        return stamps.sha256(written_files(model))
+    return None
+
+
+def remove_files(model: Path, files: Iterable[Path]) -> None:
+    """Remove some of a model's files, and a folder of its data if that leaves it empty."""
+    folders = set()
+    for file in files:
+        file.unlink(missing_ok=True)
+        folders.add(file.parent)
+    for folder in folders - {model.parent}:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def remove_model(model: Path) -> None:
+    remove_files(model, written_files(model))

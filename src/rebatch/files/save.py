@@ -7,6 +7,7 @@ one that it replaces, and renaming the model file replaces the whole model atomi
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -18,7 +19,7 @@ from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
 from rebatch.files.install import copy as copy
 from rebatch.files.install import install as install
-from rebatch.files.layout import data_name
+from rebatch.files.layout import data_name, written_files
 from rebatch.files.load import SMALL_TENSOR_BYTES
 from rebatch.files.maps import restore_maps
 from rebatch.files.tensors import replace_tensors, stored_tensors
@@ -31,10 +32,11 @@ _ALIGNMENT = 1 << 16  # lets onnxruntime memory-map large tensors on every platf
 
 
 def check_destination(destination: Path, sources: Iterable[Path]) -> None:
-    for source in sources:
-        if destination.exists() and source.exists() and destination.samefile(source):
+    """Replacing a model removes its data files too, which a copy of it may share."""
+    for source, replaced in itertools.product(sources, written_files(destination)):
+        if replaced.exists() and source.exists() and replaced.samefile(source):
             raise UsageError(
-                f"The destination {destination} is the source {source}, and originals are never "
+                f"The destination {replaced} is the source {source}, and originals are never "
                 "written to. Choose another destination."
             )
 

@@ -6,6 +6,7 @@ import fnmatch
 import glob
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,8 @@ from rebatch.settings import (
     DataMode,
     Factory,
     JobSettings,
+    MaxError,
+    MaxFlips,
     Measuring,
     ModelSettings,
     Optimize,
@@ -26,7 +29,6 @@ from rebatch.settings import (
     RuntimeSettings,
     Seed,
     Settings,
-    Share,
     Threads,
     Tune,
     UserPath,
@@ -95,8 +97,8 @@ class Config(RuntimeSettings):
     models: dict[str, ModelSettings] = {}
     benchmark: Measuring = Measuring()
     external_data: DataMode = "auto"
-    max_error: Positive | None = None
-    max_flips: Share | None = None
+    max_error: MaxError | None = None
+    max_flips: MaxFlips | None = None
     tune: Tune = None
     optimize: Optimize = None
     baseline: UserPath | None = None
@@ -112,6 +114,13 @@ class Config(RuntimeSettings):
 
     def patterns_for(self, stem: str) -> list[str]:
         return [p for p in self.models if p == stem or fnmatch.fnmatchcase(stem, p)]
+
+    def unmatched(self, stems: Iterable[str]) -> list[str]:
+        """A warning for each pattern of `models` that matches none of these."""
+        matched = {pattern for stem in stems for pattern in self.patterns_for(stem)}
+        return [
+            f"models: the pattern {p!r} matches no model." for p in self.models if p not in matched
+        ]
 
     def for_model(self, stem: str) -> JobSettings:
         """Where several patterns match, later ones override earlier ones key by key."""

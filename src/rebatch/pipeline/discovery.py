@@ -5,21 +5,21 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from rebatch.api.sources import HUB_SCHEME, HubFile, list_on_hub
 from rebatch.errors import ModelError, SurroundingsError, UsageError, escaped, quoted, require_utf8
-from rebatch.files import layout
+from rebatch.files import layout, listing
 from rebatch.files.stamps import short_hash
 from rebatch.pipeline.config import DEMO, Chain, Config, Entry, absolute, is_pattern
+from rebatch.report import REPORT_FILES
 from rebatch.settings import Factory
 
 Kind = Literal["file", "demo", "hub", "pytorch", "chain", "missing"]
 DEMO_BYTES = {"model_encoder": 50 << 20, "model_decoder": 150 << 20}
-_RESERVED = {"report.html", "summary.json", "summary.csv", "junit.xml"}
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,27 @@ class FoundModel:
         return [Path(self.location)] if self.kind in ("file", "pytorch") else []
 
 
-def discover(config: Config) -> list[FoundModel]:
+def discover(
+    config: Config, is_published: Callable[[Path], bool]
+) -> tuple[list[FoundModel], list[str]]:
+    """The models, and a warning for each that was left out without a record of what it is."""
+    left_out: dict[str, str] = {}
     entries = config.checkpoints
     named = entries.items() if isinstance(entries, dict) else [(None, entry) for entry in entries]
     models: dict[tuple[str, str], FoundModel] = {}
     for name, entry in named:
-        if name is not None and (re.search(r"[/\\\0]|^\.", name) or name in _RESERVED):
+        if name is not None and (re.search(r"[/\\\0]|^\.", name) or name in REPORT_FILES):
             raise UsageError(
                 f"checkpoints: {name!r} cannot name a folder of results. Use a plain name."
             )
-        for found in _expand(entry, name):
+        listed = list(_expand(entry, name))
+        doubtful = listing.doubtful(one.location for one in listed if one.kind in ("file", "hub"))
+        for found in listed:
+            if found.location != entry and is_published(Path(found.location)):
+                continue
+            if found.location in doubtful:
+                left_out[found.location] = f"checkpoints: {doubtful[found.location]}"
+                continue
             other = models.setdefault((found.checkpoint, found.name), found)
             if (other.location, other.wire) != (found.location, found.wire):
                 raise UsageError(
@@ -70,10 +81,12 @@ def discover(config: Config) -> list[FoundModel]:
                     "Rename one."
                 )
     if all(found.kind == "missing" for found in models.values()):
+        problems = " ".join(found.problem or "" for found in models.values())
         raise UsageError(
-            "checkpoints: " + " ".join(found.problem or "" for found in models.values())
+            f"checkpoints: {problems or 'all of these models are results. Give their originals.'}"
         )
-    return list(models.values())
+    taken = {found.location for found in models.values()}
+    return list(models.values()), [text for place, text in left_out.items() if place not in taken]
 
 
 def checkpoint_name(label: str, identity: str) -> str:
@@ -166,7 +179,7 @@ def _from_hub(address: str, name: str | None) -> list[FoundModel]:
 def _matches(pattern: str) -> list[Path]:
     def holds_original(path: Path) -> bool:
         files = path.iterdir() if path.is_dir() and os.access(path, os.R_OK) else [path]
-        return any(layout.is_model(file) and not layout.is_earlier_output(file) for file in files)
+        return any(listing.is_model(file) and not listing.is_earlier_output(file) for file in files)
 
     matches = map(absolute, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
     # Opening a .pt2 can run pickled code, so one is taken only if the pattern asks for it.
@@ -180,7 +193,7 @@ def _models_at(path: Path, name: str | None) -> Iterator[FoundModel]:
         if not path.exists():
             advice = " Write paths with `/`." if "\\" in str(path) else " Check the path."
             raise ModelError(f"{path} does not exist.{advice}")
-        files = layout.models_in(path) if path.is_dir() else [path]
+        files = listing.models_in(path) if path.is_dir() else [path]
     except (ModelError, OSError) as error:
         yield _missing(path, name, str(error))
         return
@@ -197,7 +210,7 @@ def _models_at(path: Path, name: str | None) -> Iterator[FoundModel]:
 
 
 def _missing(path: Path, name: str | None, problem: str) -> FoundModel:
-    label = escaped(path.stem if layout.is_model(path) else path.name)
+    label = escaped(path.stem if listing.is_model(path) else path.name)
     return FoundModel(
         name or checkpoint_name(label, str(path)),
         label,

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import re
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from rebatch.errors import UsageError
+from rebatch.errors import UsageError, quoted
 from rebatch.files import stamps
 from rebatch.pipeline import resources, tasks, versioning
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.discovery import FoundModel, discover
 from rebatch.pipeline.outlook import Outlook, no_longer_listed
+from rebatch.pipeline.ownership import Ledger
 from rebatch.pipeline.tasks import InTurnTask, ModelTask
-from rebatch.report import baseline
+from rebatch.report import REPORT_FILES, baseline, recognising
 from rebatch.results import Summary
 from rebatch.settings import JobSettings
 
@@ -64,26 +66,19 @@ def make_plan(config: Config) -> Plan:
     outdir = config.outdir
     if any(folder.exists() and not folder.is_dir() for folder in (outdir, *outdir.parents)):
         raise UsageError(f"outdir: {outdir} is a file, or lies below one. Give a folder.")
-    found = discover(config)
+    ledger = Ledger(outdir)
+    found, left_out = discover(config, ledger.lists)
     planned = [
         _model_task(outdir, model, config.for_model(model.name))
         for model in found
         if model.kind != "missing"
     ]
     models = [task for task, _ in planned]
-    sources = {Path(part.location) for task in models for part in task.found.parts}
-    for task in models:
-        if task.published in sources:
-            raise UsageError(
-                f"outdir: publishing {task.published} would overwrite an original. Choose another."
-            )
+    _check_nothing_is_lost(outdir, models, ledger)
     by_checkpoint = itertools.groupby(sorted(models, key=_checkpoint), _checkpoint)
     groups = [members for _, group in by_checkpoint if len(members := list(group)) > 1]
     timed, listed = config.benchmark.enabled, {(model.checkpoint, model.name) for model in found}
-    matched = {pattern for model in found for pattern in config.patterns_for(model.name)}
-    warnings = [
-        f"models: the pattern {p!r} matches no model." for p in config.models if p not in matched
-    ]
+    warnings = [*left_out, *config.unmatched(model.name for model in found)]
     if config.baseline is not None and not timed:
         warnings.append("baseline: nothing is compared with it, since the benchmark is turned off.")
     return Plan(
@@ -96,6 +91,27 @@ def make_plan(config: Config) -> Plan:
         warnings=warnings,
         outlooks=[*(outlook for _, outlook in planned), *no_longer_listed(outdir, listed)],
     )
+
+
+def _check_nothing_is_lost(outdir: Path, models: list[ModelTask], ledger: Ledger) -> None:
+    sources = {os.path.realpath(path) for task in models for path in task.found.files}
+    for path in (path for task in models for path in task.published_models):
+        if os.path.realpath(path) in sources:
+            raise UsageError(
+                f"outdir: publishing {path} would overwrite an original. Choose another."
+            )
+    reports = [outdir / name for name in REPORT_FILES]
+    targets = [
+        path
+        for task in models
+        for path in (task.published_models if task.settings.optimize else [task.published])
+    ]
+    foreign = [*filter(recognising.is_in_the_way, reports), *filter(ledger.is_in_the_way, targets)]
+    if foreign:
+        raise UsageError(
+            f"outdir: the run would replace {quoted(map(str, foreign))}, and no record shows that "
+            "rebatch wrote what is there. Move that away or delete it, or choose another outdir."
+        )
 
 
 def _checkpoint(task: ModelTask) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from pydantic import BaseModel
 from rebatch.errors import SurroundingsError
 from rebatch.files import install, layout, stamps
 from rebatch.pipeline import blame, tasks
+from rebatch.pipeline.ownership import Ledger
 from rebatch.pipeline.tasks import ModelTask
 from rebatch.results import ModelResult, Source
 
@@ -28,28 +28,25 @@ def _record_path(task: ModelTask) -> Path:
     return task.home / "published.json"
 
 
-def _models(task: ModelTask) -> list[Path]:
-    """The portable model, and the optimised ones for single providers that may be beside it."""
-    return [task.published, *(layout.tied_path(task.published, kind) for kind in ("cpu", "cuda"))]
-
-
 def publish(task: ModelTask, result: ModelResult) -> None:
     """A published file that already is the verified one is left untouched."""
     made, verified = result.optimization, {task.candidate: result.batched_sha256}
     if made is not None and made.tied_file:
         verified[task.folder("optimize") / made.tied_file] = made.tied_sha256
     for path, digest in verified.items():
-        if _digest(path) != digest:
+        if layout.digest(path) != digest:
             raise SurroundingsError(
                 f"{path} has changed since it was verified. Delete {task.home}."
             )
     for path, digest in reversed(verified.items()):
-        if _digest(target := task.published.with_name(path.name)) != digest:
+        if layout.digest(target := task.published.with_name(path.name)) != digest:
+            if Ledger(task.outdir).is_in_the_way(target):  # it came after the run was planned
+                raise SurroundingsError(
+                    f"No record shows that rebatch wrote {target}. Move it away."
+                )
             install.copy(path, target)
     digests = {path.name: str(digest) for path, digest in verified.items()}
-    for earlier in _models(task):
-        if earlier.name not in digests:
-            layout.remove_model(earlier)
+    _remove_own(task, (model for model in task.published_models if model.name not in digests))
     files = _files(task, digests)
     publication = Publication(
         source=result.source,
@@ -62,10 +59,9 @@ def publish(task: ModelTask, result: ModelResult) -> None:
     result.published = task.published.relative_to(task.outdir).as_posix()
 
 
-def _digest(model: Path) -> str | None:
-    with contextlib.suppress(OSError):
-        return stamps.sha256(layout.written_files(model))
-    return None
+def _remove_own(task: ModelTask, models: Iterable[Path]) -> None:
+    for model in filter(Ledger(task.outdir).owns, models):
+        layout.remove_model(model)
 
 
 def _files(task: ModelTask, models: Iterable[str]) -> dict[str, Path]:
@@ -85,7 +81,9 @@ def is_intact(task: ModelTask) -> bool:
             return False
     if all(stamps.stamp(folder / name) == stamp for name, stamp in publication.stamps.items()):
         return True
-    return all(_digest(folder / name) == digest for name, digest in publication.sha256.items())
+    return all(
+        layout.digest(folder / name) == digest for name, digest in publication.sha256.items()
+    )
 
 
 def is_recorded(task: ModelTask) -> bool:
@@ -93,8 +91,7 @@ def is_recorded(task: ModelTask) -> bool:
 
 
 def withdraw(task: ModelTask) -> None:
-    for model in _models(task):
-        layout.remove_model(model)
+    _remove_own(task, task.published_models)
     _record_path(task).unlink(missing_ok=True)
 
 

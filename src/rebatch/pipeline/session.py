@@ -14,10 +14,11 @@ from rebatch.errors import RebatchError, UsageError
 from rebatch.files.stamps import short_hash
 from rebatch.pipeline import preloading, resources, tasks
 from rebatch.pipeline.config import Config
+from rebatch.pipeline.ownership import Ledger
 from rebatch.pipeline.plan import Plan, make_plan
 from rebatch.pipeline.summary import gather
 from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
-from rebatch.report import REPORT_FILES
+from rebatch.report import REPORT_FILES, recognising
 from rebatch.results import Summary
 
 _LINKS = Path(".snakemake/rebatch")
@@ -120,9 +121,10 @@ class Run:
             ) from error
         for stale in work.glob("passed-*"):
             stale.unlink(missing_ok=True)
-        for name in REPORT_FILES:
+        Ledger(self.plan.outdir).save()
+        for path in filter(recognising.is_report, (self.plan.outdir / n for n in REPORT_FILES)):
             with contextlib.suppress(OSError):  # reported at the end, when it cannot be written
-                (self.plan.outdir / name).unlink()
+                path.unlink()
         tasks.write(self.plan, work / "plan.json")
         for task in self._tasks.values():
             described = task.home / "task.json"
@@ -142,7 +144,7 @@ class Run:
 
     def finish(self) -> Summary:
         summary = gather(self.plan)
-        if not all(Path(path).is_file() for path in self.reports):
+        if not all(recognising.is_report(Path(path)) for path in self.reports):
             from rebatch.report import terminal, write  # matplotlib is slow to import
 
             try:

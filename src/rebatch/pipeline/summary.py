@@ -36,7 +36,7 @@ def _model(task: ModelTask) -> ModelResult:
     if unfinished is not None and result.status == "pass":
         result.status, result.cause = "error", _why_unfinished(task, unfinished)
         publishing.withdraw_if_replaced(task, result.source)
-        if task.published.exists() and publishing.is_intact(task):
+        if publishing.is_recorded(task) and publishing.is_intact(task):
             result.published = task.published.relative_to(task.outdir).as_posix()
     return result
 

@@ -123,6 +123,11 @@ class ModelTask(Task):
     def published(self) -> Path:
         return self.outdir / self.found.checkpoint / layout.batched_name(self.found.name)
 
+    @property
+    def published_models(self) -> list[Path]:
+        """The portable model, and the optimised ones for single providers that may be beside it."""
+        return [self.published, *(layout.tied_path(self.published, on) for on in ("cpu", "cuda"))]
+
     def empty_result(self) -> ModelResult:
         """The result before any stage has run."""
         synthetic = any(part.kind == "demo" for part in self.found.parts)

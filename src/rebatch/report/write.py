@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rebatch.errors import RebatchError, SurroundingsError
 from rebatch.files import atomic
-from rebatch.report import REPORT_FILES
+from rebatch.report import REPORT_FILES, recognising
 from rebatch.report.tables import as_csv, as_junit
 from rebatch.results import Summary
 
@@ -17,6 +17,9 @@ def write_reports(summary: Summary, folder: Path) -> None:
     problems = []
     # The page is the largest and comes last, so that a nearly full disk still takes the others.
     for name, render in reversed(list(files)):
+        if recognising.is_in_the_way(folder / name):
+            problems.append(f"{folder / name} is not a report of rebatch. Move it away.")
+            continue
         try:
             atomic.write_text(folder / name, render(summary))
         except RebatchError as error:

@@ -12,7 +12,6 @@ from typing import Any
 from urllib.parse import unquote
 
 from rebatch.errors import ModelError, SurroundingsError, UsageError
-from rebatch.files import layout
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?")
@@ -73,7 +72,7 @@ def resolve(address: str) -> list[HubFile]:
         if path.suffix.lower() != ".onnx":
             return False
         is_listed = fnmatch.fnmatchcase(name, pattern) or str(path.parent) == (pattern or ".")
-        return name == pattern or (is_listed and not layout.is_earlier_output(Path(name)))
+        return name == pattern or is_listed
 
     found = [
         HubFile(

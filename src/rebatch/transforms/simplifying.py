@@ -15,7 +15,7 @@ from onnxscript import optimizer, rewriter
 from rebatch import host
 from rebatch.engine.interface import ROWS_CHECK
 from rebatch.errors import ModelError, UsageError
-from rebatch.files import save
+from rebatch.files import marks, save
 from rebatch.files.load import load
 from rebatch.graph import queries
 from rebatch.graph.operators import is_random
@@ -54,7 +54,10 @@ def optimize(
 ) -> Optimization:
     """Write `portable`, and `tied` if the runtime's graph is not portable. Neither is verified."""
     result = Optimization(tied_to=tied_to(options, runtime))
-    model = load(source).model
+    loaded = load(source)
+    model = loaded.model
+    model.metadata_props[marks.OPTIMIZED] = marks.of_source(source.name, loaded.sha256)
+    del loaded  # the model's memory is freed once onnxruntime's graph takes its place
 
     def run_pass(name: str, work: Callable[[], object]) -> None:
         started, before = time.perf_counter(), queries.count_nodes(model)
