@@ -171,7 +171,7 @@ def test_data_files_of_one_name_are_copied(tmp_path, monkeypatch, too_large):
 
 
 @pytest.mark.parametrize(
-    ("state", "following"), [("h_in", "h_out"), ("h", "hn"), ("onnx_3", "onnx_87")]
+    ("state", "following"), [("h_in", "h_out"), ("h", "hn"), ("z_in", "z_out")]
 )
 def test_each_model_keeps_its_own_states(tmp_path, state, following):
     text = f"""cell (float[1, 4] x, float[1, 1, 4] {state})

@@ -48,6 +48,8 @@ def show_conversion(conversion: Conversion) -> None:
         ["", "name", "batch axis", "why"],
         [(side, name, c.axis, c.reason) for side, named in sides for name, c in named.items()],
     )
+    for output, reason in conversion.state_reasons.items():
+        say(f"State: {output!r} feeds {conversion.state[output]!r} ({reason}).")
     if conversion.looped:
         say(f"{len(conversion.looped)} of {conversion.nodes_before} nodes run in a per-row loop:")
         _table(["nodes", "why", "operators", "first nodes"], loop_causes(conversion.looped))
