@@ -68,7 +68,7 @@ def test_torch_tensors_come_back_as_torch_tensors(lstm, provider):
     torch = pytest.importorskip("torch")
     runner, alone = rebatch.load(lstm[1], 3, provider), RowByRow(lstm[0], 3)
     for _ in range(3):
-        obs = torch.tensor(ROWS.T.copy(), device=provider, requires_grad=True).T
+        obs = torch.tensor(ROWS.T.copy(), device=provider).T
         action = runner.step({"obs": obs})["action"]
         assert action.device.type == runner.state["h_in"].device.type == provider
         assert_close(action.cpu().numpy(), alone.step(ROWS))

@@ -76,7 +76,7 @@ class GpuBackend:
             )
         if isinstance(value, GpuTensor):
             return value
-        return GpuTensor.borrow(self._gpu, libraries.packed(value))
+        return GpuTensor.borrow(self._gpu, libraries.packed(what, value))
 
     def give(self, tensor: GpuTensor, kind: Kind, borrowed: bool = False) -> Any:
         if not kind.on_gpu:

@@ -41,17 +41,31 @@ NUMPY = Kind()
 
 
 def is_foreign(value: object) -> bool:
-    return not isinstance(value, np.ndarray) and hasattr(value, "__dlpack_device__")
+    if isinstance(value, np.ndarray):
+        return False
+    return hasattr(value, "__dlpack_device__") or _is_tracer(type(value))  # type: ignore[arg-type]
 
 
 def gpu_of(what: str, value: Any) -> int | None:
     """The number of the GPU that holds `value`, or None for the host. `what` names it in errors."""
     if not is_foreign(value):
         return None
+    if _is_tracer(type(value)):  # type: ignore[arg-type]
+        raise UsageError(
+            f"{what} is a JAX tracer, which stands for values that do not exist yet. A step runs "
+            "outside JAX and changes the runner's states, so `jit`, `grad`, `vmap` and `scan` "
+            "cannot trace it. Call the runner between the traced functions."
+        )
     kind, number = value.__dlpack_device__()
     if kind not in (DLPACK_CUDA, *_DLPACK_HOST):
         raise UsageError(f"{what} is on a device that is neither the CPU nor a CUDA GPU.")
     return int(number) if kind == DLPACK_CUDA else None
+
+
+@functools.cache
+def _is_tracer(array_type: type) -> bool:
+    bases = array_type.__mro__
+    return any(base.__name__ == "Tracer" and base.__module__.startswith("jax") for base in bases)
 
 
 def kind_of(what: str, value: Any) -> Kind:
@@ -71,15 +85,26 @@ def _importer(array_type: type) -> Callable[[Any], Any] | None:
     return None
 
 
-def detached(value: Any) -> Any:
-    """torch exports no tensor that records gradients."""
-    return value.detach() if getattr(value, "requires_grad", False) else value
+def exportable(what: str, value: Any) -> Any:
+    """`value` in a form whose memory holds all that it means, since DLPack passes on only that."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    has_tangent = torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    if has_tangent or (value.requires_grad and torch.is_grad_enabled()):
+        raise UsageError(
+            f"{what} records a gradient, and none can pass through a runner, so what computed it "
+            "would learn nothing. If you need none, call its `detach()`, or use the runner under "
+            "`torch.no_grad()`."
+        )
+    # A view such as `z.conj().imag` shares its memory, and keeps the sign in a flag.
+    return (value.detach() if value.requires_grad else value).resolve_conj().resolve_neg()
 
 
-def packed(value: Any) -> Any:
+def packed(what: str, value: Any) -> Any:
     """`value` with its elements in row-major order, which onnxruntime requires."""
     if hasattr(value, "contiguous"):  # torch
-        return detached(value).contiguous()
+        return exportable(what, value).contiguous()
     if not getattr(getattr(value, "flags", None), "c_contiguous", True):  # CuPy
         return value.copy(order="C")
     return value
@@ -100,9 +125,9 @@ def to_host(what: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
             f"there, or load the model with provider='cuda:{number}'."
         )
     elif any(name in str(getattr(value, "dtype", "")) for name in ("bfloat16", "float8")):
-        array = values.from_value(ort.OrtValue.from_dlpack(packed(value)))
+        array = values.from_value(ort.OrtValue.from_dlpack(packed(what, value)))
     else:
-        array = np.from_dlpack(detached(value))
+        array = np.from_dlpack(exportable(what, value))
     return array.astype(object) if array.dtype.kind == "U" else array
 
 
