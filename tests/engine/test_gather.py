@@ -41,3 +41,14 @@ def test_an_index_out_of_range_does_not_reach_another_row(case, opset, index):
     rows[1]["i"] = np.full_like(rows[1]["i"], index)
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         batched.run_whole(rows)
+
+
+@table(
+    Case("y = RoiAlign(x, b, i)", x=F(3, 1, 2, 2), b=[[0.0, 0, 1, 1]], i=Rows([0])),
+    Case("y = MaxUnpool<kernel_shape=[3]>(x, i)", x=F(1, 1, 1), i=Rows([[[0]]])),
+)
+def test_some_indices_do_not_count_from_the_end(case, opset):
+    rows = case.rows(3, {})
+    rows[1]["i"] = np.full_like(rows[1]["i"], -1)
+    with pytest.raises(Exception, match="An index is out of range"):
+        Batched(case.model(opset)).run_whole(rows)

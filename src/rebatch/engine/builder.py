@@ -185,13 +185,14 @@ class Builder:
     def zero_unless(self, faults: ir.Value, message: str) -> ir.Value:
         """An int64 0 to add to what needs guarding. If any of `faults` is true, the run fails.
 
-        Reshape fails on every provider, which an index that is out of range does not.
+        Reshape fails on every provider, which an index that is out of range does not. It has to
+        change the rank, or OpenVINO removes it.
         """
         count = self.op("ReduceSum", self.cast(faults, ir.DataType.FLOAT), keepdims=0)
-        size = self.op("Add", self.cast(count, ir.DataType.INT64), [1])
-        check = self.node("Reshape", [[0], size], {})
+        shape = self.op("Add", self.cast(count, ir.DataType.INT64), [1, 1])
+        check = self.node("Reshape", [[0], shape], {})
         check.name = CHECK + message
-        return self.op("Gather", check.outputs[0], 0)  # the runtime would fuse a Squeeze with it
+        return self.op("ReduceSum", check.outputs[0], keepdims=0)
 
     def largest(self, sizes: ir.Value) -> ir.Value:
         """The maximum along the first axis. Older runtimes have no ReduceMax for int64."""
@@ -219,9 +220,16 @@ class Builder:
         """The index of each row, shaped to broadcast against stacked rows of this rank."""
         return self.unsqueeze(self.arange(self.batch), *range(1, rank + 1))
 
-    def checked_index(self, index: ir.Value, size: ir.Value | int) -> ir.Value:
+    def checked_index(self, index: ir.Value, size: ir.Value | int, wraps: bool = True) -> ir.Value:
         """Make an index non-negative, and make the run fail if it is out of range.
 
         An offset added to an unchecked index could reach into another row without an error.
+        Only if the operator `wraps` does a negative index count from the end.
         """
-        return self.op("Gather", self.arange(size), index)
+        # onnxruntime compares a flat list ten times as fast as one whose last axis has the size 1.
+        flat = self.cast(self.op("Reshape", index, [-1]), ir.DataType.INT64)
+        lowest = 0 if not wraps else -size if isinstance(size, int) else self.op("Sub", 0, size)
+        # An index in range is below the size and not below the lowest. For others the two agree.
+        faults = self.op("Equal", self.op("Less", flat, size), self.op("Less", flat, lowest))
+        zero = self.zero_unless(faults, "An index is out of range.")
+        return self.op("Gather", self.op("Add", self.arange(size), zero), index)

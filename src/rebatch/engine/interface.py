@@ -54,6 +54,7 @@ def require_equal_rows(builder: Builder, inputs: Sequence[Batched]) -> None:
     sizes = builder.concat(*shapes)
     counts = (builder.op("Gather", sizes, order) for order in (places, [*places[1:], places[0]]))
     # Unless all are equal, some count exceeds the next, and is then an index that is out of range.
+    # Only the CPU's Gather fails on that, but onnxruntime computes on shapes there for a GPU too.
     check = builder.node("Gather", [[0], builder.op("Sub", *counts)], {})
     check.name = ROWS_CHECK
     builder.checks += check.outputs

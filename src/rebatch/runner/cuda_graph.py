@@ -13,8 +13,10 @@ import numpy as np
 import onnxruntime as ort
 
 from rebatch.errors import ModelError, RebatchError
+from rebatch.files.load import load
 from rebatch.runner.model import BatchedModel
 from rebatch.runtime.cuda import Gpu
+from rebatch.runtime.faults import CHECK
 from rebatch.runtime.gpu_tensor import GpuTensor
 from rebatch.runtime.session import Session
 
@@ -36,6 +38,13 @@ def obstacle(model: BatchedModel, batch: int | None) -> str | None:
             return f"the input {name!r} has an open size besides the batch"
         if name in model.outputs:
             return f"the input {name!r} is an output too"
+    # The host has to read a result of these nodes. A recording need not notice that, and would
+    # then repeat what the host saw once.
+    for node in load(model.path).model.graph:
+        if node.op_type in ("NonZero", "Compress"):
+            return f"the size of a {node.op_type} node's output depends on the data"
+        if node.op_type == "Reshape" and (node.name or "").startswith(CHECK):
+            return "the model checks its indices, which a replay would skip"
     return None
 
 

@@ -64,7 +64,8 @@ def max_unpool(context: Context, call: Call) -> list[Batched]:
         if (given := call[2].constant) is None:
             raise Decline("its output shape is computed at run time")
         row = Value(tuple(given.tolist()), row.dtype)
-    inside = builder.checked_index(context.view(call[1], STACKED), math.prod(row.fixed))
+    size = math.prod(row.fixed)
+    inside = builder.checked_index(context.view(call[1], STACKED), size, wraps=False)
     moved = builder.op("Add", inside, _row_offsets(context, row))
     indices = Batched(call[1].shape, call[1].dtype, builder, STACKED, {STACKED: moved})
     inputs = [context.view(call[0], 0), context.view(indices, 0)]

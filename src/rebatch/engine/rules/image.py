@@ -43,7 +43,7 @@ def roi_align(context: Context, call: Call) -> list[Batched]:
         return call.results(call.emit([call.shared(0), boxes, context.view(call[2], 0)]), 0)
     if (images := x.dims[0]) is None:
         raise Decline("the number of images in a row is not fixed")
-    own = builder.checked_index(context.view(call[2], STACKED), images)
+    own = builder.checked_index(context.view(call[2], STACKED), images, wraps=False)
     moved = builder.op("Add", own, builder.op("Mul", builder.row_numbers(1), images))
     return call.results(
         call.emit([context.view(x, 0), boxes, builder.op("Reshape", moved, [-1])]), 0

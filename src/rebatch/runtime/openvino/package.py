@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
+import os
 import re
 import sys
 from typing import Any
 
 from rebatch.errors import RebatchError, SurroundingsError, is_fault_of_machine
-from rebatch.runtime.faults import OutOfMemoryError, RunError, is_out_of_memory
+from rebatch.runtime.faults import CHECK, OutOfMemoryError, RunError, is_out_of_memory
 
 _TELEMETRY = "openvino_telemetry"
 _SOURCE_LINES = r"(Exception from|Check '.*?' failed at) \S+:\d+:"
@@ -40,7 +42,13 @@ def openvino() -> Any:
 def core() -> Any:
     result = openvino().Core()
     result.set_property({"ENABLE_MMAP": False})  # the file may be replaced while a model runs
+    os.register_at_fork(after_in_child=lambda: never_free(result))
     return result
+
+
+def never_free(inherited: object) -> None:
+    """Keep what a fork's child has inherited, even at exit. Joining its lost threads crashes."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 def refusal(action: str, label: str, reason: str) -> RunError:
@@ -56,4 +64,9 @@ def translated(error: Exception, action: str, label: str) -> RebatchError:
     text = " ".join(re.sub(_SOURCE_LINES, "", str(error), flags=re.S).split())
     if is_fault_of_machine(error):
         return SurroundingsError(f"OpenVINO cannot {action} {label} on this host: {text[:600]}")
+    if check := re.search(rf"{CHECK}(.*?\.)(?:~\d+)?(?:'| of type )", text):
+        return RunError(
+            f"{label} cannot run these rows. {check[1]} If the provider 'cpu' runs them, use that: "
+            "OpenVINO computes integers in 32 bits, which can overflow."
+        )
     return refusal(action, label, text.rpartition("Summary: -- ")[2][:600])

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from rebatch.runtime.links import location_entries
+from rebatch.runtime.openvino import indices
 from rebatch.runtime.openvino.package import core, refusal, translated
 
 # OpenVINO computes float64 in float32, and returns bfloat16 and float8 as arrays of other types.
@@ -65,6 +66,7 @@ def read(path: Path) -> ReadModel:
             if locations
             else core().read_model(content)
         )
+        indices.guard(model)
     except Exception as error:
         raise translated(error, "load", label) from error
     if (len(model.inputs), len(model.outputs)) != (len(inputs), len(outputs)):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from rebatch.results import Precision
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.openvino import package, reading
 from rebatch.runtime.openvino.compiled import Compiled, Shapes
+from rebatch.runtime.openvino.compiler import Compiler
 
 _MAX_FIXED_SHAPES = 2  # the shares of a batch have at most two sizes
 _INT32 = np.iinfo(np.int32)
@@ -39,12 +41,13 @@ class OpenVinoSession:
         """
         self.label, self._read = str(path), reading.read(path)
         self.inputs, self.outputs = self._read.inputs, self._read.outputs
-        self._properties = _properties(threads, callers, precision)
+        self._compiler = Compiler(threads, callers, precision)
         self._checked = [n for n, dtype in self._read.inputs.items() if dtype in _WIDE_INTEGERS]
         self._fixed_left = _MAX_FIXED_SHAPES if fixed_shapes else 0
         self._fixed: dict[Shapes, Compiled] = {}
         self._compiling = threading.Lock()
         self._general = None if fixed_shapes else self._compile(None)
+        _sessions.add(self)
 
     def call(self, feed: Mapping[str, Array]) -> Row:
         """Every output, in an array that no later call touches."""
@@ -54,7 +57,7 @@ class OpenVinoSession:
         try:
             return dict(zip(self.outputs, compiled.run(arrays), strict=True))
         except Exception as error:
-            raise package.translated(error, "run", self.label) from error
+            raise self.failure(error) from error
 
     run = call
 
@@ -70,6 +73,26 @@ class OpenVinoSession:
             if needs_64_bits(feed[name]):
                 raise self._refusal(f"it computes integers in 32 bits, and {name!r} needs more")
         return arrays
+
+    def failure(self, error: Exception) -> RebatchError:
+        """The error for a run that has failed. The next run compiles the model again.
+
+        A node remembers the shapes that it last saw even if it refused them, and would let the
+        same ones pass a second time.
+        """
+        with self._compiling:
+            self._forget_compiled()
+        return package.translated(error, "run", self.label)
+
+    def after_fork(self) -> None:
+        """In the child, running or freeing a compiled model needs threads that are gone."""
+        package.never_free((self._fixed, self._general))
+        self._compiling = threading.Lock()
+        self._forget_compiled()
+
+    def _forget_compiled(self) -> None:
+        self._fixed_left += len(self._fixed)
+        self._fixed, self._general = {}, None
 
     def _refusal(self, reason: str) -> RebatchError:
         return package.refusal("run", self.label, reason)
@@ -90,25 +113,21 @@ class OpenVinoSession:
             if shapes is not None:
                 model = model.clone()
                 model.reshape(dict(enumerate(map(package.openvino().PartialShape, shapes))))
-            return Compiled(package.core().compile_model(model, "CPU", self._properties))
+            return Compiled(self._compiler.compile(model))
         except Exception as error:
             raise package.translated(error, "load", self.label) from error
+
+
+def _after_fork() -> None:
+    for session in _sessions:
+        session.after_fork()
+
+
+_sessions: weakref.WeakSet[OpenVinoSession] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def needs_64_bits(array: Array) -> bool:
     if array.dtype not in _WIDE_INTEGERS or not array.size:
         return False
     return not _INT32.min <= int(array.min()) <= int(array.max()) <= _INT32.max
-
-
-def _properties(threads: int, callers: int, precision: Precision) -> dict[str, Any]:
-    return {
-        "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": callers,
-        "ENABLE_CPU_PINNING": False,  # two jobs on one node would pick the same cores
-        # By default it would use bfloat16, and 8 bits for some activations and for caches.
-        "EXECUTION_MODE_HINT": "ACCURACY",
-        "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-        "KV_CACHE_PRECISION": "f32",
-    }

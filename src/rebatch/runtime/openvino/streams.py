@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.openvino.compiled import Request, Shapes
-from rebatch.runtime.openvino.package import translated
 from rebatch.runtime.openvino.session import OpenVinoSession
 from rebatch.runtime.shares import RowAxes, Shares
 
@@ -32,13 +32,15 @@ class Streams:
         self._shares = Shares(session.call, axes, threads, tile)
         self._shapes: Shapes | None = None
         self._schedule: _Schedule | None = None
+        self._process = os.getpid()  # the child of a fork cannot use its parent's requests
 
     def call(self, feed: Mapping[str, Array]) -> Row:
         session = self._session
         inputs = session.checked(feed)
         shapes = tuple([array.shape for array in inputs])
-        if self._shapes is None:
+        if self._shapes is None or self._process != os.getpid():
             self._schedule, self._shapes = self._plan(inputs), shapes
+            self._process = os.getpid()
         if self._schedule is None or shapes != self._shapes:
             return self._shares.call(feed)
         try:
@@ -47,7 +49,7 @@ class Streams:
             self._schedule.abandon()
             self._shapes = None
             if isinstance(error, Exception):
-                raise translated(error, "run", session.label) from error
+                raise session.failure(error) from error
             raise
 
     run = call
