@@ -37,6 +37,8 @@ def test_a_graph_is_used_and_its_results_are_overwritten_only_on_request(tmp_pat
     for reuse, kept in ((False, 1), (True, 2)):
         runner = rebatch.load(batched, 4, cuda, reuse_outputs=reuse)
         assert runner.no_cuda_graph is None
+        for seed in range(3):  # the steps that are compared with the CPU return copies
+            runner.step({"x": weights(4, 512, seed=seed)})
         first, _ = (runner.step({"x": torch.full((4, 512), v, device=cuda)}) for v in (1.0, 2.0))
         assert first["y"].unique().tolist() == [kept]
 

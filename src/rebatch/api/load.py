@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rebatch.errors import UsageError
-from rebatch.runner.backends import open_backend
+from rebatch.runner.backends import compared_at_first, open_backend
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.runner import Runner
 from rebatch.runtime.providers import gpu_number, resolved
@@ -43,6 +43,9 @@ def load(
     With `reuse_outputs`, a step may overwrite what the last one returned, which saves a copy on a
     GPU. `spin=False` lets idle threads sleep, for a process that computes between steps.
     `shares` says whether each thread runs a share of the rows, in place of what tuning chose.
+
+    On any provider but `cpu`, the first steps are compared with the CPU's results, and raise
+    `MismatchError` if most rows differ.
     """
     if state is not None and not all(isinstance(name, str | None) for name in state.values()):
         raise UsageError("`state` maps outputs to input names. Give values as `initial_state`.")
@@ -61,4 +64,5 @@ def load(
     backend = open_backend(model, settings, settings.batch, alone=spin, cuda_graph=cuda_graph)
     if gpu_number(settings) is not None and backend.no_cuda_graph:
         _log.info("%s runs without a CUDA graph, because %s.", path, backend.no_cuda_graph)
+    backend = compared_at_first(backend, model, settings)
     return Runner(model, backend, settings.batch, initial_state, reuse_outputs)

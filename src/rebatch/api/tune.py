@@ -10,7 +10,7 @@ from rebatch.api import evidence
 from rebatch.api.axes import settle_axes
 from rebatch.api.convert import convert_again
 from rebatch.api.native import keep_original
-from rebatch.api.signing import record_padding
+from rebatch.api.signing import record_verified
 from rebatch.engine import sharing
 from rebatch.engine.transform import Transform
 from rebatch.files import atomic, save
@@ -89,7 +89,7 @@ def tune_file(
         tuned.conversion.notes.append(retried.note)
     settled.explain(tuned.conversion)
     kept = _keep_original_graph(source, path, tuned, settings)
-    record_padding(path, tuned.verification)
+    record_verified(path, tuned.verification)
     if kept:
         return tuned
     original, conversion = load(source).model, tuned.conversion

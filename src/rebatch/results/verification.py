@@ -133,6 +133,8 @@ class Verification(Result):
     ill_conditioned: Accepted = Accepted()
     unreached: list[Unreached] = []
     execution: Execution | None = None  # how the batched file was run
+    rtol: float | None = None  # the user's own tolerances, if any were given
+    atol: float | None = None
     budget: BudgetCheck | None = None
     padding: Padding | None = None  # set if padded rows were shown to equal unpadded ones
     padding_warning: str | None = None  # set if they differ in spite of a mask or a length input

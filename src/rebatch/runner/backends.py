@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from rebatch.runner.backend import Backend, HostBackend
+from rebatch.runner.first_steps import FirstSteps
 from rebatch.runner.gpu import GpuBackend
 from rebatch.runner.model import BatchedModel
+from rebatch.runner.reference import Reference
 from rebatch.runtime.opening import open_session
 from rebatch.runtime.providers import gpu_number, resolved
 from rebatch.runtime.session import check_available
@@ -40,3 +42,12 @@ def open_backend(
         ),
         reason,
     )
+
+
+def compared_at_first(backend: Backend, model: BatchedModel, settings: RuntimeSettings) -> Backend:
+    """`backend`, with its first steps compared with onnxruntime's CPU unless it runs there."""
+    _, execution = resolved(settings, model.execution)
+    if execution.provider == "cpu":
+        return backend
+    reference = Reference.open(model, settings, execution.precision)
+    return FirstSteps(backend, reference, execution.provider) if reference else backend

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, NonNegativeFloat, ValidationError
 
 import rebatch
 from rebatch.errors import ModelError
@@ -27,6 +27,15 @@ class SourceFile(BaseModel):
     sha256: str  # of the model and then its data files
 
 
+class Tolerated(BaseModel):
+    """The tolerance and the error budget that the user gave, and under which the file passed."""
+
+    rtol: NonNegativeFloat | None = None
+    atol: NonNegativeFloat | None = None
+    max_error: NonNegativeFloat | None = None
+    max_flips: NonNegativeFloat | None = None
+
+
 class _Versioned(BaseModel):
     format: int = 1
 
@@ -43,6 +52,7 @@ class Signature(_Versioned):
     squeezed: dict[str, list[int]] | None = None  # as in `Conversion`
     execution: Execution | None = None  # what tuning chose
     padding: Padding | None = None  # added once verification has shown it to be exact
+    tolerance: Tolerated | None = None  # added by verification, unless the defaults applied
 
     @classmethod
     def of(cls, conversion: Conversion, source_name: str, source_sha256: str) -> Signature:

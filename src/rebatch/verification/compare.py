@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,18 +12,11 @@ import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
+from rebatch.graph.tolerances import RTOL, is_float, magnitudes_of, row_scale, scales
 from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import ModelSettings
 
-# The default relative tolerance, by the least precise type that a result was computed in.
-RTOL = {
-    ir.DataType.DOUBLE: 1e-10,
-    ir.DataType.FLOAT: 1e-4,
-    ir.DataType.FLOAT16: 5e-3,
-    ir.DataType.BFLOAT16: 4e-2,
-}
-# A magnitude counts as a fill value if it is at least this large, and this many times the rest.
-_SMALLEST_FILL, _FILL_RATIO = 1e3, 30
+__all__ = ["RTOL", "Gap", "Tolerance", "default_rtols", "is_float", "scales"]
 
 
 @dataclass(frozen=True)
@@ -36,10 +28,6 @@ class Gap:
     tolerance_ratio: float = 0.0  # the difference divided by the tolerance; above 1 is a mismatch
     problem: str = ""  # completes the sentence "output 'y' ..."
     count: int = 0  # the number of values outside the tolerance
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind not in "iubOUS"
 
 
 def default_rtols(graph: ir.Graph) -> dict[str, float]:
@@ -54,26 +42,6 @@ def default_rtols(graph: ir.Graph) -> dict[str, float]:
 def _computes_in(dtype: ir.DataType, node: ir.Node) -> bool:
     results = (value for inner in queries.nested([node]) for value in inner.outputs)
     return any(value.dtype == dtype and value.const_value is None for value in results)
-
-
-def _magnitudes(array: Array) -> Array:
-    magnitudes = np.abs(array.astype(np.float64))
-    return np.where(np.isfinite(magnitudes), magnitudes, 0.0)
-
-
-def _row_scale(magnitudes: Array) -> float:
-    """The largest magnitude, leaving out fill values such as the -1e9 of masked logits."""
-    largest = float(magnitudes.max(initial=0))
-    if largest < _SMALLEST_FILL:
-        return largest
-    rest = float(magnitudes.max(initial=0, where=magnitudes < largest / 2))
-    return rest if 0 < rest * _FILL_RATIO < largest else largest
-
-
-def scales(want: Array) -> Array:
-    """Each element's scale: that of its output in this row, or its own size if it is a fill."""
-    magnitudes = _magnitudes(want)
-    return np.maximum(magnitudes, _row_scale(magnitudes))
 
 
 class Tolerance:
@@ -92,8 +60,8 @@ class Tolerance:
         for result in results:
             for name, array in result.items():
                 if is_float(array.dtype) and array.size:
-                    magnitudes, key = _magnitudes(array), (name, array.shape)
-                    scale = _row_scale(magnitudes) or 1.0
+                    magnitudes, key = magnitudes_of(array), (name, array.shape)
+                    scale = row_scale(magnitudes) or 1.0
                     relative = np.minimum(magnitudes, scale) / scale
                     self._relative_sizes[key] = np.maximum(
                         relative, self._relative_sizes.get(key, 0)
@@ -109,9 +77,9 @@ class Tolerance:
         if rtol is None:
             dtype_rtol = RTOL.get(ir.DataType.from_numpy(want.dtype), 0.0)
             rtol = max(dtype_rtol, self._rtols.get(name, 0.0))
-        magnitudes = _magnitudes(want)
+        magnitudes = magnitudes_of(want)
         scale = np.maximum(
-            magnitudes, _row_scale(magnitudes) * self._relative_sizes.get((name, want.shape), 1.0)
+            magnitudes, row_scale(magnitudes) * self._relative_sizes.get((name, want.shape), 1.0)
         )
         # Kernels differ in whether they flush numbers below the normal range to zero.
         floor = float(ml_dtypes.finfo(want.dtype).tiny) * (

@@ -55,7 +55,8 @@ def runnable(pair: ModelPair, extreme: Sequence[Trial], result: Verification) ->
 
 
 def describe(pair: ModelPair, result: Verification) -> None:
-    """Say where the file ran, in the notes and in the cause of a mismatch."""
+    """Record how the file ran and was judged, in the notes and in the cause of a mismatch too."""
+    result.rtol, result.atol = pair.settings.rtol, pair.settings.atol
     execution = result.execution = pair.execution
     if execution.provider == "openvino":
         result.notes.append("The file ran on OpenVINO, and the original on onnxruntime.")
