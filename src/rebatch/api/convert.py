@@ -11,7 +11,7 @@ import onnx_ir as ir
 from rebatch.api import claims, evidence, retry
 from rebatch.api.axes import settle_axes
 from rebatch.api.native import keep_original
-from rebatch.api.signing import record_padding
+from rebatch.api.signing import record_verified
 from rebatch.engine import sharing
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
@@ -131,7 +131,7 @@ def convert_verified(
         check = verifier.run(source, staged, settings, rows, progress=progress)
         if retried := convert_again(source, staged, check, settings, data, progress, conversion):
             conversion, check = retried.conversion, retried.verification
-        record_padding(staged, check)
+        record_verified(staged, check)
         evidence.install_if_passed(source, staged, destination, check)
     conversion.notes += [UNSPENT_BUDGET] if settings.has_budget else []
     return VerifiedConversion(**dict(conversion), verification=check)

@@ -38,6 +38,3 @@ def record_verified(path: Path, check: Verification) -> bool:
         staged.write_bytes(proto.SerializeToString())
         atomic.move(staged, path)
     return True
-
-
-record_padding = record_verified

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rebatch.api.bench import time_eager, time_models
 from rebatch.api.convert import UNSPENT_BUDGET, convert_again, convert_file
-from rebatch.api.signing import record_padding
+from rebatch.api.signing import record_verified
 from rebatch.api.tune import tune_file
 from rebatch.api.verify import verify_file, verify_points
 from rebatch.errors import MismatchError
@@ -127,7 +127,7 @@ def _verify_copy(stage: str, path: Path, task: ModelTask, result: ModelResult) -
     ):
         result.conversion, check = retried.conversion, retried.verification
         digest = stamps.sha256(layout.written_files(path))
-    if record_padding(path, check):
+    if record_verified(path, check):
         digest = stamps.sha256(layout.written_files(path))
     result.batched_sha256, result.verification = digest, check
     _require_pass(check)

@@ -12,11 +12,12 @@ from pydantic import BaseModel, NonNegativeFloat, ValidationError
 
 import rebatch
 from rebatch.errors import ModelError
+from rebatch.files import marks
 from rebatch.results import Conversion, Execution, Padding
 from rebatch.settings import Axis
 from rebatch.signature.axes import lengths_name, lengths_reason
 
-KEY = "rebatch.signature"
+KEY = marks.CONVERTED
 # The newest format, raised only for a change that an older reader must not ignore. A file gets the
 # oldest format that can hold its signature: 2 if it has `initial_state`, and otherwise 1.
 FORMAT = 2
@@ -64,6 +65,7 @@ class Signature(_Versioned):
             inputs={name: choice.axis for name, choice in conversion.inputs.items()},
             outputs={name: choice.axis for name, choice in conversion.outputs.items()},
             state=conversion.state,
+            initial_state=conversion.initial_state or None,
             squeezed=conversion.squeezed or None,
             ragged=[
                 name
