@@ -38,6 +38,8 @@ def mixer(folder, inputs, outputs):
             "present.0.key=past_key_values.0.key",
         ),
         ("token past", "present logits", "present=past"),
+        ("x state_in", "y state_out", "state_out=state_in"),
+        ("x h0 c0", "y cn hn", "cn=c0 hn=h0"),
         ("obs p q", "action s r", ""),
         ("obs command", "action est_velocity", ""),
         ("obs h0 h1", "action h2 h3", ""),

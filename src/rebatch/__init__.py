@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from rebatch.api.tune import tune
     from rebatch.api.verify import verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # onnxruntime reads this only as it is first imported, which any module of the package may do.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -2,7 +2,6 @@ import pytest
 from engine.oracle import Batched, Case, F, Int, W, convert, session
 
 import rebatch
-from rebatch.signature.states import pair_states
 
 GRU = 'y, y1 = GRU<hidden_size=2>(x, w, r, "", "", h)'
 RECURRENT = Case(GRU, x=F(1, 1, 3), h=F(1, 1, 2), w=W(1, 6, 3), r=W(1, 6, 2))
@@ -120,18 +119,3 @@ def test_impossible_axes_are_refused(axes, message):
 def test_a_model_traced_at_a_larger_batch_gets_a_note(shape, noted):
     notes = Case("y = Softmax<axis=0>(x)", x=F(*shape)).check(placements=[{}]).conversion.notes
     assert ["traced at batch 4" in note for note in notes] == [True] * noted
-
-
-@pytest.mark.parametrize(
-    ("inputs", "outputs", "expected"),
-    [
-        ("input", "output", {}),
-        ("x state_in", "y state_out", {"state_out": "state_in"}),
-        ("x h0 c0", "y cn hn", {"cn": "c0", "hn": "h0"}),
-        ("ids past.0.key", "logits present.0.key", {"present.0.key": "past.0.key"}),
-        ("x a b", "y p q", {"p": "a", "q": "b"}),
-        ("x a b", "y p", {}),
-    ],
-)
-def test_states_are_paired_by_name_or_order(inputs, outputs, expected):
-    assert pair_states(inputs.split(), outputs.split(), lambda *_: True) == expected

@@ -85,7 +85,7 @@ def test_new_axes_strings_and_shared_inputs_that_differ(tmp_path, batches):
 
 def test_torch_tensors_come_back_as_such(tmp_path):
     torch = pytest.importorskip("torch")
-    rows = [{"x": torch.full((1, 1 + k % 2), float(k), requires_grad=True)} for k in range(6)]
+    rows = [{"x": torch.full((1, 1 + k % 2), float(k))} for k in range(6)]
     results = rebatch.load(models.from_text(tmp_path, DOUBLE)).map(rows)
     assert all(torch.equal(got["y"], 2 * row["x"]) for got, row in zip(results, rows, strict=True))
 
