@@ -5,10 +5,11 @@ import pytest
 from support import by_name, run_model, snakemake, weights, write_model
 
 import rebatch
+from rebatch.discovery import mixing
+from rebatch.discovery.slots import Slots
 from rebatch.runtime.session import Session
 from rebatch.settings import VerifySettings
-from rebatch.verification import mixing, verifier
-from rebatch.verification.slots import Slots
+from rebatch.verification import verifier
 
 CONSTANTS = {
     "w": weights(4, 4),

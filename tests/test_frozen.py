@@ -8,8 +8,8 @@ from support import QUICK, by_name, run_model, snakemake, weights, write_model
 import rebatch
 from rebatch.api.verify import replay_failure
 from rebatch.benchmark import workload
+from rebatch.discovery.single_rows import open_pair
 from rebatch.settings import VerifySettings
-from rebatch.verification.single_rows import open_pair
 
 SIZES = {"batch_sizes": [1, 3, 9]}
 

@@ -9,7 +9,7 @@ import rebatch
 from rebatch.sampling.hazards import box_limits
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification.boxes import BoxScreen
+from rebatch.verification.probes.boxes import BoxScreen
 
 
 @pytest.mark.parametrize("samples", [0, 2])

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from verification.models import Case
 
+from rebatch.graph.tolerances import default_rtols
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification.compare import Tolerance, default_rtols
+from rebatch.verification.compare import Tolerance
 
 
 def gap(got, want, dtype=np.float32):

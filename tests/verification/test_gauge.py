@@ -6,7 +6,7 @@ from verification.models import write
 
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification.gauge import Gauge
+from rebatch.verification.probes.gauge import Gauge
 
 ROW = {"x": np.array([[-2, 0.25, 3]], np.float32)}
 ABOVE = "c = Greater(x, five)\n"

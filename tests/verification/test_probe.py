@@ -6,9 +6,9 @@ from verification.models import Case, weights
 
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification.discontinuities import has_hidden_discontinuity
 from rebatch.verification.flips import FlipFinder
-from rebatch.verification.probe import Probe
+from rebatch.verification.probes.discontinuities import has_hidden_discontinuity
+from rebatch.verification.probes.probe import Probe
 
 
 def opened(case, folder, row):

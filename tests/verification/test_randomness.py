@@ -7,13 +7,14 @@ from verification.faults import noisy
 from verification.models import Case, write
 
 import rebatch
+from rebatch.graph import draws
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
 from rebatch.verification import randomness
 
 
 def run_pinned(model, x):
-    pinned = randomness.pin(model, model.with_name("pinned.onnx"))
+    pinned = draws.pin(model, model.with_name("pinned.onnx"))
     return Session(pinned, RuntimeSettings()).run({"x": x})["y"]
 
 
@@ -39,7 +40,7 @@ def test_a_pinned_dropout_keeps_every_value_so_that_it_hides_no_fault(tmp_path):
     case = Case(
         "(float[B,6] x) => (float[B,6] y)", "y = Dropout(x, ratio, training)", "", constants
     )
-    expanded = randomness.expand_dropout(case.original(tmp_path), tmp_path / "expanded.onnx")
+    expanded = draws.expand_dropout(case.original(tmp_path), tmp_path / "expanded.onnx")
     x = np.float32([[1, 2, 3, 4, 5, 6]])
     np.testing.assert_array_equal(run_pinned(expanded, x), 8 * x)
 
@@ -73,7 +74,7 @@ def test_the_seed_alone_decides_the_draws_of_a_verification(draw, tmp_path):
     model = Case("(float[B,64] x) => (float[B,64] y)", f"y = {draw}").original(tmp_path)
 
     def drawn(seed):
-        seeded = randomness.seed_draws(model, tmp_path / "seeded.onnx", seed)
+        seeded = draws.seed_draws(model, tmp_path / "seeded.onnx", seed)
         return Session(seeded).run({"x": np.full((1, 64), 0.5, np.float32)})["y"].tolist()
 
     assert drawn(0) == drawn(0) != drawn(1)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rebatch.discovery.settling import AS_DECLARED, Settled, probe_if_in_doubt, settle
+from rebatch.discovery.slot_search import find_slots
 from rebatch.discovery.states import settle_states
 from rebatch.errors import prefixed
 from rebatch.files.load import ModelFile
 from rebatch.settings import ConvertSettings
 from rebatch.signature.interface import Interface
-from rebatch.verification.settling import AS_DECLARED, Settled, probe_if_in_doubt, settle
-from rebatch.verification.slot_search import find_slots
 
 
 def settle_axes(source: ModelFile, settings: ConvertSettings) -> Settled:

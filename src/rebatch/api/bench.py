@@ -13,13 +13,13 @@ from rebatch.api.verify import verify_file, verify_points
 from rebatch.benchmark import points
 from rebatch.benchmark.eager import add_eager_rates
 from rebatch.benchmark.workload import Workload
+from rebatch.discovery.single_rows import open_pair
 from rebatch.files import layout
 from rebatch.files.load import load
 from rebatch.progress import Progress, silent
 from rebatch.results import Benchmark, Point, Verification
 from rebatch.settings import BenchSettings, Factory, VerifySettings
 from rebatch.verification.axes import takes_batches
-from rebatch.verification.single_rows import open_pair
 
 
 def bench(model: str | Path, original: str | Path | None = None, **settings: Any) -> Benchmark:

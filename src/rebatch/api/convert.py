@@ -12,6 +12,7 @@ from rebatch.api import claims, evidence, retry
 from rebatch.api.axes import settle_axes
 from rebatch.api.native import keep_original
 from rebatch.api.signing import record_verified
+from rebatch.discovery import native
 from rebatch.engine import sharing
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
@@ -24,7 +25,7 @@ from rebatch.runtime.session import check_available
 from rebatch.settings import Axis, Claim, ConvertSettings, DataMode, VerifySettings
 from rebatch.signature.interface import Interface
 from rebatch.signature.metadata import Signature
-from rebatch.verification import native, verifier
+from rebatch.verification import verifier
 
 UNSPENT_BUDGET = (
     "The error budget was used only to verify, and the precision is the original's. Only tuning "

@@ -7,16 +7,17 @@ from pathlib import Path
 import onnx_ir as ir
 
 from rebatch.api.retry import Retried
+from rebatch.discovery import native
 from rebatch.engine.suspects import NO_SUSPECTS
 from rebatch.errors import ModelError
 from rebatch.files import atomic, save
 from rebatch.files.load import load
 from rebatch.graph import queries
+from rebatch.graph.prepare import take_defaults
 from rebatch.results import Conversion
 from rebatch.settings import DataMode, VerifySettings
 from rebatch.signature.interface import Interface
-from rebatch.signature.states import take_defaults
-from rebatch.verification import native, verifier
+from rebatch.verification import verifier
 
 NOTE = (
     "The original batches already: its own graph passes verification on whole batches. It was "

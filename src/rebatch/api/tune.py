@@ -11,6 +11,7 @@ from rebatch.api.axes import settle_axes
 from rebatch.api.convert import convert_again
 from rebatch.api.native import keep_original
 from rebatch.api.signing import record_verified
+from rebatch.discovery import native
 from rebatch.engine import sharing
 from rebatch.engine.transform import Transform
 from rebatch.files import atomic, save
@@ -20,7 +21,6 @@ from rebatch.results import Tuned
 from rebatch.settings import Axis, TuneSettings
 from rebatch.signature.interface import Interface
 from rebatch.tuning.tuner import write_fastest
-from rebatch.verification import native
 
 
 def tune(

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from rebatch.discovery.feeding import carry, window_axis, with_states
 from rebatch.errors import RebatchError, quoted
 from rebatch.files.load import load
-from rebatch.graph.prepare import prepare
+from rebatch.graph.prepare import feedable_inputs, prepare, take_defaults
 from rebatch.graph.shapes import compatible, declared_shape, dims_of, without_names
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
@@ -24,13 +24,7 @@ from rebatch.signature.choice import choose_inputs
 from rebatch.signature.frozen import frozen_sizes
 from rebatch.signature.interface import Interface
 from rebatch.signature.state_names import names_a_length, names_a_memory
-from rebatch.signature.states import (
-    Evidence,
-    feedable_inputs,
-    find_states,
-    given_states,
-    take_defaults,
-)
+from rebatch.signature.states import Evidence, find_states, given_states
 
 _ROWS = 8  # a pair is dropped only if the original rejects it in all of these
 

@@ -26,6 +26,7 @@ from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.graph import prepare, queries
 from rebatch.graph.custom import CustomOperators
 from rebatch.graph.moving_windows import find_windows
+from rebatch.graph.prepare import take_defaults
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.selections import find_selections
 from rebatch.graph.shapes import declared_shape
@@ -34,7 +35,7 @@ from rebatch.settings import ConvertSettings
 from rebatch.signature.axes import row_shape
 from rebatch.signature.choice import analysis_for, choose_inputs
 from rebatch.signature.frozen import Frozen
-from rebatch.signature.states import as_text, take_defaults
+from rebatch.signature.states import as_text
 from rebatch.signature.traced import traced_batch
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from rebatch.graph.queries import constant, operator, optional_input
+from rebatch.graph.queries import attribute, constant, operator, optional_input
 
 # These return their first input's elements in the same order, and change at most its shape.
 RESHAPING = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
@@ -34,3 +34,13 @@ def is_random(node: ir.Node) -> bool:
         mode, ratio = constant(training), constant(optional_input(node, 1))
         return (mode is None or bool(mode)) and (ratio is None or bool(ratio))
     return node.op_type in _RANDOM and not node.domain
+
+
+def is_discontinuous(node: ir.Node) -> bool:
+    if operator(node) == "Cast":
+        return not ir.DataType(attribute(node, "to")).is_floating_point()
+    if operator(node) == "GridSample":
+        return attribute(node, "mode") == "nearest"
+    if operator(node) == "MaxPool":
+        return len(node.outputs) > 1
+    return operator(node) in DISCONTINUOUS

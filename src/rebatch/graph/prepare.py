@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Iterable
 
 import onnx
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from rebatch.graph.evaluator import find_schema
 
 OLDEST_OPSET = 7
 _OPSET_IF_NONE = 13
+_OVERRIDABLE_IR = 4  # before it, every initializer had to be an input, and none could be fed
 
 
 def prepare(model: ir.Model) -> None:
@@ -114,3 +116,20 @@ def _check_inlined_size(model: ir.Model) -> None:
             f"With its functions inlined it has more than {limits.MAX_NODES:,} nodes, which is "
             "the limit. Split the model."
         )
+
+
+def feedable_inputs(model: ir.Model) -> list[ir.Value]:
+    """The inputs that a caller may feed, with those that have a default value."""
+    graph = model.graph
+    return list(graph.inputs) if model.ir_version >= _OVERRIDABLE_IR else queries.data_inputs(graph)
+
+
+def take_defaults(model: ir.Model, names: Iterable[str | None]) -> dict[str, ir.TensorProtocol]:
+    """Make these inputs ones that have to be fed, and return the default values that they had."""
+    defaults, wanted = {}, set(names)
+    for value in feedable_inputs(model):
+        if value.name and value.name in wanted and value.const_value is not None:
+            defaults[value.name] = value.const_value
+            del model.graph.initializers[value.name]
+            value.const_value = None
+    return defaults

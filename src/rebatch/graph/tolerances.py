@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from rebatch.graph import queries
+from rebatch.graph.dependence import dependents
 from rebatch.runtime.arrays import Array
 
 # The default relative tolerance, by the least precise type that a result was computed in.
@@ -42,3 +45,17 @@ def scales(want: Array) -> Array:
     """Each element's scale: that of its output in this row, or its own size if it is a fill."""
     magnitudes = magnitudes_of(want)
     return np.maximum(magnitudes, row_scale(magnitudes))
+
+
+def default_rtols(graph: ir.Graph) -> dict[str, float]:
+    """Map each value's name to the tolerance of the least precise type that it depends on."""
+    found: dict[str, float] = {}
+    for dtype, rtol in sorted(RTOL.items(), key=lambda item: item[1]):
+        reached = dependents(graph, is_source=functools.partial(_computes_in, dtype))
+        found |= {value.name or "": rtol for value in reached}
+    return found
+
+
+def _computes_in(dtype: ir.DataType, node: ir.Node) -> bool:
+    results = (value for inner in queries.nested([node]) for value in inner.outputs)
+    return any(value.dtype == dtype and value.const_value is None for value in results)

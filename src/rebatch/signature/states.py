@@ -16,13 +16,13 @@ import onnx
 import onnx_ir as ir
 
 from rebatch.errors import UsageError, require_known
-from rebatch.graph import feedback, queries
+from rebatch.graph import feedback
+from rebatch.graph.prepare import feedable_inputs
 from rebatch.runtime.arrays import Array
 from rebatch.signature import state_names
 from rebatch.signature.chains import Member, members_of
 
 Fits = Callable[[str, str], bool]  # whether an output has the type and shape that an input takes
-_OVERRIDABLE_IR = 4  # before it, every initializer had to be an input, and none could be fed
 
 
 class Evidence(NamedTuple):
@@ -132,23 +132,6 @@ def results_among(states: Iterable[str], outputs: Sequence[str]) -> set[str]:
         if not state_names.names_a_memory(name)
         and (name == outputs[0] or not state_names.is_marked_as_next(name))
     }
-
-
-def feedable_inputs(model: ir.Model) -> list[ir.Value]:
-    """The inputs that a caller may feed, with those that have a default value."""
-    graph = model.graph
-    return list(graph.inputs) if model.ir_version >= _OVERRIDABLE_IR else queries.data_inputs(graph)
-
-
-def take_defaults(model: ir.Model, names: Iterable[str | None]) -> dict[str, ir.TensorProtocol]:
-    """Make these inputs ones that have to be fed, and return the default values that they had."""
-    defaults, wanted = {}, set(names)
-    for value in feedable_inputs(model):
-        if value.name and value.name in wanted and value.const_value is not None:
-            defaults[value.name] = value.const_value
-            del model.graph.initializers[value.name]
-            value.const_value = None
-    return defaults
 
 
 def as_text(tensor: ir.TensorProtocol) -> str:

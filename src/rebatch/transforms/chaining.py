@@ -16,10 +16,10 @@ import onnx_ir as ir
 from rebatch.errors import prefixed
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
-from rebatch.graph.prepare import prepare
+from rebatch.graph.prepare import prepare, take_defaults
 from rebatch.graph.shapes import Shape, Size, compatible, dims_of, shape_of, without_names
 from rebatch.signature.chains import Member, members_of, store_members
-from rebatch.signature.states import find_states, take_defaults
+from rebatch.signature.states import find_states
 from rebatch.transforms import merging
 from rebatch.transforms.wires import Wire, full_name, running_order
 

@@ -12,17 +12,17 @@ from pathlib import Path
 from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import best_times
 from rebatch.benchmark.workload import Workload
+from rebatch.discovery.single_rows import open_pair
 from rebatch.engine.suspects import Suspects
 from rebatch.errors import LoopError, ModelError
 from rebatch.files import save
+from rebatch.graph import draws
 from rebatch.progress import Progress
 from rebatch.results import Conversion, LayerChoice, Variant
 from rebatch.settings import TuneSettings
 from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Choice
 from rebatch.tuning.variants import PLAIN, Arithmetic, VariantPlan, Variants
-from rebatch.verification import randomness
-from rebatch.verification.single_rows import open_pair
 
 # A step yields plans that it derives from `search.best`. Each is timed before the step goes on.
 Step = Callable[["Search"], Iterator[VariantPlan]]
@@ -71,7 +71,7 @@ class Search:
         self._costs: dict[VariantPlan, float] = {}  # the seconds that loading and timing took
         self._write(PLAIN)
         pair = open_pair(source, self.path(PLAIN), settings)
-        self.is_random = bool(randomness.random_outputs(pair.model, pinned=False))
+        self.is_random = bool(draws.random_outputs(pair.model, pinned=False))
         self.one_row_source = pair.original
         pair.original = self._runnable(pair.original, scratch.parent)
         self.workload = Workload.of(pair)
@@ -181,7 +181,7 @@ class Search:
         """
         if not self.is_random:
             return path
-        return randomness.seed_draws(path, folder / "seeded" / path.name, self.settings.seed)
+        return draws.seed_draws(path, folder / "seeded" / path.name, self.settings.seed)
 
     def _write(self, plan: VariantPlan) -> bool:
         """Write a variant's file, or return False if the variant does not apply to this model."""

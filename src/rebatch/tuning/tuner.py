@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from rebatch.benchmark.exclusive import own_cpus
+from rebatch.discovery.settling import AS_DECLARED, Settled
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.files import save
 from rebatch.progress import Progress, silent
@@ -22,7 +23,6 @@ from rebatch.tuning.search import Search
 from rebatch.tuning.steps import STEPS
 from rebatch.tuning.variants import PLAIN
 from rebatch.verification import verifier
-from rebatch.verification.settling import AS_DECLARED, Settled
 
 
 def write_fastest(

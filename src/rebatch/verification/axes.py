@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from rebatch.discovery.mixing import Finding, MixingProbe
+from rebatch.discovery.settling import flags, other_reading, places, probe_if_in_doubt, settle
 from rebatch.errors import quoted
 from rebatch.files.load import load
 from rebatch.results import Mismatch, Verification
@@ -13,8 +15,6 @@ from rebatch.settings import Axis, VerifySettings
 from rebatch.signature.axes import says_batch
 from rebatch.signature.interface import Interface, names_its_batch
 from rebatch.signature.unbatch import Unbatcher
-from rebatch.verification.mixing import Finding, MixingProbe
-from rebatch.verification.settling import flags, other_reading, places, probe_if_in_doubt, settle
 
 
 def check(pair: ModelPair, result: Verification) -> ModelPair:

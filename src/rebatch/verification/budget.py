@@ -17,6 +17,8 @@ import numpy as np
 
 from rebatch.discovery.feeding import carry
 from rebatch.files.load import load
+from rebatch.graph import draws
+from rebatch.graph.tolerances import default_rtols
 from rebatch.results import Execution
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.opening import AnySession, open_session
@@ -25,8 +27,8 @@ from rebatch.sampling.pair import ModelPair
 from rebatch.signature.reading import asked_execution
 from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
-from rebatch.verification import randomness, typical
-from rebatch.verification.compare import Tolerance, default_rtols
+from rebatch.verification import typical
+from rebatch.verification.compare import Tolerance
 from rebatch.verification.discrete import discrete_outputs
 from rebatch.verification.leeway import is_lost, row_error
 from rebatch.verification.trials import Trial
@@ -99,7 +101,7 @@ class ErrorMeter:
         Rows are drawn for the given `use`, unless there are `groups` already.
         """
         self._pair, self._unbatcher = pair, pair.unbatcher()
-        self._is_random = bool(randomness.random_outputs(pair.model, pinned=False))
+        self._is_random = bool(draws.random_outputs(pair.model, pinned=False))
         if groups is None:
             with self._pinned(pair.original) as path:
                 original = Session(path, pair.settings, label=str(pair.original))
@@ -108,7 +110,7 @@ class ErrorMeter:
         self.recorded = bool(pair.sampler.recorded_rows)
         first = next(filter(None, groups[0].trials[0].expected[0]))
         self.discrete = discrete_outputs(pair.model, first)
-        self._skipped = randomness.random_outputs(pair.model, pinned=True)
+        self._skipped = draws.random_outputs(pair.model, pinned=True)
         self.continuous = first.keys() - self.discrete - self._skipped
         rtols = default_rtols(pair.model.graph)
         self.tolerance = Tolerance(rtols, pair.settings, ())
@@ -193,10 +195,10 @@ class ErrorMeter:
             yield path
             return
         with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
-            if randomness.has_dropout(self._pair.model):
-                path = randomness.expand_dropout(path, Path(folder, "plain", path.name))
-            path = randomness.seed_draws(path, Path(folder, "seeded", path.name), 0)
-            yield randomness.pin(path, Path(folder, "pinned", path.name))
+            if draws.has_dropout(self._pair.model):
+                path = draws.expand_dropout(path, Path(folder, "plain", path.name))
+            path = draws.seed_draws(path, Path(folder, "seeded", path.name), 0)
+            yield draws.pin(path, Path(folder, "pinned", path.name))
 
     def _compare_trial(self, run: Run, trial: Trial) -> Iterator[Compared]:
         """In a rollout the model is fed its own states, so that its errors add up as in use."""

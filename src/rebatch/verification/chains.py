@@ -11,13 +11,14 @@ from rebatch.errors import MismatchError
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.operators import is_random
+from rebatch.graph.tolerances import default_rtols
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
 from rebatch.signature.interface import Interface, TensorSpec
 from rebatch.transforms.wires import Wire, full_name
-from rebatch.verification.compare import Tolerance, default_rtols
+from rebatch.verification.compare import Tolerance
 
 _ROWS = 16  # for each set of sizes that the sampler finds
 

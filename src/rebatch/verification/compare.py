@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -10,13 +9,9 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.graph import queries
-from rebatch.graph.dependence import dependents
-from rebatch.graph.tolerances import RTOL, is_float, magnitudes_of, row_scale, scales
+from rebatch.graph.tolerances import RTOL, is_float, magnitudes_of, row_scale
 from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import ModelSettings
-
-__all__ = ["RTOL", "Gap", "Tolerance", "default_rtols", "is_float", "scales"]
 
 
 @dataclass(frozen=True)
@@ -28,20 +23,6 @@ class Gap:
     tolerance_ratio: float = 0.0  # the difference divided by the tolerance; above 1 is a mismatch
     problem: str = ""  # completes the sentence "output 'y' ..."
     count: int = 0  # the number of values outside the tolerance
-
-
-def default_rtols(graph: ir.Graph) -> dict[str, float]:
-    """Map each value's name to the tolerance of the least precise type that it depends on."""
-    found: dict[str, float] = {}
-    for dtype, rtol in sorted(RTOL.items(), key=lambda item: item[1]):
-        reached = dependents(graph, is_source=functools.partial(_computes_in, dtype))
-        found |= {value.name or "": rtol for value in reached}
-    return found
-
-
-def _computes_in(dtype: ir.DataType, node: ir.Node) -> bool:
-    results = (value for inner in queries.nested([node]) for value in inner.outputs)
-    return any(value.dtype == dtype and value.const_value is None for value in results)
 
 
 class Tolerance:

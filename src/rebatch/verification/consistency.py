@@ -16,8 +16,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rebatch.graph import queries
+from rebatch.graph import draws, instrument, queries
 from rebatch.graph.dependence import dependents
+from rebatch.graph.tolerances import default_rtols, is_float
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.opening import AnySession
 from rebatch.runtime.session import RunError
@@ -25,9 +26,9 @@ from rebatch.sampling.pair import ModelPair
 from rebatch.signature.axes import lengths_name
 from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
-from rebatch.verification import instrument, provider, randomness
+from rebatch.verification import provider
 from rebatch.verification.checker import RowChecker
-from rebatch.verification.compare import Gap, Tolerance, default_rtols, is_float
+from rebatch.verification.compare import Gap, Tolerance
 from rebatch.verification.leeway import Leeway, is_lost
 from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.trials import Sample, Trial
@@ -45,7 +46,7 @@ class ConsistencyCheck:
 
     def __init__(self, pair: ModelPair) -> None:
         self._pair = pair
-        self._skipped = randomness.random_outputs(pair.model, pinned=True)
+        self._skipped = draws.random_outputs(pair.model, pinned=True)
         self._tolerance = Tolerance(default_rtols(pair.model.graph), pair.settings, ())
         self.checker = RowChecker(pair, self._tolerance, self._skipped)
         # These are by the id of a row.

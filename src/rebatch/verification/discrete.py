@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.graph.dependence import content_operands
+from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Row
-from rebatch.verification.compare import is_float
 
 _ROUNDING = {"Round", "Floor", "Ceil", "Sign", "Hardmax", "Binarizer"}
 # A layer with weights spreads separate values over a whole range again.

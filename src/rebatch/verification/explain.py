@@ -15,14 +15,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from rebatch.discovery.feeding import carry
+from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification.compare import Gap, Tolerance, is_float
-from rebatch.verification.discontinuities import Discontinuity, has_hidden_discontinuity
+from rebatch.verification.compare import Gap, Tolerance
 from rebatch.verification.flips import MAX_TRIES, FlipFinder, same_values
 from rebatch.verification.mismatch import RowMismatch
-from rebatch.verification.probe import Probe
+from rebatch.verification.probes.discontinuities import Discontinuity, has_hidden_discontinuity
+from rebatch.verification.probes.probe import Probe
 
 _NOISY_RUNS = 12
 _NOISE_MARGIN = 3  # rounding may move a value this many times as far as the noisy runs did

@@ -10,8 +10,8 @@ from rebatch.graph import queries
 from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RANKING, STEPWISE
 from rebatch.runtime.arrays import Array, Row
-from rebatch.verification.discontinuities import Discontinuity
-from rebatch.verification.probe import Probe
+from rebatch.verification.probes.discontinuities import Discontinuity
+from rebatch.verification.probes.probe import Probe
 
 MAX_TRIES = 300  # the most candidate flips that are tried for one row
 

@@ -7,12 +7,13 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from rebatch.results import Accepted, Verification
 from rebatch.runtime.session import RunError
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import locate, loop_values
+from rebatch.verification import locate
 from rebatch.verification.checker import RowChecker
 from rebatch.verification.compare import Tolerance
-from rebatch.verification.discontinuities import find_discontinuities
 from rebatch.verification.explain import Explainer, Explanation
 from rebatch.verification.mismatch import RowMismatch
+from rebatch.verification.probes import loop_values
+from rebatch.verification.probes.discontinuities import find_discontinuities
 
 _EXPLAINED_AT_ONCE = 64
 

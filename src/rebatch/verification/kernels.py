@@ -14,13 +14,12 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.errors import RebatchError
-from rebatch.graph import queries
+from rebatch.graph import instrument, queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.shapes import fixed_shape_of
+from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import instrument
-from rebatch.verification.compare import is_float
 
 # These pick one of several values, and a NaN among them wins or loses by its position.
 _PICKING = {"ReduceMax", "ReduceMin", "ReduceLogSumExp", "DynamicQuantizeLinear"}

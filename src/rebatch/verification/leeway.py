@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rebatch.graph import draws
+from rebatch.graph.tolerances import scales
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import randomness
-from rebatch.verification.compare import Tolerance, scales
+from rebatch.verification.compare import Tolerance
 from rebatch.verification.discrete import discrete_outputs
 
 # The factors on the worst row at batch 1, and on its 90th percentile.
@@ -59,7 +60,7 @@ class Leeway:
         limits, discrete = {}, discrete_outputs(pair.model, results[0][1])
         # Other providers may lower the precision only from some batch size on, as cuBLAS does.
         settings = pair.settings if pair.execution.provider != "cpu" else None
-        for name in results[0][1].keys() - randomness.random_outputs(pair.model, pinned=True):
+        for name in results[0][1].keys() - draws.random_outputs(pair.model, pinned=True):
             scale, budget = None, settings and settings.max_flips
             if name not in discrete:
                 sizes = [scales(want[name]).min() for _, want in results if want[name].size]

@@ -12,13 +12,12 @@ from pathlib import Path
 import onnx_ir as ir
 
 from rebatch.errors import RebatchError
-from rebatch.graph import queries
+from rebatch.graph import instrument, queries
 from rebatch.graph.operators import RESHAPING
 from rebatch.graph.shapes import fixed_shape_of
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
 from rebatch.signature.rows import find_axis, split
-from rebatch.verification import instrument
 from rebatch.verification.compare import Tolerance
 from rebatch.verification.mismatch import RowMismatch
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rebatch.graph import draws
+from rebatch.graph.tolerances import is_float
 from rebatch.results import Mismatch, OutputCheck
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import randomness
-from rebatch.verification.compare import is_float
 
 
 def statuses(pair: ModelPair, results: Sequence[Row]) -> list[OutputCheck]:
     """Classify each output as checked, random or unchecked, from the original's `results`."""
-    random = randomness.random_outputs(pair.model, pinned=False)
-    unpinnable = randomness.random_outputs(pair.model, pinned=True)
+    random = draws.random_outputs(pair.model, pinned=False)
+    unpinnable = draws.random_outputs(pair.model, pinned=True)
     return [
         _status(name, [result[name] for result in results], name in random, name not in unpinnable)
         for name in pair.interface.outputs

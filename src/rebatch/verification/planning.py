@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rebatch.errors import UsageError, quoted
+from rebatch.graph import draws
 from rebatch.results import Verification
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
-from rebatch.verification import independence, randomness, replay, rollout, sweep, trials
+from rebatch.verification import independence, replay, rollout, sweep, trials
 from rebatch.verification.stress_trials import StressPlanner
 from rebatch.verification.trials import Sample, Trial
 
@@ -82,7 +83,7 @@ class Planner:
         result.state, result.notes = found.pairs, [*result.notes, *found.notes]
         if not result.state:
             return []
-        if randomness.random_outputs(pair.model, pinned=True) & set(result.state):
+        if draws.random_outputs(pair.model, pinned=True) & set(result.state):
             result.notes.append("No rollout was made, because a state depends on random draws.")
             return []
         try:

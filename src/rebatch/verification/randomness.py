@@ -9,23 +9,16 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
 
-from rebatch.files.save import write
-from rebatch.graph import queries
-from rebatch.graph.dependence import dependents
-from rebatch.graph.operators import is_random
-from rebatch.graph.prepare import require_opset
+from rebatch.graph.draws import random_outputs
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
-from rebatch.verification import instrument
 from rebatch.verification.compare import Gap
 from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.trials import Trial
@@ -34,108 +27,10 @@ DRAWS = 400
 # A slow model gets fewer draws, so that all runs take about this long at the original's speed.
 _MIN_DRAWS, _SECONDS = 50, 30.0
 _ROWS = 3  # the number of rows whose distribution is tested
-# A pinned draw lies this far into a uniform range, or this many deviations above a normal mean.
-_PINNED_AT = 0.37
 _FALSE_ALARM_RATE = 1e-9
 _MAX_ELEMENTS = 256  # a larger output is sampled at even intervals
 # Identical draws in two rows prove sharing only if more runs than this gave an unusual value.
 _MIN_EVENTS = 20
-_CAST_LIKE_OPSET = 15
-_DROPOUT_PREFIX = "rebatch.dropout."
-
-
-def random_outputs(model: ir.Model, pinned: bool) -> set[str]:
-    """The outputs that depend on a random draw. With `pinned`, only unpinnable draws count."""
-
-    def draws(node: ir.Node) -> bool:
-        random = filter(is_random, queries.nested([node]))
-        return any(not (pinned and n.op_type.startswith("Random")) for n in random)
-
-    affected = set(dependents(model.graph, is_source=draws))
-    return {value.name or "" for value in model.graph.outputs if value in affected}
-
-
-def has_dropout(model: ir.Model) -> bool:
-    return any(map(_is_dropout, queries.nested(model.graph)))
-
-
-def _is_dropout(node: ir.Node) -> bool:
-    return node.op_type == "Dropout" and is_random(node)
-
-
-def expand_dropout(source: Path, destination: Path) -> Path:
-    """Write a copy in which each Dropout is a uniform draw and a product, so it can be pinned.
-
-    This also avoids onnxruntime's Dropout kernel, which restarts its generator on consecutive
-    seeds. A tensor's first element then gets nearly the same draw in every run, which would fail
-    any test of distributions.
-    """
-    model = instrument.open_model(source)
-    require_opset(model, _CAST_LIKE_OPSET)
-    for number, node in enumerate(filter(_is_dropout, list(queries.nested(model.graph)))):
-        tape, (x, ratio, training) = ir.tape.Tape(), node.inputs
-        one, half = (
-            tape.op("Constant", [], {"value": ir.tensor(np.array(c, np.float32))}) for c in (1, 0.5)
-        )
-        rate, active = (tape.op("Cast", [v], {"to": 1}) for v in (ratio or half, training))
-        chance = tape.op("Sub", [one, tape.op("Mul", [rate, active])])
-        kept = tape.op("Less", [tape.op("RandomUniformLike", [x], {"dtype": 1}), chance])
-        gain = tape.op("Div", [tape.op("Cast", [kept], {"to": 1}), chance])
-        result = tape.op("Mul", [x, tape.op("CastLike", [gain, x])])
-        for k, made in enumerate(tape.nodes):
-            made.name = made.outputs[0].name = f"{_DROPOUT_PREFIX}{number}.{k}"
-        named = [
-            (old, new) for old, new in zip(node.outputs, (result, kept), strict=False) if old.name
-        ]
-        assert node.graph is not None
-        olds, news = zip(*named, strict=True)
-        ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, olds, news)
-    return _save(model, destination)
-
-
-def _save(model: ir.Model, destination: Path) -> Path:
-    destination.parent.mkdir(exist_ok=True)
-    write(model, destination)
-    return destination
-
-
-def seed_draws(source: Path, destination: Path, seed: int) -> Path:
-    """Write a copy whose draws are repeatable. The runtime's global seed belongs to the caller.
-
-    A node without a seed gets a common number plus its place in its graph, as it does in
-    onnxruntime. Nodes that would share their draws there therefore share them here.
-    """
-    model = instrument.open_model(source)
-    # The attribute is a float32, which holds whole numbers up to 2**24.
-    common = int(np.random.default_rng(seed).integers(1 << 20, 1 << 23))
-    for graph in (model.graph, *model.graph.subgraphs()):
-        for place, node in enumerate(node for node in graph if node.op_type != "Constant"):
-            if is_random(node) and "seed" not in node.attributes:
-                kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
-                node.attributes["seed"] = kind("seed", common + place)
-    return _save(model, destination)
-
-
-def pin(source: Path, destination: Path, fed: Iterable[str] = ()) -> Path:
-    """Write a copy in which every normal and uniform draw is a fixed number."""
-    model = instrument.open_model(source, fed)
-    for node in queries.nested(model.graph):
-        if queries.operator(node).startswith("RandomNormal"):
-            at = queries.attribute(node, "mean", 0.0) + _PINNED_AT * queries.attribute(
-                node, "scale", 1.0
-            )
-            node.attributes.update(
-                {"mean": ir.AttrFloat32("mean", at), "scale": ir.AttrFloat32("scale", 1e-30)}
-            )
-        elif queries.operator(node).startswith("RandomUniform"):
-            low, high = queries.attribute(node, "low", 0.0), queries.attribute(node, "high", 1.0)
-            at = (
-                low
-                if (node.name or "").startswith(_DROPOUT_PREFIX)
-                else low + _PINNED_AT * (high - low)
-            )
-            node.attributes.update({k: ir.AttrFloat32(k, at) for k in ("low", "high")})
-    return _save(model, destination)
 
 
 def check_draws(

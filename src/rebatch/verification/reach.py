@@ -16,9 +16,9 @@ from rebatch.sampling.hazards import find_hazards
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
 from rebatch.sampling.space import RowSpace
-from rebatch.verification.conditions import find_conditions
-from rebatch.verification.gauge import Gauge, Reading
-from rebatch.verification.search import Search
+from rebatch.verification.probes.conditions import find_conditions
+from rebatch.verification.probes.gauge import Gauge, Reading
+from rebatch.verification.probes.search import Search
 from rebatch.verification.trials import Sample, Trial
 
 # The first reading of rows and the search may each run the model for this long at the original's

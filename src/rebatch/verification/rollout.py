@@ -13,13 +13,13 @@ import numpy as np
 from rebatch.discovery.feeding import carry, with_states
 from rebatch.discovery.states import States, fits, observe_states
 from rebatch.errors import UsageError
+from rebatch.graph.tolerances import is_float
 from rebatch.results import Mismatch, Verification
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
 from rebatch.signature.states import Evidence, given_states
-from rebatch.verification.compare import is_float
 from rebatch.verification.trials import Sample, Trial
 
 STEPS = 48

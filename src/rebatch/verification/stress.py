@@ -12,14 +12,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from rebatch.graph import draws
+from rebatch.graph.tolerances import default_rtols
 from rebatch.results import Verification
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.signature.unbatch import ShapeMismatch, Unbatcher
-from rebatch.verification import kernels, randomness
+from rebatch.verification import kernels
 from rebatch.verification.checker import RowChecker
-from rebatch.verification.compare import Tolerance, default_rtols
+from rebatch.verification.compare import Tolerance
 from rebatch.verification.judge import Judge
 from rebatch.verification.mismatch import RowMismatch
 from rebatch.verification.trials import Trial
@@ -35,7 +37,7 @@ class StressCheck:
         self._pair, rtols = pair, default_rtols(pair.model.graph)
         # The rows are too few and too unlike to tell which positions are always small.
         self._tolerance = Tolerance(rtols, pair.settings, ())
-        skipped_outputs = randomness.random_outputs(pair.model, pinned=True)
+        skipped_outputs = draws.random_outputs(pair.model, pinned=True)
         self._checker = RowChecker(pair, self._tolerance, skipped_outputs)
         self._checker.unbatcher = unbatcher
         # The user's tolerance is meant for values of the usual size, so the default one counts too.

@@ -16,7 +16,7 @@ from rebatch.sampling.hazards import box_limits, find_hazards
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
 from rebatch.sampling.sizes import Shapes
-from rebatch.verification.boxes import BoxScreen
+from rebatch.verification.probes.boxes import BoxScreen
 from rebatch.verification.trials import Sample, Trial
 
 # The fewest and the most rows of one kind. Between them, the number follows the size of the pool.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from rebatch import limits
+from rebatch.graph import instrument
 from rebatch.graph.shapes import dims_of
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
-from rebatch.verification import instrument
 from rebatch.verification.trials import LARGE_BATCH, MAX_POOL_BYTES, ROWS_PER_SIZE
 
 _SWEEP_SECONDS = 1.5  # the time that the optional sizes may take, at the original's speed

@@ -17,13 +17,13 @@ from typing import Literal
 import numpy as np
 
 from rebatch.errors import ModelError
-from rebatch.graph import queries
+from rebatch.graph import draws, queries
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
 from rebatch.transforms.precision.layers import find_layers
-from rebatch.verification import randomness, rollout
+from rebatch.verification import rollout
 from rebatch.verification.trials import Sample, Trial
 
 Use = Literal["search", "verdict"]
@@ -160,7 +160,7 @@ def _rollouts(
 ) -> Iterator[Trial]:
     """Yield rollouts until they hold this many rows. Verification says why there may be none."""
     state = rollout.find_state(pair, original, pool).pairs
-    if not state or randomness.random_outputs(pair.model, pinned=True) & set(state):
+    if not state or draws.random_outputs(pair.model, pinned=True) & set(state):
         return
     # The steps of one stream resemble each other, so a cheap model gets more streams.
     fewest = _FEWEST_ROLLOUTS if rows > ENOUGH_ROWS else 1

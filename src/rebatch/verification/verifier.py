@@ -9,19 +9,21 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from rebatch.discovery.single_rows import open_pair
 from rebatch.errors import MismatchError
+from rebatch.graph import draws
+from rebatch.graph.tolerances import default_rtols
 from rebatch.progress import Progress, silent
 from rebatch.results import Mismatch, Verification
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
 from rebatch.verification import axes, locate, outputs, provider, randomness, reach, replay, rollout
 from rebatch.verification.checker import RowChecker
-from rebatch.verification.compare import Tolerance, default_rtols
+from rebatch.verification.checks.padding import check as padding_check
+from rebatch.verification.compare import Tolerance
 from rebatch.verification.judge import Judge
 from rebatch.verification.mismatch import RowMismatch, describe
-from rebatch.verification.padding import check as padding_check
 from rebatch.verification.planning import Planner
-from rebatch.verification.single_rows import open_pair
 from rebatch.verification.stress import StressCheck
 from rebatch.verification.verdicts import Verdicts
 
@@ -116,19 +118,19 @@ class _Verifier:
                 change(pair.batched, scratch / f"batched-{suffix}" / pair.batched.name),
             )
 
-        if randomness.has_dropout(pair.model):
-            files = rewritten(randomness.expand_dropout, "plain")
+        if draws.has_dropout(pair.model):
+            files = rewritten(draws.expand_dropout, "plain")
             plain = ModelPair.open(*files, pair.settings, pair.one_row)
             pair = dataclasses.replace(plain, grouped=pair.grouped)
-        self._random_outputs = randomness.random_outputs(pair.model, pinned=False)
+        self._random_outputs = draws.random_outputs(pair.model, pinned=False)
         if self._random_outputs:
-            seeded = functools.partial(randomness.seed_draws, seed=pair.settings.seed)
+            seeded = functools.partial(draws.seed_draws, seed=pair.settings.seed)
             original, batched = rewritten(seeded, "seeded")
             pair = dataclasses.replace(pair, original=original, batched=batched)
         # Rows are compared with the random draws pinned, and distributions without.
         self._unpinned = self._pair = pair
         if self._random_outputs:
-            original, batched = rewritten(randomness.pin, "pinned")
+            original, batched = rewritten(draws.pin, "pinned")
             self._pair = dataclasses.replace(pair, original=original, batched=batched)
 
     def verdicts(self) -> Verdicts:
@@ -149,7 +151,7 @@ class _Verifier:
             id(r): r for trial in planned for step in trial.expected for r in step if r is not None
         }
         tolerance = Tolerance(default_rtols(pair.model.graph), pair.settings, expected.values())
-        skipped = randomness.random_outputs(pair.model, pinned=True)
+        skipped = draws.random_outputs(pair.model, pinned=True)
         checker = RowChecker(pair, tolerance, skipped)
         judge = Judge(pair, tolerance, checker, result)
         progress("comparing batches with those rows")

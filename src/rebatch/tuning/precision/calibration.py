@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.files import save
+from rebatch.graph import instrument
 from rebatch.runtime.arrays import Array, Row
 from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Layer
-from rebatch.verification import instrument
 from rebatch.verification.budget import ErrorMeter
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 512, 256 << 20

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rebatch.errors import ModelError
+from rebatch.graph.tolerances import default_rtols
 from rebatch.results import Padding
 from rebatch.runner.backend import HostBackend
 from rebatch.runner.mapping.batches import Batches
@@ -18,7 +19,7 @@ from rebatch.runtime import values
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
-from rebatch.verification.compare import Tolerance, default_rtols
+from rebatch.verification.compare import Tolerance
 
 _MAX_JOINED_ROWS = 32
 

@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from rebatch.graph import einsum, queries
 from rebatch.graph.operators import RESHAPING, is_random
-from rebatch.verification.padding import scores
-from rebatch.verification.padding.observation import REAL, Seen
-from rebatch.verification.padding.spans import (
+from rebatch.verification.checks.padding import scores
+from rebatch.verification.checks.padding.observation import REAL, Seen
+from rebatch.verification.checks.padding.spans import (
     ANY,
     ELEMENTWISE,
     ONE,

@@ -13,17 +13,16 @@ from pathlib import Path
 import onnx_ir as ir
 
 from rebatch.errors import ModelError
-from rebatch.graph import queries
+from rebatch.graph import instrument, queries
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.shapes import declared_shape
 from rebatch.results import Padding
 from rebatch.runtime.arrays import Row
 from rebatch.settings import RuntimeSettings
-from rebatch.verification import instrument
-from rebatch.verification.padding import observation, routes, spans
-from rebatch.verification.padding.observation import REAL, Seen, regions
-from rebatch.verification.padding.routes import Label, Route, Step
-from rebatch.verification.padding.spans import Span
+from rebatch.verification.checks.padding import observation, routes, spans
+from rebatch.verification.checks.padding.observation import REAL, Seen, regions
+from rebatch.verification.checks.padding.routes import Label, Route, Step
+from rebatch.verification.checks.padding.spans import Span
 
 # The operands that only say how large a result is, and so may hold the padded length.
 _SIZES = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Range": 1, "Slice": 2}

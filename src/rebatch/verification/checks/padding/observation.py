@@ -14,14 +14,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.graph import queries
+from rebatch.graph import instrument, queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.operators import is_random
 from rebatch.results import Padding
 from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import RuntimeSettings
-from rebatch.verification import instrument
-from rebatch.verification.padding.spans import Span, hull, span_of
+from rebatch.verification.checks.padding.spans import Span, hull, span_of
 
 # The places of a tensor that are padded along these axes, and along no other.
 Region = frozenset[int]

@@ -12,19 +12,18 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from rebatch.discovery.slot_search import NotRows, find_slots
 from rebatch.errors import MismatchError
 from rebatch.files.load import load
 from rebatch.files.save import write
-from rebatch.graph.prepare import require_opset
+from rebatch.graph import instrument
+from rebatch.graph.prepare import require_opset, take_defaults
 from rebatch.graph.shapes import shape_of
 from rebatch.runtime.arrays import Array
 from rebatch.sampling.pair import Grouped, ModelPair
 from rebatch.settings import Axis, VerifySettings
 from rebatch.signature.frozen import Frozen, Place, declared_frozen_axes, group_name
 from rebatch.signature.interface import Interface, check_interfaces
-from rebatch.signature.states import take_defaults
-from rebatch.verification import instrument
-from rebatch.verification.slot_search import NotRows, find_slots
 
 _SLICE_OPSET = 10  # from here on, Slice has steps and takes its bounds as inputs
 

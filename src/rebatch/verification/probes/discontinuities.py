@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from rebatch.graph import queries
-from rebatch.graph.operators import DISCONTINUOUS
-from rebatch.verification import instrument
+from rebatch.graph import instrument, queries
+from rebatch.graph.operators import is_discontinuous
 
 # The relative rounding error assumed for one operator. It is several units in the last place, which
 # is what a long sum can be off by.
@@ -44,16 +43,6 @@ class Discontinuity:
         """The turn of this input that has the given key, if there is one."""
         own, _, turn = key.partition("#")
         return int(turn) if turn and own == self.key else None
-
-
-def is_discontinuous(node: ir.Node) -> bool:
-    if queries.operator(node) == "Cast":
-        return not ir.DataType(queries.attribute(node, "to")).is_floating_point()
-    if queries.operator(node) == "GridSample":
-        return queries.attribute(node, "mode") == "nearest"
-    if queries.operator(node) == "MaxPool":
-        return len(node.outputs) > 1
-    return queries.operator(node) in DISCONTINUOUS
 
 
 def _is_float(value: ir.Value) -> bool:

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from rebatch.errors import quoted
+from rebatch.graph import draws
 from rebatch.results import Mismatch, Padding, Verification
 from rebatch.runner.model import BatchedModel
 from rebatch.runtime.session import OutOfMemoryError
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
-from rebatch.verification import randomness
-from rebatch.verification.padding import proof
-from rebatch.verification.padding.candidates import MAX_STRIDE, candidates, fit_trims
-from rebatch.verification.padding.trial import PaddingTrial, Sample, usual_length
+from rebatch.verification.checks.padding import proof
+from rebatch.verification.checks.padding.candidates import MAX_STRIDE, candidates, fit_trims
+from rebatch.verification.checks.padding.trial import PaddingTrial, Sample, usual_length
 
 _SHORT = (1, 2, 3, 5, 8)
 _LONG = (512, 384, 256, 128, 77, 64)  # the first that the model accepts is used
@@ -34,7 +34,7 @@ def check(pair: ModelPair, result: Verification) -> None:
         return
     if signature.padding:
         _check_claim(pair, model, result)
-    elif not randomness.random_outputs(pair.model, pinned=True):
+    elif not draws.random_outputs(pair.model, pinned=True):
         _discover(pair, model, guesses, result)
 
 

@@ -16,17 +16,16 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.errors import UsageError, quoted, require_known
-from rebatch.graph import queries
+from rebatch.graph import draws, instrument, queries
 from rebatch.graph.dependence import dependents
+from rebatch.graph.operators import is_discontinuous
+from rebatch.graph.tolerances import RTOL, default_rtols, is_float
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.sampler import Sampler
 from rebatch.settings import Axis, ConvertSettings, InputSpec, VerifySettings
 from rebatch.signature.frozen import Frozen, Place, frozen_sizes, possible_places
 from rebatch.signature.interface import Interface
-from rebatch.verification import instrument, randomness
-from rebatch.verification.compare import RTOL, default_rtols, is_float
-from rebatch.verification.discontinuities import is_discontinuous
 
 _GROUPS = 6
 # A kernel may round differently in another slot, so moved rows get a wider tolerance.
@@ -80,11 +79,11 @@ class _Search:
         # The job that converts may have no GPU, and the answer does not depend on the provider.
         local = settings.part(VerifySettings, providers=["cpu"], seed=0)
         local = local.model_copy(update={"inputs": _for_groups(local.inputs, interface)})
-        is_random = randomness.random_outputs(model, pinned=False)
+        is_random = draws.random_outputs(model, pinned=False)
         copy = scratch / original.name
-        path = randomness.pin(original, copy, interface.inputs) if is_random else original
+        path = draws.pin(original, copy, interface.inputs) if is_random else original
         self._session = Session(path, local, label=str(original))
-        self._unsteady = randomness.random_outputs(model, pinned=True)
+        self._unsteady = draws.random_outputs(model, pinned=True)
         self._rtols = default_rtols(model.graph)
         sampler = Sampler(model, interface, dict.fromkeys(interface.inputs, "new"), local, 0)
         scenario = sampler.scenarios(self._session, varied=False)[0]

@@ -21,7 +21,7 @@ import onnx_ir as ir
 from rebatch.graph import queries
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
-from rebatch.verification.discontinuities import Discontinuity
+from rebatch.verification.probes.discontinuities import Discontinuity
 
 _FIRST_CAPACITY, _MAX_CAPACITY = 1 << 10, 1 << 24
 _UNUSED = -1.0  # fills a new trace, and is no rank

@@ -12,10 +12,9 @@ from rebatch.files.load import load
 from rebatch.files.save import write
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
-from rebatch.graph.prepare import prepare
+from rebatch.graph.prepare import prepare, take_defaults
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
-from rebatch.signature.states import take_defaults
 
 _NOT_TENSORS = ("Sequence", "SplitToSequence", "Optional", "ZipMap")
 

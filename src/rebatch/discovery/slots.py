@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import Session
 from rebatch.settings import Axis
 from rebatch.signature.rows import join, split
-from rebatch.verification.compare import is_float
 
 # A kernel may round differently in another slot, so moved entries get a wider tolerance.
 _MOVED_FACTOR = 10

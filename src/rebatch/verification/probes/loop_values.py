@@ -7,19 +7,19 @@ import itertools
 from collections.abc import Sequence
 
 from rebatch.errors import RebatchError
-from rebatch.graph import queries
+from rebatch.graph import instrument, queries
 from rebatch.graph.shapes import fixed_shape_of
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import instrument, locate
-from rebatch.verification.discontinuities import (
+from rebatch.verification import locate
+from rebatch.verification.mismatch import RowMismatch
+from rebatch.verification.probes.discontinuities import (
     Discontinuity,
     find_discontinuities,
     followed_nodes,
     outside_loops,
 )
-from rebatch.verification.loop_trace import LoopTrace, run_traced
-from rebatch.verification.mismatch import RowMismatch
+from rebatch.verification.probes.loop_trace import LoopTrace, run_traced
 
 
 def batched_turns(pair: ModelPair, mismatches: Sequence[RowMismatch]) -> list[Row]:

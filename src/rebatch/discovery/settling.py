@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from rebatch.discovery.mixing import Finding, MixingProbe
 from rebatch.discovery.states import States
 from rebatch.graph.shapes import Shape
 from rebatch.results import AxisChoice, Conversion
@@ -17,7 +18,6 @@ from rebatch.signature.choice import choose_inputs
 from rebatch.signature.doubts import InputAxes
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.interface import Interface
-from rebatch.verification.mixing import Finding, MixingProbe
 
 S = TypeVar("S", bound=ConvertSettings)
 

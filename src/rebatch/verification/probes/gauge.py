@@ -11,13 +11,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from rebatch.graph import queries
+from rebatch.graph import instrument, queries
 from rebatch.graph.operators import RESHAPING
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import OutOfMemoryError, RunError
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import instrument
-from rebatch.verification.conditions import COMPARISONS, Condition, find_conditions
+from rebatch.verification.probes.conditions import COMPARISONS, Condition, find_conditions
 
 _PREFIX = "rebatch.gauge."
 _MAX_DEPTH = 12  # how many nodes are followed back from a boolean to its comparisons

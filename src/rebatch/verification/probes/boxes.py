@@ -11,9 +11,9 @@ from collections.abc import Mapping
 import numpy as np
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from rebatch.graph import instrument
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import instrument
 
 
 class BoxScreen:

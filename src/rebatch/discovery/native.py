@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+from rebatch.discovery.mixing import MixingProbe
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.operators import is_random
 from rebatch.results import Conversion
 from rebatch.settings import Axis, ConvertSettings
 from rebatch.signature.interface import Interface
-from rebatch.verification.mixing import MixingProbe
 
 
 def has_open_batch(interface: Interface, conversion: Conversion) -> bool:

@@ -12,29 +12,27 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.graph import queries
-from rebatch.graph.operators import RANKING, RESHAPING, STEPWISE
+from rebatch.graph import instrument, queries
+from rebatch.graph.operators import RANKING, RESHAPING, STEPWISE, is_discontinuous
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import instrument
-from rebatch.verification.discontinuities import (
+from rebatch.verification.probes.discontinuities import (
     PROBE_PREFIX,
     ROUNDING_ERROR,
     Discontinuity,
     find_discontinuities,
     followed_nodes,
     has_hidden_discontinuity,
-    is_discontinuous,
     outside_loops,
     varying_floats,
 )
-from rebatch.verification.kernel_errors import (
+from rebatch.verification.probes.kernel_errors import (
     AbsoluteError,
     absolute_error,
     error_size,
     random_sign,
 )
-from rebatch.verification.loop_trace import LoopTrace, run_traced
+from rebatch.verification.probes.loop_trace import LoopTrace, run_traced
 
 # These operators only copy or select values, so they add no rounding error and get no noise.
 _EXACT = {

@@ -14,11 +14,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from rebatch.discovery.slots import Slots, feed
 from rebatch.errors import ModelError, RebatchError, UsageError
-from rebatch.graph import queries
+from rebatch.graph import draws, instrument, queries
 from rebatch.graph.dependence import dependents, depends_on
+from rebatch.graph.operators import is_discontinuous
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.shapes import fixed_shape_of
+from rebatch.graph.tolerances import RTOL, default_rtols, is_float
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling.sampler import Sampler
@@ -28,10 +31,6 @@ from rebatch.signature.doubts import InputAxes
 from rebatch.signature.interface import Interface
 from rebatch.signature.rows import find_axis, split
 from rebatch.signature.trace import Trace
-from rebatch.verification import instrument, randomness
-from rebatch.verification.compare import RTOL, default_rtols, is_float
-from rebatch.verification.discontinuities import is_discontinuous
-from rebatch.verification.slots import Slots, feed
 
 # The first count that is no declared size is used, so that no shapes fit by coincidence.
 _COUNTS = (5, 7, 11, 13)
@@ -107,11 +106,11 @@ class MixingProbe:
 
     @cached_property
     def _session(self) -> Session:
-        if not randomness.random_outputs(self.model, pinned=False):
+        if not draws.random_outputs(self.model, pinned=False):
             return Session(self._original, self._settings)
         with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
             copy = Path(folder, self._original.name)
-            pinned = randomness.pin(self._original, copy, self.interface.inputs)
+            pinned = draws.pin(self._original, copy, self.interface.inputs)
             return Session(pinned, self._settings)
 
     def _test(self, group: InputAxes, axes: Mapping[str, Axis]) -> Finding:
@@ -198,7 +197,7 @@ class MixingProbe:
         if outputs is None:
             return Finding.MIXED
         again = self._session.run(copies)
-        drawn = randomness.random_outputs(self.model, pinned=True)
+        drawn = draws.random_outputs(self.model, pinned=True)
         outputs = {
             name: axis
             for name, axis in outputs.items()

@@ -8,7 +8,7 @@ import numpy as np
 
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.space import RowSpace
-from rebatch.verification.gauge import Reading
+from rebatch.verification.probes.gauge import Reading
 
 _FACTORS = (-1, 4, -4, 30, -30, 0.1, 1e3, -1e3, 1e-3, 0, 1e5, -1e5, 1e-6)
 _LEVELS = (1, -1, 10, -10, 300, -300, 1e4, -1e4)

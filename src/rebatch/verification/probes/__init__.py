@@ -1,0 +1,1 @@
+"""Copies of the original that expose or disturb its values."""
