@@ -95,7 +95,7 @@ def test_an_output_of_shared_inputs_alone_is_shared():
 def test_the_oracle_fails_a_converter_that_picks_a_wrong_axis(monkeypatch, given, wrong):
     """The converted model computes the right rows, and reports the axes that it really has."""
     real = rebatch.convert
-    monkeypatch.setattr(rebatch, "convert", lambda source, target, _: real(source, target, wrong))
+    monkeypatch.setattr(rebatch, "convert", lambda a, b, _, **rest: real(a, b, wrong, **rest))
     with pytest.raises(AssertionError, match=f"the batch axis of {next(iter(wrong))} is not"):
         Case("y = Neg(x)", x=F(1, 3, 1)).check(placements=[given])
 
