@@ -5,9 +5,7 @@ import pytest
 from support import by_name, run_model, snakemake, weights, write_model
 
 import rebatch
-from rebatch.discovery import mixing
-from rebatch.discovery.slots import Slots
-from rebatch.runtime.session import Session
+from rebatch.discovery.original import Original
 from rebatch.settings import VerifySettings
 from rebatch.verification import verifier
 
@@ -197,7 +195,7 @@ def test_an_axis_that_the_user_gives_to_the_verifier_passes_with_a_note(tmp_path
 
 @pytest.mark.parametrize("shape", ["1,4", "1,seq,4", "1,?,4"])
 def test_the_original_is_not_run_without_doubt(tmp_path, monkeypatch, shape):
-    monkeypatch.setattr(mixing, "Session", lambda *_, **__: pytest.fail("the original was run"))
+    monkeypatch.setattr(Original, "session", property(lambda _: pytest.fail("it was run")))
     assert axes_of(rebatch.inspect(x_to_y(tmp_path, shape, shape, LAYER))) == {"x": 0}
 
 
@@ -207,7 +205,7 @@ def test_a_named_batch_is_the_batch_even_if_the_original_mixes_it(tmp_path):
 
 
 def test_the_original_is_not_run_if_its_open_batch_axis_is_given(tmp_path, monkeypatch):
-    monkeypatch.setattr(mixing, "Session", lambda *_, **__: pytest.fail("the original was run"))
+    monkeypatch.setattr(Original, "session", property(lambda _: pytest.fail("it was run")))
     assert not rebatch.inspect(x_to_y(tmp_path, "batch,4", "batch,4", LAYER), {"x": 0}).notes
 
 
@@ -250,8 +248,28 @@ def test_each_model_of_a_chain_keeps_its_own_meaning_of_a_name(tmp_path):
     assert axes_of(conversion) == {"tokens.x": 0, "rows.x": 0}
 
 
-@pytest.mark.parametrize(("nodes", "mixes"), [(LAYER, False), ("y = Softmax<axis=0>(x)", True)])
-def test_the_slots_of_a_fixed_axis_can_be_tested(tmp_path, nodes, mixes):
-    session = Session(x_to_y(tmp_path, "16,4", "16,4", nodes))
-    slots = Slots(session, 16, {"x": 0}, {"y": 0}, {"y": 1e-4})
-    assert slots.interact([{"x": weights(1, 4, seed=k)} for k in range(32)]) == mixes
+@pytest.mark.parametrize(
+    ("nodes", "mixes"),
+    [
+        (LAYER, False),
+        ("y = Softmax<axis=0>(x)", True),
+        # Only the first entry sees another one, and both have an even number.
+        (
+            """a = Slice(x, zero, one, zero)  b = Slice(x, two, end, zero)
+            c = Slice(b, zero, one, zero)  d = ReduceSum(c, zero)  e = Mul(d, faint)
+            f = Add(a, e)  rest = Slice(x, one, end, zero)  y = Concat<axis=0>(f, rest)""",
+            True,
+        ),
+    ],
+)
+def test_open_and_fixed_axes_get_the_same_test(tmp_path, nodes, mixes):
+    def model(rows):
+        text = f"m (float[{rows}, 4] x) => (float[{rows}, 4] y) {{ {nodes} }}"
+        return write_model(tmp_path / f"{rows}.onnx", text, **CONSTANTS, faint=np.array(0.01, "f"))
+
+    assert ("mixes" in rebatch.inspect(model("N")).inputs["x"].reason) == mixes
+    if mixes:
+        with pytest.raises(rebatch.UsageError, match="slots interact"):
+            rebatch.inspect(model(16), {"x": 0})
+    else:
+        assert rebatch.inspect(model(16), {"x": 0}).axes["x"] == 0

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
-from support import assert_batches, files_under, write_model
+from support import assert_batches, constant_output, files_under, write_model
 
 import rebatch
 from rebatch.api import retry
 from rebatch.cli import main
 from rebatch.engine import registry, rules  # noqa: F401 (fills the registry)
+from rebatch.engine.driver import Context
+from rebatch.verification import verifier
 
 
 @pytest.fixture
@@ -61,6 +63,7 @@ def test_a_model_that_still_fails_keeps_its_first_mismatch(
     tmp_path, faulty, monkeypatch, capsys, options, note
 ):
     monkeypatch.setattr(retry, "MAX_RETRIES", 1)
+    monkeypatch.setattr(Context, "loop_all", lambda context, graph, _: context.run(graph))
     source, evidence = faulty("Sin", "Neg", "Tanh"), tmp_path / "evidence"
     assert main(["convert", str(source), "--json", "--save-failure", str(evidence), *options]) == 1
     (report,) = json.loads(capsys.readouterr().out)["models"]
@@ -79,3 +82,61 @@ def test_a_faulty_rule_is_looped_under_any_budget(tmp_path, faulty, budget):
     assert looped(converted) == ["v2"]
     assert converted.verification.budget.exact
     assert files_under(tmp_path) == ["b.onnx", "m.onnx"]
+
+
+TOO_MANY = ("Sin", "Cos", "Tanh", "Sigmoid", "Softsign", "Exp")
+WHOLE = "per-row loop for the whole original"
+
+
+def watch_verifier(monkeypatch, change=lambda mismatch: None):
+    """Returns a list that says of each verification whether it was only a replay."""
+    real, replays = verifier.run, []
+
+    def run(*arguments, saved=None, **options):
+        replays.append(saved is not None)
+        check = real(*arguments, saved=saved, **options)
+        if check.mismatch:
+            change(check.mismatch)
+        return check
+
+    monkeypatch.setattr(verifier, "run", run)
+    return replays
+
+
+def test_the_whole_original_is_looped_if_single_nodes_do_not_help(tmp_path, faulty, monkeypatch):
+    source, batched = faulty("Neg", *TOO_MANY), tmp_path / "b.onnx"
+    replays = watch_verifier(monkeypatch)
+    converted = rebatch.convert(source, batched)
+    assert len(converted.looped) == len(TOO_MANY) + 1 and WHOLE in converted.notes[-1]
+    assert replays == [False, *[True] * (retry.MAX_RETRIES + 1), False]
+    assert_batches(source, batched, (4,), name="v0")
+    assert files_under(tmp_path) == ["b.onnx", "m.onnx"]
+
+
+@pytest.mark.parametrize("budget", [{}, {"max_error": 1e-3}])
+@pytest.mark.parametrize("tunes", [False, True])
+def test_the_whole_original_is_looped_if_no_node_is_named(
+    tmp_path, faulty, monkeypatch, tunes, budget
+):
+    source, batched = faulty("Neg", "Sin"), tmp_path / "b.onnx"
+    watch_verifier(monkeypatch, lambda mismatch: setattr(mismatch, "first_node", None))
+    if tunes:
+        made = rebatch.tune(source, batched, batch=4, threads=1, seconds=0.1, **budget).conversion
+    else:
+        made = rebatch.convert(source, batched, **budget)
+    assert looped(made) == ["v1", "v2"] and any(WHOLE in note for note in made.notes)
+    assert_batches(source, batched, (4,), name="v0")
+
+
+def test_the_whole_original_is_not_looped_if_loops_are_forbidden(tmp_path, faulty, monkeypatch):
+    replays = watch_verifier(monkeypatch, lambda mismatch: setattr(mismatch, "first_node", None))
+    with pytest.raises(rebatch.MismatchError):
+        rebatch.convert(faulty("Sin"), tmp_path / "b.onnx", forbid_loops=True)
+    assert replays == [False]
+
+
+def test_a_failure_that_no_loop_can_mend_is_not_tried_again(tmp_path, monkeypatch):
+    replays = watch_verifier(monkeypatch)
+    with pytest.raises(rebatch.MismatchError):
+        rebatch.convert(constant_output(tmp_path / "m.onnx"), tmp_path / "b.onnx")
+    assert replays == [False]

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from rebatch.api import evidence
-from rebatch.api.convert import convert_file
+from rebatch.api.converter import Converter
 from rebatch.api.verify import verify_file, verify_points
 from rebatch.benchmark import points
 from rebatch.benchmark.eager import add_eager_rates
 from rebatch.benchmark.workload import Workload
 from rebatch.discovery.single_rows import open_pair
 from rebatch.files import layout
-from rebatch.files.load import load
 from rebatch.progress import Progress, silent
 from rebatch.results import Benchmark, Point, Verification
 from rebatch.settings import BenchSettings, Factory, VerifySettings
@@ -58,7 +57,7 @@ def bench_verified(
             notes = ["With no --original, the loop calls this same file with one row."]
         elif original == model:
             batched = Path(scratch, layout.batched_name(model.stem))
-            convert_file(load(model), batched, settings)
+            Converter(model, settings).write(batched)
         rows = evidence.rows_file(evidence_folder, original) if batched == model else None
         if settings.has_budget:  # a check of some sizes would only compare the file with itself
             check = verify_file(original, batched, settings, rows)

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
 from rebatch.api import retry
+from rebatch.api.converter import Converter
 from rebatch.errors import ModelError
 from rebatch.files import atomic
 from rebatch.results import Verification
 from rebatch.settings import VerifySettings
 
 
-def blame(
-    source: Path,
-    path: Path,
-    failed: Verification,
-    convert: Callable[[Path, VerifySettings], object],
-    settings: VerifySettings,
-) -> bool:
+def blame(converter: Converter, path: Path, failed: Verification, settings: VerifySettings) -> bool:
     """Whether the model passes without some claims. If so, the mismatch now names them.
 
     The conversion stays failed, so that a false claim is corrected and not used again elsewhere.
@@ -31,9 +25,9 @@ def blame(
         fewer = settings.model_copy(update={"operators": kept})
         with atomic.staging(path) as staged:
             try:
-                convert(staged, fewer)
+                converter.write(staged, operators=kept)
                 rows = staged.with_name("rows.npz")
-                return retry.check_again(source, staged, fewer, [mismatch], rows).passed
+                return retry.check_again(converter.source, staged, fewer, [mismatch], rows).passed
             except ModelError:
                 return False
 

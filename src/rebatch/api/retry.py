@@ -1,17 +1,19 @@
-"""After a mismatch, convert again with the first node that differs in a per-row loop.
+"""After a mismatch, convert again with the nodes that differ in a per-row loop.
 
 A looped node runs as it does in the original, so this trades speed for a right result when a rule
-is at fault.
+is at fault. The last resort is one loop around the whole original, which also mends a model that
+magnifies rounding.
 """
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rebatch.engine.suspects import NO_SUSPECTS, Suspects
+from rebatch.api.converter import Converter
+from rebatch.engine.suspects import EVERYTHING, NO_SUSPECTS, Suspects
 from rebatch.errors import ModelError
 from rebatch.files import atomic, save
 from rebatch.progress import Progress
@@ -19,7 +21,7 @@ from rebatch.results import Conversion, Mismatch, Verification
 from rebatch.settings import VerifySettings
 from rebatch.verification import replay, verifier
 
-MAX_RETRIES = 4
+MAX_RETRIES = 4  # with loops for single nodes
 
 
 @dataclass(frozen=True)
@@ -32,78 +34,29 @@ class Retried:
     verification: Verification
 
 
-def with_loops(
-    source: Path,
-    path: Path,
-    failed: Verification,
-    convert: Callable[[Path, Suspects], Conversion],
-    settings: VerifySettings,
-    progress: Progress,
-) -> Retried | None:
-    """Replace the model at `path`, whose check is `failed`, with one that passes.
-
-    If there is none, the model and the failure's saved rows stay as they are, and `failed` gets a
-    note on what was tried.
-    """
-    first = mismatch = failed.mismatch
-    if first is None or first.first_node is None or settings.loop_all:
-        return None
-    if settings.forbid_loops:
-        failed.notes.append(
-            f"Running {first.first_node} in a per-row loop was not tried, as loops are forbidden."
-        )
-        return None
-    suspects, failures = NO_SUSPECTS, [first]
-    with atomic.staging(path) as staged:
-        for attempt in range(MAX_RETRIES):
-            node = mismatch and mismatch.first_node
-            if not node or suspects.including(node) == suspects:
-                break
-            suspects = suspects.including(node)
-            progress(f"converting again, with a loop for {suspects}")
-            try:
-                conversion = convert(staged, suspects)
-                rows = staged.with_name(f"rows-{attempt}.npz")
-                check = check_again(source, staged, settings, failures, rows)
-            except ModelError:
-                break
-            if (mismatch := check.mismatch) is None:
-                save.install(staged, path)
-                note = (
-                    f"The first conversion failed verification: {first.cause}. It was converted "
-                    f"again with a per-row loop for {suspects}, which passes but is slower."
-                )
-                conversion.notes.append(note)
-                if first.saved_rows:
-                    Path(first.saved_rows).unlink()
-                return Retried(suspects, note, conversion, check)
-            failures.append(mismatch)
-    failed.notes.append(
-        f"Converting again with a per-row loop for {suspects} did not help. If the model magnifies "
-        "rounding, `--loop-all` runs it as it is for each row, which is right but no faster."
-    )
-    return None
-
-
-def with_loops_under_budget(
-    source: Path,
+def convert_again(
+    converter: Converter,
     path: Path,
     check: Verification,
-    convert: Callable[[Path, Suspects], Conversion],
     settings: VerifySettings,
     progress: Progress,
 ) -> Retried | None:
-    """As `with_loops`, for a plain conversion that was checked under an error budget.
+    """If the plain conversion at `path` is at fault, replace it with one that passes.
 
-    The budget is for a lower precision, so a faulty rule is looped even if its error would fit.
+    If there is none, the model and the failure's saved rows stay as they are, and `check` gets a
+    note on what was tried.
     """
+    if not settings.has_budget:
+        return _with_loops(converter, path, check, settings, progress, may_loop_all=True)
     if check.budget is None or check.budget.exact:
         return None
+    # The budget is for a lower precision, so a faulty rule is looped even if its error would fit.
+    # But a file within its budget does not give up all its speed.
     exactly = settings.without_budget()
     with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
-        failed = verifier.run(source, path, exactly, Path(folder, "rows.npz"))
+        failed = verifier.run(converter.source, path, exactly, Path(folder, "rows.npz"))
         known = len(failed.notes)
-        retried = with_loops(source, path, failed, convert, exactly, progress)
+        retried = _with_loops(converter, path, failed, exactly, progress, not check.passed)
     if retried is None:
         check.notes += failed.notes[known:]
         if check.mismatch and failed.mismatch:
@@ -111,13 +64,80 @@ def with_loops_under_budget(
         return None
     if check.mismatch and check.mismatch.saved_rows:
         Path(check.mismatch.saved_rows).unlink()
-    return replace(retried, verification=verifier.run(source, path, settings))
+    return replace(retried, verification=verifier.run(converter.source, path, settings))
+
+
+def _with_loops(
+    converter: Converter,
+    path: Path,
+    failed: Verification,
+    settings: VerifySettings,
+    progress: Progress,
+    may_loop_all: bool,
+) -> Retried | None:
+    if (first := failed.mismatch) is None or settings.loop_all:
+        return None
+    failures, tried = [first], NO_SUSPECTS
+    with atomic.staging(path) as staged:
+        for suspects in _suspects(failures, may_loop_all):
+            if settings.forbid_loops:
+                failed.notes.append(
+                    f"Running {suspects} in a per-row loop was not tried, as loops are forbidden."
+                )
+                break
+            if any(map(suspects.has_operator, settings.operators)):
+                failed.notes.append(
+                    f"Running {suspects} in a per-row loop was not tried, as that would hide a "
+                    "false claim in `operators`."
+                )
+                break
+            progress(f"converting again, with a loop for {suspects}")
+            tried, rows = suspects, staged.with_name(f"rows-{len(failures)}.npz")
+            try:
+                conversion = converter.write(staged, suspects)
+                check = check_again(converter.source, staged, settings, failures, rows)
+            except ModelError:
+                continue
+            if check.mismatch is None:
+                save.install(staged, path)
+                if first.saved_rows:
+                    Path(first.saved_rows).unlink()
+                return Retried(suspects, _note(first, suspects), conversion, check)
+            failures.append(check.mismatch)
+    if tried != NO_SUSPECTS:
+        failed.notes.append(f"Converting again with a per-row loop for {tried} did not help.")
+    return None
+
+
+def _suspects(failures: list[Mismatch], may_loop_all: bool) -> Iterator[Suspects]:
+    """What to loop in each try. The caller adds the mismatch of a try to `failures`."""
+    suspects = NO_SUSPECTS
+    for _ in range(MAX_RETRIES):
+        node = failures[-1].first_node
+        if not node or suspects.including(node) == suspects:
+            break
+        suspects = suspects.including(node)
+        yield suspects
+    # A mismatch without a batch is about the file as a whole, so no loop mends it.
+    if may_loop_all and failures[-1].batch is not None:
+        yield EVERYTHING
+
+
+def _note(first: Mismatch, suspects: Suspects) -> str:
+    speed = "no faster than a loop over the original" if suspects.everything else "slower"
+    return (
+        f"The first conversion failed verification: {first.cause}. It was converted again with a "
+        f"per-row loop for {suspects}, which passes but is {speed}."
+    )
 
 
 def check_again(
     source: Path, batched: Path, settings: VerifySettings, failures: list[Mismatch], rows: Path
 ) -> Verification:
-    """Replay the earlier failures first, so that a retry cannot pass by drawing other rows."""
+    """Replay the earlier failures first, so that a retry cannot pass by drawing other rows.
+
+    A try that fails on those rows is also spared the whole verification, which is slow.
+    """
     for earlier in failures:
         if earlier.saved_rows:
             saved = replay.read(Path(earlier.saved_rows))

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rebatch.api import evidence
-from rebatch.api.axes import settle_axes
-from rebatch.api.convert import convert_again
-from rebatch.api.native import keep_original
-from rebatch.api.signing import record_verified
-from rebatch.discovery import native
-from rebatch.engine import sharing
-from rebatch.engine.transform import Transform
+from rebatch.api.converter import Converter
+from rebatch.api.finish import Draft, finish
+from rebatch.api.retry import Retried
+from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.files import atomic, save
 from rebatch.files.load import load
 from rebatch.progress import Progress, silent
-from rebatch.results import Tuned
+from rebatch.results import Conversion, Tuned, Verification
 from rebatch.settings import Axis, TuneSettings
-from rebatch.signature.interface import Interface
-from rebatch.tuning.tuner import write_fastest
+from rebatch.tuning.tuner import with_tuned_batch, write_fastest
 
 
 def tune(
@@ -75,41 +72,40 @@ def tune_file(
 ) -> Tuned:
     """Write the fastest variant that passes to `path`, or the plain conversion if none does."""
     path.parent.mkdir(exist_ok=True)
-    settled = settle_axes(load(source), settings)
-    tuned = write_fastest(source, path, settings, save_rows, progress, settled=settled)
-    data = settings.external_data
-    # After a failure the file is the plain conversion. One that passes may be lowered on purpose.
-    if not tuned.verification.passed and (
-        retried := convert_again(source, path, tuned.verification, settings, data, progress)
-    ):
-        # Loops change which variant is fastest, so the timings so far say nothing.
-        tuned = write_fastest(
-            source, path, settings, save_rows, progress, retried.suspects, settled
+    converter = Converter(source, settings, settings.external_data)
+
+    def search(suspects: Suspects) -> Tuned:
+        settled, explain = converter.settled, converter.explain
+        return write_fastest(
+            source, path, settings, settled, suspects, explain, save_rows, progress
         )
-        tuned.conversion.notes.append(retried.note)
-    settled.explain(tuned.conversion)
-    kept = _keep_original_graph(source, path, tuned, settings)
-    record_verified(path, tuned.verification)
-    if kept:
-        return tuned
-    original, conversion = load(source).model, tuned.conversion
-    conversion.notes += native.note(source, Interface.of(original), settings, conversion)
-    if conversion.looped or conversion.grouped:
-        applied = settled.applied_to(settings)
-        transform = Transform(original, applied, frozen=settled.frozen)
-        conversion.notes += sharing.advice(transform, applied, conversion)
-    return tuned
+
+    first, checked = search(NO_SUSPECTS), with_tuned_batch(settings)
+    draft = _Fastest(converter, path, first.conversion, checked, save_rows, progress, first, search)
+    done, tuning = finish(draft), draft.tuned.tuning
+    if done.is_original:
+        tuning.kept = "the original's own graph"
+    return Tuned(conversion=done.conversion, tuning=tuning, verification=done.verification)
 
 
-def _keep_original_graph(source: Path, path: Path, tuned: Tuned, settings: TuneSettings) -> bool:
-    """Replace a looped winner with the original's own graph, if that batches already."""
-    if not tuned.verification.passed or any(x.form != "float32" for x in tuned.tuning.layers):
-        return False
-    settings = settings.part(
-        TuneSettings, batch_sizes=[*(settings.batch_sizes or ()), tuned.tuning.batch]
-    )
-    kept = keep_original(source, path, tuned.conversion, settings, settings.external_data)
-    if kept is not None:
-        tuned.conversion, tuned.verification = kept.conversion, kept.verification
-        tuned.tuning.kept = "the original's own graph"
-    return kept is not None
+@dataclass
+class _Fastest(Draft):
+    """The winner of a search, which the tuner has verified while choosing it."""
+
+    tuned: Tuned
+    search: Callable[[Suspects], Tuned]
+
+    def verify(self) -> Verification:
+        return self.tuned.verification
+
+    def may_convert_again(self) -> bool:
+        # After a failure the file is the plain conversion. One that passes may be lowered.
+        return not self.tuned.verification.passed
+
+    def may_keep_original(self) -> bool:
+        return all(layer.form == "float32" for layer in self.tuned.tuning.layers)
+
+    def go_on_from(self, retried: Retried) -> tuple[Conversion, Verification]:
+        # Loops change which variant is fastest, so the timings so far say nothing.
+        self.tuned = self.search(retried.suspects)
+        return self.tuned.conversion, self.tuned.verification

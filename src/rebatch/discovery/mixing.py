@@ -6,7 +6,6 @@ import contextlib
 import enum
 import itertools
 import math
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,22 +13,23 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.discovery.slots import Slots, feed
+from rebatch.discovery.original import Original, Sample
+from rebatch.discovery.slot_independence import CALLS, ShapeVaries, Slots, can_flip
 from rebatch.errors import ModelError, RebatchError, UsageError
-from rebatch.graph import draws, instrument, queries
+from rebatch.graph import queries
 from rebatch.graph.dependence import dependents, depends_on
-from rebatch.graph.operators import is_discontinuous
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.shapes import fixed_shape_of
-from rebatch.graph.tolerances import RTOL, default_rtols, is_float
+from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.session import RunError
 from rebatch.sampling.sampler import Sampler
-from rebatch.settings import Axis, ConvertSettings, VerifySettings
+from rebatch.settings import Axis, ConvertSettings
 from rebatch.signature import doubts
 from rebatch.signature.doubts import InputAxes
+from rebatch.signature.frozen import Place
 from rebatch.signature.interface import Interface
-from rebatch.signature.rows import find_axis, split
+from rebatch.signature.rows import find_axis, join, split
 from rebatch.signature.trace import Trace
 
 # The first count that is no declared size is used, so that no shapes fit by coincidence.
@@ -39,7 +39,7 @@ _FAR = 67
 # These bound the search for another count, if the original does not run with that one.
 _MAX_LENGTHS, _MAX_BYTES = 4, 1 << 26
 # A label often stays the same when the scores behind it move, so labels are tested more often.
-_ROUNDS_FOR_LABELS = 8
+_CALLS_FOR_LABELS = 16
 # One entry and several take different kernels, so only a change of this share counts between them.
 _GROSS_CHANGE = 0.1
 _EXTREMES = {"ReduceMax", "ReduceMin", "GlobalMaxPool", "MaxPool", "TopK", "ArgMax", "ArgMin"}
@@ -65,9 +65,7 @@ class MixingProbe:
     """Tests axes of one original. It is loaded in the runtime only when an axis is in doubt."""
 
     def __init__(self, original: Path, interface: Interface, settings: ConvertSettings) -> None:
-        self._original, self.interface = original, interface
-        # The job that converts may have no GPU, and the answer does not depend on the provider.
-        self._settings = settings.part(VerifySettings, providers=["cpu"], seed=0)
+        self._original, self.interface = Original(original, interface, settings), interface
         self.shapes = {
             name: spec.shape
             for name, spec in interface.inputs.items()
@@ -96,36 +94,27 @@ class MixingProbe:
             return False
         return self._test(doubts.open_axes(self.shapes, axes), axes) is Finding.SEPARATE
 
-    @cached_property
+    @property
     def model(self) -> ir.Model:
-        return instrument.open_model(self._original, self.interface.inputs)
+        return self._original.model
 
     def trace(self, group: InputAxes) -> Trace:
         graph = self.model.graph
         return Trace(graph, [(v, group[v.name]) for v in graph.inputs if v.name in group])
-
-    @cached_property
-    def _session(self) -> Session:
-        if not draws.random_outputs(self.model, pinned=False):
-            return Session(self._original, self._settings)
-        with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
-            copy = Path(folder, self._original.name)
-            pinned = draws.pin(self._original, copy, self.interface.inputs)
-            return Session(pinned, self._settings)
 
     def _test(self, group: InputAxes, axes: Mapping[str, Axis]) -> Finding:
         shared = {name for name, axis in axes.items() if axis == "shared"}
         namesakes = doubts.namesakes(self.shapes, group)
         grown = {name: axis for name, axis in namesakes if name not in shared} | group
         try:
-            session = self._session
+            session = self._original.session
             try:
                 sampler, entries = self._draw({**axes, **grown}, 2 * self._count)
             except ModelError:
                 return self._without_single_entries(grown, axes)
             for count in self._counts(grown, entries[0]):
                 try:
-                    session.run(feed(entries[:1] * count, grown))
+                    session.run(join(entries[:1] * count, grown))
                 except RunError:
                     continue
                 if count != self._count:
@@ -157,12 +146,10 @@ class MixingProbe:
     def _draw(self, axes: Mapping[str, Axis], count: int) -> tuple[Sampler, list[Row]]:
         """Draw `count` rows that the original accepts. A batch axis has one entry in each."""
         try:
-            sampler = Sampler(self.model, self.interface, axes, self._settings, 0)
+            sampler = self._original.sampler(axes)
         except UsageError:  # the user's rows may have several entries on the axis under test
-            generated = self._settings.part(VerifySettings, inputs={})
-            sampler = Sampler(self.model, self.interface, axes, generated, 0)
-        scenario = sampler.scenarios(self._session, varied=False)[0]
-        rows = sampler.valid_rows(self._session, scenario, count, mixed_scales=False)
+            sampler = self._original.sampler(axes, inputs={})
+        rows = self._original.samples(sampler, count)
         return sampler, [row for row, _ in itertools.islice(itertools.cycle(rows), count)]
 
     def _without_single_entries(self, grown: InputAxes, axes: Mapping[str, Axis]) -> Finding:
@@ -173,7 +160,7 @@ class MixingProbe:
 
     def _without_joined_entries(self, grown: InputAxes, entry: Row) -> Finding:
         """Joined entries do not run. See whether they do with a table of all pairs of entries."""
-        square = feed([entry] * self._count, grown)
+        square = join([entry] * self._count, grown)
         tied = [
             (name, axis)
             for name in grown
@@ -183,52 +170,70 @@ class MixingProbe:
         for name, axis in tied:
             square[name] = np.repeat(square[name], self._count, axis)
         with contextlib.suppress(RunError):
-            if tied and self._session.run(square):
+            if tied and self._original.session.run(square):
                 return Finding.MIXED
         return Finding.SINGLE
 
     def _compare(
         self, sampler: Sampler, entries: list[Row], grown: InputAxes, axes: Mapping[str, Axis]
     ) -> Finding:
-        graph, count = self.model.graph, len(entries) // 2
-        copies = feed(entries[:1] * count, grown)
-        one, several = self._session.run(entries[0]), self._session.run(copies)
+        graph, count, run = self.model.graph, len(entries) // 2, self._original.session.run
+        copies = join(entries[:1] * count, grown)
+        one, several = run(entries[0]), run(copies)
         outputs = self._output_axes(one, several, grown, count)
         if outputs is None:
             return Finding.MIXED
-        again = self._session.run(copies)
-        drawn = draws.random_outputs(self.model, pinned=True)
+        again = run(copies)
         outputs = {
             name: axis
             for name, axis in outputs.items()
-            if name not in drawn and not _changed_grossly(several[name], again[name])
+            if name not in self._original.random_outputs
+            if not _changed_grossly(several[name], again[name])
         }
         if not outputs:
             return Finding.UNKNOWN
-        rtols = default_rtols(graph)
-        usual = RTOL[ir.DataType.FLOAT]
-        slots = Slots(
-            self._session, count, grown, outputs, {n: rtols.get(n, usual) for n in outputs}
-        )
         same_extremes = _computes_a_scale(graph) and not _pools(graph, sampler, entries[0], copies)
-        # Rounding can flip a discontinuity in one entry, but hardly in most of them.
-        allowed = 0.5 if any(map(is_discontinuous, queries.nested(graph))) else 0
-        rounds = 1 if any(is_float(one[name].dtype) for name in outputs) else _ROUNDS_FOR_LABELS
-        if rounds > 1:
-            entries = self._draw(axes, 2 * count * rounds)[1]
-        held = {name: array for name, array in entries[0].items() if name not in grown}
-        for start in range(0, len(entries), 2 * count):
-            batch = [entry | held for entry in entries[start : start + 2 * count]]
-            if slots.interact(batch, same_extremes):
-                return Finding.MIXED
-            if slots.share_unlike(batch) > allowed:
-                return Finding.UNLIKE
+        if not any(is_float(one[name].dtype) for name in outputs):
+            entries = self._draw(axes, _CALLS_FOR_LABELS * count)[1]
+        elif can_flip(self._original):
+            entries = self._draw(axes, CALLS * count)[1]
+        feeds = [join(entries[k : k + count], grown) for k in range(0, len(entries), count)]
+        calls = [(feed, run(feed)) for feed in feeds]
+        if fault := self._slot_fault(calls, count, grown, outputs, same_extremes):
+            return fault
         counts_entries = any(
             is_float(one[name].dtype)
             and _changed_grossly(one[name], split(several[name], axis, count)[0])
             for name, axis in outputs.items()
         )
         return Finding.MIXED if counts_entries else Finding.SEPARATE
+
+    def _slot_fault(
+        self,
+        calls: Sequence[Sample],
+        count: int,
+        grown: InputAxes,
+        axes: Mapping[str, Axis],
+        same_extremes: bool,
+    ) -> Finding | None:
+        """Whether the entries interact or are unlike, in outputs that have them on `axes`."""
+        feed, result = calls[0]
+        inputs = {name: Place(axis, feed[name].ndim) for name, axis in grown.items()}
+        outputs: dict[str, Place] = {}
+        for name, axis in axes.items():
+            if axis != "shared":
+                place = Place(0 if axis == "new" else axis, result[name].ndim)
+                # An output that is ragged inside a subgraph may not divide into equal parts.
+                if all(other[name].shape[place.axis] % count == 0 for _, other in calls):
+                    outputs[name] = place
+        places = {n: [outputs.get(n)] for n in axes if n in outputs or axes[n] == "shared"}
+        slots = Slots(self._original, count, calls)
+        try:
+            if not all(slots.follow(inputs, places, same_extremes).values()):
+                return Finding.MIXED
+            return Finding.UNLIKE if slots.unlike(inputs, outputs) else None
+        except ShapeVaries:
+            return Finding.MIXED
 
     def _output_axes(
         self, one: Row, copies: Row, grown: InputAxes, count: int

@@ -1,15 +1,18 @@
-"""Settle doubtful batch axes by running the original, and word what was found."""
+"""Settle a model's states and batch axes before it is converted, and word what was found."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from rebatch.discovery.fixed_batch import find_slots
 from rebatch.discovery.mixing import Finding, MixingProbe
-from rebatch.discovery.states import States
+from rebatch.discovery.states import States, settle_states
+from rebatch.errors import prefixed
+from rebatch.files.load import ModelFile
 from rebatch.graph.shapes import Shape
 from rebatch.results import AxisChoice, Conversion
 from rebatch.settings import Axis, ConvertSettings
@@ -26,6 +29,7 @@ S = TypeVar("S", bound=ConvertSettings)
 class Settled:
     """The inputs' axes, if they differ from what the shapes suggest, and notes for the user."""
 
+    interface: Interface  # the original's, with each state as an input
     inputs: dict[str, AxisChoice] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     frozen: Frozen | None = None  # the slots, if the user gave an axis of a fixed size above 1
@@ -44,7 +48,17 @@ class Settled:
         conversion.notes += [*self.notes, *self.states.notes]
 
 
-AS_DECLARED = Settled()
+def settle_axes_and_states(source: ModelFile, settings: ConvertSettings) -> Settled:
+    """Run the original if it seems to have states, if its declared shapes leave doubt, or if the
+    user gave a frozen axis. `source.model` is not changed.
+    """
+    with prefixed(f"Cannot convert {source.path}."):
+        states = settle_states(source.path, source.model, settings)
+        interface = Interface.of(source.model, states.pairs.values())
+        frozen = find_slots(source.path, interface, settings)
+        if frozen is None and (probe := probe_if_in_doubt(source.path, interface, settings)):
+            return replace(settle(probe, settings.axes), states=states)
+        return Settled(interface, frozen=frozen, states=states)
 
 
 def settle(probe: MixingProbe, given: Mapping[str, Axis]) -> Settled:
@@ -77,7 +91,7 @@ def settle(probe: MixingProbe, given: Mapping[str, Axis]) -> Settled:
     for (name, _), reason in ruled_out.items():
         if name not in given:
             chosen[name] = AxisChoice(axis=axes[name], reason=reason)
-    return Settled(chosen if ruled_out else {}, notes)
+    return Settled(probe.interface, chosen if ruled_out else {}, notes)
 
 
 def probe_if_in_doubt(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,14 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.discovery.feeding import carry, window_axis, with_states
+from rebatch.discovery.original import Original
 from rebatch.errors import RebatchError, quoted
-from rebatch.files.load import load
-from rebatch.graph.prepare import feedable_inputs, prepare, take_defaults
+from rebatch.graph.prepare import feedable_inputs
 from rebatch.graph.shapes import compatible, declared_shape, dims_of, without_names
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
-from rebatch.sampling.sampler import Sampler
-from rebatch.settings import Axis, ConvertSettings, VerifySettings
+from rebatch.settings import ConvertSettings
 from rebatch.signature.choice import choose_inputs
 from rebatch.signature.frozen import frozen_sizes
 from rebatch.signature.interface import Interface
@@ -58,7 +57,7 @@ def settle_states(original: Path, model: ir.Model, settings: ConvertSettings) ->
     found = States(find_states(model, fits_as_declared))
     if found.evidence:
         with contextlib.suppress(RebatchError):  # without a run, the evidence stands
-            found = _run(original, found.pairs, settings)
+            found = _run(Original(original, Interface.of(model, found.pairs.values()), settings))
     unpaired = [
         (output, name)
         for output in outputs
@@ -70,24 +69,15 @@ def settle_states(original: Path, model: ir.Model, settings: ConvertSettings) ->
     return States(found.evidence, found.notes or _offer(unpaired, found))
 
 
-def _run(original: Path, expected: Mapping[str, str], settings: ConvertSettings) -> States:
-    model = load(original).model
-    take_defaults(model, expected.values())
-    prepare(model)
-    interface = Interface.of(model)
-    axes: dict[str, Axis] = dict.fromkeys(interface.inputs, "new")
-    # The job that converts may have no GPU, and the answer does not depend on the provider.
-    local = settings.part(VerifySettings, providers=["cpu"], seed=0)
-    if frozen_sizes(interface, settings.axes):  # it takes whole groups, and the user gives rows
-        local = local.model_copy(update={"inputs": {}})
+def _run(original: Original) -> States:
+    model, interface, given = original.model, original.interface, original.settings.axes
+    if frozen_sizes(interface, given):  # it takes whole groups, and the user gives rows
+        sampler = original.sampler(dict.fromkeys(interface.inputs, "new"), inputs={})
     else:
         declared = {value: declared_shape(value) for value in model.graph.inputs}
-        chosen = choose_inputs(model, declared, settings.axes)
-        axes = {value.name or "": choice.axis for value, choice in chosen.items()}
-    session, sampler = Session(original, local), Sampler(model, interface, axes, local, 0)
-    scenario = sampler.scenarios(session, varied=False)[0]
-    samples = sampler.valid_rows(session, scenario, _ROWS, mixed_scales=False)
-    return observe_states(model, interface, session, samples)
+        chosen = choose_inputs(model, declared, given)
+        sampler = original.sampler({v.name or "": choice.axis for v, choice in chosen.items()})
+    return observe_states(model, interface, original.session, original.samples(sampler, _ROWS))
 
 
 def observe_states(

@@ -113,10 +113,10 @@ class Context:
             self.emit_node(node)
         return [self.lookup(value) for value in graph.outputs]
 
-    def loop_all(self, graph: ir.Graph) -> None:
+    def loop_all(self, graph: ir.Graph, reason: str) -> None:
         """Put the whole graph into one per-row loop."""
         for node in graph:
-            self.loop.add(node, "`loop_all` is set")
+            self.loop.add(node, reason)
 
     def emit_node(self, node: ir.Node) -> None:
         """Emit one node of the original, batched if possible and in the per-row loop if not."""

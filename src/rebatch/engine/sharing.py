@@ -10,20 +10,20 @@ from rebatch.engine.transform import Transform
 from rebatch.errors import RebatchError
 from rebatch.graph.shapes import dims_of
 from rebatch.results import Conversion
-from rebatch.settings import Axis, ConvertSettings
+from rebatch.settings import Axis
 
 _MAX_ELEMENTS = 16  # an input up to this size may be a setting, such as a rate or an axis
 _MAX_CANDIDATES = 4  # each one costs a conversion
 
 
-def advice(transform: Transform, settings: ConvertSettings, conversion: Conversion) -> list[str]:
+def advice(transform: Transform, conversion: Conversion) -> list[str]:
     """A note that gives the option, if a conversion with it has fewer nodes in loops."""
     names = _candidates(transform, conversion) if _cost(conversion) else []
-    if not names or (best := _cost_if_shared(transform, settings, conversion, names)) is None:
+    if not names or (best := _cost_if_shared(transform, conversion, names)) is None:
         return []
     for name in list(names):
         others = [other for other in names if other != name]
-        if others and _cost_if_shared(transform, settings, conversion, others) == best:
+        if others and _cost_if_shared(transform, conversion, others) == best:
             names = others
     flags = " ".join(f"--axis {shlex.quote(f'{name}=shared')}" for name in names)
     subject = f"{' and '.join(map(repr, names))} {'is' if len(names) == 1 else 'are'}"
@@ -58,11 +58,11 @@ def _candidates(transform: Transform, conversion: Conversion) -> list[str]:
 
 
 def _cost_if_shared(
-    transform: Transform, settings: ConvertSettings, conversion: Conversion, names: Sequence[str]
+    transform: Transform, conversion: Conversion, names: Sequence[str]
 ) -> int | None:
     """None unless sharing these inputs saves something, and leaves the outputs batched."""
     axes: dict[str, Axis] = {name: choice.axis for name, choice in conversion.inputs.items()}
-    changed = settings.model_copy(update={"axes": axes | dict.fromkeys(names, "shared")})
+    changed = transform.settings.model_copy(update={"axes": axes | dict.fromkeys(names, "shared")})
     try:
         _, other = Transform(transform.copy_model(), changed).run()
     except RebatchError:

@@ -15,6 +15,7 @@ class Suspects:
 
     nodes: tuple[str, ...] = ()
     operators: tuple[str, ...] = ()  # every node of these operators is a suspect
+    everything: bool = False  # the whole graph runs as it is in one loop, as with `loop_all`
 
     def __contains__(self, node: ir.Node) -> bool:
         return (
@@ -23,6 +24,8 @@ class Suspects:
         )
 
     def __str__(self) -> str:
+        if self.everything:
+            return "the whole original"
         return ", ".join([*self.nodes, *(f"every {name} node" for name in self.operators)])
 
     def has_operator(self, name: str) -> bool:
@@ -42,6 +45,7 @@ class Suspects:
 
 
 NO_SUSPECTS = Suspects()
+EVERYTHING = Suspects(everything=True)
 
 
 def _operator(node: str) -> str:

@@ -40,6 +40,8 @@ from rebatch.signature.traced import traced_batch
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too
 _MOVES_ANY_ROW = 9  # older opsets cannot pick rows of strings, or repeat a value of unknown rank
+_LOOP_ALL = "`loop_all` is set"
+_LAST_RESORT = "the model failed verification when its nodes were batched"
 
 
 class Transform:
@@ -66,9 +68,9 @@ class Transform:
             min_opset = max(min_opset, GROUPS_OPSET)
         self._started = time.perf_counter()
         self._nodes_before = queries.count_nodes(model)
-        self.model, self._settings = model, settings
+        self.model, self.settings = model, settings
         self._source_opset = model.opset_imports.get("")
-        self._stored_shapes = _stored_shapes(model.graph) if settings.loop_all else {}
+        self._stored_shapes = _stored_shapes(model.graph)
         self._defaults = take_defaults(model, settings.state.values())
         prepare.prepare(model)
         _check_nesting(model.graph)
@@ -96,7 +98,7 @@ class Transform:
             value.shape = None if shape is None else ir.Shape(shape)
 
     def _analyse(self) -> None:
-        graph, given = self.model.graph, self._settings.axes
+        graph, given = self.model.graph, self.settings.axes
         ends = [*graph.inputs, *graph.outputs]
         require_known(given, (value.name or "" for value in ends), "axes", "inputs and outputs")
         self._declared = {value: declared_shape(value) for value in ends}
@@ -107,9 +109,7 @@ class Transform:
         self.analysis = analysis_for(self.model, self._declared, given)
         self.analysis.custom = self._custom
         self._annotate(batched)
-        self._outputs = Outputs(
-            graph, self._declared, self.inputs, self._raggedness, self._settings
-        )
+        self._outputs = Outputs(graph, self._declared, self.inputs, self._raggedness, self.settings)
 
     def _annotate(self, batched: list[ir.Value]) -> None:
         """Infer shapes and raggedness, and again whenever that shows a window not to be ragged."""
@@ -120,7 +120,7 @@ class Transform:
             analysis.annotate_for(graph, shapes)
             self._raggedness = Raggedness(batched, shared, analysis.windows)
             self._raggedness.visit(graph)
-            pads = self._settings.pad_ragged
+            pads = self.settings.pad_ragged
             if not (found := find_windows(graph, self._raggedness, analysis.content, pads)):
                 return
             analysis.windows |= found
@@ -166,9 +166,9 @@ class Transform:
             raise Decline("tiles would be padded to different lengths")
         tiles = Tiles(context, tile) if tile else None
         context = tiles.context if tiles else context
-        if self._settings.loop_all:
+        if self.settings.loop_all or suspects.everything:
             context.job.folds, context.job.stored_shapes = False, self._stored_shapes
-            context.loop_all(graph)
+            context.loop_all(graph, _LOOP_ALL if self.settings.loop_all else _LAST_RESORT)
         else:
             selections = find_selections(graph, self.analysis, ragged, self._is_elementwise)
             for node in join_selections(context, graph, selections):
@@ -177,7 +177,7 @@ class Transform:
         if groups:
             groups.finish()
         assembly = Assembly(builder)
-        if assembly.looped and self._settings.forbid_loops:
+        if assembly.looped and self.settings.forbid_loops:
             found = "; ".join(
                 f"{cause.examples} ({cause.operators}): {cause.reason}"
                 for cause in loop_causes(assembly.looped, repr)
@@ -197,7 +197,7 @@ class Transform:
             notes=[
                 *self._note_opset(),
                 *self._outputs.notes,
-                *declared.notes(self.model, self._settings.operators, assembly.looped),
+                *declared.notes(self.model, self.settings.operators, assembly.looped),
                 *self._note_traced_batch(),
             ],
             nodes_before=self._nodes_before,

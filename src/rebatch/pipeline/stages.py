@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rebatch.api.bench import time_eager, time_models
-from rebatch.api.convert import UNSPENT_BUDGET, convert_again, convert_file
-from rebatch.api.signing import record_verified
+from rebatch.api.convert import UNSPENT_BUDGET
+from rebatch.api.converter import Converter
+from rebatch.api.finish import Draft, Rewritten, finish
 from rebatch.api.tune import tune_file
 from rebatch.api.verify import verify_file, verify_points
 from rebatch.errors import MismatchError
@@ -27,7 +28,7 @@ def convert(task: ModelTask, result: ModelResult) -> None:
     loaded = load_and_stamp(Path(origin.path), origin)
     origin.sha256, origin.bytes = loaded.sha256, sum(file.stat().st_size for file in loaded.files)
     settings, destination = task.settings, task.model_written_by("convert")
-    result.conversion = convert_file(loaded, destination, settings, settings.external_data)
+    result.conversion = Converter(loaded, settings, settings.external_data).write(destination)
 
 
 def tune(task: ModelTask, result: ModelResult) -> None:
@@ -111,7 +112,7 @@ def time_in_turn(task: InTurnTask, result: ChainResult) -> None:
 
 
 def _verify_copy(stage: str, path: Path, task: ModelTask, result: ModelResult) -> None:
-    """Copy the model of the stage before this one to `path`, and verify it there.
+    """Copy the model of the stage before this one to `path`, and finish it there.
 
     A plain conversion that fails is tried again with loops, and a model that passes may gain
     metadata. Neither must touch the earlier stage's file, which outlives this stage's settings.
@@ -119,18 +120,13 @@ def _verify_copy(stage: str, path: Path, task: ModelTask, result: ModelResult) -
     original, before, settings = Path(result.source.path), task.stage_before(stage), task.settings
     install.copy(task.model_written_by(before), path)
     digest = stamps.sha256(layout.written_files(path))
-    check = verify_file(original, path, settings, task.folder(stage) / _FAILING_ROWS)
-    if before == "convert" and (
-        retried := convert_again(
-            original, path, check, settings, settings.external_data, _log.info, result.conversion
-        )
-    ):
-        result.conversion, check = retried.conversion, retried.verification
-        digest = stamps.sha256(layout.written_files(path))
-    if record_verified(path, check):
-        digest = stamps.sha256(layout.written_files(path))
-    result.batched_sha256, result.verification = digest, check
-    _require_pass(check)
+    assert result.conversion is not None
+    converter = Converter(original, settings, settings.external_data)
+    kind, rows = Draft if before == "convert" else Rewritten, task.folder(stage) / _FAILING_ROWS
+    done = finish(kind(converter, path, result.conversion, settings, rows, _log.info))
+    result.conversion, result.verification = done.conversion, done.verification
+    result.batched_sha256 = stamps.sha256(layout.written_files(path)) if done.is_changed else digest
+    _require_pass(done.verification)
 
 
 def _verify_recommended(

@@ -19,6 +19,7 @@ from rebatch.results import Precision
 from rebatch.runner.agreement import Bound, nudged
 from rebatch.runner.model import BatchedModel, BatchedTensor
 from rebatch.runtime.arrays import Row
+from rebatch.runtime.rows import take_rows
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
 
@@ -96,7 +97,7 @@ def row_of(batch: Row, declared: Mapping[str, BatchedTensor], row: int) -> Row:
     return {
         name: batch[name]
         if (axis := tensor.batch_axis) is None or axis >= batch[name].ndim
-        else batch[name][(*[slice(None)] * axis, slice(row, row + 1))]
+        else take_rows(batch[name], axis, slice(row, row + 1))
         for name, tensor in declared.items()
     }
 

@@ -13,6 +13,7 @@ from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_shape, check_type
 from rebatch.runner.model import BatchedModel, BatchedTensor
 from rebatch.runtime.arrays import Array
+from rebatch.signature.rows import move_batch
 
 
 class States:
@@ -53,9 +54,8 @@ class States:
             else:
                 value = results.pop(source.name)
             if source.axis != state.axis:
-                value = self._upload(
-                    _moved(self._backend.download(value), source, state, self.batch or 0)
-                )
+                whole = self._backend.download(value)
+                value = self._upload(move_batch(whole, source.axis, state.axis, self.batch or 0))
             self._values[name] = value
 
     def start_from(self, rows: Mapping[str, Any]) -> None:
@@ -182,14 +182,3 @@ def _check_pair(source: BatchedTensor, state: BatchedTensor) -> None:
             f"The output {source.name!r} cannot feed the state {state.name!r}: {problem}. Give the "
             "right pairs with `state`, or state={} for none."
         )
-
-
-def _moved(array: Array, source: BatchedTensor, state: BatchedTensor, batch: int) -> Array:
-    """An output with its batch moved to the axis that its input has it on."""
-    if source.axis == "shared":
-        rows = np.broadcast_to(array, (batch, *array.shape))
-    else:  # [batch, *row]
-        rows = array if source.axis == "new" else np.swapaxes(array[None], 0, source.axis + 1)
-    if isinstance(state.axis, int):
-        rows = np.swapaxes(rows, 0, state.axis + 1)[0]
-    return np.array(rows, order="C")

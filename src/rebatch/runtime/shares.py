@@ -12,6 +12,7 @@ import numpy as np
 from rebatch.runtime import values
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.faults import RunError
+from rebatch.runtime.rows import join_padded, take_rows
 from rebatch.runtime.workers import Workers
 
 
@@ -54,7 +55,7 @@ class Shares:
 
         def run_part(number: int) -> None:
             rows = slice(bounds[number], bounds[number + 1])
-            part = {name: feed[name][_on(axis, rows)] for name, axis in axes.inputs.items()}
+            part = {name: take_rows(feed[name], axis, rows) for name, axis in axes.inputs.items()}
             results = self._call({**feed, **part})
             for name, output in outputs.items():
                 output.put(number, results[name])
@@ -88,7 +89,7 @@ class _Copied:
             if self._whole is None:
                 shape = (*part.shape[:axis], self._bounds[-1], *part.shape[axis + 1 :])
                 self._whole = np.empty(shape, part.dtype)
-        place = self._whole[_on(axis, slice(start, stop))]
+        place = take_rows(self._whole, axis, slice(start, stop))
         if place.shape != part.shape:
             raise RunError(
                 f"The output {self._name!r} has the shape {list(part.shape)} for {stop - start} "
@@ -116,18 +117,7 @@ class _Collected:
         parts = [self._parts[number] for number in range(len(self._parts))]
         if isinstance(parts[0], list):
             return [item for part in parts for item in part]
-        shape = np.max([part.shape for part in parts], axis=0)
-        shape[self._axis] = sum(part.shape[self._axis] for part in parts)
-        whole, start = np.full(shape, "" if parts[0].dtype == object else 0, parts[0].dtype), 0
-        for part in parts:
-            place = [slice(size) for size in part.shape]
-            place[self._axis] = slice(start, start := start + part.shape[self._axis])
-            whole[tuple(place)] = part
-        return whole
-
-
-def _on(axis: int, rows: slice) -> tuple[slice, ...]:
-    return (*[slice(None)] * axis, rows)
+        return join_padded(parts, self._axis)
 
 
 def _size(array: Any, axis: int) -> int:

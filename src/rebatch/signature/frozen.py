@@ -13,9 +13,11 @@ import numpy as np
 
 from rebatch.graph.shapes import Shape
 from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.rows import take_rows
 from rebatch.settings import Axis
 from rebatch.signature.axes import is_batch_name
 from rebatch.signature.interface import Interface
+from rebatch.signature.rows import split
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,10 @@ class Place:
         row[self.axis] = 1 if not self.merged else size // slots if isinstance(size, int) else None
         return row
 
-    def owners(self, size: int, slots: int) -> Array:
-        """The slot of each position on the axis."""
-        positions = np.arange(size)
-        return positions % slots if self.merged == "interleaved" else positions * slots // size
-
     def split(self, whole: Array, slots: int) -> list[Array]:
-        owners = self.owners(whole.shape[self.axis], slots)
-        return [np.compress(owners == slot, whole, self.axis) for slot in range(slots)]
+        if self.merged != "interleaved":
+            return split(whole, self.axis, slots)
+        return [take_rows(whole, self.axis, slice(slot, None, slots)) for slot in range(slots)]
 
     def join(self, parts: Sequence[Array]) -> Array:
         if self.merged != "interleaved":
@@ -77,17 +75,6 @@ class Frozen:
             name: place.join([row[name] for row in rows]) if place else rows[0][name]
             for name, place in self.inputs.items()
         }
-
-    def rows(self, group: Row) -> list[Row]:
-        """Each slot's part of the inputs or the outputs of one call."""
-        places = self.places
-        columns = {
-            name: place.split(whole, self.slots)
-            if (place := places[name])
-            else [whole] * self.slots
-            for name, whole in group.items()
-        }
-        return [{name: parts[k] for name, parts in columns.items()} for k in range(self.slots)]
 
 
 def possible_places(shape: Sequence[object], slots: int) -> list[Place]:

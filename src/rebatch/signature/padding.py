@@ -1,12 +1,10 @@
-"""Pad rows to a common length and trim their results, as a file's verified `Padding` says."""
+"""Say which files and rows a verified `Padding` applies to."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-import numpy as np
-
-from rebatch.results import Padding, Trim
+from rebatch.results import Padding
 from rebatch.runtime.arrays import Array
 from rebatch.settings import Axis
 from rebatch.signature.interface import Interface
@@ -46,21 +44,3 @@ def length_of(feed: Mapping[str, Array], padding: Padding, axes: Mapping[str, Ax
         return None
     is_full = all((feed[name] == 1 - hidden).all() for name, hidden in padding.masks.items())
     return length if is_full and all((feed[n] == length).all() for n in padding.lengths) else None
-
-
-def padded_batch(rows: Sequence[Array], batch_axis: int, fill: int) -> Array:
-    """Join batches of one row, with `fill` after the end of each that is shorter than another."""
-    shape = [max(sizes) for sizes in zip(*(row.shape for row in rows), strict=True)]
-    shape[batch_axis] = len(rows)
-    whole = np.full(shape, "" if rows[0].dtype == object else fill, rows[0].dtype)
-    for number, row in enumerate(rows):
-        place = [slice(size) for size in row.shape]
-        place[batch_axis] = slice(number, number + 1)
-        whole[tuple(place)] = row
-    return whole
-
-
-def trimmed(result: Array, trims: Sequence[Trim], length: int) -> Array:
-    """The part of a padded row's result that a row of this length has on its own."""
-    ends = {trim.axis: trim.size(length) for trim in trims}
-    return result[tuple(slice(ends.get(k)) for k in range(result.ndim))] if ends else result

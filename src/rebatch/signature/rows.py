@@ -13,8 +13,10 @@ from rebatch.signature.axes import lengths_name
 
 
 def join(rows: Sequence[Row], axes: Mapping[str, Axis]) -> Row:
+    """A tensor that is shared, or that `axes` does not name, is taken from the first row."""
+
     def one(name: str) -> Array:
-        values, axis = [row[name] for row in rows], axes[name]
+        values, axis = [row[name] for row in rows], axes.get(name, "shared")
         if axis == "shared":
             return values[0]
         return np.stack(values) if axis == "new" else np.concatenate(values, axis)
@@ -28,6 +30,17 @@ def split(whole: Array, axis: Axis, count: int) -> list[Array]:
     if axis == "new":
         return [whole[k, ...] for k in range(count)]
     return np.split(whole, count, axis)
+
+
+def move_batch(whole: Array, source: Axis, target: Axis, count: int) -> Array:
+    """A copy of a batch of `count` rows, with the batch on another axis."""
+    if source == "shared":
+        rows = np.broadcast_to(whole, (count, *whole.shape))
+    else:  # [batch, *row]
+        rows = whole if source == "new" else np.swapaxes(whole[None], 0, source + 1)
+    if isinstance(target, int):
+        rows = np.swapaxes(rows, 0, target + 1)[0]
+    return np.array(rows, order="C")
 
 
 def row_axes(

@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from rebatch.benchmark.exclusive import own_cpus
-from rebatch.discovery.settling import AS_DECLARED, Settled
-from rebatch.engine.suspects import NO_SUSPECTS, Suspects
+from rebatch.discovery.settling import Settled
+from rebatch.engine.suspects import Suspects
+from rebatch.engine.transform import Transform
 from rebatch.files import save
-from rebatch.progress import Progress, silent
-from rebatch.results import Execution, Tuned, Tuning, Verification
+from rebatch.progress import Progress
+from rebatch.results import Conversion, Execution, Tuned, Tuning, Verification
 from rebatch.runtime.faults import RunError
 from rebatch.runtime.session import check_available
 from rebatch.settings import TuneSettings
@@ -29,18 +30,19 @@ def write_fastest(
     source: Path,
     path: Path,
     settings: TuneSettings,
-    save_rows: Path | None = None,
-    progress: Progress = silent,
-    suspects: Suspects = NO_SUSPECTS,
-    settled: Settled = AS_DECLARED,
+    settled: Settled,
+    suspects: Suspects,
+    explain: Callable[[Conversion, Transform, Suspects], None],
+    save_rows: Path | None,
+    progress: Progress,
 ) -> Tuned:
-    """Write the fastest variant to `path`, or the plain conversion if that fails verification."""
+    """Write the fastest variant to `path`, or the plain conversion if that fails verification.
+
+    `explain` adds notes to the winner's conversion, and gets the analysed original for that.
+    """
     assert settings.tune is not None
     check_available(settings)
     started, target = time.perf_counter(), settings.tune
-    verify_settings = settings.part(
-        TuneSettings, batch_sizes=[*(settings.batch_sizes or ()), target.batch]
-    )
     with tempfile.TemporaryDirectory(prefix=".tuning-", dir=path.parent) as scratch:
         converting = settled.applied_to(settings)  # the verifier finds the axes for itself
 
@@ -54,7 +56,7 @@ def write_fastest(
         kept, verification, failures = _first_verified(
             contest.candidates(),
             path,
-            partial(verifier.run, source, path, verify_settings, save_rows),
+            partial(verifier.run, source, path, with_tuned_batch(settings), save_rows),
             progress,
         )
     notes = [*contest.notes, *failures]
@@ -72,7 +74,15 @@ def write_fastest(
         seconds=time.perf_counter() - started,
     )
     conversion = kept.search.conversions[kept.plan]
+    explain(conversion, kept.search.variants.plain, suspects)
     return Tuned(conversion=conversion, tuning=tuning, verification=verification)
+
+
+def with_tuned_batch(settings: TuneSettings) -> TuneSettings:
+    """The settings for verifying a tuned file, which add the size that it is tuned for."""
+    assert settings.tune is not None
+    sizes = [*(settings.batch_sizes or ()), settings.tune.batch]
+    return settings.part(TuneSettings, batch_sizes=sizes)
 
 
 def _first_verified(

@@ -90,6 +90,13 @@ class Variants:
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
         self.calibration: Mapping[str, Array] = {}  # recorded inputs of the layers to be lowered
 
+    @property
+    def plain(self) -> Transform:
+        """The analysed original, without any rewrite."""
+        transform = self._cached_transform(PLAIN, 1)
+        assert transform is not None
+        return transform
+
     def one_row(self, widened: bool) -> Transform:
         """The analysed model whose layers a plan's `lowering` names. It must not be changed."""
         transform = self._cached_transform(VariantPlan(widened=widened), precision.OPSET)

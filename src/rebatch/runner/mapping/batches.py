@@ -16,7 +16,7 @@ from rebatch.runner.mapping.rows import Job
 from rebatch.runner.model import BatchedModel, BatchedTensor
 from rebatch.runner.states import States
 from rebatch.runtime.arrays import Array
-from rebatch.signature import padding
+from rebatch.runtime.rows import join_padded, single_rows, without_padding
 from rebatch.signature.axes import lengths_name
 
 
@@ -47,7 +47,8 @@ class Batches:
             column = self._column(output, whole, len(filled))
             for job, result, value in zip(jobs, results, column, strict=False):
                 if isinstance(value, np.ndarray):
-                    own = padding.trimmed(value, trims, job.length or 0) if trims else value
+                    ends = {t.axis: t.size(job.length or 0) for t in trims} if trims else None
+                    own = without_padding(value, ends) if ends else value
                     result[name] = _as_squeezed(own, tuple(self._squeezed.get(name, ()))).copy()
                 else:
                     result[name] = copy.deepcopy(value)
@@ -67,7 +68,7 @@ class Batches:
                 return feeds[0][name]
             rows = [feed[name] for feed in feeds]
             if claim and name in claim.inputs:
-                return padding.padded_batch(rows, axis, claim.masks.get(name, 0))
+                return join_padded(rows, axis, claim.masks.get(name, 0))
             return np.concatenate(rows, axis)
 
         return {name: joined(name, t.batch_axis) for name, t in self._model.inputs.items()}
@@ -93,7 +94,7 @@ class Batches:
         if count == 1 and output.axis != "new":
             return [value]
         _require_rows(output.name, value.shape, axis, count)
-        rows = [value[(*[slice(None)] * axis, slice(k, k + 1))] for k in range(count)]
+        rows = single_rows(value, axis)
         if output.name in self._model.ragged and count > 1:
             rows = self._trimmed(output, rows, whole[lengths_name(output.name)].reshape(count, -1))
         return [row[0, ...] for row in rows] if output.axis == "new" else rows
@@ -112,10 +113,7 @@ class Batches:
         if len(fitting) != 1:  # the rows then run alone, and so without padding
             raise ModelError(f"It is not clear on which axes {output.name!r} is padded.")
         ends = [dict(zip(fitting[0], sizes, strict=True)) for sizes in lengths.tolist()]
-        return [
-            row[tuple(slice(end.get(k)) for k in range(row.ndim))]
-            for row, end in zip(rows, ends, strict=True)
-        ]
+        return [without_padding(row, end) for row, end in zip(rows, ends, strict=True)]
 
 
 def _as_squeezed(row: Array, axes: tuple[int, ...]) -> Array:

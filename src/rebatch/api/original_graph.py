@@ -6,16 +6,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rebatch.api.retry import Retried
-from rebatch.discovery import native
-from rebatch.engine.suspects import NO_SUSPECTS
+from rebatch.api.converter import Converter
+from rebatch.discovery.batches_already import has_open_batch
 from rebatch.errors import ModelError
 from rebatch.files import atomic, save
 from rebatch.files.load import load
 from rebatch.graph import queries
 from rebatch.graph.prepare import take_defaults
-from rebatch.results import Conversion
-from rebatch.settings import DataMode, VerifySettings
+from rebatch.results import Conversion, Verification
+from rebatch.settings import VerifySettings
 from rebatch.signature.interface import Interface
 from rebatch.verification import verifier
 
@@ -26,20 +25,22 @@ NOTE = (
 
 
 def keep_original(
-    source: Path, path: Path, conversion: Conversion, settings: VerifySettings, data: DataMode
-) -> Retried | None:
+    converter: Converter, path: Path, conversion: Conversion, settings: VerifySettings
+) -> tuple[Conversion, Verification] | None:
     """Replace the looped model at `path` with the original's graph, if that passes too."""
     if not conversion.looped:
         return None
+    source = converter.source
     model = load(source).model
     take_defaults(model, conversion.state.values())
-    if not native.has_open_batch(Interface.of(model), conversion):
+    interface = Interface.of(model)
+    if not has_open_batch(interface, conversion):
         return None
-    if not native.keeps_rows_apart(source, Interface.of(model), settings, conversion):
+    if not converter.keeps_rows_apart(interface, conversion):
         return None
     _take_interface(model, load(path).model)
     with atomic.staging(path) as staged:
-        save.write(model, staged, data)
+        save.write(model, staged, converter.data)
         try:
             check = verifier.run(source, staged, settings.without_budget())
             if check.passed and settings.has_budget:
@@ -52,7 +53,7 @@ def keep_original(
     # The conversion's own notes are about a graph that is gone.
     notes = [NOTE]
     changes = {"looped": [], "grouped": [], "nodes_after": conversion.nodes_before, "notes": notes}
-    return Retried(NO_SUSPECTS, NOTE, conversion.model_copy(update=changes), check)
+    return conversion.model_copy(update=changes), check
 
 
 def _take_interface(model: ir.Model, converted: ir.Model) -> None:

@@ -50,21 +50,20 @@ def keeps_rows_apart(
     return not _may_couple_rows(probe, axes) and probe.keeps_rows_apart(axes)
 
 
-def note(
-    original: Path, interface: Interface, settings: ConvertSettings, conversion: Conversion
-) -> list[str]:
-    """Say so if the original batches already. A user who gives the axes is spared the test."""
+def is_worth_a_note(settings: ConvertSettings, conversion: Conversion) -> bool:
+    """A user who gives the axes is spared the test."""
     batched = (name for name, c in conversion.inputs.items() if isinstance(c.axis, int))
-    if all(name in settings.axes for name in batched):
-        return []
-    if not keeps_rows_apart(original, interface, settings, conversion):
-        return []
+    return not all(name in settings.axes for name in batched)
+
+
+def note(conversion: Conversion) -> str:
+    """What to tell the user about an original that keeps its rows apart."""
     common = [name for name, choice in conversion.inputs.items() if choice.axis == "new"]
     condition = f", given one {' and one '.join(map(repr, common))} for all rows" if common else ""
-    return [
+    return (
         f"The original batches already{condition}: run on several rows at once, it kept them "
         "apart. Converting it gains little over calling it with the whole batch."
-    ]
+    )
 
 
 def _may_couple_rows(probe: MixingProbe, axes: Mapping[str, Axis]) -> bool:

@@ -1,0 +1,37 @@
+"""Take rows out of one tensor and put them together, along an axis that it already has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from rebatch.runtime.arrays import Array
+
+
+def take_rows(whole: Array, axis: int, rows: slice) -> Array:
+    """A view of some rows, which keeps the axis."""
+    return whole[(*[slice(None)] * axis, rows)]
+
+
+def single_rows(whole: Array, axis: int) -> list[Array]:
+    """A view of each row, as a batch of one. This is several times as fast as `np.split`."""
+    before = (slice(None),) * axis
+    return [whole[(*before, slice(k, k + 1))] for k in range(whole.shape[axis])]
+
+
+def join_padded(parts: Sequence[Array], axis: int, fill: int = 0) -> Array:
+    """Join batches, with `fill` after the end of each that is shorter than another."""
+    shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    whole, start = np.full(shape, "" if parts[0].dtype == object else fill, parts[0].dtype), 0
+    for part in parts:
+        place = [slice(size) for size in part.shape]
+        place[axis] = slice(start, start := start + part.shape[axis])
+        whole[tuple(place)] = part
+    return whole
+
+
+def without_padding(row: Array, lengths: Mapping[int, int]) -> Array:
+    """A view of a padded row that has these lengths, by axis."""
+    return row[tuple(slice(lengths.get(k)) for k in range(row.ndim))]
