@@ -26,6 +26,16 @@ def test_only_operators_that_round_get_noise(tmp_path):
     assert 0 < np.abs(noisy["rounded"] / plain["rounded"] - 1).max() < 3e-6
 
 
+def test_a_scale_above_one_enlarges_only_the_relative_noise(tmp_path):
+    signature = "(float[B,64] x) => (float[B,64] relative, float[B,64] absolute)"
+    case = Case(signature, "relative = Exp(x)\n absolute = Sigmoid(x)")
+    row = {"x": np.full((1, 64), -17, np.float32)}
+    probe = Probe(opened(case, tmp_path, row))
+    plain, noisy = probe.run(row, {}), probe.run(row, {}, noisy=2**11)
+    assert 2**-9 < np.abs(noisy["relative"] / plain["relative"] - 1).max() < 1.01 * 2**-8
+    np.testing.assert_allclose(np.abs(noisy["absolute"] - plain["absolute"]), 2**-23, rtol=0.01)
+
+
 def test_a_close_ranking_can_flip_by_moving_either_element(tmp_path):
     case = Case("(float[B,3] x) => (int64[B,1] y)", "y = ArgMax<axis=1>(x)")
     row = {"x": np.float32([[1, 1 + 2**-22, 0]])}

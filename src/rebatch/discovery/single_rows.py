@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.discovery.slot_search import NotRows, find_slots
+from rebatch.discovery.fixed_batch import NotRows, find_slots
 from rebatch.errors import MismatchError
 from rebatch.files.load import load
 from rebatch.files.save import write
 from rebatch.graph import instrument
+from rebatch.graph.editor import Editor
 from rebatch.graph.prepare import require_opset, take_defaults
 from rebatch.graph.shapes import shape_of
-from rebatch.runtime.arrays import Array
 from rebatch.sampling.pair import Grouped, ModelPair
 from rebatch.settings import Axis, VerifySettings
 from rebatch.signature.frozen import Frozen, Place, declared_frozen_axes, group_name
@@ -63,50 +63,38 @@ def for_one_row(model: ir.Model, frozen: Frozen) -> ir.Model:
     """Change `model` so that it takes one row, copies it to all slots, and returns the first."""
     if any(place and place.merged for place in frozen.outputs.values()):
         require_opset(model, _SLICE_OPSET)
-    graph, first, last = model.graph, ir.tape.Tape(), ir.tape.Tape()
+    graph, slots = model.graph, frozen.slots
+    editor = Editor(graph, "rebatch/one_row/")
     for value in graph.inputs:
         if place := frozen.inputs[value.name or ""]:
-            shape = place.row_shape(shape_of(value), frozen.slots)
-            value.shape, uses = ir.Shape(shape), list(value.uses())
-            copies = _copies(first, value, place, frozen.slots)
+            value.shape, here = (
+                ir.Shape(place.row_shape(shape_of(value), slots)),
+                editor.after(value),
+            )
+            copies = _copies(here, value, place, slots)
             copies.name = group_name(value.name)
-            for node, index in uses:
-                node.replace_input_with(index, copies)
-    rows = {value: value for value in graph.inputs}
-    for k, value in enumerate(list(graph.outputs)):
-        if value not in rows and (place := frozen.outputs[value.name or ""]):
-            row = rows[value] = _first_slot(last, value, place, frozen.slots)
-            row.type = value.type
-            row.shape = ir.Shape(place.row_shape(shape_of(value), frozen.slots))
-            row.name, value.name = value.name, group_name(value.name)
-        graph.outputs[k] = rows.get(value, value)
-    for k, node in enumerate([*first.nodes, *last.nodes]):
-        node.name = f"rebatch/one_row/{k}"
-        node.outputs[0].name = node.outputs[0].name or node.name
-    graph.extend(last.nodes)
-    graph.insert_before(graph[0], first.nodes)
+            here.replace_uses(value, copies)
+    for value in dict.fromkeys(graph.outputs):
+        if not value.is_graph_input() and (place := frozen.outputs[value.name or ""]):
+            row = _first_slot(editor, value, place, slots)
+            editor.replace_output(value, row)
+            row.shape = ir.Shape(place.row_shape(shape_of(value), slots))
+            value.name = group_name(row.name)
     return model
 
 
-def _copies(tape: ir.tape.Tape, row: ir.Value, place: Place, slots: int) -> ir.Value:
+def _copies(editor: Editor, row: ir.Value, place: Place, slots: int) -> ir.Value:
     if place.merged != "interleaved":
-        return tape.op("Concat", [row] * slots, {"axis": place.axis})
+        return editor.op("Concat", *[row] * slots, axis=place.axis)
     size = (shape_of(row) or [])[place.axis]
     assert isinstance(size, int)
-    positions = _constant(tape, np.arange(size).repeat(slots))
-    return tape.op("Gather", [row, positions], {"axis": place.axis})
+    return editor.op("Gather", row, np.arange(size, dtype=np.int64).repeat(slots), axis=place.axis)
 
 
-def _first_slot(tape: ir.tape.Tape, group: ir.Value, place: Place, slots: int) -> ir.Value:
-    zero = _constant(tape, [0])
+def _first_slot(editor: Editor, group: ir.Value, place: Place, slots: int) -> ir.Value:
     if not place.merged:
-        return tape.op("Gather", [group, zero], {"axis": place.axis})
-    axis, count = _constant(tape, [place.axis]), _constant(tape, [slots])
-    size = tape.op("Gather", [tape.op("Shape", [group]), axis])
+        return editor.op("Gather", group, [0], axis=place.axis)
+    size = editor.op("Gather", editor.op("Shape", group), [place.axis])
     if place.merged == "blocks":
-        return tape.op("Slice", [group, zero, tape.op("Div", [size, count]), axis])
-    return tape.op("Slice", [group, zero, size, axis, count])
-
-
-def _constant(tape: ir.tape.Tape, numbers: Array | list[int]) -> ir.Value:
-    return tape.op("Constant", [], {"value": ir.tensor(np.asarray(numbers, np.int64))})
+        return editor.op("Slice", group, [0], editor.op("Div", size, [slots]), [place.axis])
+    return editor.op("Slice", group, [0], size, [place.axis], [slots])

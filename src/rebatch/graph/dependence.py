@@ -33,6 +33,19 @@ def dependents(
     return found
 
 
+def ancestors(
+    nodes: Iterable[ir.Node | None],
+    operands: Callable[[ir.Node], Iterable[ir.Value]] = content_operands,
+) -> set[ir.Node]:
+    """These nodes, and all that are reached from them by going back along `operands`."""
+    pending, found = list(nodes), set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += (value.producer() for value in operands(node))
+    return found
+
+
 def depends_on(values: Iterable[ir.Value], sources: Container[ir.Value]) -> bool:
     """Whether one of `values` depends on one of `sources`. This visits their ancestors only."""
     pending = list(values)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from rebatch.files.save import write
 from rebatch.graph import instrument, queries
 from rebatch.graph.dependence import dependents
+from rebatch.graph.editor import Editor
 from rebatch.graph.operators import is_random
 from rebatch.graph.prepare import require_opset
 
@@ -48,24 +49,14 @@ def expand_dropout(source: Path, destination: Path) -> Path:
     """
     model = instrument.open_model(source)
     require_opset(model, _CAST_LIKE_OPSET)
-    for number, node in enumerate(filter(_is_dropout, list(queries.nested(model.graph)))):
-        tape, (x, ratio, training) = ir.tape.Tape(), node.inputs
-        one, half = (
-            tape.op("Constant", [], {"value": ir.tensor(np.array(c, np.float32))}) for c in (1, 0.5)
-        )
-        rate, active = (tape.op("Cast", [v], {"to": 1}) for v in (ratio or half, training))
-        chance = tape.op("Sub", [one, tape.op("Mul", [rate, active])])
-        kept = tape.op("Less", [tape.op("RandomUniformLike", [x], {"dtype": 1}), chance])
-        gain = tape.op("Div", [tape.op("Cast", [kept], {"to": 1}), chance])
-        result = tape.op("Mul", [x, tape.op("CastLike", [gain, x])])
-        for k, made in enumerate(tape.nodes):
-            made.name = made.outputs[0].name = f"{_DROPOUT_PREFIX}{number}.{k}"
-        named = [
-            (old, new) for old, new in zip(node.outputs, (result, kept), strict=False) if old.name
-        ]
-        assert node.graph is not None
-        olds, news = zip(*named, strict=True)
-        ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, olds, news)
+    start, float32 = Editor(model.graph, _DROPOUT_PREFIX), ir.DataType.FLOAT
+    for node in filter(_is_dropout, list(queries.nested(model.graph))):
+        editor, (x, ratio, training) = start.before(node), node.inputs
+        rate, active = (editor.cast(value, float32) for value in (ratio or 0.5, training))
+        chance = editor.op("Sub", 1.0, editor.op("Mul", rate, active))
+        kept = editor.op("Less", editor.op("RandomUniformLike", x, dtype=int(float32)), chance)
+        gain = editor.op("Div", editor.cast(kept, float32), chance)
+        editor.replace_node(node, editor.op("Mul", x, editor.op("CastLike", gain, x)), kept)
     return _save(model, destination)
 
 

@@ -12,6 +12,7 @@ from rebatch.files.load import load
 from rebatch.files.save import write
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
+from rebatch.graph.editor import Editor
 from rebatch.graph.prepare import prepare, take_defaults
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
@@ -37,9 +38,9 @@ def computed_values(model: ir.Model) -> dict[str, ir.Value]:
 
 
 def expose(model: ir.Model, values: Iterable[ir.Value]) -> None:
+    editor = Editor(model.graph, "rebatch.exposed.")
     for value in values:
-        if not value.is_graph_output():
-            model.graph.outputs.append(value)
+        editor.tap(value)
 
 
 def start_session(model: ir.Model, settings: RuntimeSettings) -> Session:

@@ -16,7 +16,7 @@ STEPWISE = {
     *("Round", "Floor", "Ceil", "Sign", "Cast", "QuantizeLinear", "DynamicQuantizeLinear"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Binarizer"),
 }
-DISCONTINUOUS = {
+_DISCONTINUOUS = {
     *RANKING,
     *STEPWISE,
     *("ThresholdedRelu", "Shrink", "Mod", "NonZero", "NonMaxSuppression", "Unique"),
@@ -43,4 +43,4 @@ def is_discontinuous(node: ir.Node) -> bool:
         return attribute(node, "mode") == "nearest"
     if operator(node) == "MaxPool":
         return len(node.outputs) > 1
-    return operator(node) in DISCONTINUOUS
+    return operator(node) in _DISCONTINUOUS

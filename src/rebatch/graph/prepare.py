@@ -35,6 +35,7 @@ def prepare(model: ir.Model) -> None:
         if model.functions:
             _check_inlined_size(model)
             passes.InlinePass()(model)
+        model.ir_version = max(model.ir_version, _OVERRIDABLE_IR)
         for graph in model.graphs():
             graph.inputs[:] = queries.data_inputs(graph)
         if not _is_sorted(model.graph, set()):

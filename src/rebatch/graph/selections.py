@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.dependence import ancestors
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.operators import is_random
 from rebatch.graph.queries import attribute, integers
@@ -72,19 +73,14 @@ def find_selections(
     order = {node: k for k, node in enumerate(proven) if node not in proof.writes}
     return Selections(
         set(order),
-        {n: sorted(_ancestors(n, order), key=order.__getitem__) for n in proven if n not in order},
+        {n: _needed_by(n, order) for n in proven if n not in order},
         {(node, 0) for node in proof.entries | proof.writes},
     )
 
 
-def _ancestors(node: ir.Node, among: Container[ir.Node]) -> set[ir.Node]:
-    found, pending = set(), [node]
-    while pending:
-        for value in pending.pop().inputs:
-            if value and (source := value.producer()) and source in among and source not in found:
-                found.add(source)
-                pending.append(source)
-    return found
+def _needed_by(write: ir.Node, order: dict[ir.Node, int]) -> list[ir.Node]:
+    found = ancestors([write], lambda node: (v for v in node.inputs if v and v.producer() in order))
+    return sorted(found - {write}, key=order.__getitem__)
 
 
 class _Proof:

@@ -10,11 +10,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from rebatch.errors import prefixed
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.prepare import prepare, take_defaults
 from rebatch.graph.shapes import Shape, Size, compatible, dims_of, shape_of, without_names
@@ -22,9 +22,6 @@ from rebatch.signature.chains import Member, members_of, store_members
 from rebatch.signature.states import find_states
 from rebatch.transforms import merging
 from rebatch.transforms.wires import Wire, full_name, running_order
-
-_OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input too
-_SLICE_TAKES_INPUTS = 10  # the opset from which its bounds are no longer attributes
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ def chain_models(models: Mapping[str, ir.Model], wires: Sequence[Wire]) -> Chain
     store_members(builder.graph, members)
     chained = ir.Model(
         builder.graph,
-        ir_version=max(_OLDEST_IR_VERSION, *(model.ir_version for model in models.values())),
+        ir_version=max(model.ir_version for model in models.values()),
         producer_name="rebatch",
         metadata_props={
             full_name(name, key): text
@@ -109,7 +106,7 @@ class _ChainBuilder:
         self._outputs: dict[str, _Output] = {}
         self._slices: dict[tuple[ir.Value, range], ir.Value] = {}
         # What is added has no dot in its name, so it cannot clash with a `<model>.<name>`.
-        self._names = (f"wire_{number}" for number in itertools.count())
+        self._editor = Editor(self.graph, "wire_")
 
     def add(self, graph: ir.Graph, wires: Sequence[Wire]) -> None:
         by_input: dict[str | None, list[Wire]] = {}
@@ -210,7 +207,7 @@ class _ChainBuilder:
         else:
             fed = self._assemble(target, wires, is_output)
         if is_output:  # the model returns this input as it is, under the same name
-            fed = self._node("Identity", [fed])
+            fed = self._editor.op("Identity", fed)
             fed.name, fed.type, fed.shape = target.name, target.type, target.shape
         return fed
 
@@ -245,7 +242,9 @@ class _ChainBuilder:
             if feeding is not None:
                 pieces.append(self._source(feeding))
             filled, taken = columns.stop, taken + gap
-        return pieces[0] if len(pieces) == 1 else self._node("Concat", pieces, axis=len(shape) - 1)
+        if len(pieces) == 1:
+            return pieces[0]
+        return self._editor.op("Concat", *pieces, axis=len(shape) - 1)
 
     def _source(self, wire: Wire) -> ir.Value:
         source = self._outputs[wire.source.name]
@@ -258,24 +257,10 @@ class _ChainBuilder:
         if len(columns) == _width(shape):
             return value
         if (value, columns) not in self._slices:
-            bounds = {"starts": [columns.start], "ends": [columns.stop], "axes": [len(shape) - 1]}
-            if self.graph.opset_imports[""] < _SLICE_TAKES_INPUTS:
-                sliced = self._node("Slice", [value], **bounds)
-            else:
-                sliced = self._node("Slice", [value, *map(self._constant, bounds.values())])
-            self._slices[value, columns] = sliced
+            self._slices[value, columns] = self._editor.op(
+                "Slice", value, starts=[columns.start], ends=[columns.stop], axes=[len(shape) - 1]
+            )
         return self._slices[value, columns]
-
-    def _constant(self, numbers: list[int]) -> ir.Value:
-        value = ir.val(next(self._names), const_value=ir.tensor(np.array(numbers, np.int64)))
-        self.graph.register_initializer(value)
-        return value
-
-    def _node(self, op: str, inputs: Sequence[ir.Value], **attributes: int | list[int]) -> ir.Value:
-        name = next(self._names)
-        node = ir.node(op, inputs, attributes, name=name, outputs=[ir.Value(name=name)])
-        self.graph.append(node)
-        return node.outputs[0]
 
 
 def _width(shape: Shape | None) -> int | None:

@@ -12,20 +12,20 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 from rebatch.graph.einsum import subscripts
 from rebatch.graph.shapes import dims_of, fixed_shape_of
-from rebatch.transforms.precision.splicing import Splicer
 
 
 def fuse(model: ir.Model) -> bool:
     """Rewrite an annotated model, and return whether any pattern was replaced."""
-    splicer, changed = Splicer(model, "fused"), False
+    editor, changed = Editor(model.graph, "fused/"), False
     for node in list(model.graph):
         rewrite = _REWRITES.get(node.op_type) if not node.domain else None
         is_float = node.outputs[0].dtype == ir.DataType.FLOAT
-        if rewrite and is_float and (result := rewrite(splicer, node)) is not None:
+        if rewrite and is_float and (result := rewrite(editor.before(node), node)) is not None:
             operands = [value.producer() for value in node.inputs if value is not None]
-            splicer.replace(node, result)
+            editor.replace_node(node, result)
             for operand in dict.fromkeys(operands):
                 if operand and not any(v.uses() or v.is_graph_output() for v in operand.outputs):
                     model.graph.remove(operand, safe=True)
@@ -33,7 +33,7 @@ def fuse(model: ir.Model) -> bool:
     return changed
 
 
-def _product_with_bias(splicer: Splicer, add: ir.Node) -> ir.Value | None:
+def _product_with_bias(editor: Editor, add: ir.Node) -> ir.Value | None:
     """`MatMul` and `Add` become a `Gemm`. Adding a short bias alone can cost as much as both."""
     for result, bias in (add.inputs, add.inputs[::-1]):
         if (product := _only_for_one(result, "MatMul")) is None or not _is_weight(bias):
@@ -46,13 +46,13 @@ def _product_with_bias(splicer: Splicer, add: ir.Node) -> ir.Value | None:
         if dims is None or len(dims) < 3 or dims[:-1].count(None) > 1 or 0 in dims:
             continue
         if fixed_shape_of(bias) == sizes[1:]:
-            rows = splicer.op("Reshape", x, [-1, sizes[0]])
+            rows = editor.op("Reshape", x, [-1, sizes[0]])
             shape = [*(size or -1 for size in dims[:-1]), sizes[1]]
-            return splicer.op("Reshape", splicer.op("Gemm", rows, weight, bias), shape)
+            return editor.op("Reshape", editor.op("Gemm", rows, weight, bias), shape)
     return None
 
 
-def _einsum_as_product(splicer: Splicer, einsum: ir.Node) -> ir.Value | None:
+def _einsum_as_product(editor: Editor, einsum: ir.Node) -> ir.Value | None:
     """An `Einsum` of two operands becomes a `MatMul`, and a weight is rearranged only once."""
     terms, output = subscripts(einsum)
     if len(terms) != 2 or (sizes := _label_sizes(einsum, terms)) is None:
@@ -68,16 +68,16 @@ def _einsum_as_product(splicer: Splicer, einsum: ir.Node) -> ir.Value | None:
 
     def arranged(value: ir.Value, now: Sequence[str], wanted: Sequence[str]) -> ir.Value:
         perm = [now.index(label) for label in wanted]
-        return value if perm == sorted(perm) else splicer.op("Transpose", value, perm=perm)
+        return value if perm == sorted(perm) else editor.op("Transpose", value, perm=perm)
 
     def matrices(value: ir.Value | None, term: str, *sides: list[str]) -> ir.Value:
         assert value is not None
         groups = [stack, *sides] if stack else sides
         shape = [math.prod(sizes[label] for label in group) for group in groups]
-        return splicer.op("Reshape", arranged(value, term, stack + sides[0] + sides[1]), shape)
+        return editor.op("Reshape", arranged(value, term, stack + sides[0] + sides[1]), shape)
 
     factors = matrices(x, own, left, summed), matrices(y, other, summed, right)
-    result = splicer.op("Reshape", splicer.op("MatMul", *factors), [sizes[k] for k in labels])
+    result = editor.op("Reshape", editor.op("MatMul", *factors), [sizes[k] for k in labels])
     return arranged(result, labels, output)
 
 
@@ -94,7 +94,7 @@ def _label_sizes(einsum: ir.Node, terms: list[str]) -> dict[str, int] | None:
     return sizes
 
 
-def _gather_of_slices(splicer: Splicer, gather: ir.Node) -> ir.Value | None:
+def _gather_of_slices(editor: Editor, gather: ir.Node) -> ir.Value | None:
     """`GatherElements` with one index repeated over a whole slice becomes a `Gather`."""
     data, repeated = gather.inputs
     if (expand := _only_for_one(repeated, "Expand")) is None:
@@ -107,10 +107,10 @@ def _gather_of_slices(splicer: Splicer, gather: ir.Node) -> ir.Value | None:
     along = tuple(picked[k] if k == axis else 1 for k in range(len(whole)))
     if given != along or picked != (*whole[:axis], picked[axis], *whole[axis + 1 :]):
         return None
-    return splicer.op("Gather", data, splicer.op("Reshape", indices, [picked[axis]]), axis=axis)
+    return editor.op("Gather", data, editor.op("Reshape", indices, [picked[axis]]), axis=axis)
 
 
-def _gelu(splicer: Splicer, outer: ir.Node) -> ir.Value | None:
+def _gelu(editor: Editor, outer: ir.Node) -> ir.Value | None:
     """PyTorch writes x * (0.5 * (erf + 1)). The runtime knows a GELU as (x * (erf + 1)) * 0.5."""
     for x, halved in (outer.inputs, outer.inputs[::-1]):
         if (inner := _only_for_one(halved, "Mul")) is None:
@@ -119,18 +119,18 @@ def _gelu(splicer: Splicer, outer: ir.Node) -> ir.Value | None:
             number, add = queries.constant(half), _only_for_one(gate, "Add")
             is_half = number is not None and number.size == 1 and number.item() == 0.5
             if is_half and add and any(_only_for_one(term, "Erf") for term in add.inputs):
-                return splicer.op("Mul", splicer.op("Mul", x, gate), half)
+                return editor.op("Mul", editor.op("Mul", x, gate), half)
     return None
 
 
-def _elu_from_exp(splicer: Splicer, elu: ir.Node) -> ir.Value:
+def _elu_from_exp(editor: Editor, elu: ir.Node) -> ir.Value:
     """The runtime's `Elu` takes one number at a time, and its `Exp` uses vector instructions."""
     x, alpha = elu.inputs[0], queries.attribute(elu, "alpha", 1.0)
-    exponential = splicer.op("Exp", splicer.op("Min", x, splicer.number(0)))
-    negative = splicer.op("Sub", exponential, splicer.number(1))
+    exponential = editor.op("Exp", editor.op("Min", x, 0.0))
+    negative = editor.op("Sub", exponential, 1.0)
     if alpha != 1:
-        negative = splicer.op("Mul", negative, splicer.number(alpha))
-    return splicer.op("Add", splicer.op("Relu", x), negative)
+        negative = editor.op("Mul", negative, alpha)
+    return editor.op("Add", editor.op("Relu", x), negative)
 
 
 _REWRITES = {

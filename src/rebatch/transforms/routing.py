@@ -15,11 +15,11 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 from rebatch.graph.operators import RESHAPING, is_random
 from rebatch.graph.shapes import fixed_shape_of
 
-Tape = ir.tape.Tape
-Condition = Callable[[Tape], ir.Value]
+Condition = Callable[[Editor], ir.Value]
 Branch = tuple[ir.Node, int, Condition]  # its consumer, the input's position, and when it is used
 
 _HEAVY = {
@@ -39,6 +39,7 @@ _HEAVY = {
 def route(model: ir.Model) -> int:
     """Rewrite an annotated model. Returns the number of branches that it put behind an `If`."""
     graph, routed = model.graph, 0
+    editor = Editor(graph, "routed/")
     order = {node: k for k, node in enumerate(graph)}
     for node in list(graph):
         for reader, index, condition in list(_branches(node)) if node.graph is graph else ():
@@ -48,7 +49,7 @@ def route(model: ir.Model) -> int:
             ):
                 if node.op_type in ("Mul", "MatMul"):
                     condition = _or_not_finite(condition, ancestors)
-                _put_behind_if(reader, index, ancestors, condition, routed)
+                _put_behind_if(editor.before(reader), reader, index, ancestors, condition)
                 routed += 1
     if routed:
         graph.sort()
@@ -82,28 +83,22 @@ def _is_quantization_scale(gate: ir.Value | None) -> bool:
     return False
 
 
-def _constant(tape: Tape, content: object) -> ir.Value:
-    return tape.op("Constant", [], {"value": ir.tensor(np.asarray(content))})
-
-
-def _element(tape: Tape, value: ir.Value | None, index: int) -> ir.Value:
-    return tape.op(
-        "Gather", [tape.op("Reshape", [value, _constant(tape, [-1])]), _constant(tape, index)]
-    )
+def _element(editor: Editor, value: ir.Value | None, index: int) -> ir.Value:
+    return editor.op("Gather", editor.op("Reshape", value, [-1]), index)
 
 
 def _is_set(gate: ir.Value | None, index: int = 0, negate: bool = False) -> Condition:
-    def condition(tape: Tape) -> ir.Value:
-        flag = tape.op("Cast", [_element(tape, gate, index)], {"to": int(ir.DataType.BOOL)})
-        return tape.op("Not", [flag]) if negate else flag
+    def condition(editor: Editor) -> ir.Value:
+        flag = editor.cast(_element(editor, gate, index), ir.DataType.BOOL)
+        return editor.op("Not", flag) if negate else flag
 
     return condition
 
 
 def _is_chosen(choice: ir.Value | None, index: int, count: int) -> Condition:
-    def condition(tape: Tape) -> ir.Value:
-        picked = tape.op("Gather", [_constant(tape, np.arange(count) == index), choice])
-        return _element(tape, picked, 0)
+    def condition(editor: Editor) -> ir.Value:
+        picked = editor.op("Gather", np.arange(count) == index, choice)
+        return _element(editor, picked, 0)
 
     return condition
 
@@ -114,14 +109,14 @@ def _or_not_finite(selected: Condition, branch: list[ir.Node]) -> Condition:
     read = dict.fromkeys(v for node in branch for v in node.inputs if v and v not in inside)
     floats = [v for v in read if v.const_value is None and v.dtype and v.dtype.is_floating_point()]
 
-    def condition(tape: Tape) -> ir.Value:
-        flag = selected(tape)
+    def condition(editor: Editor) -> ir.Value:
+        flag = selected(editor)
         for value in floats:
-            wide = tape.op("Cast", [value], {"to": int(ir.DataType.FLOAT)})
-            total = tape.op("ReduceSum", [wide], {"keepdims": 0})
+            wide = editor.cast(value, ir.DataType.FLOAT)
+            total = editor.op("ReduceSum", wide, keepdims=0)
             # A finite sum minus itself is zero, and any other is NaN, which is cast to true.
-            rest = tape.op("Sub", [total, total])
-            flag = tape.op("Or", [flag, tape.op("Cast", [rest], {"to": int(ir.DataType.BOOL)})])
+            rest = editor.op("Sub", total, total)
+            flag = editor.op("Or", flag, editor.cast(rest, ir.DataType.BOOL))
         return flag
 
     return condition
@@ -228,17 +223,13 @@ def _exclusive_ancestors(reader: ir.Node, index: int, order: dict[ir.Node, int])
 
 
 def _put_behind_if(
-    reader: ir.Node, index: int, ancestors: list[ir.Node], condition: Condition, number: int
+    editor: Editor, reader: ir.Node, index: int, ancestors: list[ir.Node], condition: Condition
 ) -> None:
-    graph, value, tape, skipped = reader.graph, reader.inputs[index], Tape(), Tape()
-    assert graph is not None and value is not None and value.dtype is not None
-    zero = ir.tensor(np.zeros(1, value.dtype.numpy()))
-    sizes = _constant(skipped, np.array(fixed_shape_of(value), np.int64))
-    zeros = skipped.op("ConstantOfShape", [sizes], {"value": zero})
-    graph.remove(ancestors)
-    branches = {
-        "then_branch": ir.Graph([], [value], nodes=ancestors, name=f"selected_{number}"),
-        "else_branch": ir.Graph([], [zeros], nodes=skipped.nodes, name=f"skipped_{number}"),
-    }
-    reader.replace_input_with(index, tape.op("If", [condition(tape)], branches))
-    graph.insert_before(reader, tape.nodes)
+    value, is_used = reader.inputs[index], condition(editor)
+    assert value is not None and value.dtype is not None
+    sizes, zero = fixed_shape_of(value), ir.tensor(np.zeros(1, value.dtype.numpy()))
+    skipped = editor.branch(lambda inner: inner.op("ConstantOfShape", sizes, value=zero))
+    editor.graph.remove(ancestors)
+    selected = ir.Graph([], [value], nodes=ancestors, name=editor.new_name())
+    result = editor.op("If", is_used, then_branch=selected, else_branch=skipped)
+    reader.replace_input_with(index, result)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 
 _HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype"}
@@ -28,18 +29,14 @@ def widen(model: ir.Model) -> bool:
     retyped = {v for node in readers if node.op_type != "Cast" for v in node.outputs}
     retyped = set(filter(_is_half, retyped))
     read = dict.fromkeys(v for node in readers for v in node.inputs if v and _is_half(v))
+    editor = Editor(graph, "widened/")
     for value in (value for value in read if value not in retyped):
-        uses, cast = list(value.uses()), _cast(value, _FULL)
-        if producer := value.producer():
-            graph.insert_after(producer, cast)
-        else:
-            graph.insert_before(graph[0], cast)
-        for node, index in uses:
-            node.replace_input_with(index, cast.outputs[0])
-    for value in retyped:
-        value.dtype = _FULL
+        here = editor.after(value)
+        here.replace_uses(value, here.cast(value, _FULL))
     for value in [value for value in dict.fromkeys(graph.outputs) if value in retyped]:
-        _narrow_output(graph, value)
+        editor.replace_output(value, editor.cast(value, _HALF))
+    for value in retyped:
+        value.type = ir.TensorType(_FULL)
     return True
 
 
@@ -52,17 +49,3 @@ def _works_in_float32(node: ir.Node) -> bool:
     values = [value for value in (*node.inputs, *node.outputs) if value and value.name != ""]
     known = all(isinstance(value.type, ir.TensorType) for value in values)
     return known and (node.op_type == "Cast" or _TYPE_ATTRIBUTES.isdisjoint(node.attributes))
-
-
-def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
-    return ir.node("Cast", [value], {"to": int(dtype)})
-
-
-def _narrow_output(graph: ir.Graph, value: ir.Value) -> None:
-    cast = _cast(value, _HALF)
-    graph.append(cast)
-    output = cast.outputs[0]
-    output.name, value.name = value.name, output.name
-    output.type, output.doc_string = ir.TensorType(_HALF), value.doc_string
-    output.metadata_props.update(value.metadata_props)
-    graph.outputs[:] = [output if other is value else other for other in graph.outputs]

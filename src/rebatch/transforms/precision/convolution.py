@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 from rebatch.graph.shapes import dims_of, fully_fixed
 from rebatch.runtime.arrays import Array
 from rebatch.transforms.precision.products import Product
-from rebatch.transforms.precision.splicing import Splicer
 
 # With fewer, moving and rounding the data takes longer than the float32 convolution.
 _FEWEST_INPUTS, _FEWEST_OUTPUTS = 256, 64
@@ -27,28 +27,28 @@ def applies(product: Product) -> bool:
     )
 
 
-def pixels(splicer: Splicer, product: Product) -> ir.Value:
+def pixels(editor: Editor, product: Product) -> ir.Value:
     """[N, C, *image] -> [N, pixels, C]"""
-    flat = splicer.op("Reshape", product.x, [0, 0, math.prod(_image(product.x))])
-    return splicer.op("Transpose", flat, perm=[0, 2, 1])
+    flat = editor.op("Reshape", product.x, [0, 0, math.prod(_image(product.x))])
+    return editor.op("Transpose", flat, perm=[0, 2, 1])
 
 
-def patches(splicer: Splicer, product: Product, levels: ir.Value, zero_point: int) -> ir.Value:
+def patches(editor: Editor, product: Product, levels: ir.Value, zero_point: int) -> ir.Value:
     """[N, pixels, C] -> [N, result pixels, window * C]"""
     sources, count = _sources(product), math.prod(_image(product.x))
     if np.array_equal(sources, np.arange(count)[:, None]):
         return levels
     if (sources == count).any():
-        zero = splicer.constant(zero_point, ir.DataType.UINT8)
-        levels = splicer.op("Pad", levels, [0, 0, 0, 0, 1, 0], zero)
-    windows = splicer.op("Gather", levels, sources.astype(np.int32), axis=1)
-    return splicer.op("Reshape", windows, [0, 0, product.weights[0].size])
+        zero = editor.constant(zero_point, ir.DataType.UINT8)
+        levels = editor.op("Pad", levels, [0, 0, 0, 0, 1, 0], zero)
+    windows = editor.op("Gather", levels, sources.astype(np.int32), axis=1)
+    return editor.op("Reshape", windows, [0, 0, product.weights[0].size])
 
 
-def image(splicer: Splicer, product: Product, y: ir.Value) -> ir.Value:
+def image(editor: Editor, product: Product, y: ir.Value) -> ir.Value:
     """[N, result pixels, C] -> [N, C, *image]"""
-    planes = splicer.op("Transpose", y, perm=[0, 2, 1])
-    return splicer.op("Reshape", planes, [0, 0, *_image(product.node.outputs[0])])
+    planes = editor.op("Transpose", y, perm=[0, 2, 1])
+    return editor.op("Reshape", planes, [0, 0, *_image(product.node.outputs[0])])
 
 
 def _image(value: ir.Value) -> tuple[int, ...]:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from rebatch.graph.editor import Editor
 from rebatch.graph.operators import RESHAPING
 from rebatch.runtime.arrays import Array
 from rebatch.transforms.precision.products import stored
-from rebatch.transforms.precision.splicing import Splicer
 
 _FLOAT = ir.DataType.FLOAT
 # These may run in 16 bits between two lowered layers: CUDA has their kernels, and they add no more
@@ -37,30 +37,30 @@ def has_bfloat16(layer: ir.Node, opset: int) -> bool:
     return layer.op_type != "Conv" or opset >= _BFLOAT16_CONV_OPSET
 
 
-def narrow(splicer: Splicer, graph: ir.Graph, layers: Mapping[ir.Node, ir.DataType]) -> None:
+def narrow(editor: Editor, graph: ir.Graph, layers: Mapping[ir.Node, ir.DataType]) -> None:
     """Give the graph's layers, and the nodes between them, these types. All else stays float32."""
     types = _with_nodes_between(graph, layers)
     narrowed: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
 
-    def operand(value: ir.Value | None, dtype: ir.DataType) -> ir.Value | None:
+    def operand(here: Editor, value: ir.Value | None, dtype: ir.DataType) -> ir.Value | None:
         if value is None or not _is_float(value):
             return value
         if (value, dtype) not in narrowed:
             array = stored(value)
             narrowed[value, dtype] = (
-                splicer.constant(np.ascontiguousarray(array).reshape(array.shape), dtype)
+                here.constant(np.ascontiguousarray(array).reshape(array.shape), dtype)
                 if array is not None
-                else splicer.cast(value, dtype)
+                else here.cast(value, dtype)
             )
         return narrowed[value, dtype]
 
     for node in [node for node in graph if node in types]:
-        dtype = types[node]
-        inputs = [operand(value, dtype) for value in node.inputs]
-        result = splicer.node(node.op_type, inputs, node.attributes).outputs[0]
+        here, dtype = editor.before(node), types[node]
+        inputs = [operand(here, value, dtype) for value in node.inputs]
+        result = here.like(node, *inputs)
         # The cast back is dropped later, if only narrowed nodes read the result.
-        wide = splicer.cast(result, _FLOAT)
-        splicer.replace(node, wide)
+        wide = here.cast(result, _FLOAT)
+        here.replace_node(node, wide)
         narrowed[wide, dtype] = result
 
 

@@ -8,31 +8,33 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from rebatch.engine.registry import MICROSOFT
 from rebatch.engine.rules.quantization import WITHOUT_QUANTIZE_KERNEL
 from rebatch.errors import ModelError
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 from rebatch.graph.shapes import dims_of
 from rebatch.runtime.arrays import Array
 from rebatch.transforms.precision import convolution, ranges, rounding
 from rebatch.transforms.precision.products import Product, stored
-from rebatch.transforms.precision.splicing import Splicer
 
 # With larger blocks, the kernel adds up the last row of an odd batch in another order.
 BLOCK = 64
-_SMALLEST_SCALE = np.finfo(np.float32).tiny  # a row of zeros is divided by this
+_SMALLEST_SCALE = float(np.finfo(np.float32).tiny)  # a row of zeros is divided by this
 
 
 class IntegerLayers:
     """Rewrites the layers of one model. They keep sharing what inputs and weights they share."""
 
-    def __init__(self, splicer: Splicer) -> None:
-        self._splicer = splicer
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor  # it writes before the layer that is being rewritten
         self._inputs: dict[tuple[Any, ...], tuple[ir.Value, ir.Value]] = {}
         self._weights: dict[tuple[Any, ...], ir.Value] = {}
 
     def by_row(self, product: Product, recorded: Array | None) -> None:
         """A scale for each vector of inputs, or each image, and one for each column of weights."""
-        splicer, matrix = self._splicer, product.matrix()
+        editor = self._editor = self._editor.before(product.node)
+        matrix = product.matrix()
         channels = product.weights.shape[1] if product.is_convolution else len(matrix)
         window = len(matrix) // channels
         squares = np.einsum("kn,kn->k", matrix, matrix).reshape(window, -1).mean(axis=0)
@@ -54,50 +56,53 @@ class IntegerLayers:
             bias = bias + mean @ matrix - np.einsum("k,kn->n", mean, weights) * column_scales
         levels, scale = self._quantized(product, chosen)
         if product.is_convolution:
-            levels = convolution.patches(splicer, product, levels, chosen.zero_point)
-        y = splicer.microsoft(
+            levels = convolution.patches(editor, product, levels, chosen.zero_point)
+        y = editor.op(
             "MatMulIntegerToFloat",
             levels,
             self._weight(weights),
-            splicer.number(1),
+            1.0,
             column_scales,
-            splicer.constant(chosen.zero_point, ir.DataType.UINT8),
+            editor.constant(chosen.zero_point, ir.DataType.UINT8),
+            domain=MICROSOFT,
         )
-        y = splicer.op("Mul", y, scale)
-        self._finish(product, last, y if bias is None else splicer.op("Add", y, bias))
+        y = editor.op("Mul", y, scale)
+        self._finish(product, last, y if bias is None else editor.op("Add", y, bias))
 
     def by_block(self, product: Product) -> None:
         """A scale for each block of inputs, which the kernel finds, and each block of weights."""
-        splicer, matrix, x = self._splicer, product.matrix(), self._input(product)
+        editor = self._editor = self._editor.before(product.node)
+        matrix, x = product.matrix(), self._input(product)
         inputs, outputs = matrix.shape
         size = min(BLOCK, max(32, 1 << (inputs - 1).bit_length()))
         weights, scales = map(self._weight, rounding.by_block(matrix, size))
         last, bias = _bias(product, outputs)
-        y = splicer.microsoft(
+        y = editor.op(
             "MatMulNBits",
             *(x, weights, scales),
             *(() if bias is None else (None, None, bias)),
+            domain=MICROSOFT,
             K=inputs,
             N=outputs,
             bits=8,
             block_size=size,
             accuracy_level=4,
         )
-        self._finish(product, last, splicer.op("Add", y, self._nan_unless_finite(x, [-1])))
+        self._finish(product, last, editor.op("Add", y, self._nan_unless_finite(x, [-1])))
 
     def _input(self, product: Product) -> ir.Value:
         """The input with the summed axis last."""
         if product.is_convolution:
-            return convolution.pixels(self._splicer, product)
+            return convolution.pixels(self._editor, product)
         return self._transposed(product, product.x) if product.transposes_input else product.x
 
     def _transposed(self, product: Product, value: ir.Value) -> ir.Value:
         rank = len(dims_of(product.x) or (None, None))
-        return self._splicer.move_axis(value, rank, rank - 1, rank - 2)
+        return self._editor.op("Transpose", value, perm=[*range(rank - 2), rank - 1, rank - 2])
 
     def _quantized(self, product: Product, chosen: ranges.InputRange) -> tuple[ir.Value, ir.Value]:
         """The input as uint8 levels, and the size of one level."""
-        splicer, node, point = self._splicer, product.node, chosen.zero_point
+        editor, node, point = self._editor, product.node, chosen.zero_point
         factors = None if chosen.smoothing is None else chosen.smoothing.tobytes()
         key = (
             node.graph,
@@ -111,49 +116,51 @@ class IntegerLayers:
             return self._inputs[key]
         x, axes = self._input(product), [1, 2] if product.is_convolution else [-1]
         if chosen.smoothing is not None:
-            x = splicer.op("Mul", x, 1 / chosen.smoothing)
+            x = editor.op("Mul", x, 1 / chosen.smoothing)
 
         def step(reduction: str, levels: int) -> ir.Value:
-            end = splicer.with_axes(reduction, x, axes, keepdims=1)
-            return splicer.op("Mul", end, splicer.number(1 / levels))
+            end = editor.op(reduction, x, axes=axes, keepdims=1)
+            return editor.op("Mul", end, 1 / levels)
 
         steps = [step("ReduceMax", 255 - point), *([step("ReduceMin", -point)] if point else [])]
-        scale = splicer.op("Max", *steps, splicer.number(_SMALLEST_SCALE))
-        checked = splicer.op("Add", scale, self._nan_unless_finite(x, axes))
-        emit = splicer.op if splicer.opset < WITHOUT_QUANTIZE_KERNEL else splicer.microsoft
-        zero = splicer.constant(point, ir.DataType.UINT8)
+        scale = editor.op("Max", *steps, _SMALLEST_SCALE)
+        checked = editor.op("Add", scale, self._nan_unless_finite(x, axes))
+        domain = "" if editor.opset < WITHOUT_QUANTIZE_KERNEL else MICROSOFT
+        zero = editor.constant(point, ir.DataType.UINT8)
         if _has_one_scale(product):  # the kernel then divides, which saves a pass over the input
-            levels = emit("QuantizeLinear", x, splicer.op("Squeeze", checked), zero)
+            operands = x, editor.op("Squeeze", checked)
         else:
-            levels = emit("QuantizeLinear", splicer.op("Div", x, checked), splicer.number(1), zero)
+            operands = editor.op("Div", x, checked), editor.constant(1.0)
+        levels = editor.op("QuantizeLinear", *operands, zero, domain=domain)
         self._inputs[key] = levels, checked
         return self._inputs[key]
 
     def _nan_unless_finite(self, x: ir.Value, axes: list[int]) -> ir.Value:
         """0 or NaN. Rounding turns NaN into an ordinary level, and a maximum may overlook it."""
-        total = self._splicer.with_axes("ReduceSum", x, axes, keepdims=1)
-        return self._splicer.op("Sub", total, total)
+        total = self._editor.op("ReduceSum", x, axes=axes, keepdims=1)
+        return self._editor.op("Sub", total, total)
 
     def _weight(self, array: Array) -> ir.Value:
         array = np.ascontiguousarray(array)
         key = array.shape, array.dtype, hashlib.sha256(array.data).digest()
-        return self._weights.setdefault(key, self._splicer.constant(array))
+        if key not in self._weights:
+            self._weights[key] = self._editor.constant(array)
+        return self._weights[key]
 
     def _finish(self, product: Product, last: ir.Node, y: ir.Value) -> None:
         """Give the result the original's layout, and add a term that did not fit into the bias."""
-        splicer, node = self._splicer, product.node
+        editor, node = self._editor, product.node
         if product.is_convolution:
-            y = convolution.image(splicer, product, y)
+            y = convolution.image(editor, product, y)
         elif product.transposes_output:
             y = self._transposed(product, y)
         term, beta = queries.optional_input(node, 2), queries.attribute(node, "beta", 1.0)
         if term is not None and beta and _own_bias(product) is None:
             if product.is_convolution:
-                term = splicer.unsqueeze(term, *range(1, product.weights.ndim - 1))
-            scaled = term if beta == 1 else splicer.op("Mul", term, splicer.number(beta))
-            y = splicer.op("Add", y, scaled)
-        splicer.insert_before(node)
-        splicer.replace(last, y)
+                term = editor.op("Unsqueeze", term, axes=list(range(1, product.weights.ndim - 1)))
+            scaled = term if beta == 1 else editor.op("Mul", term, beta)
+            y = editor.op("Add", y, scaled)
+        editor.replace_node(last, y)
 
 
 def _has_one_scale(product: Product) -> bool:

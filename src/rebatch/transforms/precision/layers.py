@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import queries
-from rebatch.graph.dependence import content_operands, dependents
-from rebatch.graph.operators import DISCONTINUOUS
+from rebatch.graph.dependence import ancestors, dependents
+from rebatch.graph.operators import is_discontinuous
 from rebatch.graph.shapes import dims_of
 from rebatch.transforms.precision import convolution, halves
 from rebatch.transforms.precision.products import Product, product_of
@@ -45,10 +45,10 @@ def find_layers(model: ir.Model, state: Mapping[str, str] | None = None) -> list
     `state` maps each output that is fed back to its input.
     """
     graph, state = model.graph, state or {}
-    jumps = [node for node in graph if any(map(_is_discontinuous, queries.nested([node])))]
-    before_jump = _ancestors(jumps)
+    jumps = [node for node in graph if any(map(_can_flip, queries.nested([node])))]
+    before_jump = ancestors(jumps)
     after_state = set(dependents(graph, (v for v in graph.inputs if v.name in state.values())))
-    before_state = _ancestors(v.producer() for v in graph.outputs if v.name in state)
+    before_state = ancestors(v.producer() for v in graph.outputs if v.name in state)
     found = []
     for outer in graph:
         fed_back = outer in before_state and not after_state.isdisjoint(outer.outputs)
@@ -107,20 +107,7 @@ def _with_loops(node: ir.Node, in_loop: bool) -> Iterator[tuple[ir.Node, bool]]:
             yield from _with_loops(inner, in_loop or node.op_type != "If")
 
 
-def _is_discontinuous(node: ir.Node) -> bool:
-    def is_float(value: ir.Value | None) -> bool:
-        return value is not None and (value.dtype is None or value.dtype.is_floating_point())
-
-    if queries.operator(node) == "Cast" and is_float(node.outputs[0]):
-        return False
-    return queries.operator(node) in DISCONTINUOUS and any(map(is_float, node.inputs))
-
-
-def _ancestors(nodes: Iterable[ir.Node | None]) -> set[ir.Node]:
-    """These nodes, and those whose results' content they depend on."""
-    pending, found = list(nodes), set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in found:
-            found.add(node)
-            pending += (value.producer() for value in content_operands(node))
-    return found
+def _can_flip(node: ir.Node) -> bool:
+    """Whether an error in a float can make this node's result jump."""
+    floats = (v for v in node.inputs if v and (v.dtype is None or v.dtype.is_floating_point()))
+    return is_discontinuous(node) and any(floats)

@@ -9,12 +9,12 @@ from onnx_ir.passes import common as passes
 
 from rebatch.errors import ModelError
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 from rebatch.runtime.arrays import Array
 from rebatch.transforms.precision import halves
 from rebatch.transforms.precision.integers import IntegerLayers
 from rebatch.transforms.precision.layers import Form, forms_of
 from rebatch.transforms.precision.products import product_of
-from rebatch.transforms.precision.splicing import Splicer
 
 OPSET = 13  # the first that has bfloat16
 Choice = tuple[tuple[str, Form], ...]  # pairs of a layer's name and its form
@@ -46,8 +46,8 @@ def lower(
     if missing := forms.keys() - {name for name, _ in chosen}:
         name = min(missing)
         raise ModelError(f"It has no layer {name!r} that can be computed in {forms[name]}.")
-    splicer = Splicer(model)
-    integers = IntegerLayers(splicer)
+    editor = Editor(model.graph, "lowered/")
+    integers = IntegerLayers(editor)
     narrowed = {}
     for name, product in chosen:
         if forms[name] in _HALVES:
@@ -57,6 +57,6 @@ def lower(
         else:
             integers.by_row(product, (calibration or {}).get(name))
     for graph in list(model.graphs()) if narrowed else ():
-        halves.narrow(splicer, graph, narrowed)
+        halves.narrow(editor, graph, narrowed)
     passes.RemoveUnusedNodesPass()(model)
     return True

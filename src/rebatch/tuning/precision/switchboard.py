@@ -15,6 +15,7 @@ import onnx_ir as ir
 from rebatch.engine.transform import Transform
 from rebatch.files import save
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 from rebatch.runtime.arrays import Array
 from rebatch.settings import ConvertSettings
 from rebatch.signature.frozen import Frozen
@@ -62,26 +63,17 @@ class Switchboard:
 
 def _add_switches(model: ir.Model, layers: Sequence[str]) -> list[str]:
     """Copy each layer, and let a switch put the copy's result in its place. Returns their names."""
-    switches = ir.val(_SWITCHES, ir.DataType.BOOL, ir.Shape([len(layers)]))
-    model.graph.inputs.append(switches)
+    start = Editor(model.graph, f"{_SWITCHES}/")
+    switches = start.add_input(ir.DataType.BOOL, [len(layers)], _SWITCHES)
     nodes = {node.outputs[0].name: node for node in queries.nested(model.graph)}
     results = {name: node.outputs[0] for name, node in nodes.items()}
     copies = []
     for k, layer in enumerate(layers):
-        node, before, prefix = nodes[layer], results[layer], f"{_SWITCHES}/{k}"
-        index = ir.node("Constant", [], {"value": ir.tensor(np.array(k))})
-        switch = ir.node("Gather", [switches, *index.outputs])
-        copy = ir.Node("", node.op_type, node.inputs, node.attributes.values())
-        pick = ir.node("Where", [*switch.outputs, *copy.outputs, None])
-        after = results[layer] = pick.outputs[0]
-        after.type, after.shape = before.type, before.shape
-        after.name, before.name = before.name, f"{prefix}/off"
-        for added, name in ((index, "index"), (switch, "switch"), (copy, "on")):
-            added.outputs[0].name = f"{prefix}/{name}"
-        ir.convenience.replace_all_uses_with(before, after, replace_graph_outputs=True)
-        pick.replace_input_with(2, before)
-        producer = before.producer()
-        assert producer is not None
-        producer.append([index, switch, copy, pick])
-        copies.append(f"{prefix}/on")
+        node, result = nodes[layer], results[layer]
+        editor = start.after(result)
+        switch = editor.op("Gather", switches, k)
+        copy = editor.like(node, *node.inputs)
+        results[layer] = editor.op("Where", switch, copy, result)
+        editor.replace(result, results[layer])
+        copies.append(copy.name or "")
     return copies

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from rebatch.graph import instrument, queries
+from rebatch.graph.editor import Editor
 from rebatch.graph.operators import RESHAPING
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import OutOfMemoryError, RunError
@@ -43,8 +42,10 @@ class Gauge:
             for value in node.inputs
             if value is not None and value.dtype == ir.DataType.STRING
         }
-        builder = _Builder(find_conditions(model), model.opset_imports.get("", 18), strings)
-        self.conditions = builder.add_output(model.graph)
+        by_node: dict[ir.Node, list[Condition]] = {}
+        for condition in find_conditions(model):
+            by_node.setdefault(condition.node, []).append(condition)
+        self.conditions = _Meter(Editor(model.graph, _PREFIX), by_node, strings).add_output()
         self._output = model.graph.outputs[-1].name or ""
         model.graph.outputs[:] = [model.graph.outputs[-1]]
         RemoveUnusedNodesPass()(model)
@@ -64,166 +65,127 @@ class Gauge:
         del self._session
 
 
-class _Builder:
+class _Meter:
     """Adds two numbers for each condition: one that is positive if it is met, and its margin.
 
-    Both are minus infinity for a node that does not run.
+    Both are minus infinity for a node that does not run. Each subgraph has a meter of its own.
     """
 
     def __init__(
-        self, conditions: Sequence[Condition], opset: int, strings: set[str | None]
+        self, editor: Editor, by_node: Mapping[ir.Node, list[Condition]], strings: set[str | None]
     ) -> None:
-        self._opset, self._strings, self._numbers = opset, strings, itertools.count()
-        self._margins: dict[tuple[ir.Graph, ir.Value | None], ir.Value | None] = {}
-        self._by_node: dict[ir.Node, list[Condition]] = {}
-        for condition in conditions:
-            self._by_node.setdefault(condition.node, []).append(condition)
-
-    def add_output(self, graph: ir.Graph) -> list[Condition]:
-        """Append a vector to the graph's outputs, and return the conditions that it describes."""
-        conditions, parts = self._measure_graph(graph)
-        self._append_output(graph, parts, len(conditions))
-        return conditions
-
-    def _measure_graph(self, graph: ir.Graph) -> tuple[list[Condition], list[ir.Value]]:
-        conditions: list[Condition] = []
-        parts: list[ir.Value] = []
-        for node in list(graph):
-            for condition in self._by_node.get(node, ()):
-                conditions.append(condition)
-                parts += self._measure(graph, condition)
-            if any(inner in self._by_node for inner in list(queries.nested([node]))[1:]):
+        self._editor, self._op, self._by_node, self._strings = editor, editor.op, by_node, strings
+        self._margins: dict[ir.Value | None, ir.Value | None] = {}
+        self._parts: list[ir.Value] = []
+        self.conditions: list[Condition] = []
+        for node in list(editor.graph):
+            for condition in by_node.get(node, ()):
+                self.conditions.append(condition)
+                self._parts += self._measure(condition)
+            if any(inner in by_node for inner in list(queries.nested([node]))[1:]):
                 through = self._through_branches if node.op_type == "If" else self._through_loop
-                conditions += through(graph, node, parts)
-        return conditions, parts
+                self._parts.append(through(node))
 
-    def _through_branches(
-        self, graph: ir.Graph, node: ir.Node, parts: list[ir.Value]
-    ) -> list[Condition]:
-        first, second = queries.subgraphs(node)
-        (in_first, first_parts), (in_second, second_parts) = map(
-            self._measure_graph, (first, second)
-        )
-        count = len(in_first) + len(in_second)
-        self._append_output(first, [*first_parts, self._not_run(first, len(in_second))], count)
-        self._append_output(second, [self._not_run(second, len(in_first)), *second_parts], count)
-        parts.append(self._new_result(node))
-        return in_first + in_second
+    def add_output(self, before: int = 0, after: int = 0) -> list[Condition]:
+        """Append a vector to the graph's outputs, and return the conditions that it describes.
 
-    def _through_loop(
-        self, graph: ir.Graph, node: ir.Node, parts: list[ir.Value]
-    ) -> list[Condition]:
+        It has room for so many conditions of another branch `before` and `after` them.
+        """
+        first, last = (np.full(2 * count, -np.inf, np.float32) for count in (before, after))
+        vector = self._op("Concat", first, *self._parts, last, axis=0)
+        count = before + len(self.conditions) + after
+        vector.dtype, vector.shape = ir.DataType.FLOAT, ir.Shape([2 * count])
+        self._editor.graph.outputs.append(vector)
+        return self.conditions
+
+    def _inside(self, graph: ir.Graph) -> _Meter:
+        return _Meter(self._editor.at_end(graph), self._by_node, self._strings)
+
+    def _through_branches(self, node: ir.Node) -> ir.Value:
+        first, second = map(self._inside, queries.subgraphs(node))
+        self.conditions += first.add_output(after=len(second.conditions))
+        self.conditions += second.add_output(before=len(first.conditions))
+        return self._editor.add_result(node)
+
+    def _through_loop(self, node: ir.Node) -> ir.Value:
         """The loop stacks each iteration's vector, and the largest values are kept."""
-        conditions = self.add_output(queries.attribute(node, "body"))
+        self.conditions += self._inside(queries.attribute(node, "body")).add_output()
         for name in ("scan_output_axes", "scan_output_directions"):
             if name in node.attributes:
                 node.attributes[name] = ir.AttrInt64s(name, [*queries.attribute(node, name), 0])
-        stacked = self._new_result(node)
-        if self._opset < 18:
-            parts.append(self._op(graph, "ReduceMax", stacked, axes=[0], keepdims=0))
-        else:
-            axes = self._constant(graph, np.array([0]))
-            parts.append(self._op(graph, "ReduceMax", stacked, axes, keepdims=0))
-        return conditions
+        return self._op("ReduceMax", self._editor.add_result(node), axes=[0], keepdims=0)
 
-    def _measure(self, graph: ir.Graph, condition: Condition) -> list[ir.Value]:
+    def _measure(self, condition: Condition) -> list[ir.Value]:
         tested, limit = condition.tested, condition.limit
         if limit is not None:
             if not isinstance(limit, ir.Value):
-                limit = self._constant(graph, np.array(limit, np.float32))
+                limit = self._editor.constant(limit, ir.DataType.FLOAT)
             operands = (tested, limit) if condition.side == "upper" else (limit, tested)
-            return [self._largest(graph, self._difference(graph, *operands))] * 2
-        margin = self._margin(graph, tested, _MAX_DEPTH)
+            return [self._largest(self._difference(*operands))] * 2
+        margin = self._margin(tested, _MAX_DEPTH)
         if condition.side == "false":
-            tested, margin = (
-                self._op(graph, "Not", tested),
-                margin and self._op(graph, "Neg", margin),
-            )
-        is_met = self._largest(graph, self._float(graph, tested))
-        return [is_met, self._largest(graph, margin) if margin else is_met]
+            tested, margin = self._op("Not", tested), margin and self._op("Neg", margin)
+        is_met = self._largest(self._float(tested))
+        return [is_met, self._largest(margin) if margin else is_met]
 
-    def _margin(self, graph: ir.Graph, truth: ir.Value | None, depth: int) -> ir.Value | None:
+    def _margin(self, truth: ir.Value | None, depth: int) -> ir.Value | None:
         """A float tensor that is positive where `truth` is true, if comparisons decide that."""
         node = truth.producer() if truth is not None and depth else None
         if node is None or node.domain or not node.inputs:
             return None
-        if (graph, truth) not in self._margins:
-            self._margins[graph, truth] = self._margin_of_result(graph, node, depth)
-        return self._margins[graph, truth]
+        if truth not in self._margins:
+            self._margins[truth] = self._margin_of_result(node, depth)
+        return self._margins[truth]
 
-    def _margin_of_result(self, graph: ir.Graph, node: ir.Node, depth: int) -> ir.Value | None:
+    def _margin_of_result(self, node: ir.Node, depth: int) -> ir.Value | None:
         op = node.op_type
         if op in ("And", "Or"):
-            margins = (self._margin(graph, value, depth - 1) for value in node.inputs)
-            known = [self._broadcast(graph, m, node.outputs[0]) for m in margins if m]
+            margins = (self._margin(value, depth - 1) for value in node.inputs)
+            known = [self._broadcast(m, node.outputs[0]) for m in margins if m]
             if len(known) < 2:
                 return next(iter(known), None)
-            return self._op(graph, "Min" if op == "And" else "Max", *known)
+            return self._op("Min" if op == "And" else "Max", *known)
         if op in COMPARISONS:
-            return self._comparison_margin(graph, node, depth)
+            return self._comparison_margin(node, depth)
         if op not in {"Not", "Cast", "ReduceSum", *_MOVING}:
             return None
-        inner = self._margin(graph, node.inputs[0], depth - 1)
+        inner = self._margin(node.inputs[0], depth - 1)
         if inner is None or op == "Cast":
             return inner
         if op == "Not":
-            return self._op(graph, "Neg", inner)
+            return self._op("Neg", inner)
         if op == "ReduceSum":  # a count of true elements, which is positive if any is true
-            largest = self._op(graph, "ReduceMax", inner, keepdims=0)
-            return self._broadcast(graph, largest, node.outputs[0])
-        return self._op(graph, op, inner, *node.inputs[1:], **node.attributes)
+            largest = self._op("ReduceMax", inner, keepdims=0)
+            return self._broadcast(largest, node.outputs[0])
+        return self._editor.like(node, inner, *node.inputs[1:])
 
-    def _comparison_margin(self, graph: ir.Graph, node: ir.Node, depth: int) -> ir.Value | None:
+    def _comparison_margin(self, node: ir.Node, depth: int) -> ir.Value | None:
         left, right = node.inputs
         if left is None or right is None or {left.name, right.name} & self._strings:
             return None
         # Exporters write `any` as a count that is above 0, and `all` as such a count that is 0.
         number = queries.constant(right)
         is_count = node.op_type in ("Greater", "Equal") and number is not None and not number.any()
-        if is_count and (inner := self._margin(graph, left, depth - 1)):
-            inner = self._broadcast(graph, inner, node.outputs[0])
-            return inner if node.op_type == "Greater" else self._op(graph, "Neg", inner)
+        if is_count and (inner := self._margin(left, depth - 1)):
+            inner = self._broadcast(inner, node.outputs[0])
+            return inner if node.op_type == "Greater" else self._op("Neg", inner)
         if node.op_type.startswith("Less"):
             left, right = right, left
-        difference = self._difference(graph, left, right)
+        difference = self._difference(left, right)
         if node.op_type == "Equal":
-            return self._op(graph, "Neg", self._op(graph, "Abs", difference))
+            return self._op("Neg", self._op("Abs", difference))
         return difference
 
-    def _broadcast(self, graph: ir.Graph, margin: ir.Value, like: ir.Value) -> ir.Value:
+    def _broadcast(self, margin: ir.Value, like: ir.Value) -> ir.Value:
         """Give a margin the shape of `like`. Opset 7 has no Expand, so zeros are added."""
-        return self._op(graph, "Add", margin, self._difference(graph, like, like))
+        return self._op("Add", margin, self._difference(like, like))
 
-    def _difference(self, graph: ir.Graph, left: ir.Value, right: ir.Value) -> ir.Value:
-        return self._op(graph, "Sub", self._float(graph, left), self._float(graph, right))
+    def _difference(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self._op("Sub", self._float(left), self._float(right))
 
-    def _float(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
-        return self._op(graph, "Cast", value, to=int(ir.DataType.FLOAT))
+    def _float(self, value: ir.Value) -> ir.Value:
+        return self._editor.cast(value, ir.DataType.FLOAT)
 
-    def _largest(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
-        largest = self._op(graph, "ReduceMax", value, keepdims=0)
-        return self._op(graph, "Reshape", largest, self._constant(graph, np.array([1])))
-
-    def _not_run(self, graph: ir.Graph, count: int) -> ir.Value:
-        return self._constant(graph, np.full(2 * count, -np.inf, np.float32))
-
-    def _append_output(self, graph: ir.Graph, parts: Sequence[ir.Value], count: int) -> None:
-        vector = self._op(graph, "Concat", *parts, axis=0)
-        vector.dtype, vector.shape = ir.DataType.FLOAT, ir.Shape([2 * count])
-        graph.outputs.append(vector)
-
-    def _new_result(self, node: ir.Node) -> ir.Value:
-        node.resize_outputs(len(node.outputs) + 1)
-        node.outputs[-1].name = f"{_PREFIX}{next(self._numbers)}"
-        return node.outputs[-1]
-
-    def _constant(self, graph: ir.Graph, array: Array) -> ir.Value:
-        return self._op(graph, "Constant", value=ir.tensor(array))
-
-    def _op(
-        self, graph: ir.Graph, op: str, *inputs: ir.Value | None, **attributes: Any
-    ) -> ir.Value:
-        node = ir.node(op, inputs, attributes, name=f"{_PREFIX}{next(self._numbers)}")
-        node.outputs[0].name = node.name
-        graph.append(node)
-        return node.outputs[0]
+    def _largest(self, value: ir.Value) -> ir.Value:
+        largest = self._op("ReduceMax", value, keepdims=0)
+        return self._op("Reshape", largest, [1])

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 
 # The spacing of the numbers just below 1. These kernels compute float16 in float32.
 _UNIT = {ir.DataType.DOUBLE: 2.0**-53, ir.DataType.FLOAT: 2.0**-24, ir.DataType.FLOAT16: 2.0**-24}
@@ -45,28 +45,23 @@ def absolute_error(node: ir.Node) -> AbsoluteError | None:
     return _ERRORS.get(node.op_type) if node.domain in ("", "com.microsoft") else None
 
 
-def _number(tape: ir.tape.Tape, value: float) -> ir.Value:
-    return tape.op("Constant", [], {"value": ir.tensor(np.array(value, np.float32))})
-
-
-def random_sign(tape: ir.tape.Tape, drawn: ir.Value) -> ir.Value:
+def random_sign(editor: Editor, drawn: ir.Value) -> ir.Value:
     """Nodes that give 1 for a positive draw, and -1 for any other. Sign needs a later opset."""
-    is_positive = tape.op("Cast", [tape.op("Greater", [drawn, _number(tape, 0)])], {"to": 1})
-    return tape.op("Sub", [tape.op("Add", [is_positive, is_positive]), _number(tape, 1)])
+    is_positive = editor.cast(editor.op("Greater", drawn, 0.0), ir.DataType.FLOAT)
+    return editor.op("Sub", editor.op("Add", is_positive, is_positive), 1.0)
 
 
 def error_size(
-    tape: ir.tape.Tape, error: AbsoluteError, operand: ir.Value | None, dtype: ir.DataType
+    editor: Editor, error: AbsoluteError, operand: ir.Value | None, dtype: ir.DataType
 ) -> ir.Value:
     """Nodes that compute, in float32, the error of each result of a kernel with this `operand`."""
-    size = _number(tape, error.units * _UNIT[dtype])
+    size = editor.constant(error.units * _UNIT[dtype])
     if error.lowest_input is None:
         return size
-    x = tape.op("Cast", [operand], {"to": 1})
-    lowest, zero = _number(tape, error.lowest_input), _number(tape, 0)
-    arises = tape.op("And", [tape.op("Greater", [x, lowest]), tape.op("Less", [x, zero])])
-    size = tape.op("Mul", [size, tape.op("Cast", [arises], {"to": 1})])
+    x, lowest = editor.cast(operand, ir.DataType.FLOAT), float(error.lowest_input)
+    arises = editor.op("And", editor.op("Greater", x, lowest), editor.op("Less", x, 0.0))
+    size = editor.op("Mul", size, editor.cast(arises, ir.DataType.FLOAT))
     if not error.is_gate:
         return size
     # An infinite input is outside the range, and must not turn the error of zero into NaN.
-    return tape.op("Mul", [size, tape.op("Min", [tape.op("Max", [x, lowest]), zero])])
+    return editor.op("Mul", size, editor.op("Min", editor.op("Max", x, lowest), 0.0))

@@ -11,14 +11,15 @@ a constant shape, as Scan requires:
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.editor import Editor
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.verification.probes.discontinuities import Discontinuity
@@ -26,6 +27,7 @@ from rebatch.verification.probes.discontinuities import Discontinuity
 _FIRST_CAPACITY, _MAX_CAPACITY = 1 << 10, 1 << 24
 _UNUSED = -1.0  # fills a new trace, and is no rank
 _END = 2**62
+_STATE_TYPES = ir.DataType.DOUBLE, ir.DataType.INT64  # of the trace and of the bounds
 
 
 def run_traced(
@@ -60,17 +62,16 @@ class LoopTrace:
         self.site, self._dtype, self._capacity = site, annotated.dtype, _FIRST_CAPACITY
         self._operand, self._can_override = operand, can_override
         self._rank = None if annotated.shape is None else len(annotated.shape)
-        self._numbers = itertools.count()
         around, main = [], node.graph
         while (parent := parents.get(main)) is not None and parent.graph is not None:
             around.append((parent, main))
             main = parent.graph
-        states, self._given = self._new_states(), self._vector(ir.DataType.DOUBLE)
-        main.inputs.extend([*states, self._given])
+        self._editor = Editor(main, f"{site.key}.trace.")
+        states = [self._editor.add_input(dtype, [None]) for dtype in _STATE_TYPES]
+        self._given = self._editor.add_input(ir.DataType.DOUBLE, [None])
         self._input_names = [value.name or "" for value in (*states, self._given)]
         trace, _ = self._thread(around[::-1], node, states)
-        trace.name = site.key
-        main.outputs.append(trace)
+        self._editor.tap(trace).name = site.key
 
     def controls(self, overrides: Mapping[str, Array]) -> Row:
         """The model's inputs that start a trace, and override the input in the given turns."""
@@ -96,21 +97,6 @@ class LoopTrace:
         self._capacity *= 2
         return None
 
-    def _name(self) -> str:
-        return f"{self.site.key}.trace.{next(self._numbers)}"
-
-    def _vector(self, dtype: ir.DataType) -> ir.Value:
-        return ir.val(self._name(), dtype, ir.Shape([None]))
-
-    def _new_states(self) -> list[ir.Value]:
-        return [self._vector(ir.DataType.DOUBLE), self._vector(ir.DataType.INT64)]
-
-    def _declared(self, states: Sequence[ir.Value]) -> list[ir.Value]:
-        """Name the states and give them a type and rank, which the outputs of a body need."""
-        for value, like in zip(states, self._new_states(), strict=True):
-            value.name, value.type, value.shape = like.name, like.type, like.shape
-        return list(states)
-
     def _thread(
         self, around: Sequence[tuple[ir.Node, ir.Graph]], node: ir.Node, states: list[ir.Value]
     ) -> list[ir.Value]:
@@ -121,10 +107,8 @@ class LoopTrace:
         if parent.op_type == "If":
             body.outputs.extend(self._thread(inner, node, states))
             (other,) = (branch for branch in queries.subgraphs(parent) if branch is not body)
-            copies = [ir.node("Identity", [state]) for state in states]
-            unchanged = self._declared([copy.outputs[0] for copy in copies])
-            other.extend(copies)
-            other.outputs.extend(unchanged)
+            editor = self._editor.at_end(other)
+            other.outputs.extend(_declared([editor.op("Identity", state) for state in states]))
             return self._insert_outputs(parent, len(parent.outputs))
         # The new states come first. In a Loop they follow the count and the condition.
         first_input, first_output = (2, 1) if parent.op_type == "Loop" else (0, 0)
@@ -133,7 +117,7 @@ class LoopTrace:
         parent.resize_inputs(len(operands))
         for k, operand in enumerate(operands):
             parent.replace_input_with(k, operand)
-        carried = self._new_states()
+        carried = _declared([ir.Value(name=self._editor.new_name()) for _ in states])
         results = self._thread(inner, node, carried)
         for k in range(len(states)):
             body.inputs.insert(first_input + k, carried[k])
@@ -143,48 +127,36 @@ class LoopTrace:
     def _insert_outputs(self, node: ir.Node, position: int) -> list[ir.Value]:
         """Give a node two outputs for the states, moving those from `position` on back by two."""
         count = len(node.outputs)
-        node.resize_outputs(count + 2)
+        for _ in _STATE_TYPES:
+            self._editor.add_result(node)
         for k in reversed(range(position, count)):
-            old, new = node.outputs[k], node.outputs[k + 2]
-            new.name, new.type, new.shape, old.name = old.name, old.type, old.shape, self._name()
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-        return self._declared(node.outputs[position : position + 2])
+            self._editor.replace(node.outputs[k], node.outputs[k + 2])
+        return _declared(node.outputs[position : position + 2])
 
     def _record(self, node: ir.Node, trace: ir.Value, bounds: ir.Value) -> list[ir.Value]:
         """Insert one turn's work before `node`, and return the states that it leaves."""
-        tape, computed = ir.tape.Tape(), node.inputs[self._operand]
-
-        def index(value: int | ir.Value) -> ir.Value:
-            if isinstance(value, ir.Value):
-                return value
-            return tape.op("Constant", [], {"value": ir.tensor(np.array([value], np.int64))})
-
-        def part(vector: ir.Value, start: int | ir.Value, stop: int | ir.Value) -> ir.Value:
-            return tape.op("Slice", [vector, index(start), index(stop)])
-
-        def joined(*vectors: ir.Value) -> ir.Value:
-            return tape.op("Concat", vectors, {"axis": 0})
-
-        def as_double(value: ir.Value | None) -> ir.Value:
-            return tape.op("Cast", [value], {"to": int(ir.DataType.DOUBLE)})
-
-        shape = tape.op("Shape", [computed])
-        flat = tape.op("Reshape", [as_double(computed), index(-1)])
-        entry = joined(flat, as_double(joined(shape, tape.op("Shape", [shape]))))
+        editor, computed = self._editor.before(node), node.inputs[self._operand]
+        part, joined = partial(editor.op, "Slice"), partial(editor.op, "Concat", axis=0)
+        shape = editor.op("Shape", computed)
+        flat = editor.op("Reshape", editor.cast(computed, ir.DataType.DOUBLE), [-1])
+        sizes_and_rank = joined(shape, editor.op("Shape", shape))
+        entry = joined(flat, editor.cast(sizes_and_rank, ir.DataType.DOUBLE))
         states = [
-            part(joined(trace, entry), tape.op("Shape", [entry]), _END),
-            joined(part(bounds, 1, _END), part(bounds, -1, _END)),
+            part(joined(trace, entry), editor.op("Shape", entry), [_END]),
+            joined(part(bounds, [1], [_END]), part(bounds, [-1], [_END])),
         ]
         if self._can_override:
-            override = part(self._given, part(bounds, 0, 1), part(bounds, 1, 2))
-            taken = part(joined(override, flat), 0, tape.op("Shape", [flat]))
-            shaped = tape.op("Reshape", [taken, shape])
-            chosen = tape.op("Cast", [shaped], {"to": int(self._dtype)})
+            override = part(self._given, part(bounds, [0], [1]), part(bounds, [1], [2]))
+            taken = part(joined(override, flat), [0], editor.op("Shape", flat))
+            chosen = editor.cast(editor.op("Reshape", taken, shape), self._dtype)
             if self._rank is not None:
                 chosen.dtype, chosen.shape = self._dtype, ir.Shape([None] * self._rank)
             node.replace_input_with(self._operand, chosen)
-        for made in tape.nodes:
-            made.name = made.outputs[0].name = self._name()
-        assert node.graph is not None
-        node.graph.insert_before(node, tape.nodes)
-        return self._declared(states)
+        return _declared(states)
+
+
+def _declared(states: Sequence[ir.Value]) -> list[ir.Value]:
+    """Give the states a type and a rank, which the inputs and outputs of a body need."""
+    for value, dtype in zip(states, _STATE_TYPES, strict=True):
+        value.type, value.shape = ir.TensorType(dtype), ir.Shape([None])
+    return list(states)

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import instrument, queries
+from rebatch.graph.editor import Editor
 from rebatch.graph.operators import RANKING, RESHAPING, STEPWISE, is_discontinuous
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
@@ -52,14 +53,20 @@ _SUMMING = {
     *("MeanVarianceNormalization", "QuantizeLinear", "DynamicQuantizeLinear"),
     *("HardSigmoid", "HardSwish"),
 }
+# These inputs scale the two kinds of noise.
+_RELATIVE, _ABSOLUTE = f"{PROBE_PREFIX}relative", f"{PROBE_PREFIX}absolute"
 
 
 class Probe:
     def __init__(self, pair: ModelPair) -> None:
         model = instrument.open_model(pair.original)
-        self._graph, self.opsets = model.graph, model.opset_imports
+        self._editor, self.opsets = (
+            Editor(model.graph, f"{PROBE_PREFIX}added."),
+            model.opset_imports,
+        )
         self.discontinuities = find_discontinuities(pair.model)
-        self._noise_switch = self._add_input("is_noisy", ir.DataType.FLOAT)
+        self._relative = self._editor.add_input(ir.DataType.FLOAT, name=_RELATIVE)
+        self._absolute = self._editor.add_input(ir.DataType.FLOAT, name=_ABSOLUTE)
         self._defaults: Row = {}
         self._numbers = itertools.count()
         # `pair.model` is the same graph with its types and constants inferred. Facts are read from
@@ -67,9 +74,7 @@ class Probe:
         copies = dict(
             zip(queries.nested(pair.model.graph), queries.nested(model.graph), strict=True)
         )
-        self._parent_nodes = {
-            graph: node for node in copies.values() for graph in queries.subgraphs(node)
-        }
+        parents = {graph: node for node in copies.values() for graph in queries.subgraphs(node)}
         floats = varying_floats(pair.model)
         is_partial = has_hidden_discontinuity(pair.model)
         for annotated in followed_nodes(pair.model) if is_partial else copies:
@@ -81,16 +86,20 @@ class Probe:
             if site.node in run_once:
                 self._add_override(site, node)
             else:
-                self._traces[site.key] = LoopTrace(site, node, site.operand, self._parent_nodes)
+                self._traces[site.key] = LoopTrace(site, node, site.operand, parents)
         self._session = instrument.start_session(model, pair.settings)
 
-    def run(self, row: Row, overrides: Mapping[str, Array], noisy: bool = False) -> Row:
+    def run(self, row: Row, overrides: Mapping[str, Array], noisy: float = 0) -> Row:
         """Return the outputs and, under each discontinuity's key, the input computed for it.
 
         `overrides` gives, by the same keys, values that the operators take instead. The results
         still hold the computed input, not the override.
+
+        `noisy` scales the relative noise: 0 adds none, and 1 as much as rounding does. The kernels'
+        absolute errors grow with it only up to 1.
         """
-        controls = {f"{PROBE_PREFIX}is_noisy": np.array(noisy, np.float32), **self._defaults}
+        scales = {_RELATIVE: noisy, _ABSOLUTE: min(noisy, 1)}
+        controls = self._defaults | {k: np.array(scale, np.float32) for k, scale in scales.items()}
         for key in (site.key for site in self.discontinuities if site.key in overrides):
             controls |= {f"{key}.value": overrides[key], f"{key}.on": np.array(True)}
         return run_traced(self._session, row | controls, list(self._traces.values()), overrides)
@@ -108,21 +117,14 @@ class Probe:
                 found += ran
         return found
 
-    def _add_input(self, name: str, dtype: ir.DataType) -> ir.Value:
-        self._graph.inputs.append(ir.val(PROBE_PREFIX + name.removeprefix(PROBE_PREFIX), dtype))
-        return self._graph.inputs[-1]
-
     def _add_noise(self, annotated: ir.Node, node: ir.Node, floats: set[ir.Value]) -> None:
-        graph = node.graph
-        assert graph is not None
         operands = annotated.inputs[:1] if is_discontinuous(node) else annotated.inputs
         for k, operand in enumerate(operands if queries.operator(node) in _SUMMING else ()):
             source = operand.producer() if operand else None
             is_exact = source is None or queries.operator(source) in _EXACT
             if operand and operand.dtype and is_exact and operand in floats:
-                nodes = self._noise_nodes(node.inputs[k], operand.dtype)
-                graph.insert_before(node, nodes)
-                node.replace_input_with(k, nodes[-1].outputs[0])
+                editor = self._editor.before(node)
+                node.replace_input_with(k, self._with_noise(editor, node.inputs[k], operand.dtype))
         for result, value in zip(annotated.outputs, node.outputs, strict=True):
             if (
                 queries.operator(node) not in _EXACT
@@ -130,87 +132,47 @@ class Probe:
                 and result.dtype
                 and result in floats
             ):
-                users = list(value.uses())
-                nodes = self._noise_nodes(value, result.dtype, absolute_error(node))
-                noisy = nodes[-1].outputs[0]
-                value.name, noisy.name, noisy.type = noisy.name, value.name, value.type
-                noisy.shape = value.shape
-                graph.insert_after(node, nodes)
-                for user, index in users:
-                    user.replace_input_with(index, noisy)
-                for parent in [graph, *graph.subgraphs()] if value.is_graph_output() else ():
-                    parent.outputs[:] = [noisy if v is value else v for v in parent.outputs]
+                editor = self._editor.after(value)
+                noisy = self._with_noise(editor, value, result.dtype, absolute_error(node))
+                editor.replace(value, noisy)
 
-    def _noise_nodes(
-        self, value: ir.Value | None, dtype: ir.DataType, absolute: AbsoluteError | None = None
-    ) -> list[ir.Node]:
-        """Nodes that compute value * (1 + is_noisy * uniform noise), plus any absolute error."""
-        error, number, tape = ROUNDING_ERROR[dtype], next(self._numbers), ir.tape.Tape()
+    def _with_noise(
+        self,
+        editor: Editor,
+        value: ir.Value | None,
+        dtype: ir.DataType,
+        absolute: AbsoluteError | None = None,
+    ) -> ir.Value:
+        """Compute value * (1 + scale * uniform noise), plus any absolute error."""
         # Spread the seeds out, because consecutive ones give nearly the same first draws.
-        seed = float(number * 2_654_435_761 % (1 << 24))
-        drawn = tape.op(
-            "RandomUniformLike", [value], {"low": -error, "high": error, "dtype": 1, "seed": seed}
-        )
-        noise = tape.op("Cast", [tape.op("Mul", [drawn, self._noise_switch])], {"to": int(dtype)})
-        one = tape.op("Constant", [], {"value": ir.tensor(np.ones((), dtype.numpy()))})
-        noisy = tape.op("Mul", [value, tape.op("Add", [one, noise])])
-        if absolute and value and (kernel := value.producer()):
-            # The error has its full size and a random sign, so a few runs show it in every element.
-            sign = random_sign(tape, drawn)
-            size = error_size(tape, absolute, kernel.inputs[0], dtype)
-            offset = tape.op("Mul", [tape.op("Mul", [sign, self._noise_switch]), size])
-            tape.op("Add", [noisy, tape.op("Cast", [offset], {"to": int(dtype)})])
-        for k, node in enumerate(tape.nodes):
-            node.name = node.outputs[0].name = f"{PROBE_PREFIX}noise.{number}.{k}"
-        return list(tape.nodes)
+        error, seed = ROUNDING_ERROR[dtype], float(next(self._numbers) * 2_654_435_761 % (1 << 24))
+        drawn = editor.op("RandomUniformLike", value, low=-error, high=error, dtype=1, seed=seed)
+        noise = editor.cast(editor.op("Mul", drawn, self._relative), dtype)
+        noisy = editor.op("Mul", value, editor.op("Add", editor.constant(1, dtype), noise))
+        if not (absolute and value and (kernel := value.producer())):
+            return noisy
+        # The error has its full size and a random sign, so a few runs show it in every element.
+        sign = editor.op("Mul", random_sign(editor, drawn), self._absolute)
+        offset = editor.op("Mul", sign, error_size(editor, absolute, kernel.inputs[0], dtype))
+        return editor.op("Add", noisy, editor.cast(offset, dtype))
 
     def _add_override(self, site: Discontinuity, node: ir.Node) -> None:
         """Return a discontinuity's input as an output, and add inputs that can replace it."""
-        annotated, original_input, tape = (
-            site.node.inputs[site.operand],
-            node.inputs[site.operand],
-            ir.tape.Tape(),
-        )
-        assert annotated is not None and annotated.dtype is not None and node.graph is not None
-        dtype = annotated.dtype
-        given, is_overridden = (
-            self._add_input(f"{site.key}.value", dtype),
-            self._add_input(f"{site.key}.on", ir.DataType.BOOL),
-        )
+        annotated, editor = site.node.inputs[site.operand], self._editor.before(node)
+        assert annotated is not None and annotated.dtype is not None
+        given = editor.add_input(annotated.dtype, name=f"{site.key}.value")
+        is_overridden = editor.add_input(ir.DataType.BOOL, name=f"{site.key}.on")
         self._defaults |= {
-            f"{site.key}.value": np.zeros((), dtype.numpy()),
+            f"{site.key}.value": np.zeros((), annotated.dtype.numpy()),
             f"{site.key}.on": np.array(False),
         }
-
-        def branch(value: ir.Value | None) -> ir.Graph:
-            copy = ir.node("Identity", [value])
-            copy.outputs[0].name = f"{site.key}.{value is given}"
-            return ir.Graph([], copy.outputs, nodes=[copy], name="branch")
-
-        observed = tape.op("Identity", [original_input])
-        observed.name = f"{site.key}.observed"
-        chosen = tape.op(
-            "If", [is_overridden], {"then_branch": branch(given), "else_branch": branch(observed)}
+        observed = editor.op("Identity", node.inputs[site.operand])
+        observed.dtype = annotated.dtype
+        chosen = editor.op(
+            "If",
+            is_overridden,
+            then_branch=editor.branch(lambda inner: inner.op("Identity", given)),
+            else_branch=editor.branch(lambda inner: inner.op("Identity", observed)),
         )
-        chosen.name = f"{site.key}.chosen"
-        node.graph.insert_before(node, tape.nodes)
         node.replace_input_with(site.operand, chosen)
-        self._expose(observed, node.graph, dtype).name = site.key
-
-    def _expose(self, value: ir.Value, graph: ir.Graph, dtype: ir.DataType) -> ir.Value:
-        """Make a value an output of the main graph, through any If nodes around it.
-
-        The output is empty when the value's branch is not taken.
-        """
-        graph.outputs.append(value)
-        if (parent := self._parent_nodes.get(graph)) is None:
-            return value
-        (other,) = (branch for branch in queries.subgraphs(parent) if branch is not graph)
-        empty = ir.node("Constant", [], {"value": ir.tensor(np.zeros(0, dtype.numpy()))})
-        empty.outputs[0].name = f"{value.name}.absent"
-        other.append(empty)
-        other.outputs.append(empty.outputs[0])
-        parent.resize_outputs(len(parent.outputs) + 1)
-        parent.outputs[-1].name = f"{value.name}.out"
-        assert parent.graph is not None
-        return self._expose(parent.outputs[-1], parent.graph, dtype)
+        editor.tap(observed).name = site.key

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from rebatch.graph import instrument, queries
 from rebatch.graph.dependence import dependents
+from rebatch.graph.editor import Editor
 from rebatch.graph.operators import is_random
 from rebatch.results import Padding
 from rebatch.runtime.arrays import Array, Row
@@ -106,21 +107,18 @@ def observe(
 
 
 def _expose(model: ir.Model, measured: Collection[str], read: Collection[str | None]) -> None:
-    graph = model.graph
+    graph, start = model.graph, Editor(model.graph, "rebatch.observed.")
     for value in (*graph.inputs, *(v for node in graph for v in node.outputs)):
         if value.name not in measured:
             continue
-        users, shape = list(value.uses()), ir.node("Shape", [value])
+        editor = start.after(value)
+        shape = editor.op("Shape", value)
+        editor.tap(shape).name = f"{_SHAPE}{value.name}"
         # The users wait for the shape. The runtime could otherwise take all shapes last, and hold
         # every value in memory until then.
-        same = ir.node("Reshape", [value, *shape.outputs])
-        for node, prefix in ((shape, _SHAPE), (same, "rebatch_same_as_")):
-            node.name = node.outputs[0].name = f"{prefix}{value.name}"
-        graph.extend([shape, same])
-        for user, index in users:
-            user.replace_input_with(index, same.outputs[0])
-        instrument.expose(model, [*shape.outputs, *([value] if value.name in read else [])])
-    graph.sort()
+        editor.replace_uses(value, editor.op("Reshape", value, shape))
+        if value.name in read:
+            editor.tap(value)
 
 
 def _padded(row: Row, padding: Padding, length: int) -> Row:
