@@ -52,7 +52,7 @@ def test_faults_of_the_machine(tmp_path, monkeypatch):
             check(phrase, seed=1)
     for owner, name, error in (
         (shutil, "copyfile", OSError(errno.ENOSPC, "No space left on device")),
-        (stages, "verify_file", MemoryError("no room")),
+        (stages, "finish", MemoryError("no room")),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, raising(error))
