@@ -23,7 +23,7 @@ from rebatch.benchmark.workload import Workload
 from rebatch.runtime.providers import gpu_number
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification.budget import ErrorMeter
+from rebatch.verification.checks.budget import meter_for
 
 BUDGETS = (0.001, 0.01, 0.05, 0.15)
 DEMO = ("model_encoder", "model_decoder")
@@ -43,7 +43,7 @@ class _Comparison:
         self.files = {"plain": folder / "plain.onnx"}
         rebatch.convert(source, self.files["plain"], verify=False)
         self._workload = Workload.of(ModelPair.open(source, self.files["plain"], self._settings))
-        self._meter = ErrorMeter(self._workload.pair, "verdict")
+        self._meter = meter_for(self._workload.pair, "verdict", folder)
         self._exact: set[Path] = set()
 
     def add_quantize_dynamic(self) -> None:

@@ -17,7 +17,7 @@ from rebatch.tuning import search, tuner
 from rebatch.tuning.precision import gains, mixes, sensitivity
 from rebatch.tuning.precision.mixes import Option
 from rebatch.tuning.steps import tiles
-from rebatch.verification import typical, verifier
+from rebatch.verification import effort, verifier
 
 SPEEDUPS = {None: 1, "int8": 4, "int8_blocks": 2}
 WIDTH = 32
@@ -38,7 +38,7 @@ def timings(monkeypatch):
     monkeypatch.setattr(gains, "best_times", lambda calls, *_: {f: 1 / SPEEDUPS[f] for f in calls})
     monkeypatch.setattr(tuner, "own_cpus", contextlib.nullcontext)
     monkeypatch.setattr(tiles, "_SIZES", (4,))
-    monkeypatch.setattr(typical, "_ROW_COUNTS", (512,))
+    monkeypatch.setattr(effort, "DEFAULT", 1 / 4)
     return per_layer
 
 

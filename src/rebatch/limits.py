@@ -9,3 +9,4 @@ MAX_FILE_NESTING = 28
 MAX_NODES = 2_000_000  # counted after the model's local functions are inlined
 MAX_PADDED_LENGTH = 1 << 24  # of a row that a signature may allow to be padded
 MAX_THREADS = 4096
+MAX_EFFORT = 100

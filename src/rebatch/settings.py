@@ -101,6 +101,7 @@ BatchSize = Annotated[
     int, _Number, BeforeValidator(_no_thousands), Field(ge=1, le=limits.MAX_BATCH)
 ]
 Threads = Annotated[int, _Number, Field(ge=1, le=limits.MAX_THREADS)]
+Effort = Annotated[Positive, Field(le=limits.MAX_EFFORT)]
 Seed = Annotated[int, _Number, Field(ge=0)]
 BatchSizes = Annotated[
     list[BatchSize], BeforeValidator(_comma_listed), Field(min_length=1), AfterValidator(_ascending)
@@ -271,6 +272,7 @@ class ModelSettings(ConvertSettings):
 class VerifySettings(ModelSettings, RuntimeSettings):
     batch_sizes: BatchSizes | None = None  # checked on top of the default sweep
     seed: Seed = 0
+    effort: Effort | None = None  # verification takes this many times its usual rows and sizes
 
 
 class Measuring(Settings):

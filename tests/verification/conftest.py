@@ -3,7 +3,7 @@ import tempfile
 import pytest
 
 import rebatch.cli
-from rebatch.verification import sweep, trials
+from rebatch.verification import effort
 
 
 @pytest.fixture(autouse=True)
@@ -14,9 +14,8 @@ def _scratch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def few_rows(monkeypatch):
-    """Use as few rows and batch sizes as a slow model gets, to keep a test quick."""
-    monkeypatch.setattr(trials, "_POOL_BUDGETS", ((96, 1.0),))
-    monkeypatch.setattr(sweep, "_SWEEP_SECONDS", 0.0)
+    """Ask for a small effort, to keep a test quick."""
+    monkeypatch.setattr(effort, "DEFAULT", 1 / 16)
 
 
 @pytest.fixture

@@ -1,5 +1,8 @@
 """The two verdicts under an error budget, on files that are written by hand."""
 
+import itertools
+import time
+
 import numpy as np
 import pytest
 from onnxruntime.quantization import quantize_dynamic
@@ -8,19 +11,15 @@ from support import run_model, weights, write_model
 import rebatch
 from rebatch import demo
 from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.sampler import Sampler
 from rebatch.settings import VerifySettings
-from rebatch.verification import typical
-from rebatch.verification.budget import ErrorMeter
+from rebatch.verification.checks.budget import meter_for
 
 WIDTH = 32
 LAYERS = {f"w{k}": 2 * weights(WIDTH, WIDTH, seed=k) for k in range(3)}
 SIZE = "shape = Shape<end=1>(x) size = Cast<to=1>(shape)"
 
 
-@pytest.fixture(autouse=True)
-def _fewer_rows(few_rows, monkeypatch):
-    monkeypatch.setattr(typical, "_ROW_COUNTS", (1024,))
+pytestmark = pytest.mark.usefixtures("few_rows")
 
 
 def number(name, value):
@@ -218,11 +217,15 @@ def test_the_verdict_has_rows_that_the_search_never_saw(files, tmp_path, is_reco
     np.savez(rows := tmp_path / "rows.npz", x=x)
     given = {"max_error": 0.2, "inputs": rows if is_recorded else {}}
     pair = ModelPair.open(*paths, VerifySettings(threads=1, **given))
-    searched = {row["x"].tobytes() for row in ErrorMeter(pair).rows}
-    fresh = ErrorMeter(pair, "verdict").groups[0].trials
+    searched = {row["x"].tobytes() for row in meter_for(pair, "search", tmp_path).rows}
+    fresh = [
+        t
+        for t in meter_for(pair, "verdict", tmp_path).trials
+        if "rows" in t.groups or not is_recorded
+    ]
     assert searched and searched.isdisjoint(r["x"].tobytes() for t in fresh for r in t.steps[0])
     check = verify(paths, **given)
-    assert (check.budget.recorded, check.budget.rows) == (is_recorded, 40 if is_recorded else 1024)
+    assert (check.budget.recorded, check.budget.rows) == (is_recorded, 40 if is_recorded else 1200)
     assert any("too few" in note for note in check.notes) == is_recorded
 
 
@@ -235,14 +238,11 @@ def test_random_draws_may_be_shifted_but_not_shared(files):
     assert "shares its draws" in check.mismatch.cause
 
 
-def test_the_rows_do_not_depend_on_how_fast_the_machine_is(files, monkeypatch):
-    paths, score = files(network(), network(lowered=True)), Sampler._score
-    usual = verify(paths, max_error=0.2).budget
-
-    def slowly(*arguments):
-        found, scenario = score(*arguments)
-        scenario.seconds_per_row = 0.03
-        return found, scenario
-
-    monkeypatch.setattr(Sampler, "_score", slowly)
-    assert verify(paths, max_error=0.2).budget == usual
+@pytest.mark.parametrize("budget", [None, 0.2])
+def test_the_verdict_does_not_depend_on_how_fast_the_machine_is(files, monkeypatch, budget):
+    paths = files(network(), network(lowered=bool(budget)))
+    usual, ticks = verify(paths, max_error=budget), itertools.count()
+    for clock in ("perf_counter", "monotonic", "time"):
+        monkeypatch.setattr(time, clock, lambda: float(next(ticks)))
+    slow = verify(paths, max_error=budget)
+    assert slow.model_dump(exclude={"seconds"}) == usual.model_dump(exclude={"seconds"})

@@ -1,14 +1,14 @@
 """The order in which batches are checked, what is counted, and batches that do not fit."""
 
-from types import SimpleNamespace
-
 import pytest
 from verification.faults import FAULTS, dense
 from verification.models import Case
 
 import rebatch
+from rebatch import host
 from rebatch.runtime.session import OutOfMemoryError, Session
-from rebatch.verification import checker, sweep
+from rebatch.verification import effort
+from rebatch.verification.checks import sweep
 
 pytestmark = pytest.mark.usefixtures("few_rows")
 
@@ -49,15 +49,14 @@ def test_a_size_that_is_projected_not_to_fit_in_memory_is_never_run(tmp_path, mo
         sizes.append(len(feed["x"]))
         return run(self, feed)
 
-    # The process seems to grow by 1 MB for each row of its largest batch, with 120 MB to spare.
-    process = SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=max(sizes) << 20))
     monkeypatch.setattr(Session, "run", recording)
-    monkeypatch.setattr(checker, "psutil", SimpleNamespace(Process=lambda: process))
-    monkeypatch.setattr(checker, "host", SimpleNamespace(available_memory=lambda: 120 << 20))
+    monkeypatch.setattr(effort, "BATCH_BYTES", 2000)  # a row has 64 bytes in memory at one time
+    monkeypatch.setattr(host, "available_memory", lambda: 2 * 64 * 300)
     case = FAULTS["leak"]
     check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path), batch_sizes=[200, 400])
-    assert check.notes == ["Not checked, for lack of memory: batch 400."]
-    assert max(sizes) == 200
+    assert "batch 23 was checked in place of 101" in check.notes[0]
+    assert check.notes[1:] == ["Not checked, for lack of memory: batch 400."]
+    assert sorted(set(sizes))[-2:] == [23, 200]
 
 
 def test_a_difference_within_the_tolerance_is_reported_and_needs_no_excuse(tmp_path):

@@ -6,7 +6,7 @@ from verification.models import Case, weights
 
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification.flips import FlipFinder
+from rebatch.verification.probes.crossings import FlipFinder
 from rebatch.verification.probes.discontinuities import has_hidden_discontinuity
 from rebatch.verification.probes.probe import Probe
 

@@ -7,7 +7,7 @@ import pytest
 from verification.models import Case, weights
 
 import rebatch
-from rebatch.verification import replay, rollout
+from rebatch.verification import replay
 
 pytestmark = pytest.mark.usefixtures("few_rows")
 
@@ -129,13 +129,10 @@ def test_a_chaotic_stream_may_diverge_by_rounding_alone(seed, tmp_path):
 
 
 @pytest.mark.parametrize(("growth", "steps"), [(0.5, range(192, 193)), (3.0, range(49, 100))])
-def test_a_cheap_model_is_rolled_out_further_until_its_state_overflows(
-    growth, steps, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(rollout, "_BUDGET_SECONDS", np.inf)
+def test_a_cheap_model_is_rolled_out_further_until_its_state_overflows(growth, steps, tmp_path):
     signature = "(float[B,4] x, float[B,4] h) => (float[B,4] hn)"
     case = Case(signature, "kept = Mul(h, growth)\n hn = Add(kept, x)", "", {"growth": growth})
-    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path))
+    check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path), effort=1)
     assert check.passed
     assert check.rollout_steps in steps
 

@@ -4,21 +4,22 @@ import numpy as np
 import pytest
 from verification.models import Case, weights
 
-from rebatch.runtime.session import Session
+from rebatch.results import Verification
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification import independence, trials
+from rebatch.verification.case import Case as Verifying
+from rebatch.verification.checks import independence, sweep
 
 
 @pytest.mark.parametrize("sizes", [[1], [1, 2, 3, 101], [7, 256], [256]])
 def test_the_batches_have_the_given_sizes_and_use_every_row(sizes):
     pool = [({"x": k}, {"y": -k}) for k in range(250)]
-    planned = trials.batches(pool, sizes, np.random.default_rng(0))
+    planned = sweep.batches(pool, sizes, np.random.default_rng(0))
     assert {trial.size for trial in planned} == set(sizes)
     used = {
         (row["x"], result["y"])
         for trial in planned
-        for row, result in zip(trial.steps[0], trial.expected[0], strict=True)
+        for row, result in zip(trial.steps[0], trial.results[0], strict=True)
     }
     assert used == {(k, -k) for k in range(250)}
 
@@ -28,11 +29,9 @@ def independence_trials(tmp_path):
     signature = "(float[B,4] x, int64[B] token, float[4] gain) => (float[B,4] y)"
     body = "e = Gather(table, token)\n s = Add(x, e)\n y = Mul(s, gain)"
     case = Case(signature, body, constants={"table": weights(9, 4)})
-    pair = ModelPair.open(case.original(tmp_path), case.twin(tmp_path), VerifySettings())
-    original = Session(pair.original, pair.settings)
-    (scenario,) = pair.sampler.scenarios(original, varied=False)
-    pool = pair.sampler.valid_rows(original, scenario, 12)
-    return {trial.purpose: trial.steps[0] for trial in independence.plan(original, scenario, pool)}
+    pair = ModelPair.open(case.original(tmp_path), case.twin(tmp_path), VerifySettings(effort=0.01))
+    planned = independence.trials(Verifying(pair, Verification()))
+    return {trial.purpose: trial.steps[0] for trial in planned}
 
 
 def test_a_permuted_batch_has_the_same_rows_each_in_another_place(independence_trials):

@@ -17,7 +17,7 @@ from rebatch.sampling.scenario import Scenario
 from rebatch.settings import RuntimeSettings
 from rebatch.signature.axes import row_shape
 from rebatch.signature.rows import join
-from rebatch.verification.trials import pool_size
+from rebatch.verification.effort import Effort
 
 _ROWS = 256
 
@@ -35,9 +35,8 @@ class Workload:
         original = Session(pair.original, pair.settings)
         (scenario,) = pair.sampler.scenarios(original, varied=False)
         # At the usual scale only: tiny values can reach denormal numbers, which are slow.
-        pairs = pair.sampler.valid_rows(
-            original, scenario, min(_ROWS, pool_size(pair, scenario)), mixed_scales=False
-        )
+        count = pair.sampler.recorded_in(scenario) or Effort(1).pool_size(scenario.cost)
+        pairs = pair.sampler.valid_rows(original, scenario, min(_ROWS, count), mixed_scales=False)
         return cls(pair, scenario, [row for row, _ in pairs])
 
     def feed(self, batch: int) -> Row:

@@ -44,6 +44,7 @@ def add_verification_options(parser: argparse.ArgumentParser, sizes_help: str) -
     )
     add("--batch-sizes", metavar="N,N", help=sizes_help)
     add("--seed", metavar="N", help=SEED_HELP)
+    add("--effort", metavar="X", help="verify X times the usual number of rows and batch sizes")
     add(
         "--inputs",
         type=user_path,

@@ -22,6 +22,7 @@ from rebatch.settings import (
     JobSettings,
     MaxError,
     MaxFlips,
+    Effort,
     Measuring,
     ModelSettings,
     Optimize,
@@ -94,6 +95,7 @@ class Config(RuntimeSettings):
     threads: Threads = 8
     deadline_ms: Positive = 20.0
     seed: Seed = 0
+    effort: Effort | None = None
     models: dict[str, ModelSettings] = {}
     benchmark: Measuring = Measuring()
     external_data: DataMode = "auto"

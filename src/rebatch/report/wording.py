@@ -77,7 +77,9 @@ def accepted(check: Verification) -> list[str]:
     compared = sum(size.rows for size in check.sizes)
 
     def share(part: Accepted) -> str:
-        return f"{part.rows:,} of {compared:,} compared rows ({100 * part.rows / compared:.3g}%)"
+        beyond = f", {part.beyond_bound:,} of them as no evidence" * bool(part.beyond_bound)
+        percent = 100 * part.rows / compared
+        return f"{part.rows:,} of {compared:,} compared rows ({percent:.3g}%{beyond})"
 
     def size(part: Accepted) -> str:
         if math.isfinite(part.max_abs_diff):

@@ -51,8 +51,10 @@ class Accepted(Result):
     """Rows that are outside the tolerance for one accepted cause, and how far they are off."""
 
     rows: int = 0  # counted like the rows of a `SizeCheck`: once for each time they were compared
+    beyond_bound: int = 0  # of those, the rows that needed so much that they are no evidence
     max_abs_diff: float = 0.0
     output: str | None = None  # the output with that difference
+    extreme_rows: int = 0  # on top of `rows`, and left out of the difference
 
 
 class BudgetCheck(Result):
@@ -129,6 +131,7 @@ class Verification(Result):
     rollout_steps: int = 0
     boundary_flips: int = 0
     ill_conditioned_rows: int = 0
+    allowances: dict[str, Accepted] = {}  # by name; the next two are "flip" and "noise"
     flipped: Accepted = Accepted()
     ill_conditioned: Accepted = Accepted()
     unreached: list[Unreached] = []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ import onnx_ir as ir
 
 from rebatch import limits
 from rebatch.errors import ModelError, UsageError, require_known
+from rebatch.graph.cost import Cost, row_cost
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.shapes import Shape, Size, compatible, without_names
 from rebatch.runtime.arrays import Row
@@ -63,7 +63,7 @@ class Sampler:
         self._use_group(self._groups[0] if self._groups else None)
         self._annotated: dict[str, tuple[int, ...]] | None = None
         self._last_error = ""
-        self.varied_scenarios: list[Scenario] = []  # those that `scenarios` last found
+        self._costs: dict[tuple[tuple[int, ...], ...], Cost] = {}
 
     @property
     def recorded_rows(self) -> int:
@@ -105,7 +105,6 @@ class Sampler:
                 if group is not self._group_of(scenario)
             ]
             found += [scenario for scenario in resized if self._runs(original, scenario)]
-            self.varied_scenarios = found
         return found
 
     def _scenarios(self, original: Session, varied: bool) -> list[Scenario]:
@@ -132,12 +131,12 @@ class Sampler:
                 break
         if not (found := found or fallback[1]):
             raise self._no_valid_row(original)
-        self.annotate({x.name: x.shape for x in found[0].inputs})
+        self.annotate(found[0].shapes)
         return found if varied else found[:1]
 
     def draw(self, scenario: Scenario, count: int, mixed_scales: bool = True) -> list[Row]:
         """Draw rows without running the original, which may therefore reject some of them."""
-        scales = np.resize(SCALES if mixed_scales else 1.0, count)
+        scales = np.resize(SCALES if mixed_scales else scenario.scale, count)
         group = self._group_of(scenario) if self._groups else None
         order = np.resize(self.rng.permutation(len(group.numbers)), count) if group else None
         columns = {}
@@ -188,7 +187,7 @@ class Sampler:
 
     def size_variations(self, scenario: Scenario) -> Iterator[list[sizes.Shapes]]:
         """Other shapes for the inputs, as `sizes.variations` gives them."""
-        usual = {x.name: x.shape for x in scenario.inputs}
+        usual = scenario.shapes
         # The user's columns are counted along the last axis, so that axis keeps its size.
         declared = {
             x.name: [*shape[:-1], x.shape[-1]] if x.spec.columns else shape
@@ -216,6 +215,34 @@ class Sampler:
         graph = self._model.graph
         by_value = {value: shapes[value.name or ""] for value in graph.inputs}
         ShapeAnalysis(self._model.opset_imports).annotate_for(graph, by_value)
+
+    def cost(self, shapes: sizes.Shapes) -> Cost:
+        """The estimated cost of a row of these shapes. This may annotate the model for them."""
+        key = tuple(shapes[name] for name in self._interface.inputs)
+        if key not in self._costs:
+            self.annotate(shapes)
+            self._costs[key] = row_cost(self._model.graph)
+        return self._costs[key]
+
+    def scenario_of(self, row: Row) -> Scenario:
+        """The scenario that a given row belongs to."""
+        shapes = {name: array.shape for name, array in row.items()}
+        shared = {name: row[name] for name in row if self._axes[name] == "shared"}
+        return Scenario(self._inputs(shapes), STYLES[0], shared, self.cost(shapes))
+
+    def _inputs(self, shapes: sizes.Shapes) -> list[Input]:
+        self.annotate(shapes)
+        hints = find_hints(self._model.graph, self._model.opset_imports)
+        return [
+            Input(
+                name,
+                (spec.dtype or ir.DataType.FLOAT).numpy(),
+                shapes[name],
+                hints[name],
+                self._specs.get(name, InputSpec()),
+            )
+            for name, spec in self._interface.inputs.items()
+        ]
 
     def _use_group(self, group: recorded.Alike | None) -> None:
         """Let these recorded rows be those of the main scenario."""
@@ -249,7 +276,11 @@ class Sampler:
             for names in [self._row_shapes[x.name] or x.shape]
         }
         resized = self.resized(scenario, shapes | group.shapes)
-        return replace(scenario, inputs=resized.inputs, shared=resized.shared)
+        # Hundreds of shapes may be recorded, so the graph is not analysed for each.
+        growth = max(resized.row_bytes / max(scenario.row_bytes, 1), 1)
+        seconds, peak_bytes, row_bytes = (part * growth for part in scenario.cost)
+        cost = Cost(seconds, int(peak_bytes), int(row_bytes))
+        return replace(scenario, inputs=resized.inputs, shared=resized.shared, cost=cost)
 
     def _runs(self, original: Session, scenario: Scenario) -> bool:
         rows = self.draw(scenario, self.recorded_in(scenario))
@@ -284,18 +315,7 @@ class Sampler:
                     f"{limits.MAX_INPUT_BYTES:,} bytes of generated input. Verify a smaller export."
                 )
             return
-        self.annotate(shapes)
-        hints = find_hints(self._model.graph, self._model.opset_imports)
-        inputs = [
-            Input(
-                name,
-                (spec.dtype or ir.DataType.FLOAT).numpy(),
-                shapes[name],
-                hints[name],
-                self._specs.get(name, InputSpec()),
-            )
-            for name, spec in self._interface.inputs.items()
-        ]
+        inputs = self._inputs(shapes)
         for style in STYLES:
             scored = [
                 self._score(original, s) for s in self._with_shared_values(Scenario(inputs, style))
@@ -317,18 +337,18 @@ class Sampler:
 
         A row whose result has NaN or infinity adds little to the score.
         """
-        score, seconds = 0.0, []
+        score, scenario.cost = 0.0, self.cost(scenario.shapes)
         for row in self.draw(scenario, _SCORING_ROWS):
-            started = time.perf_counter()
             if (result := self._run(original, row)) is not None:
-                seconds.append(time.perf_counter() - started)
                 scenario.output_bytes = sum(array.nbytes for array in result.values())
                 numbers = [a.astype(float) for a in result.values() if a.dtype.kind not in "iubO"]
                 score += (
                     0.01
                     + 0.99 * min((np.isfinite(a).mean() for a in numbers if a.size), default=1) ** 8
                 )
-        scenario.seconds_per_row = min(seconds, default=0.0)
+        seen = scenario.row_bytes + scenario.output_bytes  # the data may decide an output's size
+        seconds, peak_bytes, row_bytes = scenario.cost
+        scenario.cost = Cost(seconds, max(peak_bytes, seen), max(row_bytes, seen))
         return score / _SCORING_ROWS, scenario
 
     def _run(self, original: Session, row: Row) -> Row | None:

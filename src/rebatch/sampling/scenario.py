@@ -10,6 +10,7 @@ import numpy as np
 
 from rebatch import limits
 from rebatch.errors import UsageError
+from rebatch.graph.cost import Cost
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.draw import Input, Style
 
@@ -23,8 +24,21 @@ class Scenario:
     inputs: list[Input]
     style: Style
     shared: Row = field(default_factory=dict)
-    seconds_per_row: float = 0.0
+    cost: Cost = field(default_factory=Cost)  # of one row
+    scale: float = 1.0  # of the values, where they are drawn at a single one
     output_bytes: int = 0
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {x.name: x.shape for x in self.inputs}
+
+    @property
+    def has_scale(self) -> bool:
+        """Whether `scale` changes the rows."""
+        is_free = (
+            x.is_float and not x.is_given.all() for x in self.inputs if x.name not in self.shared
+        )
+        return self.style.floats != "fractions" and any(is_free)
 
     @property
     def row_bytes(self) -> int:

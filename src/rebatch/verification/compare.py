@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -25,6 +28,13 @@ class Gap:
     count: int = 0  # the number of values outside the tolerance
 
 
+def distances_of(first: Array, second: Array) -> Array:
+    """The absolute differences, which are zero where either value is not finite."""
+    with np.errstate(all="ignore"):
+        apart = np.abs(first.astype(np.float64) - second.astype(np.float64))
+    return np.asarray(np.nan_to_num(apart, nan=0.0, posinf=0.0))
+
+
 class Tolerance:
     """Decides how far a float may differ from the original's: by `rtol` times its scale.
 
@@ -36,37 +46,76 @@ class Tolerance:
     def __init__(
         self, rtols: Mapping[str, float], settings: ModelSettings, results: Iterable[Row]
     ) -> None:
-        self._rtols, self._settings = rtols, settings
+        self._rtols, self._given = rtols, [(settings.rtol, settings.atol)]
         self._relative_sizes: dict[tuple[str, tuple[int, ...]], Array] = {}
+        scales = defaultdict(list)
         for result in results:
             for name, array in result.items():
                 if is_float(array.dtype) and array.size:
-                    magnitudes, key = magnitudes_of(array), (name, array.shape)
-                    scale = row_scale(magnitudes) or 1.0
-                    relative = np.minimum(magnitudes, scale) / scale
-                    self._relative_sizes[key] = np.maximum(
-                        relative, self._relative_sizes.get(key, 0)
-                    )
+                    self._relative_sizes.setdefault((name, array.shape), np.zeros(()))
+                    scales[name].append(self._observe(name, array))
+        self._usual_scales = {name: float(np.median(found)) for name, found in scales.items()}
+
+    def observe(self, result: Row) -> None:
+        """Learn from a further result. One of a new shape says too little about its positions."""
+        for name, array in result.items():
+            if (name, array.shape) in self._relative_sizes:
+                self._observe(name, array)
+
+    def _observe(self, name: str, array: Array) -> float:
+        magnitudes, key = magnitudes_of(array), (name, array.shape)
+        scale = row_scale(magnitudes)
+        relative = np.minimum(magnitudes, scale or 1) / (scale or 1)
+        self._relative_sizes[key] = np.maximum(relative, self._relative_sizes[key])
+        return scale
+
+    def for_extremes(self) -> Tolerance:
+        """The user's tolerance is meant for values of the usual size, so the default counts too.
+
+        Nor do the positions that are small in ordinary rows have to be small here.
+        """
+        wider = copy.copy(self)
+        wider._given, wider._relative_sizes = [*self._given, (None, None)], {}
+        return wider
 
     @property
     def is_user_defined(self) -> bool:
-        return self._settings.rtol is not None or self._settings.atol is not None
+        return (None, None) not in self._given
+
+    def rtol(self, name: str) -> float:
+        default = self._rtols.get(name, 0.0)
+        return max(default if rtol is None else rtol for rtol, _ in self._given)
+
+    def is_coarse(self, name: str) -> bool:
+        """Whether an output is computed in a type of 16 bits."""
+        return self._rtols.get(name, 0.0) > RTOL[ir.DataType.FLOAT]
+
+    def usual_scale(self, name: str, want: Array) -> Array:
+        """Each element's scale, which here does not shrink for a row whose terms cancel."""
+        return self._scale(name, want, self._usual_scales.get(name, 0.0))
+
+    def _scale(self, name: str, want: Array, least: float = 0.0) -> Array:
+        magnitudes, relative = magnitudes_of(want), self._relative_sizes.get((name, want.shape), 1)
+        return np.asarray(np.maximum(magnitudes, max(row_scale(magnitudes), least) * relative))
 
     def allowed(self, name: str, want: Array) -> Array:
         """The largest absolute difference that each element of `want` may have."""
-        rtol = self._settings.rtol
-        if rtol is None:
-            dtype_rtol = RTOL.get(ir.DataType.from_numpy(want.dtype), 0.0)
-            rtol = max(dtype_rtol, self._rtols.get(name, 0.0))
-        magnitudes = magnitudes_of(want)
-        scale = np.maximum(
-            magnitudes, row_scale(magnitudes) * self._relative_sizes.get((name, want.shape), 1.0)
+        default = max(RTOL.get(ir.DataType.from_numpy(want.dtype), 0), self._rtols.get(name, 0))
+        scale, tiny = self._scale(name, want), float(ml_dtypes.finfo(want.dtype).tiny)
+
+        def allowed(rtol: float, atol: float) -> Array:
+            # Kernels differ in whether they flush numbers below the normal range to zero.
+            return rtol * scale + atol + tiny * (rtol if want.dtype.itemsize < 4 else rtol > 0)
+
+        found = (
+            allowed(default if rtol is None else rtol, atol or 0) for rtol, atol in self._given
         )
-        # Kernels differ in whether they flush numbers below the normal range to zero.
-        floor = float(ml_dtypes.finfo(want.dtype).tiny) * (
-            rtol if want.dtype.itemsize < 4 else rtol > 0
-        )
-        return rtol * scale + (self._settings.atol or 0.0) + floor
+        return functools.reduce(np.maximum, found)
+
+    def gaps(self, got: Row, want: Row) -> list[Gap]:
+        """The gaps of the outputs that are outside the tolerance."""
+        found = (self.gap(name, array, want[name]) for name, array in got.items())
+        return [gap for gap in found if gap.tolerance_ratio > 1]
 
     def gap(self, name: str, got: Array, want: Array, noise: Array | None = None) -> Gap:
         """Compare one value. Where `noise` is larger than the tolerance, it is allowed instead."""

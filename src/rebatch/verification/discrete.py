@@ -8,8 +8,6 @@ import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.graph.dependence import content_operands
-from rebatch.graph.tolerances import is_float
-from rebatch.runtime.arrays import Row
 
 _ROUNDING = {"Round", "Floor", "Ceil", "Sign", "Hardmax", "Binarizer"}
 # A layer with weights spreads separate values over a whole range again.
@@ -27,16 +25,16 @@ class _Kind(enum.IntEnum):
     CONTINUOUS = 2
 
 
-def discrete_outputs(model: ir.Model, result: Row) -> set[str]:
+def discrete_outputs(model: ir.Model) -> set[str]:
     """The outputs that are no floats, or that follow from rounded and ranked values alone.
 
-    `model` must have its types inferred, and `result` is its result for any row. An output that a
-    layer computes from rounded values, as a decoder does from tokens, is continuous.
+    `model` must have its types inferred. An output that a layer computes from rounded values,
+    as a decoder does from tokens, is continuous.
     """
     kinds: dict[ir.Value, _Kind] = {}
     _classify(model.graph, kinds)
-    found = {value.name for value in model.graph.outputs if kinds.get(value) is _Kind.DISCRETE}
-    return {name for name, array in result.items() if name in found or not is_float(array.dtype)}
+    outputs = model.graph.outputs
+    return {v.name or "" for v in outputs if kinds.get(v) is _Kind.DISCRETE or _is_whole(v)}
 
 
 def _classify(graph: ir.Graph, kinds: dict[ir.Value, _Kind]) -> None:

@@ -2,25 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from rebatch.graph import draws
 from rebatch.graph.tolerances import is_float
 from rebatch.results import Mismatch, OutputCheck
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
 
 
-def statuses(pair: ModelPair, results: Sequence[Row]) -> list[OutputCheck]:
-    """Classify each output as checked, random or unchecked, from the original's `results`."""
+class Variety:
+    """Watches the original's results for outputs that show nothing."""
+
+    def __init__(self) -> None:
+        self.varying: set[str] = set()
+        self.numeric: set[str] = set()  # the outputs that are not always all NaN
+        # A change of size is not a change of value, so results of each shape are compared.
+        self._firsts: dict[tuple[str, tuple[int, ...]], int] = {}
+
+    def see(self, result: Row) -> None:
+        for name in result.keys() - (self.varying & self.numeric):
+            array = result[name]
+            if is_float(array.dtype):  # zeros of both signs are equal, and so are all NaNs
+                array = np.where(np.isnan(wide := array.astype(float)), np.nan, wide + 0.0)
+            if not (is_float(array.dtype) and array.size and np.isnan(array).all()):
+                self.numeric.add(name)
+            digest = hash(tuple(array.flat) if array.dtype == object else array.tobytes())
+            if self._firsts.setdefault((name, array.shape), digest) != digest:
+                self.varying.add(name)
+
+
+def statuses(pair: ModelPair, variety: Variety, reasons: Mapping[str, str]) -> list[OutputCheck]:
+    """Classify each output as checked, random or unchecked. `reasons` says why some are."""
     random = draws.random_outputs(pair.model, pinned=False)
     unpinnable = draws.random_outputs(pair.model, pinned=True)
-    return [
-        _status(name, [result[name] for result in results], name in random, name not in unpinnable)
-        for name in pair.interface.outputs
-    ]
+
+    def status(name: str) -> OutputCheck:
+        if name in reasons or name not in variety.numeric:
+            return OutputCheck(name=name, status="unchecked", note=reasons.get(name, "is all NaN"))
+        if name in random:
+            note = "" if name in unpinnable else "compared with the draws pinned, and "
+            note += "tested for its distribution and for independent rows over many random draws"
+            return OutputCheck(name=name, status="random", note=note)
+        if name not in variety.varying:
+            return OutputCheck(name=name, status="unchecked", note="never varies")
+        return OutputCheck(name=name, status="checked")
+
+    return list(map(status, pair.interface.outputs))
 
 
 def nothing_checked(outputs: Sequence[OutputCheck]) -> Mismatch | None:
@@ -32,19 +62,3 @@ def nothing_checked(outputs: Sequence[OutputCheck]) -> Mismatch | None:
         cause=f"no output could be checked: {reasons}. Give realistic rows with `inputs` "
         "in the config"
     )
-
-
-def _status(name: str, arrays: Sequence[Array], is_random: bool, is_pinned: bool) -> OutputCheck:
-    if is_float(arrays[0].dtype) and all(
-        a.size and np.isnan(a.astype(float)).all() for a in arrays
-    ):
-        return OutputCheck(name=name, status="unchecked", note="is all NaN")
-    if is_random:
-        note = "compared with the draws pinned, and " if is_pinned else ""
-        note += "tested for its distribution and for independent rows over many random draws"
-        return OutputCheck(name=name, status="random", note=note)
-    # Only results of the same shape are compared, since a change of size is not a change of value.
-    firsts = {a.shape: a for a in reversed(arrays)}
-    if all(np.array_equal(a, firsts[a.shape], equal_nan=a.dtype.kind == "f") for a in arrays):
-        return OutputCheck(name=name, status="unchecked", note="never varies")
-    return OutputCheck(name=name, status="checked")

@@ -6,23 +6,35 @@ import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rebatch.errors import UsageError
+from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.recorded import read_arrays
-from rebatch.verification.leeway import Leeway, Limit
-from rebatch.verification.mismatch import RowMismatch
+from rebatch.signature.interface import Interface
+from rebatch.verification.trials import Results, Trial
 
 FORMAT = 1
 _KEPT_SETTINGS = {
     *("axes", "rtol", "atol", "max_error", "max_flips"),
     *("providers", "custom_op_libraries", "threads"),
 }
+
+
+class Limit(NamedTuple):
+    """How far one output may lie from the original's in a batch, under a budget.
+
+    That is an error or, if `least_scale` is None, the share of values that flip.
+    """
+
+    # A result near zero would make any difference look huge, so the scale has this floor.
+    least_scale: float | None
+    worst: float  # for any one row
+    usual: float  # for most rows of a batch size
 
 
 @dataclass(frozen=True)
@@ -35,32 +47,41 @@ class Saved:
     state: dict[str, str]
     settings: dict[str, Any]
     one_row: bool = False
-    leeway: Leeway | None = None  # only if the second verdict under a budget failed
+    leeway: dict[str, Limit] | None = None  # only if a row depended on its batch under a budget
+
+    def first_rows(self, interface: Interface) -> list[Row]:
+        if list(self.steps[0][0]) != list(interface.inputs):
+            raise UsageError(
+                f"The saved rows have the inputs {quoted(self.steps[0][0])}, and so belong to "
+                "another model."
+            )
+        return self.steps[0]
+
+    def trial(self, first_results: Results) -> Trial:
+        neighbours = frozenset(k for k, is_compared in enumerate(self.compared) if not is_compared)
+        return Trial(self.purpose, self.steps, [first_results], self.state, neighbours)
 
 
-def save(pair: ModelPair, mismatch: RowMismatch, path: Path, leeway: Leeway | None = None) -> None:
-    trial, names = mismatch.trial, list(pair.interface.inputs)
+def save(pair: ModelPair, trial: Trial, path: Path, leeway: dict[str, Limit] | None = None) -> None:
+    names = list(pair.interface.inputs)
     metadata = {
         "format": FORMAT,
         "purpose": trial.purpose,
         "inputs": {name: trial.steps[0][0][name].dtype.name for name in names},
         "state": trial.state,
-        "steps": mismatch.step + 1,
+        "steps": len(trial.steps),
         "one_row": pair.one_row,
-        "compared": [result is not None for result in trial.expected[0]],
+        "compared": [k not in trial.neighbours for k in range(trial.size)],
         "settings": pair.settings.model_dump(
             mode="json", include=_KEPT_SETTINGS, exclude_defaults=True
         ),
     }
     if leeway is not None:
-        metadata["leeway"] = leeway.limits
+        metadata["leeway"] = leeway
     arrays: dict[str, Any] = {"about": np.array(json.dumps(metadata))}
     for k, name in enumerate(names):
-        steps = trial.steps[: 1 if name in trial.state.values() else mismatch.step + 1]
-        # A mask that grew with a cache is cut to its first shape. The replay grows it again.
-        first_shape: Any = (*map(slice, steps[0][0][name].shape), ...)
-        values = [[row[name][first_shape] for row in rows] for rows in steps]
-        arrays[f"input_{k}"] = _storable(np.array(values))
+        steps = trial.steps[:1] if name in trial.state.values() else trial.steps
+        arrays[f"input_{k}"] = _storable(np.array([[row[name] for row in rows] for rows in steps]))
     with atomic.staging(path) as staged:
         with staged.open("wb") as file:
             np.savez(file, **arrays)
@@ -104,7 +125,7 @@ def read(path: Path) -> Saved:
             state,
             dict(metadata["settings"]),
             metadata["one_row"],
-            None if limits is None else Leeway({k: Limit(*v) for k, v in limits.items()}),
+            None if limits is None else {k: Limit(*v) for k, v in limits.items()},
         )
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(

@@ -1,40 +1,31 @@
-"""Trials: the batches that the batched model is given, with the original's result for each row.
-
-The rows come from a *pool*, which the original has been run on once.
-"""
+"""Trials: the batches that the batched model is given, with the original's result for each row."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-import numpy as np
-
+from rebatch.discovery.feeding import carry, with_states
 from rebatch.runtime.arrays import Row
-from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.scenario import Scenario
+from rebatch.signature.interface import Interface
 
 Sample = tuple[Row, Row]  # a row, and the original's result for it
-
-_MIN_ROWS = 12
-# Pairs of (rows, seconds): the pool may have that many rows if the original runs them in that time.
-_POOL_BUDGETS = ((384, 1.0), (1536, 0.1))
-MAX_POOL_BYTES = 256 << 20
-LARGE_BATCH = 101
-ROWS_PER_SIZE = 24
+Results = Sequence[Row | None]
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
-    """One batch, or a rollout of several steps, with the results that each row must have."""
+    """One batch, or a rollout of several steps."""
 
     purpose: str  # a phrase for the failure message, such as "with the rows permuted"
-    # The rows of each step, as the original saw them. A plain batch has a single step.
-    steps: list[list[Row]]
-    # The original's results, or None for a row that is only a neighbour and is not compared.
-    expected: list[list[Row | None]]
-    # In a rollout, this maps each state output to the input that it feeds at the next step.
-    state: dict[str, str] = field(default_factory=dict)
+    steps: list[list[Row]]  # the rows of each step; only the first step's states count
+    # The original's results for the first steps. Those of later steps are computed as they are
+    # compared. A row that is only a neighbour need not have one.
+    results: list[Results]
+    state: dict[str, str] = field(default_factory=dict)  # in a rollout, each output with its input
+    neighbours: frozenset[int] = frozenset()  # the rows that are not compared
+    groups: tuple[str, ...] = ()  # under a budget, the sets of rows that it is judged with
 
     @property
     def size(self) -> int:
@@ -42,43 +33,75 @@ class Trial:
 
     @classmethod
     def of(cls, purpose: str, samples: Sequence[tuple[Row, Row | None]]) -> Trial:
-        return cls(purpose, [[row for row, _ in samples]], [[result for _, result in samples]])
+        rows, results = [row for row, _ in samples], [result for _, result in samples]
+        neighbours = frozenset(k for k, result in enumerate(results) if result is None)
+        return cls(purpose, [rows], [results], neighbours=neighbours)
+
+    def compared(self, step: int) -> Results:
+        """The kept results of a step, with None for the neighbours."""
+        return [None if k in self.neighbours else one for k, one in enumerate(self.results[step])]
+
+    def keeping(self, rows: Sequence[int]) -> Trial:
+        """A smaller batch of these rows."""
+        return replace(
+            self,
+            steps=[[step[k] for k in rows] for step in self.steps],
+            results=[[step[k] for k in rows] for step in self.results],
+            neighbours=frozenset(n for n, k in enumerate(rows) if k in self.neighbours),
+        )
 
     def row_by_row(self) -> list[Trial]:
-        """Split this trial into trials of one row each."""
+        return [self.keeping([k]) for k in range(self.size) if k not in self.neighbours]
+
+    def original_steps(
+        self, interface: Interface, run: Callable[[Row], Row]
+    ) -> Iterator[tuple[list[Row], Results]]:
+        """Yield each step's rows with the original's own states, and its results for them."""
+        fed: list[Row] = []
+        results: Results = []
+        for step, rows in enumerate(self.steps):
+            fed = self.following(interface, rows, fed, results)
+            results = self.results[step] if step < len(self.results) else list(map(run, fed))
+            yield fed, results
+
+    def following(
+        self, interface: Interface, rows: list[Row], before: Sequence[Row], results: Results
+    ) -> list[Row]:
+        """A step's `rows`, with the states that the step before has left."""
         return [
-            Trial(
-                self.purpose,
-                [[rows[k]] for rows in self.steps],
-                [[results[k]] for results in self.expected],
-                self.state,
-            )
-            for k in range(self.size)
-        ]
+            with_states(interface, row, carry(interface, self.state, fed, result or {}))
+            for row, fed, result in zip(rows, before, results, strict=False)
+        ] or rows
 
 
-def pool_size(pair: ModelPair, scenario: Scenario) -> int:
-    """How many rows to draw: enough to reach rare branches, but fewer if they are slow or large."""
-    by_time = max(
-        min(rows, seconds / max(scenario.seconds_per_row, 1e-9)) for rows, seconds in _POOL_BUDGETS
-    )
-    by_memory = MAX_POOL_BYTES / max(scenario.row_bytes + scenario.output_bytes, 1)
-    # Round down to three times a power of two, so that noise in the timing rarely changes the rows.
-    affordable = max(_MIN_ROWS, 3 << int(np.log2(max(min(by_time, by_memory) / 3, 1))))
-    return pair.sampler.recorded_in(scenario) or affordable
+class Outcome(NamedTuple):
+    """What both models made of one row at one step."""
+
+    step: int
+    row: int
+    fed: Row  # the original's inputs
+    want: Row
+    got: Row | None  # None if an error has changed the shape of the result
+    batch: list[Row]  # the batched model's inputs for all rows
 
 
-def batches(pool: Sequence[Sample], sizes: Sequence[int], rng: np.random.Generator) -> list[Trial]:
-    """Make some batches of each size, which together use every row of the pool."""
+def play(
+    trial: Trial,
+    interface: Interface,
+    original: Callable[[Row], Row],
+    batched: Callable[[list[Row], Results], Results],
+) -> Iterator[Outcome]:
+    """Run both models through a trial. Each is fed its own states, so that errors add up as in use.
 
-    def shuffled(count: int) -> list[Sample]:
-        permutations = [rng.permutation(len(pool)) for _ in range(-(-count // len(pool)))]
-        return [pool[k] for k in np.concatenate(permutations)[:count]]
-
-    size_for_all_rows = max((size for size in sizes if size <= LARGE_BATCH), default=sizes[0])
-    trials = []
-    for size in sizes:
-        wanted = len(pool) if size == size_for_all_rows else min(ROWS_PER_SIZE, len(pool) // 8)
-        rows = shuffled(size * max(1, -(-wanted // size)))
-        trials += [Trial.of("", rows[k : k + size]) for k in range(0, len(rows), size)]
-    return trials
+    Only the current step is held in memory.
+    """
+    batch: list[Row] = []
+    latest: Results = []
+    for step, (fed, results) in enumerate(trial.original_steps(interface, original)):
+        batch = trial.following(interface, trial.steps[step], batch, latest)
+        wanted = [None if k in trial.neighbours else want for k, want in enumerate(results)]
+        got = batched(batch, wanted)
+        for k, want in enumerate(wanted):
+            if want is not None:
+                yield Outcome(step, k, fed[k], want, got[k], batch)
+        latest = [own or want for own, want in zip(got, results, strict=True)]

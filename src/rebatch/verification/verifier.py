@@ -1,31 +1,24 @@
-"""Run a verification from start to end. Only one model is loaded in the runtime at a time."""
+"""Run a verification from start to end: one loop over the table of checks."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from rebatch.discovery.single_rows import open_pair
 from rebatch.errors import MismatchError
-from rebatch.graph import draws
-from rebatch.graph.tolerances import default_rtols
 from rebatch.progress import Progress, silent
 from rebatch.results import Mismatch, Verification
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification import axes, locate, outputs, provider, randomness, reach, replay, rollout
-from rebatch.verification.checker import RowChecker
-from rebatch.verification.checks.padding import check as padding_check
-from rebatch.verification.compare import Tolerance
-from rebatch.verification.judge import Judge
-from rebatch.verification.mismatch import RowMismatch, describe
-from rebatch.verification.planning import Planner
-from rebatch.verification.stress import StressCheck
-from rebatch.verification.verdicts import Verdicts
+from rebatch.verification import axes, outputs, replay
+from rebatch.verification.case import Case, with_fixed_draws
+from rebatch.verification.checks import CHECKS
+from rebatch.verification.faults import Fault
+from rebatch.verification.measures.tally import Tally
+from rebatch.verification.probes import locate
 
 
 def run(
@@ -36,15 +29,34 @@ def run(
     saved: replay.Saved | None = None,
     only_sizes: Sequence[int] = (),
     progress: Progress = silent,
+    one_row: bool = False,
 ) -> Verification:
     """Check that each row of `batched` equals the result of `original` for that row alone.
 
     The rows of a failure are written to `save_rows`. With `saved`, only the rows of an earlier
-    failure are run. With `only_sizes`, only plain batches of those sizes are run. Under an error
-    budget, `verdicts.py` says what is checked instead.
+    failure are run. With `only_sizes`, only plain batches of those sizes are run. With `one_row`,
+    both files take single rows.
     """
-    one_row = saved is not None and saved.one_row
-    return _run(original, batched, settings, save_rows, saved, only_sizes, one_row, progress)
+    started, result = time.perf_counter(), Verification(seed=settings.seed)
+    try:
+        pair = open_pair(original, batched, settings, saved.one_row if saved else one_row)
+    except MismatchError as error:
+        result.mismatch = Mismatch(cause=f"{batched.name} does not fit the original: {error}")
+        return result
+    pair = axes.check(pair, result)
+    if result.mismatch is not None:
+        return result
+    with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
+        pinned, unpinned = with_fixed_draws(pair, Path(folder))
+        case = Case(pinned, result, unpinned, str(original), saved, only_sizes)
+        fault = _first_fault(case, progress)
+        _conclude(case, fault, progress)
+    if fault and fault.difference and save_rows is not None:
+        replay.save(pair, fault.difference.to_replay(), save_rows, fault.leeway)
+        fault.mismatch.saved_rows = str(save_rows.absolute())
+        fault.mismatch.replay = replay.command(original, batched, save_rows)
+    result.seconds = time.perf_counter() - started
+    return result
 
 
 def run_same(
@@ -55,126 +67,58 @@ def run_same(
     Unless the original takes a batch, each row is run through both files as it is.
     """
     one_row = not axes.takes_batches(original, settings)
-    return _run(original, changed, settings, save_rows, None, (), one_row)
+    return run(original, changed, settings, save_rows, one_row=one_row)
 
 
-def _run(
-    original: Path,
-    batched: Path,
-    settings: VerifySettings,
-    save_rows: Path | None,
-    saved: replay.Saved | None,
-    only_sizes: Sequence[int],
-    one_row: bool,
-    progress: Progress = silent,
-) -> Verification:
-    started = time.perf_counter()
-    result = Verification(seed=settings.seed)
-    try:
-        pair = open_pair(original, batched, settings, one_row)
-    except MismatchError as error:
-        result.mismatch = Mismatch(cause=f"{batched.name} does not fit the original: {error}")
-        return result
-    pair = axes.check(pair, result)
-    if result.mismatch is not None:
-        return result
-    with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
-        verifier, leeway = _Verifier(pair, result, Path(folder), saved), None
-        if settings.has_budget:
-            plain = original, batched, settings.without_budget(), None, saved, only_sizes, one_row
-            verdicts = verifier.verdicts()
-            result = verdicts.give(lambda: _run(*plain, progress), saved, only_sizes)
-            fault, leeway = verdicts.fault, verdicts.leeway
-        else:
-            fault = verifier.find_fault(only_sizes, progress)
-        is_whole = saved is None and not only_sizes and not one_row
-        if result.passed and is_whole and not (result.budget and result.budget.exact):
-            result.mismatch = rollout.check_signature(pair, result)
-        if result.passed and is_whole and not (result.budget and result.budget.exact):
-            progress("checking whether rows can be padded")
-            verifier.check_padding()
-    if not (result.budget and result.budget.exact):  # that result has been through here already
-        provider.describe(pair, result)
-    if fault is not None and result.mismatch is not None and save_rows is not None:
-        replay.save(pair, fault, save_rows, leeway)
-        result.mismatch.saved_rows = str(save_rows.absolute())
-        result.mismatch.replay = replay.command(original, batched, save_rows)
-    result.seconds = time.perf_counter() - started
-    return result
+def _first_fault(case: Case, progress: Progress) -> Fault | None:
+    """The checks go on if a file is over its budget, since no budget mends another fault."""
+    over_budget = None
+    for check in CHECKS:
+        if check.applies_to(case):
+            progress(check.doing)
+            trials = check.trials(case)
+            if (fault := check.measure(case, check, trials) if trials else None) is not None:
+                if not fault.is_over_budget:
+                    return fault
+                case.budget.within_budget, over_budget = False, over_budget or fault
+    return over_budget
 
 
-class _Verifier:
-    """One verification. Copies of random models are written to the folder `scratch`."""
-
-    def __init__(
-        self, pair: ModelPair, result: Verification, scratch: Path, saved: replay.Saved | None
-    ) -> None:
-        self._result, self._saved = result, saved
-        self._label = str((pair.grouped or pair).original)
-
-        def rewritten(change: Callable[[Path, Path], Path], suffix: str) -> tuple[Path, Path]:
-            return (
-                change(pair.original, scratch / f"original-{suffix}" / pair.original.name),
-                change(pair.batched, scratch / f"batched-{suffix}" / pair.batched.name),
-            )
-
-        if draws.has_dropout(pair.model):
-            files = rewritten(draws.expand_dropout, "plain")
-            plain = ModelPair.open(*files, pair.settings, pair.one_row)
-            pair = dataclasses.replace(plain, grouped=pair.grouped)
-        self._random_outputs = draws.random_outputs(pair.model, pinned=False)
-        if self._random_outputs:
-            seeded = functools.partial(draws.seed_draws, seed=pair.settings.seed)
-            original, batched = rewritten(seeded, "seeded")
-            pair = dataclasses.replace(pair, original=original, batched=batched)
-        # Rows are compared with the random draws pinned, and distributions without.
-        self._unpinned = self._pair = pair
-        if self._random_outputs:
-            original, batched = rewritten(draws.pin, "pinned")
-            self._pair = dataclasses.replace(pair, original=original, batched=batched)
-
-    def verdicts(self) -> Verdicts:
-        return Verdicts(self._pair, self._unpinned, self._result, self._label)
-
-    def check_padding(self) -> None:
-        padding_check.check(self._pair, self._result)
-
-    def find_fault(self, only_sizes: Sequence[int], progress: Progress) -> RowMismatch | None:
-        """Run all checks, fill in the result, and return the mismatch that failed it, if any."""
-        pair, result = self._pair, self._result
-        progress("running the original on single rows")
-        planner = Planner(pair, result, self._label)
-        planned = (
-            planner.plan(only_sizes) if self._saved is None else planner.plan_replay(self._saved)
-        )
-        expected = {
-            id(r): r for trial in planned for step in trial.expected for r in step if r is not None
-        }
-        tolerance = Tolerance(default_rtols(pair.model.graph), pair.settings, expected.values())
-        skipped = draws.random_outputs(pair.model, pinned=True)
-        checker = RowChecker(pair, tolerance, skipped)
-        judge = Judge(pair, tolerance, checker, result)
-        progress("comparing batches with those rows")
-        fault = next(filter(None, map(judge.first_fault, checker.mismatch_groups(planned))), None)
-        fault = fault or provider.fault_with_fixed_shapes(pair, tolerance, skipped, planned)
-        extreme = planner.stress_trials
-        if fault is None:
-            progress("trying extreme values and rare branches")
-        if fault is None and self._saved is None and not only_sizes:
-            extreme = [*extreme, *reach.plan(pair, planner.scenarios, planned, extreme, result)]
-        if fault is None and extreme:
-            fault = StressCheck(pair, checker.unbatcher).find_fault(
-                provider.runnable(pair, extreme, result), result
-            )
-        if fault is None:
-            fault = randomness.check_draws(self._unpinned, planned, result.notes)
-        result.sizes = [checker.sizes[size] for size in sorted(checker.sizes)]
-        result.outputs = outputs.statuses(pair, list(expected.values()))
-        result.notes += checker.notes
-        axes.report(pair, checker.unbatcher, result)
-        if fault is not None:
+def _conclude(case: Case, fault: Fault | None, progress: Progress) -> None:
+    pair, result = case.pair, case.result
+    tally = case.kept(Tally)
+    tally.report(result)
+    result.outputs = outputs.statuses(pair, case.variety, tally.unchecked)
+    axes.report(pair, case.unbatcher, result)
+    if fault is not None:
+        result.mismatch = fault.mismatch
+        if fault.has_node and fault.difference:
             progress("looking for the first node that differs")
-            result.mismatch = describe(fault, locate.first_divergent_node(pair, fault, tolerance))
-        elif self._saved is None:
-            result.mismatch = outputs.nothing_checked(result.outputs)
-        return fault
+            case.close()
+            node = locate.first_divergent_node(pair, fault.difference, case.tolerance)
+            fault.mismatch.first_node = node
+    elif case.saved is None:
+        result.mismatch = outputs.nothing_checked(result.outputs)
+    if pair.settings.has_budget:
+        result.budget = case.budget
+        case.budget.exact = case.is_exact and (fault is None or fault.is_over_budget)
+        if not pair.one_row:
+            case.budget.independent = not (fault and fault.difference and not fault.is_over_budget)
+    _describe_run(pair, result)
+
+
+def _describe_run(pair: ModelPair, result: Verification) -> None:
+    """Record how the file ran and was judged, in the notes and in the cause of a mismatch too."""
+    result.rtol, result.atol = pair.settings.rtol, pair.settings.atol
+    execution = result.execution = pair.execution
+    if execution.provider == "openvino":
+        result.notes.append("The file ran on OpenVINO, and the original on onnxruntime.")
+        if result.mismatch is not None and "OpenVINO" not in result.mismatch.cause:
+            result.mismatch.cause += ", on OpenVINO"
+    if len(pair.settings.alternatives) > 1:
+        result.notes.append(f"Of the providers allowed, only '{execution.provider}' was checked.")
+    if result.mismatch and execution.precision != "float32" and not pair.settings.has_budget:
+        result.mismatch.cause += (
+            f". The file's signature asks for {execution.precision} arithmetic, so give the "
+            "`max_error` that it was tuned with"
+        )

@@ -13,7 +13,7 @@ from rebatch.graph import instrument
 from rebatch.runtime.arrays import Array, Row
 from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Layer
-from rebatch.verification.budget import ErrorMeter
+from rebatch.verification.measures.meter import ErrorMeter
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 512, 256 << 20
 # Errors come out smaller on the rows that the rounding was fitted to, so it gets only a few.

@@ -8,16 +8,15 @@ from pathlib import Path
 from rebatch.results import Variant
 from rebatch.tuning.search import Search
 from rebatch.tuning.variants import PLAIN, Arithmetic, VariantPlan
-from rebatch.verification.budget import ErrorMeter
+from rebatch.verification.checks.budget import meter_for
 
 
 class BudgetJudge:
     """Variants with the same arithmetic, such as those that differ in tiles, are measured once."""
 
     def __init__(self, search: Search) -> None:
-        self.meter = ErrorMeter(
-            dataclasses.replace(search.workload.pair, original=search.one_row_source)
-        )
+        pair = dataclasses.replace(search.workload.pair, original=search.one_row_source)
+        self.meter = meter_for(pair, "search", search.folder / "draws")
         plain = self.meter.measure_file(search.path(PLAIN))
         self.meter.excuse_flips(plain)
         self._found: dict[Arithmetic, tuple[float, float, bool]] = {

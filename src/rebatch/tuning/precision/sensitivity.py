@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rebatch.transforms.precision import Choice, Form, Layer
-from rebatch.verification.budget import Measurement
+from rebatch.verification.measures.meter import Measurement
 
 _FEWEST_ROWS, _MOST_ROWS = 64, 512
 _FEWEST_GROUPS = 8

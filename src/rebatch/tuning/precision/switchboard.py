@@ -21,7 +21,7 @@ from rebatch.settings import ConvertSettings
 from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Form, lower
 from rebatch.transforms.routing import route
-from rebatch.verification.budget import ErrorMeter, Measurement
+from rebatch.verification.measures.meter import ErrorMeter, Measurement
 
 _SWITCHES = "rebatch/switches"
 

@@ -11,8 +11,9 @@ from rebatch.graph import instrument, queries
 from rebatch.graph.shapes import fixed_shape_of
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.verification import locate
-from rebatch.verification.mismatch import RowMismatch
+from rebatch.signature.rows import join
+from rebatch.verification.faults import Difference
+from rebatch.verification.probes import locate
 from rebatch.verification.probes.discontinuities import (
     Discontinuity,
     find_discontinuities,
@@ -22,23 +23,23 @@ from rebatch.verification.probes.discontinuities import (
 from rebatch.verification.probes.loop_trace import LoopTrace, run_traced
 
 
-def batched_turns(pair: ModelPair, mismatches: Sequence[RowMismatch]) -> list[Row]:
-    """For each mismatch, return its row of those inputs under the keys of their turns.
+def batched_turns(pair: ModelPair, differences: Sequence[Difference]) -> list[Row]:
+    """For each difference, return its row of those inputs under the keys of their turns.
 
     An input is left out if the batched model has no value of that name in a loop, or if its shape
     is unknown.
     """
-    found: list[Row] = [{} for _ in mismatches]
+    found: list[Row] = [{} for _ in differences]
     run_once = set(outside_loops(pair.model))
     if sites := [site for site in find_discontinuities(pair.model) if site.node not in run_once]:
         with contextlib.suppress(RebatchError):
-            traced = [locate.to_trace(pair, mismatch) for mismatch in mismatches]
+            traced = [locate.to_trace(pair, difference) for difference in differences]
             _read_turns(pair, sites, list(zip(traced, found, strict=True)))
     return found
 
 
 def _read_turns(
-    pair: ModelPair, sites: Sequence[Discontinuity], rows: Sequence[tuple[RowMismatch, Row]]
+    pair: ModelPair, sites: Sequence[Discontinuity], rows: Sequence[tuple[Difference, Row]]
 ) -> None:
     model = instrument.open_model(pair.batched)
     run_once = set(outside_loops(model))
@@ -57,16 +58,16 @@ def _read_turns(
     if not traces:
         return
     session = instrument.start_session(model, pair.settings)
-    for _, group in itertools.groupby(rows, lambda row: id(row[0].feed)):
+    for _, group in itertools.groupby(rows, lambda row: id(row[0].batch)):
         batch = list(group)
         locate.annotate_for(pair, batch[0][0])
-        whole = run_traced(session, batch[0][0].feed, traces, {})
+        whole = run_traced(session, join(batch[0][0].batch, pair.axes), traces, {})
         for site in (trace.site for trace in traces):
             annotated = site.node.inputs[site.operand]
             if annotated is None or (shape := fixed_shape_of(annotated)) is None:
                 continue
             keys = (site.at(turn).key for turn in itertools.count())
             for key in itertools.takewhile(whole.__contains__, keys):
-                for mismatch, values in batch:
-                    if (row := locate.extract_row(pair, whole[key], shape, mismatch)) is not None:
+                for difference, values in batch:
+                    if (row := locate.extract_row(pair, whole[key], shape, difference)) is not None:
                         values[key] = row.copy()

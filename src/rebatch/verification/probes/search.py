@@ -68,7 +68,7 @@ class Search:
             reading = self._at(inside, start + middle * line)
             is_inside = reading is not None and reading.met[self._condition]
             low, high = (low, middle) if is_inside else (middle, high)
-        places = (2 * low - high, 2 * high - low, 1.1 * high, 3 * high)
+        places = (2 * low - high, 2 * high - low, 1.1 * high, 2 * high, 3 * high, 5 * high)
         return [self._space.moved(inside.row, start + place * line) for place in places]
 
     def _climb(self, best: Reading) -> Iterator[Reading | None]:

@@ -6,15 +6,18 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from rebatch.errors import quoted
-from rebatch.graph import draws
-from rebatch.results import Mismatch, Padding, Verification
+from rebatch.results import Mismatch, Padding
 from rebatch.runner.model import BatchedModel
 from rebatch.runtime.session import OutOfMemoryError
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
+from rebatch.verification.case import Case
+from rebatch.verification.check import Check
 from rebatch.verification.checks.padding import proof
 from rebatch.verification.checks.padding.candidates import MAX_STRIDE, candidates, fit_trims
 from rebatch.verification.checks.padding.trial import PaddingTrial, Sample, usual_length
+from rebatch.verification.effort import largest_batch
+from rebatch.verification.faults import Fault
 
 _SHORT = (1, 2, 3, 5, 8)
 _LONG = (512, 384, 256, 128, 77, 64)  # the first that the model accepts is used
@@ -23,60 +26,65 @@ _MAX_CANDIDATES = 8
 _MAX_SCENARIOS = 6
 
 
-def check(pair: ModelPair, result: Verification) -> None:
-    """Set the result's `padding`, or else its `padding_warning`, or fail it for a false claim."""
-    signature = pair.signature
-    guesses = list(itertools.islice(candidates(pair), _MAX_CANDIDATES))
-    if signature is None or not (signature.padding or guesses):
-        return
-    model = BatchedModel.read(pair.batched, {}, {})
+def trials(case: Case) -> list[Padding]:
+    """The way of padding that the file claims, or else those that its inputs suggest."""
+    pair = case.pair
+    if pair.signature is None or pair.one_row or case.budget.within_budget is False:
+        return []
+    if pair.signature.padding:
+        return [pair.signature.padding]
+    return [] if case.random else list(itertools.islice(candidates(pair), _MAX_CANDIDATES))
+
+
+def neutral(case: Case, _: Check[Padding], ways: Sequence[Padding]) -> Fault | None:
+    """Fail a false claim, or else set the result's `padding` or its `padding_warning`."""
+    model = BatchedModel.read(case.pair.batched, {}, {})
     if model.signature is None:  # it no longer fits the file, so the runner ignores it too
-        return
-    if signature.padding:
-        _check_claim(pair, model, result)
-    elif not draws.random_outputs(pair.model, pinned=True):
-        _discover(pair, model, guesses, result)
+        return None
+    case.close()
+    if model.signature.padding:
+        return _check_claim(case, model)
+    _discover(case, model, ways)
+    return None
 
 
-def _check_claim(pair: ModelPair, model: BatchedModel, result: Verification) -> None:
+def _check_claim(case: Case, model: BatchedModel) -> Fault | None:
     fault: str | None = "it names inputs, outputs or axes that cannot be padded"
     if (claim := model.padding) is not None:
-        trial = PaddingTrial(pair, model)
+        trial = PaddingTrial(case.pair, model)
         try:
-            sets = list(_sets(trial, claim, _scenarios(pair), claimed=True))
-            fault = _fault(pair, trial, claim, sets)[0] if sets else None
+            sets = list(_sets(case, trial, claim, claimed=True))
+            fault = _fault(case.pair, trial, claim, sets)[0] if sets else None
         except (OutOfMemoryError, MemoryError):
-            result.notes.append("The claim that rows may be padded was not checked: out of memory.")
-            return
+            case.note("The claim that rows may be padded was not checked: out of memory.")
+            return None
     if fault == "":
-        result.padding = claim
-    else:
-        fault = fault or "it accepts too few lengths to show that"
-        result.mismatch = Mismatch(cause=f"its signature says that rows may be padded, but {fault}")
+        case.result.padding = claim
+        return None
+    fault = fault or "it accepts too few lengths to show that"
+    return Fault(Mismatch(cause=f"its signature says that rows may be padded, but {fault}"))
 
 
-def _discover(
-    pair: ModelPair, model: BatchedModel, guesses: Sequence[Padding], result: Verification
-) -> None:
-    trial, warning = PaddingTrial(pair, model), ""
+def _discover(case: Case, model: BatchedModel, guesses: Sequence[Padding]) -> None:
+    trial, warning = PaddingTrial(case.pair, model), ""
     for guess in guesses:
-        sets = _sets(trial, guess, _scenarios(pair), claimed=False)
+        sets = _sets(case, trial, guess, claimed=False)
         try:
             if (first := next(sets, None)) is None:
                 continue
             padding = _with_trims(guess, first, model)
-            fault, lengths = _fault(pair, trial, padding, itertools.chain([first], sets))
+            fault, lengths = _fault(case.pair, trial, padding, itertools.chain([first], sets))
         except (OutOfMemoryError, MemoryError):
             continue
         if not fault:
             verified = {"shortest": min(lengths), "longest": max(lengths)}
-            result.padding = padding.model_copy(update=verified)
+            case.result.padding = padding.model_copy(update=verified)
             return
         warning = warning or (
             f"Do not pad this model's rows, even with {quoted([*guess.masks, *guess.lengths])} "
             f"set to match: {fault}. `map` batches only rows of equal shapes, which is exact."
         )
-    result.padding_warning = warning or None
+    case.result.padding_warning = warning or None
 
 
 def _with_trims(guess: Padding, samples: Sequence[Sample], model: BatchedModel) -> Padding:
@@ -107,7 +115,7 @@ def _fault(
 
 
 def _sets(
-    trial: PaddingTrial, padding: Padding, scenarios: Sequence[Scenario], claimed: bool
+    case: Case, trial: PaddingTrial, padding: Padding, claimed: bool
 ) -> Iterator[list[Sample]]:
     """Yield the rows of each padded batch, the cheap ones first."""
 
@@ -115,6 +123,7 @@ def _sets(
         inside = [n for n in lengths if padding.shortest <= n <= padding.longest]
         return trial.samples(padding, scenario, sorted(set(inside)))
 
+    scenarios = [pool.scenario for pool in case.pools]
     main = scenarios[0]
     usual = max(usual_length(padding, main), padding.shortest)
     # Lengths in a row leave every remainder, and so show how an output's length is rounded.
@@ -132,11 +141,13 @@ def _sets(
             yield others
     seen = max(usual_length(padding, scenario) for scenario in scenarios)
     for length in [padding.longest] if claimed else sorted({seen, *_LONG}, reverse=True):
-        if length > first[-1].length and (long := samples(main, [length])):
+        grown = {
+            name: tuple(
+                length if k in padding.inputs.get(name, ()) else n for k, n in enumerate(shape)
+            )
+            for name, shape in main.shapes.items()
+        }
+        fits = claimed or largest_batch(case.pair.sampler.cost(grown)) >= 3
+        if length > first[-1].length and fits and (long := samples(main, [length])):
             yield [first[0], *samples(main, [length * 3 // 5]), *long]
             return
-
-
-def _scenarios(pair: ModelPair) -> list[Scenario]:
-    assert pair.sampler.varied_scenarios, "rows are compared before padding is"
-    return pair.sampler.varied_scenarios

@@ -55,7 +55,8 @@ class PaddingTrial:
             results = self._run([sample.row for sample in samples], padding)
         except ModelError as error:
             return f"rows that are padded to {longest} cannot be run. {error}".rstrip(".")
-        tolerance = Tolerance(self._rtols, self._pair.settings, [s.alone for s in samples])
+        # One row of each length cannot tell which positions are always small.
+        tolerance = Tolerance(self._rtols, self._pair.settings, ())
         for sample, got in zip(samples, results, strict=True):
             when = f"when a row of length {sample.length} is padded to {longest}"
             for name, want in sample.alone.items():

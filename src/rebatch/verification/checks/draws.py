@@ -8,7 +8,6 @@ independently of the other rows'.
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,14 +15,15 @@ import numpy as np
 from rebatch.graph.draws import random_outputs
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
-from rebatch.sampling.pair import ModelPair
 from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
+from rebatch.verification.case import Case
+from rebatch.verification.check import Check
 from rebatch.verification.compare import Gap
-from rebatch.verification.mismatch import RowMismatch
+from rebatch.verification.faults import Difference, Fault
 from rebatch.verification.trials import Trial
 
-DRAWS = 400
+_DRAWS = 400
 # A slow model gets fewer draws, so that all runs take about this long at the original's speed.
 _MIN_DRAWS, _SECONDS = 50, 30.0
 _ROWS = 3  # the number of rows whose distribution is tested
@@ -33,41 +33,53 @@ _MAX_ELEMENTS = 256  # a larger output is sampled at even intervals
 _MIN_EVENTS = 20
 
 
-def check_draws(
-    pair: ModelPair, trials: Sequence[Trial], notes: list[str], lowered: bool = False
-) -> RowMismatch | None:
-    """Run both models many times on a few rows, and compare the random outputs' distributions.
+def trials(case: Case) -> list[Trial]:
+    """The batch holds each row twice, so that two rows which share one draw can be detected."""
+    if case.unpinned is case.pair:
+        return []
+    samples = case.pools[0].samples[:_ROWS]
+    count = _draw_count(case)
+    if count < _DRAWS:
+        case.note(f"The model is slow, so its distributions got {count} draws, not {_DRAWS}.")
+    return [Trial.of(f"over {count} random draws", samples * (1 if case.pair.one_row else 2))]
 
-    The batch holds each row twice, so that two rows which share one draw can be detected. A
-    `lowered` precision shifts a distribution, so then only unpinnable draws have theirs compared.
+
+def _draw_count(case: Case) -> int:
+    """Fewer draws would miss faults, so a lower effort does not reduce them."""
+    runs = int(_SECONDS * max(case.effort.factor, 1) / case.pools[0].scenario.cost.seconds)
+    return min(max(runs // (3 * _ROWS), _MIN_DRAWS), _DRAWS)
+
+
+def same_distribution(case: Case, _: Check[Trial], planned: Sequence[Trial]) -> Fault | None:
+    """Run both models many times, and compare the random outputs' distributions.
+
+    A lower precision shifts a distribution, so then only unpinnable draws have theirs compared.
     """
-    if not (outputs := random_outputs(pair.model, pinned=False)):
-        return None
-    distributed = random_outputs(pair.model, pinned=lowered)
-    rows = max(trials, key=lambda trial: trial.size).steps[0][:_ROWS]
-    session, unbatcher = Session(pair.original, pair.settings), pair.unbatcher()
-    first, seconds = zip(*(_timed(session, row) for row in rows), strict=True)
-    if (draws := _affordable_draws(min(seconds))) < DRAWS:
-        notes.append(f"The model is slow, so its distributions got {draws} draws, not {DRAWS}.")
-    names = [name for name in first[0] if name in outputs and first[0][name].dtype.kind != "O"]
+    (trial,), pair, count = planned, case.unpinned, _draw_count(case)
+    outputs = random_outputs(pair.model, pinned=False)
+    distributed = outputs if case.is_exact else case.random
+    rows, unbatcher = [row for row, _ in case.pools[0].samples[:_ROWS]], pair.unbatcher()
+    case.close()
+    session = Session(pair.original, pair.settings)
+    wanted_shapes = [session.run(row) for row in trial.steps[0]]
+    names = [n for n, array in wanted_shapes[0].items() if n in outputs and array.dtype != object]
 
     def sample(result: Row) -> Row:
         return {n: _sample(result[n], n in unbatcher.padded) for n in names}
 
-    original = [[sample(session.run(row)) for _ in range(draws)] for row in rows]
-    samples = [*zip(rows, first, strict=True)] * (1 if pair.one_row else 2)
-    trial = Trial.of(f"over {draws} random draws", samples)
+    def fault(output: str, problem: str) -> Fault:
+        return Fault.of(Difference(trial, 0, None, Gap(output, problem=problem)))
+
+    original = [[sample(session.run(row)) for _ in range(count)] for row in rows]
     del session
     batched_session, feed = pair.open_batched(), join(trial.steps[0], pair.axes)
     try:
         runs = [
-            [*map(sample, unbatcher.rows(batched_session.run(feed), trial.expected[0], outputs))]
-            for _ in range(draws)
+            [*map(sample, unbatcher.rows(batched_session.run(feed), wanted_shapes, outputs))]
+            for _ in range(count)
         ]
     except (RunError, ShapeMismatch) as error:
-        return RowMismatch(
-            trial, 0, None, Gap(getattr(error, "output", ""), problem=str(error)), feed
-        )
+        return fault(getattr(error, "output", ""), str(error))
     for name in names:
         batched = [np.stack([run[k][name] for run in runs]) for k in range(trial.size)]
         for k, drawn in enumerate(batched):
@@ -79,21 +91,8 @@ def check_draws(
             if not problem and k >= len(rows):
                 problem = _independence_problem(drawn, batched[k - len(rows)])
             if problem:
-                return RowMismatch(trial, 0, None, Gap(name, problem=f"{problem} in row {k}"), feed)
+                return fault(name, f"{problem} in row {k}")
     return None
-
-
-def _timed(session: Session, row: Row) -> tuple[Row, float]:
-    started = time.perf_counter()
-    return session.run(row), time.perf_counter() - started
-
-
-def _affordable_draws(seconds_per_row: float) -> int:
-    """The number is halved, so that noise in the timing rarely changes it."""
-    draws = DRAWS
-    while draws // 2 >= _MIN_DRAWS and draws * 3 * _ROWS * seconds_per_row > _SECONDS:
-        draws //= 2
-    return draws
 
 
 def _sample(result: Array, is_padded: bool) -> Array:

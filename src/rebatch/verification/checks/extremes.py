@@ -1,4 +1,4 @@
-"""Plan the *stress* trials: batches with extreme rows, and batches of unusual open sizes."""
+"""Batches with *extreme* rows: those with huge, tiny or non-finite values, or of unusual sizes."""
 
 from __future__ import annotations
 
@@ -10,55 +10,75 @@ import ml_dtypes
 import numpy as np
 
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import OutOfMemoryError, RunError, Session
+from rebatch.runtime.openvino.session import needs_64_bits
+from rebatch.runtime.session import OutOfMemoryError, RunError
 from rebatch.sampling.extremes import WEIGHTS, Extremes, Kind
 from rebatch.sampling.hazards import box_limits, find_hazards
-from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
 from rebatch.sampling.sizes import Shapes
+from rebatch.verification.case import Case
+from rebatch.verification.effort import KEPT_BYTES, largest_batch
 from rebatch.verification.probes.boxes import BoxScreen
 from rebatch.verification.trials import Sample, Trial
 
 # The fewest and the most rows of one kind. Between them, the number follows the size of the pool.
-_MIN_ROWS, _MAX_ROWS = 2, 30
+_MIN_ROWS, _MAX_ROWS = 3, 30
 _POOL_ROWS_PER_ROW = 24
 _EXTREME_ROWS_PER_BATCH = 9
 _ROWS_PER_SHAPE = 3
-# Other sizes may make a row this many times as large, and as slow as this if its cost grows evenly.
-_MAX_GROWTH = 64
-_MAX_SECONDS_PER_ROW = 0.5
-_MAX_ROW_BYTES = 16 << 20
+# Other sizes may make a row this many times as large, and this slow.
+_MAX_GROWTH, _MAX_SECONDS_PER_ROW = 64, 0.5
 
 
-class StressPlanner:
+def trials(case: Case) -> list[Trial]:
+    planner = _Planner(case)
+    planned = [t for pool in case.branches for t in planner.plan(pool.scenario, pool.samples)]
+    case.other_rows += [row for trial in planned for row in trial.steps[0]]
+    return runnable(case, planned)
+
+
+def runnable(case: Case, planned: Sequence[Trial]) -> list[Trial]:
+    """Leave out the trials with integers that the runner refuses, and so cannot get wrong."""
+    if case.pair.execution.provider != "openvino":
+        return list(planned)
+    kept = [t for t in planned if not any(needs_64_bits(a) for r in t.steps[0] for a in r.values())]
+    if len(kept) < len(planned):
+        case.note("Integers beyond 32 bits were not tried. OpenVINO's runner refuses them.")
+    return kept
+
+
+class _Planner:
     """Runs the original on rows far from the ordinary ones, and drops those that it rejects."""
 
-    def __init__(self, pair: ModelPair, original: Session) -> None:
-        self._pair, self._original = pair, original
+    def __init__(self, case: Case) -> None:
+        self._case, self._pair, pair = case, case.pair, case.pair
+        pair.sampler.annotate(case.pools[0].scenario.shapes)
         limits = box_limits(pair.model.graph)
         self._screen = BoxScreen(pair, limits) if limits else None
         self._hazards = find_hazards(pair.model.graph, limits)
-        self.rows = 0  # the number of distinct rows that will be compared
+        self._bytes_left = 2 * KEPT_BYTES  # for the rows of other sizes
 
     def plan(self, scenario: Scenario, pool: Sequence[Sample]) -> list[Trial]:
         """`pool` holds the scenario's ordinary rows."""
-        trials = [*self._extreme_values(scenario, pool), *self._other_sizes(scenario, pool)]
+        planned = [*self._extreme_values(scenario, pool), *self._other_sizes(scenario, pool)]
         if self._pair.one_row:
-            return [single for trial in trials for single in trial.row_by_row()]
-        return [*trials, *self._huge_neighbours(scenario, pool)]
+            return [single for trial in planned for single in trial.row_by_row()]
+        return [*planned, *self._huge_neighbours(scenario, pool)]
 
     def _extreme_values(self, scenario: Scenario, pool: Sequence[Sample]) -> Iterator[Trial]:
         """A batch has one kind of extreme row, between ordinary rows that it must not affect."""
         sampler, ordinary = self._pair.sampler, [row for row, _ in pool]
         count = min(max(len(pool) // _POOL_ROWS_PER_ROW, _MIN_ROWS), _MAX_ROWS)
         drawn = sampler.drawn_inputs(scenario)
+        sampler.annotate(scenario.shapes)
         own = [x for x in drawn if x.name not in scenario.shared]
         extremes = Extremes(own, self._pair.model.graph, self._hazards, sampler.rng)
         for kind in extremes.kinds:
             rows = extremes.rows(kind, ordinary, self._row_count(kind, count))
             samples = self._accepted(rows, pool)
-            for start in range(0, len(samples), _EXTREME_ROWS_PER_BATCH):
-                first, *rest = samples[start : start + _EXTREME_ROWS_PER_BATCH]
+            size = min(_EXTREME_ROWS_PER_BATCH, max(largest_batch(scenario.cost) - 1, 1))
+            for start in range(0, len(samples), size):
+                first, *rest = samples[start : start + size]
                 healthy = pool[int(sampler.rng.integers(len(pool)))]
                 yield Trial.of(kind.purpose, [first, healthy, *rest])
         # All rows of a batch have the same value of a shared input, so each value needs a batch.
@@ -97,7 +117,7 @@ class StressPlanner:
 
     def _other_sizes(self, scenario: Scenario, pool: Sequence[Sample]) -> Iterator[Trial]:
         sampler = self._pair.sampler
-        seen = [{x.name: x.shape for x in scenario.inputs}]
+        seen = [scenario.shapes]
         for alternatives in sampler.size_variations(scenario):
             for shapes in alternatives:
                 if shapes in seen or not self._is_affordable(scenario, shapes):
@@ -109,33 +129,30 @@ class StressPlanner:
                 # An output that loses an axis of size 1 has no place in the batched model's.
                 if any(first[name].ndim != array.ndim for name, array in pool[0][1].items()):
                     continue
-                self.rows += 1
+                self._bytes_left -= _ROWS_PER_SHAPE * sampler.cost(shapes).row_bytes
                 samples = [(rows[0], first)]
                 samples += self._accepted(rows[1:], pool if _is_ragged(pool) else samples)
                 changed = (f"{n!r} {list(s)}" for n, s in shapes.items() if s != seen[0][n])
                 yield Trial.of(f"with rows of the shape {', '.join(changed)}", samples)
                 break
 
-    @staticmethod
-    def _is_affordable(scenario: Scenario, shapes: Shapes) -> bool:
-        growth = max(
-            math.prod(shapes[x.name]) / max(math.prod(x.shape), 1) for x in scenario.inputs
-        )
-        is_empty = any(0 in x.shape and x.shape != shapes[x.name] for x in scenario.inputs)
-        return not is_empty and (
-            growth <= 1
-            or (
-                growth <= _MAX_GROWTH
-                and growth * scenario.seconds_per_row <= _MAX_SECONDS_PER_ROW
-                and growth * scenario.row_bytes <= _MAX_ROW_BYTES
-            )
-        )
+    def _is_affordable(self, scenario: Scenario, shapes: Shapes) -> bool:
+        inputs = scenario.inputs
+        growth = max(math.prod(shapes[x.name]) / max(math.prod(x.shape), 1) for x in inputs)
+        if growth > _MAX_GROWTH or any(0 in x.shape and x.shape != shapes[x.name] for x in inputs):
+            return False
+        cost = self._pair.sampler.cost(shapes) if growth > 1 else scenario.cost
+        if growth > 1 and cost.seconds > _MAX_SECONDS_PER_ROW:
+            return False
+        fits = _ROWS_PER_SHAPE * cost.row_bytes <= self._bytes_left
+        if not fits or (growth > 1 and largest_batch(cost) < _ROWS_PER_SHAPE):
+            self._case.note("Some long rows were not tried, or were shortened, to save memory.")
+            return False
+        return True
 
     def _accepted(self, rows: Iterable[Row], pool: Sequence[Sample]) -> list[Sample]:
         results = ((row, self._run(row)) for row in rows)
-        samples = [(row, r) for row, r in results if r is not None and self._fits(r, pool)]
-        self.rows += len(samples)
-        return samples
+        return [(row, r) for row, r in results if r is not None and self._fits(r, pool)]
 
     @staticmethod
     def _fits(result: Row | None, pool: Sequence[Sample]) -> bool:
@@ -150,7 +167,7 @@ class StressPlanner:
     def _run(self, row: Row) -> Row | None:
         with contextlib.suppress(RunError, OutOfMemoryError):
             if self._screen is None or self._screen.is_safe(row):
-                return self._original.run(row)
+                return self._case.original().run(row)
         return None
 
 

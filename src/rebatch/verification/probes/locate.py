@@ -17,11 +17,12 @@ from rebatch.graph.operators import RESHAPING
 from rebatch.graph.shapes import fixed_shape_of
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
-from rebatch.signature.rows import find_axis, split
+from rebatch.signature.rows import find_axis, join, split
 from rebatch.verification.compare import Tolerance
-from rebatch.verification.mismatch import RowMismatch
+from rebatch.verification.effort import BATCH_BYTES
+from rebatch.verification.faults import Difference
 
-_MAX_BYTES = 1 << 30
+_MAX_BYTES = 3 * BATCH_BYTES
 
 
 def _value_reader(pair: ModelPair, path: Path, names: Collection[str]) -> Callable[[Row], Row]:
@@ -62,27 +63,23 @@ def _names_before_reshapes(original_values: Mapping[str, ir.Value], name: str) -
         value = node.inputs[0] if node is not None and queries.operator(node) in RESHAPING else None
 
 
-def to_trace(pair: ModelPair, mismatch: RowMismatch) -> RowMismatch:
-    """The mismatch, with the feed on which the batched model's values are read.
+def to_trace(pair: ModelPair, difference: Difference) -> Difference:
+    """The difference, with the batch on which the batched model's values are read.
 
     An original that takes groups has the row in every slot, so the batched model must too.
     """
     if pair.grouped is None:
-        return mismatch
-    copies = [mismatch.row or 0] * mismatch.trial.size
-    feed = {
-        name: array if axis == "shared" else array.take(copies, 0 if axis == "new" else axis)
-        for name, array in mismatch.feed.items()
-        for axis in [pair.axes[name]]
-    }
-    return replace(mismatch, feed=feed)
+        return difference
+    return replace(
+        difference, batch=[difference.batch[difference.row or 0]] * difference.trial.size
+    )
 
 
 def extract_row(
-    pair: ModelPair, whole: Array, shape: tuple[int, ...], mismatch: RowMismatch
+    pair: ModelPair, whole: Array, shape: tuple[int, ...], difference: Difference
 ) -> Array | None:
-    """Cut the mismatched row out of a batched value, or return None if its layout is unknown."""
-    count, row = mismatch.trial.size, mismatch.row or 0
+    """Cut the differing row out of a batched value, or return None if its layout is unknown."""
+    count, row = difference.trial.size, difference.row or 0
     if pair.grouped is not None:  # the values inside hold groups, and only the outputs hold rows
         slots = pair.grouped.frozen.slots
         if (group := _part(whole, shape, math.ceil(count / slots), row // slots)) is not None:
@@ -99,62 +96,61 @@ def _part(whole: Array, shape: tuple[int, ...], count: int, row: int) -> Array |
 
 
 def batched_values(
-    pair: ModelPair, mismatches: Sequence[RowMismatch], names: Collection[str]
+    pair: ModelPair, differences: Sequence[Difference], names: Collection[str]
 ) -> list[Row]:
-    """For each mismatch, return its row of the named values inside the batched model.
+    """For each difference, return its row of the named values inside the batched model.
 
     A value is left out if the batched model lacks it, its shape is unknown or it takes too much
     memory.
     """
     original_values = instrument.computed_values(pair.model)
     names = [name for name in names if name in original_values]
-    mismatches = [to_trace(pair, mismatch) for mismatch in mismatches]
+    differences = [to_trace(pair, difference) for difference in differences]
     values_by_id: dict[int, Row] = {}
     with contextlib.suppress(RebatchError):
         run = _value_reader(pair, pair.batched, names) if names else None
-        for _, group in itertools.groupby(mismatches, lambda mismatch: id(mismatch.feed)):
+        for _, group in itertools.groupby(differences, lambda difference: id(difference.batch)):
             batch = list(group)
             annotate_for(pair, batch[0])
             sizes = {name: fixed_shape_of(original_values[name]) for name in names}
             shapes = {name: shape for name, shape in sizes.items() if shape is not None}
             row_bytes = 4 * sum(map(math.prod, shapes.values()))
-            if run is None or row_bytes * (batch[0].trial.size + len(mismatches)) > _MAX_BYTES:
+            if run is None or row_bytes * (batch[0].trial.size + len(differences)) > _MAX_BYTES:
                 continue
-            whole = run(batch[0].feed)
-            for mismatch in batch:
+            whole = run(join(batch[0].batch, pair.axes))
+            for difference in batch:
                 row_values = {
-                    n: extract_row(pair, a, shapes[n], mismatch)
+                    n: extract_row(pair, a, shapes[n], difference)
                     for n, a in whole.items()
                     if n in shapes
                 }
-                values_by_id[id(mismatch)] = {
+                values_by_id[id(difference)] = {
                     n: a.copy() for n, a in row_values.items() if a is not None
                 }
-    return [values_by_id.get(id(mismatch), {}) for mismatch in mismatches]
+    return [values_by_id.get(id(difference), {}) for difference in differences]
 
 
-def annotate_for(pair: ModelPair, mismatch: RowMismatch) -> None:
-    """Infer the original's shapes for the input sizes of this mismatch."""
-    row = mismatch.trial.steps[mismatch.step][0]
-    pair.sampler.annotate({name: array.shape for name, array in row.items()})
+def annotate_for(pair: ModelPair, difference: Difference) -> None:
+    """Infer the original's shapes for the input sizes of this difference."""
+    pair.sampler.annotate({name: array.shape for name, array in difference.fed.items()})
 
 
 def first_divergent_node(
-    pair: ModelPair, mismatch: RowMismatch, tolerance: Tolerance
+    pair: ModelPair, difference: Difference, tolerance: Tolerance
 ) -> str | None:
-    """Name the original's first node whose result differs in the mismatched row."""
-    if mismatch.row is None:
+    """Name the original's first node whose result differs in the differing row."""
+    if difference.row is None:
         return None
-    annotate_for(pair, mismatch)
+    annotate_for(pair, difference)
     original_values = instrument.computed_values(pair.model)
-    bytes_left, names = _MAX_BYTES // mismatch.trial.size, set()
+    bytes_left, names = _MAX_BYTES // difference.trial.size, set()
     for name, value in original_values.items():
         bytes_left -= 4 * math.prod(fixed_shape_of(value) or ())
         names |= {name} if bytes_left > 0 else set()
     try:
-        in_batched = _value_reader(pair, pair.batched, names)(to_trace(pair, mismatch).feed)
-        row = mismatch.trial.steps[mismatch.step][mismatch.row]
-        in_original = _value_reader(pair, pair.original, in_batched)(row)
+        feed = join(to_trace(pair, difference).batch, pair.axes)
+        in_batched = _value_reader(pair, pair.batched, names)(feed)
+        in_original = _value_reader(pair, pair.original, in_batched)(difference.fed)
     except RebatchError:
         return None
     for name, value in original_values.items():
@@ -164,7 +160,7 @@ def first_divergent_node(
             and name in in_original
             and in_original[name].dtype == in_batched[name].dtype
         ):
-            got = extract_row(pair, in_batched[name], in_original[name].shape, mismatch)
+            got = extract_row(pair, in_batched[name], in_original[name].shape, difference)
             if got is not None and tolerance.gap(name, got, in_original[name]).tolerance_ratio > 1:
                 return f"{queries.label(node)} ({node.op_type})"
     return None

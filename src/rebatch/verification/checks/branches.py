@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from rebatch.graph import queries
-from rebatch.results import Unreached, Verification
+from rebatch.results import Unreached
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import OutOfMemoryError, RunError, Session
+from rebatch.runtime.session import OutOfMemoryError, RunError
 from rebatch.sampling.hazards import find_hazards
-from rebatch.sampling.pair import ModelPair
-from rebatch.sampling.scenario import Scenario
 from rebatch.sampling.space import RowSpace
+from rebatch.verification.case import Case
+from rebatch.verification.checks.extremes import runnable
+from rebatch.verification.effort import Effort, rows_to_keep
 from rebatch.verification.probes.conditions import find_conditions
 from rebatch.verification.probes.gauge import Gauge, Reading
 from rebatch.verification.probes.search import Search
@@ -27,69 +29,55 @@ _SECONDS, _MIN_RUNS, _MAX_RUNS = 0.15, 32, 2048
 _MAX_RUNS_PER_CONDITION = 600
 _MIN_READINGS = 16
 _NAMED_IN_NOTE = 6
+_DEEP_ROWS = 5
 
 
-def plan(
-    pair: ModelPair,
-    scenarios: Sequence[Scenario],
-    ordinary: Sequence[Trial],
-    extreme: Sequence[Trial],
-    result: Verification,
-) -> list[Trial]:
-    """Return trials of the rows that the search finds, and record what no compared row meets.
+def trials(case: Case) -> list[Trial]:
+    """Search for rows that meet the conditions which no ordinary row does.
 
-    The search starts from the rows of the `ordinary` trials. It also looks for what only the rows
-    of the `extreme` trials meet, because a saturated or NaN result can hide what a condition does.
+    A saturated or NaN result can hide what a condition does, so extreme rows do not count as
+    starts. They do count as having reached it.
     """
-    if not scenarios or not find_conditions(pair.model):
+    pair = case.pair
+    pair.sampler.annotate(case.pools[0].scenario.shapes)
+    if not find_conditions(pair.model):
         return []
+    case.make_room()
     try:
-        survey = _Survey(pair, scenarios)
+        survey = _Survey(case)
     except (RunError, OutOfMemoryError) as error:
-        result.notes.append(f"Which branches and limits the rows reach was not measured: {error}")
+        case.note(f"Which branches and limits the rows reach was not measured: {error}")
         return []
-    rows = _compared_rows(ordinary)
+    # The pools take turns, so that the first rows are of all kinds.
+    in_turns = itertools.chain(*itertools.zip_longest(*(pool.samples for pool in case.pools)))
+    rows = (sample[0] for sample in in_turns if sample is not None)
     survey.read_starts(rows)
-    groups = [] if pair.sampler.recorded_rows else survey.search()
-    survey.read_until_met(itertools.chain(_compared_rows(extreme), rows), groups)
+    found = [] if pair.sampler.recorded_rows else survey.search()
+    survey.read_until_met(itertools.chain(case.other_rows, rows), found)
     survey.gauge.close()
-    trials = []
-    for samples in _run_original(pair, groups, survey) if groups else ():
-        result.extreme_rows += len(samples)
-        trials += _batches(samples, pair.one_row)
-    result.unreached = survey.unreached()
-    if result.unreached:
-        result.notes.append(_note(result.unreached))
-    return trials
+    accepted = functools.partial(_accepted, case, survey, {})
+    planned = [trial for group in found for trial in _batches(accepted(group), pair.one_row)]
+    # Under a budget, the rows that meet a condition are judged together, as a kind.
+    for purpose, readings in survey.deep_inside() if pair.settings.has_budget else ():
+        if samples := accepted(readings):
+            trial = Trial.of(purpose, samples)
+            planned += trial.row_by_row() if pair.one_row else [trial]
+    case.result.unreached = survey.unreached()
+    case.note(_note(case.result.unreached))
+    return runnable(case, planned)
 
 
-def _compared_rows(trials: Iterable[Trial]) -> Iterator[Row]:
-    """Yield each row once. The trials take turns, so that the first rows are of all kinds."""
-    by_trial = (
-        [
-            row
-            for step, results in zip(trial.steps, trial.expected, strict=True)
-            for row, result in zip(step, results, strict=True)
-            if result is not None
-        ]
-        for trial in trials
-    )
-    in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_trial))
-    return iter({id(row): row for row in in_turns if row is not None}.values())
-
-
-def _run_original(
-    pair: ModelPair, groups: Iterable[Sequence[Reading]], survey: _Survey
-) -> Iterator[list[Sample]]:
+def _accepted(
+    case: Case, survey: _Survey, done: dict[int, Sample], readings: Sequence[Reading]
+) -> list[Sample]:
     """The gauge computes no outputs, so the original may still reject a row that it accepted."""
-    original = Session(pair.original, pair.settings)
-    for group in groups:
-        samples = []
-        for reading in group:
-            with contextlib.suppress(RunError, OutOfMemoryError):
-                samples.append((reading.row, original.run(reading.row)))
+    most = max(rows_to_keep(case.pools[0].scenario.cost), _DEEP_ROWS)
+    for reading in readings:
+        with contextlib.suppress(RunError, OutOfMemoryError):
+            if id(reading.row) not in done and len(done) < most:
+                done[id(reading.row)] = reading.row, case.original().run(reading.row)
                 survey.count(reading)
-        yield samples
+    return [done[id(reading.row)] for reading in readings if id(reading.row) in done]
 
 
 def _batches(samples: Sequence[Sample], one_row: bool) -> list[Trial]:
@@ -101,6 +89,8 @@ def _batches(samples: Sequence[Sample], one_row: bool) -> list[Trial]:
 
 
 def _note(unreached: Sequence[Unreached]) -> str:
+    if not unreached:
+        return ""
     named = [f"the {u.outcome} of {u.operator} {u.node!r}" for u in unreached[:_NAMED_IN_NOTE]]
     more = f", and {len(unreached) - len(named):,} more" if len(unreached) > len(named) else ""
     return (
@@ -112,7 +102,8 @@ def _note(unreached: Sequence[Unreached]) -> str:
 class _Survey:
     """Keeps, for each condition, whether it was met and the rows from which a search can start."""
 
-    def __init__(self, pair: ModelPair, scenarios: Sequence[Scenario]) -> None:
+    def __init__(self, case: Case) -> None:
+        pair, scenarios = case.pair, [pool.scenario for pool in case.pools]
         self.gauge, self._scenarios = Gauge(pair), scenarios
         self._hazards = find_hazards(pair.model.graph)
         self._rng = np.random.default_rng([pair.settings.seed, len(self.gauge.conditions)])
@@ -120,9 +111,10 @@ class _Survey:
         # The readings of ordinary and found rows, by the position of their scenario.
         self._readings: dict[int, list[Reading]] = {}
         self._spaces: dict[int, RowSpace] = {}
-        affordable = _SECONDS / max(scenarios[0].seconds_per_row, 1e-9)
-        # Round down to a power of two, so that noise in the timing rarely changes the rows.
-        self._runs_left = 1 << int(np.log2(np.clip(affordable, _MIN_RUNS, _MAX_RUNS)))
+        cost = scenarios[0].cost
+        # A search that finds nothing is worth nothing, so a lower effort does not cut it short.
+        runs = max(case.effort, Effort(1.0)).runs(cost, _SECONDS, _MAX_RUNS, _MIN_RUNS)
+        self._runs_left = runs
 
     def count(self, reading: Reading) -> None:
         """Record what a row does that is compared."""
@@ -178,6 +170,19 @@ class _Survey:
             if self._runs_left > 0 and self.gauge.conditions[k].side == "true" and is_met[k + 1]:
                 groups.append(self._at_boundary(k) or self._at_boundary(k + 1))
         return [group for group in groups if group]
+
+    def deep_inside(self) -> Iterator[tuple[str, list[Reading]]]:
+        """For each condition that only some rows meet, those that are furthest inside it."""
+        for k, condition in enumerate(self.gauge.conditions):
+            for readings in self._readings.values():
+                inside = sorted((r for r in readings if r.met[k]), key=lambda r: -r.margin[k])
+                if 0 < len(inside) < len(readings):
+                    node = f"{condition.node.op_type} {queries.label(condition.node)!r}"
+                    yield (
+                        f"on rows that reach the {condition.outcome} of {node}",
+                        inside[:_DEEP_ROWS],
+                    )
+                    break
 
     def _meet(self, k: int, runs: int) -> list[Reading]:
         starts = [(r, p) for p, readings in self._readings.items() for r in readings if r.ran[k]]

@@ -7,6 +7,7 @@ the shape of the tensor. Two correct models may then differ. The evidence comes 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ from rebatch.graph.shapes import fixed_shape_of
 from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
+from rebatch.verification.effort import BATCH_BYTES
 
 # These pick one of several values, and a NaN among them wins or loses by its position.
 _PICKING = {"ReduceMax", "ReduceMin", "ReduceLogSumExp", "DynamicQuantizeLinear"}
@@ -36,30 +38,65 @@ _ACCUMULATING = {
     *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceSumSquare", "ReduceL1", "ReduceL2"),
     *("AveragePool", "GlobalAveragePool", "LayerNormalization", "InstanceNormalization"),
 }
-_MAX_BYTES = 1 << 30
+_HALF = np.finfo(np.float16)
 
 
-def undefined_outputs(pair: ModelPair, rows: Sequence[Row]) -> list[dict[str, str]]:
-    """For each row, map the outputs that depend on a kernel to the operator that is the cause."""
-    found: list[dict[str, str]] = [{} for _ in rows]
-    graph = pair.model.graph
-    suspects = [node for node in graph if any(map(_is_suspect, queries.nested([node])))]
-    if not suspects or not rows:
-        return found
-    model = instrument.open_model(pair.original)
-    available, bytes_left = instrument.computed_values(model), _MAX_BYTES
-    for value in dict.fromkeys(v for n in suspects for v in (*queries.operands(n), *n.outputs)):
-        bytes_left -= 4 * math.prod(fixed_shape_of(value) or ()) * (value.name in available)
-        if value.name in available and bytes_left > 0:
-            instrument.expose(model, [available[value.name]])
-    with contextlib.suppress(RebatchError):
-        session = instrument.start_session(model, pair.settings)
-        for row, outputs in zip(rows, found, strict=True):
-            values = row | session.run(row)
-            causes = [node for node in suspects if _is_undefined(node, values)]
-            reached = dependents(graph, is_source=set(causes).__contains__)
-            outputs |= {v.name or "": causes[0].op_type for v in reached if v.is_graph_output()}
-    return found
+class UndefinedProbe:
+    """Returns the operands of the original's suspect operators, as far as they fit in memory."""
+
+    def __init__(self, pair: ModelPair) -> None:
+        self._graph = graph = pair.model.graph
+        self._suspects = [node for node in graph if any(map(_is_suspect, queries.nested([node])))]
+        self._session, self._batched = None, pair.batched
+        model = instrument.open_model(pair.original)
+        available, bytes_left = instrument.computed_values(model), 2 * BATCH_BYTES
+        used = (
+            value for node in self._suspects for value in (*queries.operands(node), *node.outputs)
+        )
+        for value in dict.fromkeys(used):
+            bytes_left -= 4 * math.prod(fixed_shape_of(value) or ()) * (value.name in available)
+            if value.name in available and bytes_left > 0:
+                instrument.expose(model, [available[value.name]])
+        with contextlib.suppress(RebatchError):
+            self._session = (
+                instrument.start_session(model, pair.settings) if self._suspects else None
+            )
+
+    def outputs(self, row: Row, is_lowered: bool = False) -> dict[str, str]:
+        """Map the outputs that depend on a kernel for this row to the operator that is the cause.
+
+        If the file `is_lowered`, its layers have no result for values that their types cannot hold.
+        """
+        try:
+            values = row | self._session.run(row) if self._session else {}
+        except RebatchError:
+            return {}
+        causes = [
+            node
+            for node in self._suspects
+            if _is_undefined(node, values) or (is_lowered and self._is_out_of_range(node, values))
+        ]
+        reached = dependents(self._graph, is_source=set(causes).__contains__)
+        return {value.name or "": causes[0].op_type for value in reached if value.is_graph_output()}
+
+    def _is_out_of_range(self, node: ir.Node, values: Row) -> bool:
+        arrays = _floats([*queries.operands(node), *node.outputs], values)
+        if not any(inner.op_type in _ACCUMULATING for inner in queries.nested([node])):
+            return False
+        sizes = (
+            [float(np.abs(array).max(initial=0)) for array in arrays] if self._has_halves else []
+        )
+        return not _are_finite(arrays) or any(s > _HALF.max or 0 < s < _HALF.tiny for s in sizes)
+
+    @functools.cached_property
+    def _has_halves(self) -> bool:
+        nodes = queries.nested(instrument.open_model(self._batched).graph)
+        return any(queries.attribute(node, "to") == ir.DataType.FLOAT16 for node in nodes)
+
+
+def _floats(group: Sequence[ir.Value], values: Row) -> list[Array]:
+    found = (values[value.name] for value in group if value.name in values)
+    return [array for array in found if is_float(array.dtype)]
 
 
 def _is_suspect(node: ir.Node) -> bool:
@@ -72,10 +109,7 @@ def _is_suspect(node: ir.Node) -> bool:
 
 
 def _is_undefined(node: ir.Node, values: Row) -> bool:
-    operands, results = (
-        [values[v.name] for v in group if v.name in values and is_float(values[v.name].dtype)]
-        for group in (queries.operands(node), node.outputs)
-    )
+    operands, results = _floats(queries.operands(node), values), _floats(node.outputs, values)
     op = node.op_type
     if queries.subgraphs(node):
         # The values inside cannot be seen, so any that is not finite may reach such an operator.

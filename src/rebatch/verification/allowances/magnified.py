@@ -1,0 +1,61 @@
+"""Under a budget, a row may be further off where the original magnifies any error more."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import RunError
+from rebatch.verification.allowances.base import Allowance, Excuse
+from rebatch.verification.allowances.noise import probe_of
+from rebatch.verification.case import Case
+from rebatch.verification.distance import Distances
+from rebatch.verification.faults import Difference
+
+_LEVEL = 2.0**11  # this many times float32's rounding noise is about that of 8 bits
+_RUNS, _USUAL_ROWS = 3, 9
+
+
+class Magnified(Allowance):
+    """Saturated activations do so, for instance: a small error decides the sign of a huge value."""
+
+    name = "magnified"
+    bound = 0.5  # the error, or the share of flips, that is allowed
+    wording = "are over the budget only as far as the original magnifies any error in them"
+
+    def test(self, differences: Sequence[Difference]) -> Iterator[Excuse | None]:
+        distances, usual = self.case.kept(Distances), self.case.kept(_usual_moves)
+        for difference in differences:
+            sizes = {}
+            for name, moved in _moves(self.case, difference.fed).items():
+                limit = distances.limit(name) * (moved / usual[name] if usual.get(name) else 1)
+                # Most rows have no flip at all, so there the noise's own flips count too.
+                limit = max(limit, moved) if name in distances.discrete else limit
+                if (
+                    name in difference.got
+                    and distances.of(name, difference.got, difference.want) <= limit
+                ):
+                    sizes[name] = limit
+            yield Excuse(sizes) if sizes else None
+
+
+def _moves(case: Case, row: Row) -> dict[str, float]:
+    """How far the noise moves each of the original's outputs, with flips and all."""
+    distances = case.kept(Distances)
+    try:
+        probe = probe_of(case)
+        base = probe.run(row, {})
+        runs = [probe.run(row, {}, noisy=_LEVEL) for _ in range(_RUNS)]
+    except RunError:
+        return {}
+    return {name: max(distances.of(name, run, base) for run in runs) for name in distances.outputs}
+
+
+def _usual_moves(case: Case) -> dict[str, float]:
+    rows = case.pair.sampler.draw(case.pools[0].scenario, _USUAL_ROWS, mixed_scales=False)
+    moves = [found for row in rows if (found := _moves(case, row))]
+    medians = {name: float(np.median([m[name] for m in moves])) for name in (moves or [{}])[0]}
+    return {name: median for name, median in medians.items() if math.isfinite(median)}

@@ -1,0 +1,188 @@
+"""One verification: the two models, the ordinary rows, and what its checks have in common."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rebatch.files import layout
+from rebatch.graph import draws
+from rebatch.graph.tolerances import default_rtols
+from rebatch.results import BudgetCheck, Verification
+from rebatch.runtime.arrays import Row
+from rebatch.runtime.opening import AnySession
+from rebatch.runtime.session import Session
+from rebatch.sampling.pair import ModelPair
+from rebatch.sampling.scenario import Scenario
+from rebatch.signature.rows import join
+from rebatch.verification.compare import Tolerance
+from rebatch.verification.effort import Effort, rows_to_keep
+from rebatch.verification.outputs import Variety
+from rebatch.verification.replay import Saved
+from rebatch.verification.trials import Results, Sample
+
+T = TypeVar("T")
+_OPEN_BYTES = 256 << 20  # for the weights of all the models that are open at one time
+_FEWEST_MAIN_ROWS, _OTHER_ROWS = 12, 32
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The ordinary rows of one scenario, on which the original has been run once."""
+
+    scenario: Scenario
+    samples: list[Sample]
+
+
+class Case:
+    def __init__(
+        self,
+        pair: ModelPair,
+        result: Verification,
+        unpinned: ModelPair | None = None,
+        label: str | None = None,
+        saved: Saved | None = None,
+        only_sizes: Sequence[int] = (),
+    ) -> None:
+        """`pair` has its random draws pinned. `label` names the original in errors.
+
+        With `saved`, only the rows of an earlier failure are run. With `only_sizes`, only plain
+        batches of those sizes are.
+        """
+        self.pair, self.unpinned, self.result = pair, unpinned or pair, result
+        self.saved, self.only_sizes, self._label = saved, only_sizes, label
+        settings = pair.settings
+        self.effort, self.unbatcher = Effort.of(settings), pair.unbatcher()
+        self.random = draws.random_outputs(pair.model, pinned=True)  # only their shapes count
+        self.variety = Variety()
+        # The inputs of the extreme rows and of some steps of rollouts, for what they reach.
+        self.other_rows: list[Row] = []
+        self.budget = BudgetCheck(max_error=settings.max_error, max_flips=settings.max_flips)
+        # Under a budget, whether all rows so far would pass without it.
+        self.is_exact = saved is None or saved.leeway is None
+        self._open: dict[Hashable, Any] = {}
+        self._kept: dict[Hashable, Any] = {}
+        weights = sum(file.stat().st_size for file in layout.written_files(pair.original))
+        self._most_open = max(1, _OPEN_BYTES // max(weights, 1))
+
+    def note(self, text: str) -> None:
+        if text and text not in self.result.notes:
+            self.result.notes.append(text)
+
+    def kept(self, make: Callable[[Case], T]) -> T:
+        """What `make` gives for this verification. It is made only once."""
+        if make not in self._kept:
+            self._kept[make] = make(self)
+        return self._kept[make]
+
+    def opened(self, key: Hashable, start: Callable[[], T], beside: int = 0) -> T:
+        """A session or a probe. Those that were used longest ago close first, if memory is short.
+
+        At least the latest `beside` others stay open. Do not hold on to the result.
+        """
+        if key not in self._open:
+            while len(self._open) >= max(self._most_open, beside + 1):
+                del self._open[next(iter(self._open))]
+        self._open[key] = self._open.pop(key) if key in self._open else start()
+        return self._open[key]
+
+    def make_room(self) -> None:
+        """Close sessions until there is room for one that is not kept here."""
+        while len(self._open) >= self._most_open:
+            del self._open[next(iter(self._open))]
+
+    def close(self) -> None:
+        """Close all sessions, ahead of work that opens its own."""
+        self._open.clear()
+
+    def original(self, beside: int = 0) -> Session:
+        pair = self.pair
+        return self.opened(
+            "original", lambda: Session(pair.original, pair.settings, label=self._label), beside
+        )
+
+    def batched(self, whole: bool = True, fixed_shapes: bool = False) -> AnySession:
+        """The file as a runner would run it. If `whole`, it is not run in shares."""
+        pair = replace(self.pair, fixed_shapes=fixed_shapes)
+        key = "batched", whole or not pair.share_axes, fixed_shapes
+        return self.opened(key, lambda: pair.open_batched(whole))
+
+    def run_rows(self, session: AnySession, rows: Sequence[Row], wanted: Results) -> list[Row]:
+        """Each row's part of the batch's results, whose shapes are checked against `wanted`."""
+        return self.unbatcher.rows(session.run(join(rows, self.pair.axes)), wanted)
+
+    def observe(self, result: Row) -> None:
+        """Learn from a further result of the original how its outputs vary."""
+        self.variety.see(result)
+        self.tolerance.observe(result)
+
+    @functools.cached_property
+    def tolerance(self) -> Tolerance:
+        """For ordinary rows. It knows the usual sizes of the outputs from the pools."""
+        results = [result for pool in self.pools for _, result in pool.samples]
+        return Tolerance(default_rtols(self.pair.model.graph), self.pair.settings, results)
+
+    @functools.cached_property
+    def pools(self) -> list[Pool]:
+        """A pool for each scenario, starting with the main one."""
+        pools = [self._saved_pool(self.saved)] if self.saved else self._drawn_pools()
+        for pool in pools:
+            for _, result in pool.samples:
+                self.variety.see(result)
+        return pools
+
+    @property
+    def branches(self) -> list[Pool]:
+        """The first pool for each branch that the shared inputs select."""
+        return list({pool.scenario.outcomes: pool for pool in self.pools[::-1]}.values())[::-1]
+
+    def _drawn_pools(self) -> list[Pool]:
+        pair, sampler, original = self.pair, self.pair.sampler, self.original()
+        main, *others = sampler.scenarios(original)
+        for size in () if pair.one_row else pair.settings.batch_sizes or ():
+            main.check_batch(size)
+        pools = []
+        for scenario in [main] if self.only_sizes else [main, *others]:
+            recorded = sampler.recorded_in(scenario)
+            count = recorded or self.effort.pool_size(scenario.cost)
+            if scenario is not main and recorded == sampler.recorded_rows:  # no rows of its own
+                fitting = rows_to_keep(scenario.cost, 1 / 2 / len(others))
+                count = min(count, _OTHER_ROWS, max(fitting, 2))
+            samples = sampler.valid_rows(original, scenario, count)
+            self.result.rows += len(samples)
+            if scenario is main and len(samples) < sampler.recorded_rows:
+                self.note(sampler.describe_rejected(original, main, samples[0][0]))
+            fewest = _FEWEST_MAIN_ROWS if scenario is main else 2
+            samples += sampler.stand_ins(original, scenario, fewest - len(samples))
+            pools.append(Pool(scenario, samples))
+        sampler.annotate(main.shapes)
+        return pools
+
+    def _saved_pool(self, saved: Saved) -> Pool:
+        rows = saved.first_rows(self.pair.interface)
+        scenario = self.pair.sampler.scenario_of(rows[0])
+        self.result.rows = len(rows)
+        return Pool(scenario, [(row, self.original().run(row)) for row in rows])
+
+
+def with_fixed_draws(pair: ModelPair, scratch: Path) -> tuple[ModelPair, ModelPair]:
+    """Rows are compared with the random draws pinned, and distributions with them only seeded."""
+
+    def rewritten(pair: ModelPair, change: Callable[[Path, Path], Path], name: str) -> ModelPair:
+        return replace(
+            pair,
+            original=change(pair.original, scratch / f"original-{name}" / pair.original.name),
+            batched=change(pair.batched, scratch / f"batched-{name}" / pair.batched.name),
+        )
+
+    if draws.has_dropout(pair.model):
+        files = rewritten(pair, draws.expand_dropout, "plain")
+        plain = ModelPair.open(files.original, files.batched, pair.settings, pair.one_row)
+        pair = replace(plain, grouped=pair.grouped)
+    if not draws.random_outputs(pair.model, pinned=False):
+        return pair, pair
+    seeded = rewritten(pair, functools.partial(draws.seed_draws, seed=pair.settings.seed), "seeded")
+    return rewritten(seeded, draws.pin, "pinned"), seeded

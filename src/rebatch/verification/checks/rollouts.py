@@ -1,0 +1,156 @@
+"""Rollouts feed a model its own states for many steps, so that a small drift adds up.
+
+Each row of a rollout is an independent *stream*.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from rebatch.discovery.states import States, fits, observe_states
+from rebatch.errors import UsageError, quoted
+from rebatch.graph.tolerances import is_float
+from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.session import RunError
+from rebatch.signature.states import Evidence, given_states
+from rebatch.verification.case import Case, Pool
+from rebatch.verification.effort import KEPT_BYTES, largest_batch
+from rebatch.verification.trials import Results, Trial
+
+_STEPS, _MORE_STEPS, _MORE_SECONDS = 48, 192, 0.3  # a cheap model gets the longer rollout
+_STREAMS = 6
+_PURPOSE = "in a rollout"
+
+
+def trials(case: Case) -> list[Trial]:
+    """Shared values that select another branch may update the state differently."""
+    planned, result = [], case.result
+    for pool in case.branches:
+        found = find_states(case, pool)
+        result.state = found.pairs
+        for note in found.notes:
+            case.note(note)
+        if case.random & set(result.state):
+            case.note("No rollout was made, because a state depends on random draws.")
+        elif result.state and (trial := _attempted(case, pool, result.state)):
+            if (steps := len(trial.steps)) < _STEPS:
+                case.note(f"The original fails after {steps} steps of a rollout.")
+            result.rollout_steps = max(result.rollout_steps, steps)
+            kept = replace(trial, steps=trial.steps[: len(trial.results)])
+            for fed, _ in kept.original_steps(case.pair.interface, case.original().run):
+                case.other_rows += fed
+            planned += trial.row_by_row() if case.pair.one_row else [trial]
+    return planned
+
+
+def find_states(case: Case, pool: Pool) -> States:
+    """The states to roll out: those that the user gave, or else those that are found."""
+    pair, (row, result) = case.pair, pool.samples[0]
+    if not pair.settings.state:
+        return observe_states(pair.model, pair.interface, case.original(), pool.samples, True)
+    pairs = given_states(pair.settings.state, row, result)
+    for output, name in pairs.items():
+        if not fits(pair.interface, row, result, output, name):
+            raise UsageError(
+                f"state: the output {output!r} ({_describe(result[output])}) cannot feed the input "
+                f"{name!r} ({_describe(row[name])})."
+            )
+    return States({output: Evidence(name, "as given") for output, name in pairs.items()})
+
+
+def _describe(array: Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def _attempted(case: Case, pool: Pool, state: Mapping[str, str]) -> Trial | None:
+    try:
+        return plan(case, pool, state, KEPT_BYTES // 8)
+    except RunError as error:
+        if case.pair.settings.state:
+            raise UsageError(
+                f"state: the original cannot be fed its own states. {error}"
+            ) from error
+        case.note(
+            "No rollout was made, because the original fails when it is fed its own "
+            f"{quoted(state)}."
+        )
+        return None
+
+
+def plan(case: Case, pool: Pool, state: Mapping[str, str], kept_bytes: int) -> Trial:
+    """Plan a rollout from drawn states and from zeros, keeping this much of the original's results.
+
+    Raises `RunError` if the original cannot be rolled out from either.
+    """
+    pair, cost, (row, result) = case.pair, pool.scenario.cost, pool.samples[0]
+    streams = min(_STREAMS, max(largest_batch(cost), 2))
+    # A cache that grows has one length for all rows, and costs more with each step.
+    (second,) = Trial("", [], [], dict(state)).following(pair.interface, [row], [row], [result])
+    grows = any(array.shape != row[name].shape for name, array in second.items())
+    longer = _MORE_STEPS * streams
+    is_cheap = case.effort.runs(cost, _MORE_SECONDS, longer) >= longer
+    length = _MORE_STEPS if is_cheap and not grows else _STEPS
+    # Every third stream is fed only the rows with the smallest values, because a large state would
+    # hide a small drift.
+    ranked = sorted((r for r, _ in pool.samples), key=lambda r: _largest_input(r, state.values()))
+    choices = [len(ranked) if k % 3 else 1 + len(ranked) // 8 for k in range(streams)]
+
+    def starting_with(first: list[Row], steps: int) -> Trial:
+        later = ([ranked[k] for k in pair.sampler.rng.integers(choices)] for _ in range(steps - 1))
+        return Trial(_PURPOSE, [first, *later], [], dict(state))
+
+    def attempt(starts: list[Row]) -> Trial:
+        if not grows:  # advance stream k by k steps, so that counters differ between rows
+            warm_up = [fed for fed, _ in _run(case, starting_with(starts, streams))]
+            starts = [warm_up[k % len(warm_up)][k] for k in range(streams)]
+        shared = {name: starts[0][name] for name, axis in pair.axes.items() if axis == "shared"}
+        trial = starting_with(starts if pair.one_row else [r | shared for r in starts], length)
+        steps, size = 0, 0
+        for steps, (_, results) in enumerate(_run(case, trial), 1):
+            size += sum(array.nbytes for one in results for array in (one or {}).values())
+            trial.results += [results] if steps == 1 or size <= kept_bytes else []
+        return replace(trial, steps=trial.steps[:steps])
+
+    drawn = [ranked[k] for k in pair.sampler.rng.integers(choices)]
+    zeroed = [r | {name: np.zeros_like(r[name]) for name in state.values()} for r in drawn]
+    tried = []
+    for starts in ([*drawn[: streams // 2], *zeroed[streams // 2 :]], zeroed, drawn):
+        with contextlib.suppress(RunError):
+            tried.append(attempt(starts))
+            if len(tried[-1].steps) >= _STEPS:
+                break
+    return max(tried, key=lambda trial: len(trial.steps)) if tried else attempt(drawn)
+
+
+def _run(case: Case, trial: Trial) -> Iterator[tuple[list[Row], Results]]:
+    """The steps that the original can take.
+
+    A failure in the first two is raised, and a later one ends the rollout. So does a state that is
+    no longer finite after the usual number of steps.
+    """
+    done = 0
+    try:
+        for fed, results in trial.original_steps(case.pair.interface, case.original().run):
+            states = (one[output] for one in results if one for output in trial.state)
+            if done >= _STEPS and not all(map(_is_finite, states)):
+                return
+            for result in filter(None, results):
+                case.observe(result)
+            yield fed, results
+            done += 1
+    except RunError:
+        if done < 2:
+            raise
+
+
+def _is_finite(array: Array) -> bool:
+    return not is_float(array.dtype) or bool(np.isfinite(array).all())
+
+
+def _largest_input(row: Row, states: Iterable[str]) -> float:
+    signals = [row[name] for name in row.keys() - states if is_float(row[name].dtype)]
+    return max((float(np.abs(array).max()) for array in signals if array.size), default=0.0)

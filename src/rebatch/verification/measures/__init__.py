@@ -1,0 +1,1 @@
+"""The ways in which a check's trials are judged."""
