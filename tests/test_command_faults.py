@@ -18,7 +18,7 @@ from rebatch.report import REPORT_FILES, activity, page
 from rebatch.report.tables import as_junit
 from rebatch.report.write import write_reports
 from rebatch.results import Conversion, ModelResult, Source, Summary
-from rebatch.verification import verifier
+from rebatch.verification.case import Case
 
 LATIN_1 = os.fsdecode(b"caf\xe9")
 EMPTY = Summary(created="2025-01-02T03:04:05+01:00", seed=0, deadline_ms=1, models=[])
@@ -31,11 +31,11 @@ def run(capsys, *arguments):
 def test_a_piped_run_names_its_step_only_when_it_is_long(tmp_path, capsys, monkeypatch):
     source = policy(tmp_path / "m.onnx")
     assert run(capsys, "convert", source)[::2] == (0, "")
-    printed, plan = threading.Event(), verifier.Planner.plan
+    printed, plan = threading.Event(), Case._drawn_pools
 
     class Pipe(io.StringIO):
         def flush(self):
-            if " s] m.onnx: running the original on single rows\n" in self.getvalue():
+            if " s] m.onnx: comparing batches of each size\n" in self.getvalue():
                 printed.set()
 
     def slow_plan(*arguments):
@@ -43,7 +43,7 @@ def test_a_piped_run_names_its_step_only_when_it_is_long(tmp_path, capsys, monke
         return plan(*arguments)
 
     monkeypatch.setattr(activity, "QUIET_SECONDS", 0.01)
-    monkeypatch.setattr(verifier.Planner, "plan", slow_plan)
+    monkeypatch.setattr(Case, "_drawn_pools", slow_plan)
     monkeypatch.setattr(sys, "stderr", pipe := Pipe())
     assert json.loads(run(capsys, "convert", source, "--json")[1])["passed"]
     lines = pipe.getvalue().splitlines()

@@ -12,7 +12,7 @@ import rebatch
 from rebatch import demo
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
-from rebatch.verification.checks.budget import meter_for
+from rebatch.verification.checks.budget import SCALES, meter_for
 
 WIDTH = 32
 LAYERS = {f"w{k}": 2 * weights(WIDTH, WIDTH, seed=k) for k in range(3)}
@@ -66,12 +66,14 @@ def verify(paths, **settings):
 
 def test_a_lowered_file_passes_only_inside_its_budget(files):
     paths = files(network(), network(lowered=True))
-    x = np.random.default_rng(5).standard_normal((4000, WIDTH), np.float32)
-    want = np.concatenate([run_model(paths[0], x=row[None])[0] for row in x])
-    errors = np.abs(run_model(paths[1], x=x)[0] - want).max(1) / np.abs(want).max(1)
-    error = np.quantile(errors, 0.99)
+    errors = []
+    for scale in SCALES:
+        x = np.random.default_rng(5).standard_normal((4000, WIDTH), np.float32) * scale
+        want = np.concatenate([run_model(paths[0], x=row[None])[0] for row in x])
+        errors.append(np.abs(run_model(paths[1], x=x)[0] - want).max(1) / np.abs(want).max(1))
+    error = np.quantile(errors, 0.99, axis=1).max()
     assert not verify(paths).passed
-    inside, over = (verify(paths, max_error=error * factor) for factor in (1.15, 0.85))
+    inside, over = (verify(paths, max_error=error * factor, effort=1) for factor in (1.15, 0.85))
     assert inside.passed and not inside.budget.exact and not inside.budget.recorded
     assert inside.budget.error == pytest.approx(error, rel=0.1)
     assert inside.max_abs_diff > 0.01 and inside.budget.worst_error > inside.budget.error
@@ -79,12 +81,15 @@ def test_a_lowered_file_passes_only_inside_its_budget(files):
     assert "over the budget" in over.mismatch.cause
 
 
-@pytest.mark.parametrize(("threshold", "passes"), [(2.8, True), (1.9, False)])
-def test_one_row_in_a_hundred_may_be_over(files, threshold, passes):
+@pytest.mark.parametrize(("threshold", "passes"), [(8.4, True), (5.7, False)])
+def test_one_row_in_a_hundred_may_be_over(files, tmp_path, threshold, passes):
     end = f"""{number("t", threshold)} column = Constant<value_ints=[0]>()
         first = Gather<axis=1>(x, column) rare = Greater(first, t) wrong = Neg(h3)
         y = Where(rare, wrong, h3)"""
-    check = verify(files(network(), network(lowered=True, end=end)), max_error=0.2)
+    rows = np.random.default_rng(0).normal(0, 3, (2000, WIDTH))
+    np.savez(recorded := tmp_path / "rows.npz", x=rows)
+    paths = files(network(), network(lowered=True, end=end))
+    check = verify(paths, max_error=0.2, inputs=recorded)
     assert check.passed == passes
     assert check.budget.worst_error > 1
 
@@ -218,11 +223,8 @@ def test_the_verdict_has_rows_that_the_search_never_saw(files, tmp_path, is_reco
     given = {"max_error": 0.2, "inputs": rows if is_recorded else {}}
     pair = ModelPair.open(*paths, VerifySettings(threads=1, **given))
     searched = {row["x"].tobytes() for row in meter_for(pair, "search", tmp_path).rows}
-    fresh = [
-        t
-        for t in meter_for(pair, "verdict", tmp_path).trials
-        if "rows" in t.groups or not is_recorded
-    ]
+    fresh = meter_for(pair, "verdict", tmp_path).trials
+    fresh = [trial for trial in fresh if "rows" in trial.groups or not is_recorded]
     assert searched and searched.isdisjoint(r["x"].tobytes() for t in fresh for r in t.steps[0])
     check = verify(paths, **given)
     assert (check.budget.recorded, check.budget.rows) == (is_recorded, 40 if is_recorded else 1200)

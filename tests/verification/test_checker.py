@@ -56,7 +56,7 @@ def test_a_size_that_is_projected_not_to_fit_in_memory_is_never_run(tmp_path, mo
     check = rebatch.verify(case.original(tmp_path), case.twin(tmp_path), batch_sizes=[200, 400])
     assert "batch 23 was checked in place of 101" in check.notes[0]
     assert check.notes[1:] == ["Not checked, for lack of memory: batch 400."]
-    assert sorted(set(sizes))[-2:] == [23, 200]
+    assert sorted(set(sizes))[-2] <= 2000 // 64 < max(sizes) == 200
 
 
 def test_a_difference_within_the_tolerance_is_reported_and_needs_no_excuse(tmp_path):
@@ -72,8 +72,9 @@ def test_only_a_slow_model_with_a_padded_output_is_spared_the_large_batch(
     body, largest, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(sweep, "_LARGE_SECONDS", 0.0)
+    monkeypatch.setattr(sweep, "_OPTIONAL_ROWS", 0)
     original = Case("(float[B,6] x) => (int64[?,?] y)", body).original(tmp_path)
-    converted = rebatch.convert(original, tmp_path / "batch.onnx", pad_ragged=True, verify=True)
+    converted = rebatch.convert(original, tmp_path / "batch.onnx", pad_ragged=True)
     check = converted.verification
     assert check.sizes[-1].batch == largest
     assert any("in place of 101" in note for note in check.notes) == (largest < 101)

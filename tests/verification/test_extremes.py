@@ -22,7 +22,7 @@ def test_a_fault_fails_and_its_correct_twin_passes(name, tmp_path):
     assert twin.passed, twin.mismatch
     check = rebatch.verify(case.original(tmp_path), case.changed(tmp_path))
     assert not check.passed
-    assert check.mismatch.row is not None
+    assert check.mismatch.batch is not None
 
 
 def test_a_failure_on_an_extreme_row_says_so_and_can_be_replayed(tmp_path, command):

@@ -143,7 +143,8 @@ def test_a_random_output_says_how_it_was_checked(name, note, tmp_path):
         "noise shared between rows",
     ],
 )
-def test_one_model_is_loaded_at_a_time(name, tmp_path, monkeypatch):
+def test_one_large_model_is_loaded_at_a_time(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("rebatch.verification.case._OPEN_BYTES", 0)
     alive, counts, start = weakref.WeakSet(), [], Session.__init__
 
     def counting(self, model, *args, **options):

@@ -10,7 +10,6 @@ import rebatch
 from rebatch.graph import draws
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
-from rebatch.verification.checks import draws
 
 
 def run_pinned(model, x):
@@ -126,7 +125,7 @@ def test_lengths_that_are_distributed_differently_are_a_mismatch(tmp_path):
 
 @pytest.mark.usefixtures("few_rows")
 def test_a_slow_model_gets_fewer_draws_which_still_show_shared_noise(tmp_path, monkeypatch):
-    monkeypatch.setattr(draws, "_SECONDS", 0.0)
+    monkeypatch.setattr("rebatch.verification.checks.draws._SECONDS", 0.0)
     case = noisy("n = RandomNormal<shape=[1, 6]>()")
     original = case.original(tmp_path)
     passed = rebatch.verify(original, case.twin(tmp_path))

@@ -37,7 +37,7 @@ def trials(case: Case) -> list[Trial]:
     """The batch holds each row twice, so that two rows which share one draw can be detected."""
     if case.unpinned is case.pair:
         return []
-    samples = case.pools[0].samples[:_ROWS]
+    samples = case.pools[0].samples[: 1 if case.pair.one_row else _ROWS]
     count = _draw_count(case)
     if count < _DRAWS:
         case.note(f"The model is slow, so its distributions got {count} draws, not {_DRAWS}.")
@@ -58,7 +58,7 @@ def same_distribution(case: Case, _: Check[Trial], planned: Sequence[Trial]) -> 
     (trial,), pair, count = planned, case.unpinned, _draw_count(case)
     outputs = random_outputs(pair.model, pinned=False)
     distributed = outputs if case.is_exact else case.random
-    rows, unbatcher = [row for row, _ in case.pools[0].samples[:_ROWS]], pair.unbatcher()
+    rows, unbatcher = trial.steps[0][: max(trial.size // 2, 1)], pair.unbatcher()
     case.close()
     session = Session(pair.original, pair.settings)
     wanted_shapes = [session.run(row) for row in trial.steps[0]]
