@@ -15,7 +15,9 @@ from rebatch.verification.case import Case
 from rebatch.verification.distance import Distances
 from rebatch.verification.faults import Difference
 
-_LEVEL = 2.0**11  # this many times float32's rounding noise is about that of 8 bits
+# So many times the rounding noise of float32, or of float16, is about that of 8 bits.
+_LEVEL, _LEVEL_IN_FLOAT16 = 2.0**11, 2.0
+_MARGIN = 2  # the noise only resembles the file's errors
 _RUNS, _USUAL_ROWS = 3, 9
 
 
@@ -31,7 +33,8 @@ class Magnified(Allowance):
         for difference in differences:
             sizes = {}
             for name, moved in _moves(self.case, difference.fed).items():
-                limit = distances.limit(name) * (moved / usual[name] if usual.get(name) else 1)
+                ratio = moved / usual[name] if usual.get(name) else 1
+                limit = distances.limit(name) * (1 + _MARGIN * (ratio - 1))
                 # Most rows have no flip at all, so there the noise's own flips count too.
                 limit = max(limit, moved) if name in distances.discrete else limit
                 if (
@@ -48,7 +51,9 @@ def _moves(case: Case, row: Row) -> dict[str, float]:
     try:
         probe = probe_of(case)
         base = probe.run(row, {})
-        runs = [probe.run(row, {}, noisy=_LEVEL) for _ in range(_RUNS)]
+        is_coarse = any(map(distances.tolerance.is_coarse, distances.outputs))
+        level = _LEVEL_IN_FLOAT16 if is_coarse else _LEVEL
+        runs = [probe.run(row, {}, noisy=level) for _ in range(_RUNS)]
     except RunError:
         return {}
     return {name: max(distances.of(name, run, base) for run in runs) for name in distances.outputs}
