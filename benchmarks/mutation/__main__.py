@@ -1,4 +1,4 @@
-"""Measure the share of faulty files that `rebatch.verify` catches with no settings."""
+"""Measure the share of faulty files that `rebatch.verify` catches."""
 
 import argparse
 import collections
@@ -21,6 +21,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--mutants", type=int, default=13, help="for each model (default: 13)")
     parser.add_argument("--seed", type=int, default=0, help="for the mutants (default: 0)")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the mutants for later runs")
+    parser.add_argument(
+        "--budget",
+        type=float,
+        help="verify with this max_error and max_flips, and make only mutants of rare rows",
+    )
     options = parser.parse_args(arguments)
     originals = []
     for path in options.models:
@@ -31,20 +36,29 @@ def main(arguments: list[str] | None = None) -> None:
     if len({path.stem for path in originals}) < len(originals):
         parser.error("two models have the same file name")
     with tempfile.TemporaryDirectory(prefix="rebatch-mutation-") as scratch:
-        folder = (options.keep or Path(scratch)) / f"seed{options.seed}-count{options.mutants}"
-        _report(originals or models.write(Path(scratch)), folder, options.mutants, options.seed)
+        name = f"seed{options.seed}-count{options.mutants}-budget{options.budget}"
+        folder, originals = (
+            (options.keep or Path(scratch)) / name,
+            originals or models.write(Path(scratch)),
+        )
+        _report(originals, folder, options.mutants, options.seed, options.budget)
 
 
-def _report(originals: list[Path], folder: Path, count: int, seed: int) -> None:
+def _report(
+    originals: list[Path], folder: Path, count: int, seed: int, budget: float | None
+) -> None:
     made, caught = collections.Counter(), collections.Counter()
     for original in originals:
         own = folder / original.stem
-        mutants = measure.mutants(original, own, count, seed)
+        mutants = measure.mutants(original, own, count, seed, budget)
         # A verifier that fails the unchanged conversion would catch every mutant for nothing.
-        if mismatch := rebatch.verify(original, own / measure.CONVERTED).mismatch:
+        check = rebatch.verify(
+            original, own / measure.CONVERTED, max_error=budget, max_flips=budget
+        )
+        if mismatch := check.mismatch:
             print(f"{original.stem}: left out, because its conversion fails: {mismatch.cause}")
             continue
-        verdicts = [measure.verdict(original, own / mutant.file) for mutant in mutants]
+        verdicts = [measure.verdict(original, own / mutant.file, budget) for mutant in mutants]
         print(f"{original.stem}: {verdicts.count('caught')} of {len(mutants)} caught", flush=True)
         for mutant, verdict in zip(mutants, verdicts, strict=True):
             made[mutant.kind] += 1

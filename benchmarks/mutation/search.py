@@ -67,6 +67,7 @@ _INTEGERS = {
     "the graph's constants": _near_constants,
 }
 _ORDER = list(dict.fromkeys([*_INTEGERS, *_FLOATS]))
+ORDINARY = ("ordinary values", *_INTEGERS, *list(_FLOATS)[:4])
 
 
 @dataclass
@@ -80,7 +81,11 @@ class Search:
     """Holds batches with the converted model's results, and compares mutants with them."""
 
     def __init__(
-        self, converted: bytes, axes: Mapping[str, int | str], rng: np.random.Generator
+        self,
+        converted: bytes,
+        axes: Mapping[str, int | str],
+        rng: np.random.Generator,
+        budget: float | None = None,
     ) -> None:
         """`axes` gives each input's and output's batch axis: a number, "new" or "shared"."""
         model = onnx.load_from_string(converted)
@@ -91,6 +96,7 @@ class Search:
         tensors = [tensor for _, tensor in changes.constants(model)]
         is_half = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in tensors)
         self._visible = _VISIBLE_IN_FLOAT16 if is_half else _VISIBLE
+        self._visible = max(self._visible, 10 * (budget or 0))
         arrays = (onnx.numpy_helper.to_array(t) for t in tensors if np.prod(t.dims) == 1)
         scalars = {float(array.item()) for array in arrays if array.dtype.kind in "iuf"}
         # A larger number could be taken for a loop's trip count.
