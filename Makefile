@@ -48,5 +48,5 @@ lint: install-dev
 wheel-check: install-dev
 	bash tests/install/check.sh
 
-benchmark: install
+benchmark: install-dev
 	python -m benchmarks

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import cores, lengths, scaling, speed, stepping
+from benchmarks import cores, lengths, memory, scaling, speed, stepping
 from rebatch import host
 
 BENCHMARKS = {
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "nodes": scaling.nodes,
     "planning": scaling.planning,
     "large": scaling.large,
+    "memory": memory.verification,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -112,7 +112,7 @@ def large(folder: Path) -> None:
     ]
     _save(folder / "m.onnx", graph_nodes, weights, width)
     for call in (
-        "rebatch.convert('m.onnx', 'b.onnx')",
+        "rebatch.convert('m.onnx', 'b.onnx', verify=False)",
         "assert rebatch.verify('m.onnx', 'b.onnx').passed",
     ):
         code = f"import rebatch.benchmark.peak as peak, rebatch; {call}; print(peak.own_peak())"

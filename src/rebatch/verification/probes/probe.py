@@ -27,12 +27,7 @@ from rebatch.verification.probes.discontinuities import (
     outside_loops,
     varying_floats,
 )
-from rebatch.verification.probes.kernel_errors import (
-    AbsoluteError,
-    absolute_error,
-    error_size,
-    random_sign,
-)
+from rebatch.verification.probes.kernel_errors import absolute_error
 from rebatch.verification.probes.loop_trace import LoopTrace, run_traced
 
 # These operators only copy or select values, so they add no rounding error and get no noise.
@@ -51,7 +46,8 @@ _SUMMING = {
     *("AveragePool", "GlobalAveragePool", "RNN", "GRU", "LSTM", "DFT", "STFT", "LinearRegressor"),
     *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "BatchNormalization"),
     *("MeanVarianceNormalization", "QuantizeLinear", "DynamicQuantizeLinear"),
-    *("HardSigmoid", "HardSwish"),
+    *("HardSigmoid", "HardSwish", "Attention", "MultiHeadAttention", "GroupQueryAttention"),
+    *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
 }
 # These inputs scale the two kinds of noise.
 _RELATIVE, _ABSOLUTE = f"{PROBE_PREFIX}relative", f"{PROBE_PREFIX}absolute"
@@ -133,15 +129,15 @@ class Probe:
                 and result in floats
             ):
                 editor = self._editor.after(value)
-                noisy = self._with_noise(editor, value, result.dtype, absolute_error(node))
-                editor.replace(value, noisy)
+                absolute = absolute_error(editor, value, result.dtype)
+                editor.replace(value, self._with_noise(editor, value, result.dtype, absolute))
 
     def _with_noise(
         self,
         editor: Editor,
         value: ir.Value | None,
         dtype: ir.DataType,
-        absolute: AbsoluteError | None = None,
+        absolute: ir.Value | None = None,
     ) -> ir.Value:
         """Compute value * (1 + scale * uniform noise), plus any absolute error."""
         # Spread the seeds out, because consecutive ones give nearly the same first draws.
@@ -149,11 +145,14 @@ class Probe:
         drawn = editor.op("RandomUniformLike", value, low=-error, high=error, dtype=1, seed=seed)
         noise = editor.cast(editor.op("Mul", drawn, self._relative), dtype)
         noisy = editor.op("Mul", value, editor.op("Add", editor.constant(1, dtype), noise))
-        if not (absolute and value and (kernel := value.producer())):
+        if absolute is None:
             return noisy
         # The error has its full size and a random sign, so a few runs show it in every element.
-        sign = editor.op("Mul", random_sign(editor, drawn), self._absolute)
-        offset = editor.op("Mul", sign, error_size(editor, absolute, kernel.inputs[0], dtype))
+        is_positive = editor.cast(editor.op("Greater", drawn, 0.0), ir.DataType.FLOAT)
+        sign = editor.op(
+            "Sub", editor.op("Add", is_positive, is_positive), 1.0
+        )  # Sign needs opset 9
+        offset = editor.op("Mul", editor.op("Mul", sign, self._absolute), absolute)
         return editor.op("Add", noisy, editor.cast(offset, dtype))
 
     def _add_override(self, site: Discontinuity, node: ir.Node) -> None:
