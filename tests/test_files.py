@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from support import (
     assert_batches,
@@ -18,6 +19,7 @@ from support import (
 
 import rebatch
 from rebatch.files import save
+from rebatch.files.load import load, outline
 
 
 def locations(path):
@@ -116,3 +118,17 @@ def test_sparse_initializers_are_kept(tmp_path):
         run_model(tmp_path / "out.onnx", obs=np.zeros((2, 3), np.float32))[0].tolist()
         == [[0, 5, 0]] * 2
     )
+
+
+def test_the_outline_of_a_large_file_leaves_its_weights_there(tmp_path, monkeypatch):
+    monkeypatch.setattr("rebatch.files.load._LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr("rebatch.files.load._LARGE_TENSOR_BYTES", 1024)
+    source = policy(tmp_path / "m.onnx")
+    lazy, whole = outline(source).graph.initializers, load(source).model.graph.initializers
+    assert isinstance(lazy["w"].const_value, ir.ExternalTensor)
+    for name, value in whole.items():
+        np.testing.assert_array_equal(lazy[name].const_value.numpy(), value.const_value.numpy())
+    assert rebatch.convert(source, tmp_path / "b.onnx").verification.passed
+    source.write_bytes(source.read_bytes()[:-900])
+    with pytest.raises(rebatch.ModelError, match="cut short"):
+        outline(source)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from rebatch.discovery.fixed_batch import NotRows, find_slots
 from rebatch.errors import MismatchError
-from rebatch.files.load import load
+from rebatch.files.load import outline
 from rebatch.files.save import write
 from rebatch.graph import instrument
 from rebatch.graph.editor import Editor
@@ -32,7 +32,7 @@ def open_pair(
     original: Path, batched: Path, settings: VerifySettings, one_row: bool = False
 ) -> ModelPair:
     """As `ModelPair.open`. The slots are found from the two files, whatever the converter found."""
-    model, batched_interface = load(original).model, Interface.of(load(batched).model)
+    model, batched_interface = outline(original), Interface.of(outline(batched))
     if take_defaults(model, batched_interface.inputs):  # states, which the checks have to feed
         folder = tempfile.TemporaryDirectory(prefix="rebatch-")
         write(model, Path(folder.name, original.name))
@@ -40,7 +40,6 @@ def open_pair(
         pair.scratch = folder
         return pair
     interface = Interface.of(model)
-    del model
     check_interfaces(interface, batched_interface)
     if one_row or not (declared := declared_frozen_axes(interface, batched_interface)):
         return ModelPair.open(original, batched, settings, one_row)

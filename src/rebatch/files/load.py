@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +15,15 @@ from google.protobuf.message import DecodeError
 
 from rebatch import limits
 from rebatch.errors import ModelError, require_utf8
-from rebatch.files import stamps
+from rebatch.files import stamps, wire
 from rebatch.files.maps import hide_maps
 from rebatch.files.tensors import replace_tensors, stored_tensors
 
 # Tensors up to this size are always kept in memory. Conversion has to read shapes, axes and scales,
 # and every memory-mapped tensor would hold a file descriptor.
 SMALL_TENSOR_BYTES = 1024
+_LARGE_FILE_BYTES, _LARGE_TENSOR_BYTES = 32 << 20, 64 << 10
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # the numbers of these fields in onnx.proto
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,14 @@ class ModelFile:
         return stamps.sha256(self.files)
 
 
-def load(path: Path) -> ModelFile:
+def outline(path: Path) -> ir.Model:
+    """A model to look at or to make a passing copy of. A large one's weights stay in its file."""
+    return load(path, _parse_without_weights).model
+
+
+def load(path: Path, parse: Callable[[Path], onnx.ModelProto] | None = None) -> ModelFile:
     require_utf8(path.absolute(), ModelError)
-    model = _deserialize(path)
+    model = _deserialize(path, (parse or _parse)(path))
     sizes: dict[Path, int] = {}
     replace_tensors(model, lambda tensor: _resolve_external(tensor, path, sizes))
     return ModelFile(path, model, sorted(sizes))
@@ -48,12 +56,11 @@ def load(path: Path) -> ModelFile:
 
 def data_locations(path: Path) -> list[Path]:
     """The data files that a model refers to, relative to its folder. They need not exist yet."""
-    tensors = stored_tensors(_deserialize(path))
+    tensors = stored_tensors(_deserialize(path, _parse(path)))
     return sorted({_checked_location(t, path) for t in tensors if isinstance(t, ir.ExternalTensor)})
 
 
-def _deserialize(path: Path) -> ir.Model:
-    proto = _parse(path)
+def _deserialize(path: Path, proto: onnx.ModelProto) -> ir.Model:
     _prepare_graph(proto.graph, path, depth=0)
     hide_maps(proto.graph)
     try:
@@ -120,6 +127,34 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{damaged}: it has no outputs or no opset. Download or export it again.")
     return proto
+
+
+def _parse_without_weights(path: Path) -> onnx.ModelProto:
+    """Each large weight becomes an external tensor, whose data file is the model's own."""
+    try:
+        with path.open("rb") as file:
+            if _LARGE_FILE_BYTES < len(whole := wire.whole(file)) <= onnx.checker.MAXIMUM_PROTOBUF:
+                (graph,) = (field for field in wire.fields(file, whole) if field.number == _GRAPH)
+                weights = {
+                    field: data
+                    for field in wire.fields(file, graph.content)
+                    if field.number == _INITIALIZER and len(field.content) > _LARGE_TENSOR_BYTES
+                    for data in wire.fields(file, field.content)
+                    if data.number == _RAW_DATA
+                }
+                proto = onnx.ModelProto.FromString(wire.read(file, whole, [graph]))
+                proto.graph.ParseFromString(wire.read(file, graph.content, weights))
+                for field, data in weights.items():
+                    tensor = proto.graph.initializer.add()
+                    tensor.ParseFromString(wire.read(file, field.content, [data]))
+                    tensor.data_location = onnx.TensorProto.EXTERNAL
+                    tensor.external_data.add(key="location", value=path.name)
+                    tensor.external_data.add(key="offset", value=str(data.content.start))
+                if proto.graph.output and proto.opset_import:
+                    return proto
+    except (OSError, ValueError, DecodeError):
+        pass  # reading the whole file says what is wrong with it
+    return _parse(path)
 
 
 def _too_deep(path: Path) -> ModelError:

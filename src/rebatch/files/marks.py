@@ -7,17 +7,15 @@ That also steps over the weights without reading them.
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
-from typing import BinaryIO
+
+from rebatch.files import wire
 
 # Each key holds JSON, whose `source` has the `name` and `sha256` of the model that it came from.
 CONVERTED = "rebatch.signature"
 OPTIMIZED = "rebatch.optimized"
 
-# Protobuf's wire types, and the numbers of the fields in onnx.proto.
-_NUMBER, _BYTES = 0, 2
-_METADATA, _KEY, _VALUE = 14, 1, 2
+_METADATA, _KEY, _VALUE = 14, 1, 2  # the numbers of these fields in onnx.proto
 
 
 def of_source(name: str, sha256: str) -> str:
@@ -45,39 +43,13 @@ def _metadata(path: Path) -> dict[str, str]:
             return {}
         with path.open("rb") as file:
             entries = [
-                {number: _text(file, span) for number, span in _fields(file, entry)}
-                for field, entry in _fields(file, range(os.fstat(file.fileno()).st_size))
-                if field == _METADATA
+                {
+                    part.number: wire.read(file, part.content).decode(errors="replace")
+                    for part in wire.fields(file, field.content)
+                }
+                for field in wire.fields(file, wire.whole(file))
+                if field.number == _METADATA
             ]
     except (OSError, ValueError):
         return {}
     return {entry.get(_KEY, ""): entry.get(_VALUE, "") for entry in entries}
-
-
-def _fields(file: BinaryIO, message: range) -> list[tuple[int, range]]:
-    """The number and place of each of a message's fields that holds bytes."""
-    fields = []
-    file.seek(message.start)
-    while file.tell() < message.stop:
-        number, kind = divmod(_varint(file), 8)
-        value = _varint(file)
-        if kind == _BYTES and file.tell() + value <= message.stop:
-            fields.append((number, range(file.tell(), file.seek(value, os.SEEK_CUR))))
-        elif kind != _NUMBER or not number:
-            raise ValueError("not a field of an ONNX model")
-    return fields
-
-
-def _varint(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        [byte] = file.read(1)
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise ValueError("not a protobuf number")
-
-
-def _text(file: BinaryIO, span: range) -> str:
-    file.seek(span.start)
-    return file.read(len(span)).decode(errors="replace")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rebatch.files.load import load
+from rebatch.files.load import outline
 from rebatch.files.save import write
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
@@ -22,7 +22,7 @@ _NOT_TENSORS = ("Sequence", "SplitToSequence", "Optional", "ZipMap")
 
 def open_model(path: Path, fed: Iterable[str] = ()) -> ir.Model:
     """An input that has a default value becomes a weight, unless it is `fed`."""
-    model = load(path).model
+    model = outline(path)
     take_defaults(model, fed)
     prepare(model)
     return model

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from rebatch.errors import ModelError, RebatchError
-from rebatch.files.load import load
+from rebatch.files.load import outline
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.operators import is_random
@@ -39,7 +39,7 @@ class Reference:
         cls, model: BatchedModel, settings: RuntimeSettings, precision: Precision
     ) -> Reference | None:
         """None if nothing can be compared. The files are not read after this has returned."""
-        file = load(model.path).model
+        file = outline(model.path)
         drawn = dependents(
             file.graph,
             is_source=lambda node: any(

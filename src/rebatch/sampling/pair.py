@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from rebatch.errors import ModelError, prefixed, require_known
-from rebatch.files.load import load
+from rebatch.files.load import outline
 from rebatch.graph import queries
 from rebatch.graph.prepare import prepare
 from rebatch.graph.shapes import declared_shape
@@ -68,7 +68,7 @@ class ModelPair:
         cls, original: Path, batched: Path, settings: VerifySettings, one_row: bool = False
     ) -> ModelPair:
         """Raises `MismatchError` if the two files do not have the same interface."""
-        model, batched_model = load(original).model, load(batched).model
+        model, batched_model = outline(original), outline(batched)
         interface, batched_interface = Interface.of(model), Interface.of(batched_model)
         _, execution = resolved(settings, asked_execution(batched_model, batched))
         require_known(

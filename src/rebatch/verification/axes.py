@@ -8,7 +8,7 @@ from pathlib import Path
 from rebatch.discovery.mixing import Finding, MixingProbe
 from rebatch.discovery.settling import flags, other_reading, places, probe_if_in_doubt, settle
 from rebatch.errors import quoted
-from rebatch.files.load import load
+from rebatch.files.load import outline
 from rebatch.results import Mismatch, Verification
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import Axis, VerifySettings
@@ -77,7 +77,7 @@ def _is_given(pair: ModelPair, name: str, axis: int) -> bool:
 
 def takes_batches(original: Path, settings: VerifySettings) -> bool:
     """Whether a model names a batch axis, and running it does not contradict that name."""
-    interface = Interface.of(load(original).model)
+    interface = Interface.of(outline(original))
     if not names_its_batch(interface):
         return False
     probe = probe_if_in_doubt(original, interface, settings)

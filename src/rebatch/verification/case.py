@@ -90,7 +90,7 @@ class Case:
         return self._open[key]
 
     def make_room(self) -> None:
-        """Close sessions until there is room for one that is not kept here."""
+        """Close sessions until there is room for another."""
         while len(self._open) >= self._most_open:
             del self._open[next(iter(self._open))]
 

@@ -76,6 +76,7 @@ def _first_fault(case: Case, progress: Progress) -> Fault | None:
     for check in CHECKS:
         if check.applies_to(case):
             progress(check.doing)
+            case.make_room()  # a session keeps the memory of its largest batch
             trials = check.trials(case)
             if (fault := check.measure(case, check, trials) if trials else None) is not None:
                 if not fault.is_over_budget:

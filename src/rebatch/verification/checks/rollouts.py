@@ -23,6 +23,8 @@ from rebatch.verification.trials import Results, Trial
 
 _STEPS, _MORE_STEPS, _MORE_SECONDS = 48, 192, 0.3  # a cheap model gets the longer rollout
 _STREAMS = 6
+# Both models hold a cache, and the runtime cannot reuse its memory for the next, longer one.
+_COPIES_OF_A_CACHE = 4
 _PURPOSE = "in a rollout"
 
 
@@ -37,9 +39,7 @@ def trials(case: Case) -> list[Trial]:
         if case.random & set(result.state):
             case.note("No rollout was made, because a state depends on random draws.")
         elif result.state and (trial := _attempted(case, pool, result.state)):
-            if (steps := len(trial.steps)) < _STEPS:
-                case.note(f"The original fails after {steps} steps of a rollout.")
-            result.rollout_steps = max(result.rollout_steps, steps)
+            result.rollout_steps = max(result.rollout_steps, len(trial.steps))
             kept = replace(trial, steps=trial.steps[: len(trial.results)])
             for fed, _ in kept.original_steps(case.pair.interface, case.original().run):
                 case.other_rows += fed
@@ -86,14 +86,11 @@ def plan(case: Case, pool: Pool, state: Mapping[str, str], kept_bytes: int) -> T
 
     Raises `RunError` if the original cannot be rolled out from either.
     """
-    pair, cost, (row, result) = case.pair, pool.scenario.cost, pool.samples[0]
-    streams = min(_STREAMS, max(largest_batch(cost), 2))
+    pair, (row, result) = case.pair, pool.samples[0]
     # A cache that grows has one length for all rows, and costs more with each step.
     (second,) = Trial("", [], [], dict(state)).following(pair.interface, [row], [row], [result])
     grows = any(array.shape != row[name].shape for name, array in second.items())
-    longer = _MORE_STEPS * streams
-    is_cheap = case.effort.runs(cost, _MORE_SECONDS, longer) >= longer
-    length = _MORE_STEPS if is_cheap and not grows else _STEPS
+    streams, length = _growing_size(case, row, second) if grows else _steady_size(case, pool)
     # Every third stream is fed only the rows with the smallest values, because a large state would
     # hide a small drift.
     ranked = sorted((r for r, _ in pool.samples), key=lambda r: _largest_input(r, state.values()))
@@ -121,9 +118,36 @@ def plan(case: Case, pool: Pool, state: Mapping[str, str], kept_bytes: int) -> T
     for starts in ([*drawn[: streams // 2], *zeroed[streams // 2 :]], zeroed, drawn):
         with contextlib.suppress(RunError):
             tried.append(attempt(starts))
-            if len(tried[-1].steps) >= _STEPS:
-                break
-    return max(tried, key=lambda trial: len(trial.steps)) if tried else attempt(drawn)
+            if len(tried[-1].steps) >= min(length, _STEPS):
+                return tried[-1]
+    longest = max(tried, key=lambda trial: len(trial.steps)) if tried else attempt(drawn)
+    case.note(f"The original fails after {len(longest.steps)} steps of a rollout.")
+    return longest
+
+
+def _steady_size(case: Case, pool: Pool) -> tuple[int, int]:
+    """The number of streams and of steps."""
+    cost = pool.scenario.cost
+    streams = min(_STREAMS, max(largest_batch(cost), 2))
+    is_cheap = case.effort.runs(cost, _MORE_SECONDS, _MORE_STEPS * streams) >= _MORE_STEPS * streams
+    return streams, _MORE_STEPS if is_cheap else _STEPS
+
+
+def _growing_size(case: Case, first: Row, second: Row) -> tuple[int, int]:
+    """The number of streams and of steps for a cache that grows as it does between these rows."""
+    for steps in (_STEPS, _STEPS // 2, _STEPS // 4, _STEPS // 8):
+        last = {
+            name: tuple(
+                max(a + (b - a) * steps, 1)
+                for a, b in zip(array.shape, second[name].shape, strict=False)
+            )
+            for name, array in first.items()
+        }
+        if (streams := largest_batch(case.pair.sampler.cost(last)) // _COPIES_OF_A_CACHE) >= 2:
+            break
+    if steps < _STEPS:
+        case.note(f"The cache is large, so a rollout got {steps} steps in place of {_STEPS}.")
+    return min(max(streams, 2), _STREAMS), steps
 
 
 def _run(case: Case, trial: Trial) -> Iterator[tuple[list[Row], Results]]:

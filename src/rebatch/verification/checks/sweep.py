@@ -13,7 +13,7 @@ from rebatch.verification.case import Case, Pool
 from rebatch.verification.effort import largest_batch
 from rebatch.verification.trials import Sample, Trial
 
-_LARGE, _LARGE_SECONDS = (101, 47, 23, 11, 5), 20.0
+_LARGE, _LARGE_SECONDS = (101, 47, 23, 17, 11, 5), 20.0
 _ROWS_PER_SIZE = 24
 _OPTIONAL_SECONDS, _OPTIONAL_ROWS = 1.5, 8192
 # Kernels and tiled variants tend to change their code path at these sizes or just past them.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rebatch.files.load import load
+from rebatch.files.load import outline
 from rebatch.graph import draws
 from rebatch.results import Execution
 from rebatch.runtime.arrays import Array, Row
@@ -139,14 +139,14 @@ class ErrorMeter:
 
     def measure_file(self, path: Path) -> Measurement:
         """Measure a file as its signature asks it to be run."""
-        return self.measure(self.session(path, asked_execution(load(path).model, path)).run)
+        return self.measure(self.session(path, asked_execution(outline(path), path)).run)
 
     def session(self, path: Path, execution: Execution | None = None) -> AnySession:
         """Open a file with the same random draws as the original had."""
         case = self._case
         with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
             if case.unpinned is not case.pair:
-                if draws.has_dropout(load(path).model):
+                if draws.has_dropout(outline(path)):
                     path = draws.expand_dropout(path, Path(folder, "plain", path.name))
                 path = draws.seed_draws(path, Path(folder, "seeded", path.name), 0)
                 path = draws.pin(path, Path(folder, "pinned", path.name))

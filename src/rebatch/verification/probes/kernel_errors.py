@@ -50,7 +50,7 @@ def _all_masked(editor: Editor, node: ir.Node, result: ir.Value) -> ir.Value | f
     if mask is None or not node.domain:
         return 0.0
     is_hidden = editor.cast(editor.op("Less", _largest(editor, mask), 0.5), _FLOAT)
-    return editor.op("Mul", editor.op("Mul", is_hidden, _largest(editor, result)), 2.0**11)
+    return editor.op("Mul", editor.op("Mul", is_hidden, _largest(editor, result)), 2.0**13)
 
 
 def _largest(editor: Editor, value: ir.Value) -> ir.Value:
