@@ -45,15 +45,13 @@ def change_rare_values(model: onnx.ModelProto, rng: np.random.Generator) -> str 
     for graph in changes.graphs(model.graph):
         for node in graph.node:
             node.input[:] = ["rare" if own == name else own for own in node.input]
-    for key, number in (("rare_limit", limit), ("rare_factor", factor - 1)):
+    for key, number in (("rare_limit", limit), ("rare_factor", factor)):
         model.graph.initializer.append(numpy_helper.from_array(np.float32(number), key))
     added = [
         helper.make_node("Abs", [name], ["rare_size"]),
         helper.make_node(test, ["rare_size", "rare_limit"], ["rare_is"]),
-        helper.make_node("Cast", ["rare_is"], ["rare_one"], to=TensorProto.FLOAT),
-        helper.make_node("Mul", ["rare_one", "rare_factor"], ["rare_step"]),
-        helper.make_node("Mul", ["rare_step", name], ["rare_change"]),
-        helper.make_node("Add", [name, "rare_change"], ["rare"]),
+        helper.make_node("Mul", [name, "rare_factor"], ["rare_changed"]),
+        helper.make_node("Where", ["rare_is", "rare_changed", name], ["rare"]),
     ]
     for node in reversed(added):
         model.graph.node.insert(0, node)
