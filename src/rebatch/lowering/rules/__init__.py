@@ -1,0 +1,7 @@
+"""The lowerings, with a module for each family of operators. Importing this registers them."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,0 +1,64 @@
+"""Move values between ONNX's types, NumPy, Python and torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from rebatch.errors import UsageError
+from rebatch.runtime.arrays import Array
+
+_T = ir.DataType
+# torch computes in these types. It can hold and move those that follow, but little more.
+COMPUTED = {
+    **{_T.FLOAT: torch.float32, _T.DOUBLE: torch.float64, _T.BOOL: torch.bool},
+    **{_T.FLOAT16: torch.float16, _T.BFLOAT16: torch.bfloat16, _T.UINT8: torch.uint8},
+    **{_T.INT8: torch.int8, _T.INT16: torch.int16, _T.INT32: torch.int32, _T.INT64: torch.int64},
+}
+TYPES = {
+    **COMPUTED,
+    **{_T.UINT16: torch.uint16, _T.UINT32: torch.uint32, _T.UINT64: torch.uint64},
+    **{_T.FLOAT8E4M3FN: torch.float8_e4m3fn, _T.FLOAT8E4M3FNUZ: torch.float8_e4m3fnuz},
+    **{_T.FLOAT8E5M2: torch.float8_e5m2, _T.FLOAT8E5M2FNUZ: torch.float8_e5m2fnuz},
+}
+_BY_NUMBER = {int(dtype): torch_dtype for dtype, torch_dtype in TYPES.items()}
+_BY_NUMPY = {dtype.numpy(): torch_dtype for dtype, torch_dtype in TYPES.items()}
+_NUMPY = {torch_dtype: dtype for dtype, torch_dtype in _BY_NUMPY.items()}
+
+
+def torch_type(number: int, like: Tensor) -> torch.dtype:
+    """The type with this number in ONNX. For float32 it is the one that the module was moved to."""
+    return like.dtype if number == 1 else _BY_NUMBER[number]
+
+
+def from_array(array: Array) -> Any:
+    """A copy as a tensor. An array of a type that torch lacks, such as strings, stays as it is."""
+    if array.dtype not in _BY_NUMPY:
+        return array
+    bits = np.array(array, order="C").view(f"int{8 * array.dtype.itemsize}")
+    return torch.from_numpy(bits).view(_BY_NUMPY[array.dtype])
+
+
+def to_array(tensor: Tensor) -> Array:
+    """An array on the host, which may share the tensor's memory."""
+    plain = tensor.detach().resolve_neg().cpu().contiguous()
+    bits = plain.view(getattr(torch, f"int{8 * plain.element_size()}"))
+    return bits.numpy().view(_NUMPY[plain.dtype])
+
+
+def refuse_tracing(what: str) -> None:
+    if torch.jit.is_tracing():
+        raise UsageError(
+            f"torch.jit.trace would keep this call's result of {what} for all later calls. Use the "
+            "module as it is, or torch.compile without fullgraph."
+        )
+
+
+def read(tensor: Tensor) -> list[Any]:
+    """A tensor's values in Python, for which the host has to wait."""
+    refuse_tracing("a node whose sizes or branch depend on the data")
+    return tensor.reshape(-1).tolist()
