@@ -16,13 +16,17 @@ KEPT_BYTES = 128 << 20  # for the rows and results that one check holds
 BATCH_BYTES = 192 << 20  # for the values of one batch; the runtime takes about twice as much
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Effort:
     factor: float
 
     @classmethod
     def of(cls, settings: VerifySettings) -> Effort:
         return cls(settings.effort or DEFAULT)
+
+    def at_least_usual(self) -> Effort:
+        """For a search or a statistical test, which is worth nothing if it is cut short."""
+        return Effort(max(self.factor, 1))
 
     def runs(self, cost: Cost, seconds: float, most: float, fewest: int = 0) -> int:
         """How often a row can be run in about this time. The factor scales all but `fewest`."""

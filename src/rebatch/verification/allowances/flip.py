@@ -26,6 +26,7 @@ from rebatch.verification.probes.discontinuities import Discontinuity, find_disc
 from rebatch.verification.probes.probe import Probe
 
 _FEW_FLIPS = 4  # so many may be all that a small operator returns
+_SEARCH_SECONDS, _FEWEST_TRIES = 3.0, 8  # for trying the possible flips of one row
 
 
 class Flip(Allowance):
@@ -39,6 +40,8 @@ class Flip(Allowance):
         if not names or not differences:
             yield from (None for _ in differences)
             return
+        cost = case.pools[0].scenario.cost
+        tries = case.effort.at_least_usual().runs(cost, _SEARCH_SECONDS, MAX_TRIES, _FEWEST_TRIES)
         case.make_room()
         outer = locate.batched_values(pair, differences, [*names, *pair.interface.outputs])
         turns = loop_values.batched_turns(pair, differences)
@@ -47,7 +50,7 @@ class Flip(Allowance):
                 noise = rounding.measured_noise(case, difference)
                 allowed = rounding.allowed_noise(case, self.tolerance, difference)
                 probe = rounding.probe_of(case)
-                search = _FlipSearch(probe, self.tolerance, difference, noise, allowed)
+                search = _FlipSearch(probe, self.tolerance, difference, noise, allowed, tries)
                 excuse = search.excuse(values | in_loops)
             except RunError:
                 excuse = None
@@ -63,10 +66,16 @@ class _FlipSearch:
     """Looks for flips within the noise that turn the original's result for a row into `got`."""
 
     def __init__(
-        self, probe: Probe, tolerance: Tolerance, difference: Difference, noise: Row, allowed: Row
+        self,
+        probe: Probe,
+        tolerance: Tolerance,
+        difference: Difference,
+        noise: Row,
+        allowed: Row,
+        tries: int,
     ) -> None:
         self._probe, self._finder, self._tolerance = probe, FlipFinder(probe), tolerance
-        self._row, self._got = difference.fed, difference.got
+        self._row, self._got, self._most_tries = difference.fed, difference.got, tries
         self._noise, self._allowed_noise = noise, allowed
         self._base = probe.run(self._row, {})
         self._sites = [
@@ -174,7 +183,7 @@ class _FlipSearch:
             ):
                 continue
             for index, moved in self._finder.crossings(site, base, self._noise[site.key]):
-                if (tries := tries + 1) > MAX_TRIES:
+                if (tries := tries + 1) > self._most_tries:
                     return None
                 value = overrides.get(site.key, base[site.key]).copy()
                 value.flat[index] = moved

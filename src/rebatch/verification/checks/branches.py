@@ -17,7 +17,7 @@ from rebatch.sampling.hazards import find_hazards
 from rebatch.sampling.space import RowSpace
 from rebatch.verification.case import Case
 from rebatch.verification.checks.extremes import runnable
-from rebatch.verification.effort import Effort, rows_to_keep
+from rebatch.verification.effort import rows_to_keep
 from rebatch.verification.probes.conditions import find_conditions
 from rebatch.verification.probes.gauge import Gauge, Reading
 from rebatch.verification.probes.search import Search
@@ -111,10 +111,8 @@ class _Survey:
         # The readings of ordinary and found rows, by the position of their scenario.
         self._readings: dict[int, list[Reading]] = {}
         self._spaces: dict[int, RowSpace] = {}
-        cost = scenarios[0].cost
-        # A search that finds nothing is worth nothing, so a lower effort does not cut it short.
-        runs = max(case.effort, Effort(1.0)).runs(cost, _SECONDS, _MAX_RUNS, _MIN_RUNS)
-        self._runs_left = runs
+        effort = case.effort.at_least_usual()
+        self._runs_left = effort.runs(scenarios[0].cost, _SECONDS, _MAX_RUNS, _MIN_RUNS)
 
     def count(self, reading: Reading) -> None:
         """Record what a row does that is compared."""

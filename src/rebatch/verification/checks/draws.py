@@ -45,9 +45,8 @@ def trials(case: Case) -> list[Trial]:
 
 
 def _draw_count(case: Case) -> int:
-    """Fewer draws would miss faults, so a lower effort does not reduce them."""
-    runs = int(_SECONDS * max(case.effort.factor, 1) / case.pools[0].scenario.cost.seconds)
-    return min(max(runs // (3 * _ROWS), _MIN_DRAWS), _DRAWS)
+    effort, cost = case.effort.at_least_usual(), case.pools[0].scenario.cost
+    return effort.runs(cost, _SECONDS / (3 * _ROWS), _DRAWS, _MIN_DRAWS)
 
 
 def same_distribution(case: Case, _: Check[Trial], planned: Sequence[Trial]) -> Fault | None:

@@ -45,11 +45,14 @@ class Judge:
         # Small batches run first, but size 1 runs after size 2, because a batch of one does not
         # show which axis of an output is the batch axis.
         ordered = sorted(trials, key=lambda trial: trial.size if trial.size > 1 else 2.5)
+        rows = len({id(row) for trial in trials for step in trial.steps for row in step})
         for whole in (True, False) if self._case.pair.share_axes else (True,):
             self._whole, self._flipped = whole, {}
             for group in _in_groups(d for trial in ordered for d in self.differences(trial)):
                 if unexcused := self.unexcused(group, stops=True):
                     return unexcused[0]
+                if self.tally.is_hopeless(rows):  # each further row would cost a dozen runs
+                    return None
         return None
 
     def run(self, rows: Sequence[Row], wanted: Results) -> list[Row]:

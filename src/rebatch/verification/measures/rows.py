@@ -21,7 +21,7 @@ def each_row(case: Case, check: Check[Trial], trials: Sequence[Trial]) -> Fault 
         judge = Judge(case, check, tolerance, allowances)
         difference = judge.first_unexcused(trials)
         fault = Fault.of(difference, has_node=True) if difference else None
-        fault = fault or judge.tally.lack_of_evidence(case.kept(Tally))
+        fault = fault or judge.tally.lack_of_evidence()
         if fault is None or not case.pair.settings.has_budget:
             case.kept(Tally).add(judge.tally)
             return fault

@@ -22,8 +22,8 @@ _ALL = "ordinary rows"
 class Tally:
     """For one check, or for all so far. Distinct rows are held by their `id`."""
 
-    def __init__(self, _: Case, is_extreme: bool = False) -> None:
-        self._is_extreme = is_extreme
+    def __init__(self, case: Case, is_extreme: bool = False) -> None:
+        self._case, self._is_extreme = case, is_extreme
         self.sizes: dict[int, SizeCheck] = {}
         self.unchecked: dict[str, str] = {}  # outputs, with the reason
         self._extreme: dict[int, Row] = {}
@@ -80,8 +80,14 @@ class Tally:
                     difference.gap = gap
                     self._unsupported[gap.output, kind].setdefault(id(row), difference)
 
-    def lack_of_evidence(self, earlier: Tally) -> Fault | None:
+    def is_hopeless(self, rows: int) -> bool:
+        """Whether an output will lack evidence, even if all the rest of these rows are right."""
+        most = _SHARE_WITHOUT_EVIDENCE * (rows + len(self._case.kept(Tally)._compared[_ALL]))
+        return any(len(own) > most for (_, kind), own in self._unsupported.items() if kind == _ALL)
+
+    def lack_of_evidence(self) -> Fault | None:
         """The fault of an output that rests on allowances beyond their bounds in too many rows."""
+        earlier = self._case.kept(Tally)
         for (output, kind), own in self._unsupported.items():
             count = len(own.keys() | earlier._unsupported.get((output, kind), {}).keys())
             total = len(self._compared[kind] | earlier._compared.get(kind, set()))
