@@ -13,6 +13,7 @@ rule benchmark:
         mem_mb=RUN.memory("benchmark"),
         runtime=RUN.minutes("benchmark"),
         gpu=RUN.gpus,
+        local_gpu=local_gpu,
     params:
         library=library,
     script:
@@ -34,6 +35,7 @@ rule chain:
         mem_mb=RUN.memory("chain"),
         runtime=RUN.minutes("chain"),
         gpu=RUN.gpus,
+        local_gpu=local_gpu,
     params:
         library=library,
     script:

@@ -8,6 +8,7 @@ if workflow.is_main_process:
     from rebatch.pipeline.watching import Watcher
 
     WATCHER = Watcher(RUN.plan, workflow)
+    workflow.register_resource("local_gpu", 1)
 
 ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"
 
@@ -15,6 +16,15 @@ ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"
 def library(wildcards):
     """A function, since Snakemake would read braces in a plain path as wildcards."""
     return RUN.library
+
+
+def local_gpu(wildcards):
+    """Local jobs take turns on the GPU, so that none disturbs a timing or finds the GPU taken.
+
+    A total for `gpu` would also limit a cluster's jobs, which each get their own. This is a
+    function because the executor is not yet known while the Snakefile is read.
+    """
+    return int(bool(RUN.gpus) and workflow.local_exec)
 
 
 wildcard_constraints:

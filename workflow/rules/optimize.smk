@@ -13,6 +13,7 @@ rule optimize:
         mem_mb=RUN.memory("optimize"),
         runtime=RUN.minutes("optimize"),
         gpu=RUN.gpus,
+        local_gpu=local_gpu,
     params:
         library=library,
     script:

@@ -13,6 +13,7 @@ rule tune:
         mem_mb=RUN.memory("tune"),
         runtime=RUN.minutes("tune"),
         gpu=RUN.gpus,
+        local_gpu=local_gpu,
     params:
         library=library,
     script:

@@ -1,12 +1,17 @@
-"""Peak memory at one batch size, from a fresh process, since the runtime's arena never shrinks.
+"""Peak memory at one batch size.
 
-Importing the libraries takes longer than the rest, so one process does that once and then forks
-for each measurement. It never opens a model or a GPU itself.
+On the CPU it comes from a fresh process, since the runtime's arena never shrinks. Importing the
+libraries takes longer than the rest, so one process does that once and then forks for each
+measurement. It never opens a model itself.
+
+On a GPU it comes from this process, because a GPU in exclusive mode admits no second one.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import os
 import pickle
 import re
@@ -15,7 +20,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -34,6 +39,8 @@ from rebatch.settings import Axis, RuntimeSettings
 _OUT_OF_MEMORY = 12
 _ENDED = "The measurement ended with status"
 
+Step = Callable[[], object]
+
 
 class Peak(NamedTuple):
     """In bytes."""
@@ -43,7 +50,7 @@ class Peak(NamedTuple):
 
 
 class PeakMeter:
-    """Starts its process at the first measurement, and ends it in `close`."""
+    """Starts its process at the first measurement on the CPU, and ends it in `close`."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -52,8 +59,12 @@ class PeakMeter:
         self, model: Path, settings: RuntimeSettings, row: Row, axes: Mapping[str, Axis], batch: int
     ) -> Peak:
         """Raises `OutOfMemoryError` if the batch does not fit."""
-        job = pickle.dumps((model, settings.part(RuntimeSettings), row, dict(axes), batch))
-        status, printed = self._ask(job)
+        start = functools.partial(
+            _first_step, model, settings.part(RuntimeSettings), row, dict(axes), batch
+        )
+        if (number := gpu_number(settings)) is not None:
+            return _on_gpu(cuda.gpu(number), start)
+        status, printed = self._ask(pickle.dumps(start))
         if status in (_OUT_OF_MEMORY, -signal.SIGKILL):
             raise OutOfMemoryError(f"A batch of {batch} does not fit in memory.")
         last = printed.decode(errors="replace").strip().rpartition("\n")[2]
@@ -61,7 +72,7 @@ class PeakMeter:
             raise SurroundingsError(
                 f"Measuring memory at batch {batch} ended with status {status}: {last}"
             )
-        return Peak(*map(int, last.split()))
+        return Peak(int(last))
 
     def close(self) -> None:
         if (process := self._process) is not None:
@@ -120,7 +131,7 @@ def _in_fork(job: bytes, libraries: Mapping[str, int]) -> NoReturn:
     try:
         with contextlib.suppress(OSError):  # if the kernel has to kill something, let it be this
             Path("/proc/self/oom_score_adj").write_text("1000")
-        _print_peak(libraries, *pickle.loads(job))
+        _print_peak(libraries, pickle.loads(job))
         status = 0
     except (OutOfMemoryError, MemoryError):
         status = _OUT_OF_MEMORY
@@ -130,17 +141,19 @@ def _in_fork(job: bytes, libraries: Mapping[str, int]) -> NoReturn:
         os._exit(status)
 
 
-def _print_peak(
-    libraries: Mapping[str, int],
-    model: Path,
-    settings: RuntimeSettings,
-    row: Row,
-    axes: Mapping[str, Axis],
-    batch: int,
-) -> None:
-    number = gpu_number(settings)
-    gpus = [] if number is None else [cuda.gpu(number)]
-    before = [gpu.used_bytes() for gpu in gpus]
+def _print_peak(libraries: Mapping[str, int], start: Callable[[], Step]) -> None:
+    step = start()
+    step()
+    peak, touched = own_peak(), _resident_files()
+    # A fork is not charged for the pages of libraries that only the imports read.
+    peak += sum(max(0, size - touched.get(path, 0)) for path, size in libraries.items())
+    print(f"\n{peak}", flush=True)
+
+
+def _first_step(
+    model: Path, settings: RuntimeSettings, row: Row, axes: Mapping[str, Axis], batch: int
+) -> Step:
+    """Open the model and step it. Its memory is held for as long as the result is."""
     feed = {
         name: array
         if (axis := axes[name]) == "shared"
@@ -149,13 +162,33 @@ def _print_peak(
         else np.repeat(array, batch, axis)
         for name, array in row.items()
     }
-    step = Stepper(model, settings, axes, alone=False).step(feed, batch)
-    step()
-    peak, touched = own_peak(), _resident_files()
-    # A fork is not charged for the pages of libraries that only the imports read.
-    peak += sum(max(0, size - touched.get(path, 0)) for path, size in libraries.items())
-    on_gpus = (gpu.used_bytes() - used for gpu, used in zip(gpus, before, strict=True))
-    print(f"\n{peak}", *on_gpus, flush=True)
+    return Stepper(model, settings, axes, alone=False).step(feed, batch)
+
+
+def _on_gpu(gpu: cuda.Gpu, start: Callable[[], Step]) -> Peak:
+    """The result must not depend on what this process has run before.
+
+    The libraries' kernels stay on the GPU once they are loaded, and the arena behind `GpuTensor`
+    never shrinks. So a first run grows both, and the second counts the arena's tensors by size.
+    """
+    try:
+        start()
+        _release_unused()
+        with contextlib.suppress(OSError):  # this makes Linux forget the peak so far
+            Path("/proc/self/clear_refs").write_text("5")
+        before = gpu.used_bytes() + gpu.allocated_bytes
+        running = start()
+        peak = Peak(own_peak(), max(0, gpu.used_bytes() + gpu.allocated_bytes - before))
+        del running
+        return peak
+    finally:
+        _release_unused()
+
+
+def _release_unused() -> None:
+    gc.collect()
+    if torch := sys.modules.get("torch"):  # it keeps the memory of released tensors for later ones
+        torch.cuda.empty_cache()
 
 
 def own_peak() -> int:

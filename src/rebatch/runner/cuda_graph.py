@@ -7,6 +7,7 @@ model for which any of those changes would give stale results without an error, 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,6 +15,7 @@ import onnxruntime as ort
 
 from rebatch.errors import ModelError, RebatchError
 from rebatch.files.load import load
+from rebatch.graph import queries
 from rebatch.runner.model import BatchedModel
 from rebatch.runtime.cuda import Gpu
 from rebatch.runtime.faults import CHECK
@@ -24,6 +26,14 @@ _REFUSALS = {
     "control flow": "the model has an If, a Loop or a Scan",
     "have not been partitioned": "some nodes run on the CPU",
     "captur": "a node has to wait for the GPU, as one does whose output size depends on the data",
+}
+# These kernels copy a result to the host without waiting for the stream, so a recording does not
+# fail. It keeps what the host saw before the copy, such as a count of 0. A kernel that does wait,
+# as NonMaxSuppression's does, makes the recording fail and needs no entry.
+_READ_BACK = {
+    ("", "NonZero"): "the size of a NonZero node's output depends on the data",
+    ("", "Compress"): "the size of a Compress node's output depends on the data",
+    ("com.microsoft", "Inverse"): "an Inverse node checks on the CPU that no matrix is singular",
 }
 
 
@@ -38,11 +48,10 @@ def obstacle(model: BatchedModel, batch: int | None) -> str | None:
             return f"the input {name!r} has an open size besides the batch"
         if name in model.outputs:
             return f"the input {name!r} is an output too"
-    # The host has to read a result of these nodes. A recording need not notice that, and would
-    # then repeat what the host saw once.
-    for node in load(model.path).model.graph:
-        if node.op_type in ("NonZero", "Compress"):
-            return f"the size of a {node.op_type} node's output depends on the data"
+    file = load(model.path).model
+    for node in queries.nested(itertools.chain(file.graph, *file.functions.values())):
+        if why := _READ_BACK.get((node.domain, node.op_type)):
+            return why
         if node.op_type == "Reshape" and (node.name or "").startswith(CHECK):
             return "the model checks its indices, which a replay would skip"
     return None

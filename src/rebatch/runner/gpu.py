@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ class GpuBackend:
                 precision=precision,
             )
 
-        with self._gpu:
+        with self.active():
             if self.no_cuda_graph is None and batch:
                 try:
                     self._graph = CudaGraph(
@@ -60,8 +60,11 @@ class GpuBackend:
                     self.no_cuda_graph = refusal(error)
             self._session = open_session()
 
-    def active(self) -> contextlib.AbstractContextManager[object]:
-        return self._gpu
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with self._gpu:
+            self._gpu.order_after_callers()
+            yield
 
     def take(self, what: str, value: Any, dtype: np.dtype[Any] | None) -> GpuTensor | Array:
         number = libraries.gpu_of(what, value)
@@ -83,7 +86,11 @@ class GpuBackend:
             return kind.from_host(tensor.download())
         if self._graph and not borrowed and self._graph.owns(tensor):
             tensor = tensor.copy()
-        return kind.from_dlpack(tensor) if kind.from_dlpack else tensor
+        if not kind.from_dlpack:
+            return tensor
+        if kind.from_dlpack not in self._gpu.callers:
+            self._gpu.callers[kind.from_dlpack] = self._give_a_byte(kind.from_dlpack)
+        return kind.from_dlpack(tensor)
 
     def download(self, tensor: GpuTensor | Array) -> Array:
         return tensor.download() if isinstance(tensor, GpuTensor) else tensor
@@ -113,13 +120,17 @@ class GpuBackend:
         session.guarded("run", lambda: session.raw.run_with_iobinding(binding, without_waiting()))
 
     def order_caller(self, kind: Kind) -> None:
-        if kind.on_gpu and kind.from_dlpack:  # taking a tensor is how a library names its stream
-            kind.from_dlpack(GpuTensor.empty(self._gpu, (1,), np.dtype(np.uint8)))
+        if kind.on_gpu and kind.from_dlpack:
+            self._give_a_byte(kind.from_dlpack)
         elif kind.on_gpu:
             self._gpu.synchronize()
 
     def synchronize(self) -> None:
         self._gpu.synchronize()
+
+    def _give_a_byte(self, from_dlpack: Callable[[Any], Any]) -> Any:
+        """Taking a tensor is how a library names its stream, which then waits for this one."""
+        return from_dlpack(GpuTensor.empty(self._gpu, (1,), np.dtype(np.uint8)))
 
 
 @functools.cache

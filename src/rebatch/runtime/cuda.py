@@ -85,6 +85,9 @@ class Gpu:
 
     def __init__(self, number: int) -> None:
         self.number, self._lock = number, threading.RLock()
+        self.allocated_bytes = 0  # of all tensors made so far, including those that were released
+        # A small tensor of each library that was given results, by its `from_dlpack`.
+        self.callers: dict[object, Any] = {}
         _call("cuInit", 0)
         self._context = _handle("cuDevicePrimaryCtxRetain", _number("cuDeviceGet", number))
         with self:
@@ -114,6 +117,17 @@ class Gpu:
         """Make later work on another stream wait for all that is queued here."""
         _call("cuEventRecord", self._event, self._stream)
         _call("cuStreamWaitEvent", c_void_p(stream), self._event, 0)
+
+    def order_after_callers(self) -> None:
+        """Make later work here wait for all that is queued on the callers' current streams.
+
+        onnxruntime's arenas know no streams. They hand out a released result's memory at once, to
+        any runner, though work that reads it may still be queued. A library makes a stream wait
+        for its own when it exports a tensor. A stream's handle could not be kept in place of that
+        tensor, since its owner may destroy the stream.
+        """
+        for tensor in self.callers.values():
+            tensor.__dlpack__(stream=self.stream)
 
     def abandon_capture(self) -> None:
         """A failed capture leaves the stream unusable until it is ended, which also fails."""

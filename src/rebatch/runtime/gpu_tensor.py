@@ -34,7 +34,9 @@ class GpuTensor:
             value = ort.OrtValue.ortvalue_from_shape_and_type(shape, element, "cuda", gpu.number)
         except Exception as error:
             raise translated(error, "hold", f"a tensor of the shape {list(shape)}") from error
-        return cls(gpu, value)
+        tensor = cls(gpu, value)
+        gpu.allocated_bytes += tensor.nbytes
+        return tensor
 
     @classmethod
     def upload(cls, gpu: Gpu, array: Array) -> GpuTensor:
