@@ -1,0 +1,124 @@
+"""Products of matrices, and the activations that onnxruntime fuses with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rebatch.lowering.call import Call
+from rebatch.lowering.registry import lowering
+
+_ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
+    "": lambda x, _a, _b: x,
+    "Relu": lambda x, _a, _b: x.relu(),
+    "Tanh": lambda x, _a, _b: x.tanh(),
+    "Sigmoid": lambda x, _a, _b: x.sigmoid(),
+    "Softplus": lambda x, _a, _b: functional.softplus(x),
+    "Softsign": lambda x, _a, _b: functional.softsign(x),
+    "Elu": lambda x, a, _b: functional.elu(x, a),
+    "LeakyRelu": lambda x, a, _b: functional.leaky_relu(x, a),
+    "HardSigmoid": lambda x, a, b: (a * x + b).clamp(0, 1),
+    "Clip": lambda x, a, b: x.clamp(a, b),
+}
+
+
+def has_known_activation(call: Call) -> bool:
+    return call.attribute("activation", "") in _ACTIVATIONS
+
+
+def activated(x: Tensor, name: str, first: float = 0.0, second: float = 0.0) -> Tensor:
+    return _ACTIVATIONS[name](x, first, second)
+
+
+def takes_floats(call: Call) -> bool:
+    x = call.value(0)
+    return x is not None and (x.dtype is None or x.dtype.is_floating_point())
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32 at least, for the functions that torch lacks in narrower types."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@lowering("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return torch.matmul(a, b) if a.is_floating_point() or a.is_cpu else summed_products(a, b)
+
+
+def summed_products(a: Tensor, b: Tensor) -> Tensor:
+    """CUDA has no product of integer matrices, and one in floats would round."""
+    if b.dim() == 1:
+        return (a * b).sum(-1, dtype=a.dtype)
+    # [..., M, K, 1] * [..., 1, K, N], or [K, 1] * [..., K, N]
+    return (a.unsqueeze(-1) * (b if a.dim() == 1 else b.unsqueeze(-3))).sum(-2, dtype=a.dtype)
+
+
+@lowering(
+    "Gemm",
+    "com.microsoft::FusedGemm",
+    when=lambda call: takes_floats(call) and has_known_activation(call),
+)
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+    activation: str = "",
+    activation_alpha: float = 0.0,
+    activation_beta: float = 0.0,
+) -> Tensor:
+    a = a.t() if transA else a
+    if transB and alpha == beta == 1 and (c is None or c.dim() == 1):
+        y = functional.linear(a, b, c)
+    elif c is None:
+        y = _scaled(torch.mm(a, b.t() if transB else b), alpha)
+    else:
+        y = torch.addmm(c, a, b.t() if transB else b, alpha=alpha, beta=beta)
+    return activated(y, activation, activation_alpha, activation_beta) if activation else y
+
+
+@lowering("com.microsoft::FusedMatMul")
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+    transBatchA: int = 0,  # noqa: N803
+    transBatchB: int = 0,  # noqa: N803
+) -> Tensor:
+    a, b = _turned(a, transBatchA, transA), _turned(b, transBatchB, transB)
+    return _scaled(torch.matmul(a, b), alpha)
+
+
+def _turned(x: Tensor, has_rows_first: int, is_transposed: int) -> Tensor:
+    x = x.movedim(0, -2) if has_rows_first else x
+    return x.transpose(-1, -2) if is_transposed and x.dim() > 1 else x
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def _is_plain_einsum(call: Call) -> bool:
+    """An implicit output is in alphabetical order, which is ambiguous if the cases are mixed."""
+    text = call.attribute("equation")
+    return takes_floats(call) and ("->" in text or text in (text.lower(), text.upper()))
+
+
+@lowering("Einsum", when=_is_plain_einsum)
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return torch.einsum(equation.replace(" ", ""), *operands)
+
+
+@lowering("Det")
+def determinant(x: Tensor) -> Tensor:
+    return torch.det(widened(x)).to(x.dtype)
