@@ -42,6 +42,8 @@ def on_host(call: Call) -> Code | None:
         return call.invoke(shape, call.tensor(0), call.attribute("start", 0), call.attribute("end"))
     if op == "Size":
         return call.invoke(size, call.tensor(0))
+    if op == "SequenceLength":
+        return call.invoke(length, call.tensor(0))
     operands = list(filter(None, node.inputs))
     if not operands or not all(map(is_short_and_whole, (*operands, *node.outputs))):
         return None
@@ -65,6 +67,10 @@ def shape(x: Any, start: int, end: int | None) -> Sizes:
 
 def size(x: Any) -> Sizes:
     return product(list(x.shape))
+
+
+def length(sequence: list[Tensor]) -> Sizes:
+    return [len(sequence)]
 
 
 def same(sizes: Sizes) -> Sizes:

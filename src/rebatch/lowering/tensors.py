@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,24 @@ _NUMPY = {torch_dtype: dtype for dtype, torch_dtype in _BY_NUMPY.items()}
 def torch_type(number: int, like: Tensor) -> torch.dtype:
     """The type with this number in ONNX. For float32 it is the one that the module was moved to."""
     return like.dtype if number == 1 else _BY_NUMBER[number]
+
+
+def limits(dtype: torch.dtype) -> torch.finfo | torch.iinfo:
+    return torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+
+
+def within(number: Any, dtype: torch.dtype) -> Any:
+    """torch refuses a finite number that a type cannot hold, such as float32's limit in 16 bits."""
+    if isinstance(number, float) and dtype.is_floating_point and math.isfinite(number):
+        largest = torch.finfo(dtype).max
+        return max(-largest, min(number, largest))
+    return number
+
+
+def is_empty(x: Tensor) -> bool:
+    """A size that is symbolic or traced is taken not to be 0, so that nothing depends on it."""
+    count = x.numel()
+    return isinstance(count, int) and count == 0
 
 
 def from_array(array: Array) -> Any:
