@@ -20,7 +20,6 @@ from rebatch import demo, host
 from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import best_times
 from rebatch.benchmark.workload import Workload
-from rebatch.runtime.providers import gpu_number
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
 from rebatch.verification.checks.budget import meter_for
@@ -111,7 +110,7 @@ class _Comparison:
         feed, axes = self._workload.feed(batch), self._workload.pair.axes
         if path == self._for_torch:
             expected = self._meter.session(self.files["plain"]).run(feed)
-            yield eager.call(path, feed, expected, settings.granted_threads, gpu_number(settings))
+            yield eager.call(path, feed, expected, settings.granted_threads, settings.provider.gpu)
         else:
             yield Stepper(path, settings, axes, alone=True).step(feed, batch)
 

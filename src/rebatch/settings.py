@@ -22,6 +22,7 @@ from pydantic import (
 
 from rebatch import host, limits
 from rebatch.errors import UsageError, quoted, suggestion
+from rebatch.providers import Provider, named
 
 Axis = int | Literal["new", "shared"]
 Claim = int | Literal["elementwise"]  # how an operator batches: on this axis, or on any
@@ -54,11 +55,8 @@ def _no_thousands(value: Any) -> Any:
     return value
 
 
-def _provider(name: str) -> str:
-    plain = name.lower().removesuffix("executionprovider")
-    if not re.fullmatch(r"cpu|openvino|cuda(:\d+)?", plain):
-        raise ValueError("expected 'cpu', 'openvino', 'cuda' or 'cuda:N'")
-    return plain
+def _provider(given: Any) -> str:
+    return str(named(given))
 
 
 def parse_axis(value: Any) -> Axis:
@@ -109,7 +107,7 @@ BatchSizes = Annotated[
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Paths = Annotated[list[UserPath], BeforeValidator(listed)]
 Providers = Annotated[
-    list[Annotated[str, AfterValidator(_provider)]],
+    list[Annotated[str, BeforeValidator(_provider)]],
     BeforeValidator(_comma_listed),
     Field(min_length=1),
 ]
@@ -171,16 +169,22 @@ class RuntimeSettings(Settings):
         return host.usable_threads(self.threads)
 
     @property
+    def provider(self) -> Provider:
+        """The first of the `providers`, which runs a model once one way has been chosen."""
+        return named(self.providers[0])
+
+    @property
     def alternatives(self) -> dict[str, list[str]]:
         """The ways to run a model that `providers` allows, each under its provider's plain name.
 
         onnxruntime's providers together are one way, in which each takes the nodes that those
-        before it cannot run. OpenVINO is another.
+        before it cannot run. Each other provider is a way of its own.
         """
-        ways: dict[bool, list[str]] = {}
-        for provider in dict.fromkeys(self.providers):
-            ways.setdefault(provider == "openvino", []).append(provider)
-        return {way[0].partition(":")[0]: way for way in ways.values()}
+        ways: dict[str, list[str]] = {}
+        for name in dict.fromkeys(self.providers):
+            provider = named(name)
+            ways.setdefault("" if provider.in_onnxruntime else provider.name, []).append(name)
+        return {named(way[0]).name: way for way in ways.values()}
 
     def choosing(self, provider: str | None) -> Self:
         """These settings with one of the `alternatives`: this one if allowed, or else the first."""
@@ -189,8 +193,8 @@ class RuntimeSettings(Settings):
         return self.model_copy(update={"providers": chosen})
 
     def on_onnxruntime(self) -> Self:
-        """These settings without OpenVINO. An original is always run with them."""
-        others = [provider for provider in self.providers if provider != "openvino"]
+        """These settings with only onnxruntime's providers. An original is always run with them."""
+        others = [name for name in self.providers if named(name).in_onnxruntime]
         return self.model_copy(update={"providers": others or ["cpu"]})
 
 

@@ -6,14 +6,17 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rebatch.errors import UsageError
 from rebatch.runner.backends import compared_at_first, open_backend
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.runner import Runner
-from rebatch.runtime.providers import gpu_number, resolved
+from rebatch.runtime.opening import resolved
 from rebatch.settings import Axis, LoadSettings
+
+if TYPE_CHECKING:
+    import torch
 
 _log = logging.getLogger("rebatch")
 
@@ -21,7 +24,7 @@ _log = logging.getLogger("rebatch")
 def load(
     path: str | Path,
     batch: int | None = None,
-    provider: str = "cpu",
+    provider: str | torch.device = "cpu",
     threads: int | None = None,
     *,
     initial_state: Mapping[str, Any] | None = None,
@@ -34,6 +37,8 @@ def load(
     custom_op_libraries: Sequence[str | Path] = (),
 ) -> Runner:
     """Read a batched model, and return a runner that steps it and keeps its states.
+
+    `provider` is a name such as `cpu`, `openvino` or `torch:cuda`, or a `torch.device`.
 
     Without `batch`, a model with no state takes any number of rows at each step, and one with
     states keeps the number of its first step. `initial_state` has the first value of states for
@@ -55,14 +60,15 @@ def load(
     )
     model = BatchedModel.read(Path(path).expanduser(), settings.axes, state)
     if settings.shares is not None:
-        if settings.shares and gpu_number(settings) is not None:
+        if settings.shares and not settings.provider.has_shares:
             raise UsageError(
-                "`shares` divides the rows among a CPU's threads. Leave it out on a GPU."
+                "`shares` divides the rows among a CPU's threads, which the provider "
+                f"'{settings.provider}' does not do. Leave it out."
             )
         _, execution = resolved(settings, model.execution)
         model = replace(model, execution=execution.model_copy(update={"shares": settings.shares}))
     backend = open_backend(model, settings, settings.batch, alone=spin, cuda_graph=cuda_graph)
-    if gpu_number(settings) is not None and backend.no_cuda_graph:
+    if settings.provider.needs_gpu and backend.no_cuda_graph:
         _log.info("%s runs without a CUDA graph, because %s.", path, backend.no_cuda_graph)
     backend = compared_at_first(backend, model, settings)
     return Runner(model, backend, settings.batch, initial_state, reuse_outputs)

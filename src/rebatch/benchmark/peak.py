@@ -32,7 +32,6 @@ from rebatch.benchmark.stepping import Stepper
 from rebatch.errors import SurroundingsError
 from rebatch.runtime import cuda
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.providers import gpu_number
 from rebatch.runtime.session import OutOfMemoryError
 from rebatch.settings import Axis, RuntimeSettings
 
@@ -62,7 +61,7 @@ class PeakMeter:
         start = functools.partial(
             _first_step, model, settings.part(RuntimeSettings), row, dict(axes), batch
         )
-        if (number := gpu_number(settings)) is not None:
+        if (number := settings.provider.gpu) is not None:
             return _on_gpu(cuda.gpu(number), start)
         status, printed = self._ask(pickle.dumps(start))
         if status in (_OUT_OF_MEMORY, -signal.SIGKILL):

@@ -17,7 +17,6 @@ from rebatch.benchmark.workload import Workload
 from rebatch.progress import Progress, silent
 from rebatch.results import Benchmark, CpuFallback, GpuUse, Point, Timing
 from rebatch.runtime import cuda, placement
-from rebatch.runtime.providers import gpu_number
 from rebatch.runtime.session import OutOfMemoryError
 from rebatch.settings import DEFAULT_BATCH_SIZES, BenchSettings, RuntimeSettings
 
@@ -153,7 +152,7 @@ def _run(
         if point.status == "ok":
             workloads[0].add_peaks(point)
     chosen = settings.choosing(workloads[0].pair.execution.provider)
-    if len(workloads) == 1 and (number := gpu_number(chosen)) is not None:
+    if len(workloads) == 1 and (number := chosen.provider.gpu) is not None:
         result.gpu = GpuUse(
             name=cuda.device_name(number),
             no_cuda_graph=no_cuda_graph,
@@ -165,7 +164,7 @@ def _run(
 def _fallback(
     workload: Workload, settings: RuntimeSettings, timed: Sequence[Point]
 ) -> CpuFallback | None:
-    if not any(point.status == "ok" for point in timed):
+    if not settings.provider.in_onnxruntime or not any(point.status == "ok" for point in timed):
         return None
     too_large = [point.batch for point in timed if point.status != "ok"]
     batch = min([_TRACED_BATCH, *(max(1, size // 2) for size in too_large)])

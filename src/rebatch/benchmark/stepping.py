@@ -12,7 +12,7 @@ from rebatch.runner.backends import open_backend
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.runner import Runner
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.providers import gpu_number, resolved
+from rebatch.runtime.opening import resolved
 from rebatch.settings import Axis, RuntimeSettings
 
 
@@ -37,14 +37,12 @@ class Stepper:
 
     def step(self, feed: Row, batch: int) -> Callable[[], object]:
         """A call that runs one step on `feed` and waits for it. It has been made once already."""
-        on_gpu = gpu_number(self._settings) is not None
-        # A CUDA graph is recorded for one batch size, and OpenVINO compiles for one.
-        if on_gpu or self.execution.provider == "openvino":
+        on_gpu = self._settings.provider.needs_gpu
+        if self._settings.provider.fixes_shapes:  # its backend serves one batch size
             self._backend = None
         self._backend = backend = self._backend or open_backend(
             self._model, self._settings, batch, alone=self._alone
         )
-        self.no_cuda_graph = backend.no_cuda_graph
         runner = Runner(self._model, backend, batch)
         with backend.active():
             inputs = {name: backend.take(name, array, array.dtype) for name, array in feed.items()}
@@ -56,4 +54,5 @@ class Stepper:
             return outputs
 
         call()
+        self.no_cuda_graph = backend.no_cuda_graph
         return call

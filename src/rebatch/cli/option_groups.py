@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from rebatch import providers
 from rebatch.settings import DATA_MODES
 
 SEED_HELP = "random seed for the generated input rows (default: 0)"
@@ -105,8 +106,8 @@ def add_runtime_options(parser: argparse.ArgumentParser, default_threads: str) -
         action="append",
         dest="providers",
         metavar="NAME",
-        help="what runs the model: cpu, openvino, cuda or cuda:N; repeat the option to list "
-        "several: cuda and cpu in order of preference, and openvino for tuning to compare with "
+        help=f"what runs the model: {', '.join(providers.spellings())}; repeat the option to list "
+        "several: cuda and cpu in order of preference, and others for tuning to compare with "
         "them (default: cpu)",
     )
     add(

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from rebatch import providers
 from rebatch.files import stamps
 
 BATCH_SUFFIX = "_batch"
@@ -30,7 +31,8 @@ def tied_path(portable: Path, provider: str) -> Path:
 
 def source_stem(path: Path) -> str | None:
     """The stem of the model whose output would have this name by default, if there is one."""
-    parts = re.fullmatch(rf"(.+)({BATCH_SUFFIX}|\.optimized)(\.(cpu|cuda))?", path.stem, re.DOTALL)
+    tied = "|".join(providers.in_onnxruntime())
+    parts = re.fullmatch(rf"(.+)({BATCH_SUFFIX}|\.optimized)(\.({tied}))?", path.stem, re.DOTALL)
     return parts[1] if parts else None
 
 

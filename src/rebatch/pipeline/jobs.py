@@ -115,8 +115,7 @@ def _run_and_record(
         cpus_granted=len(host.granted_cpus()),
         threads=task.settings.granted_threads,
         providers=task.settings.providers,
-        versions=versioning.versions("openvino" in task.settings.providers)
-        | {"python": platform.python_version()},
+        versions=versioning.versions(task.settings) | {"python": platform.python_version()},
     )
     _log.info("%s on %s, with %d threads", stage, job.host, job.threads)
     started = time.perf_counter()

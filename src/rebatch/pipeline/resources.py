@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from rebatch.pipeline.tasks import IN_TURN, Task
+from rebatch.providers import named
 
 # For each stage, a fixed amount and an amount per GiB of model. onnxruntime holds the weights twice
 # while it packs them, and a benchmark starts a second process to measure memory.
@@ -34,5 +35,5 @@ def minutes(stage: str, task: Task, attempt: int) -> int:
 
 def gpus(providers: list[str]) -> int:
     """The number of GPUs to ask for, so that the highest device number exists in the job."""
-    devices = [int(name.partition(":")[2] or 0) for name in providers if name.startswith("cuda")]
+    devices = [gpu for name in providers if (gpu := named(name).gpu) is not None]
     return max(devices, default=-1) + 1

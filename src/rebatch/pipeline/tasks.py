@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from rebatch import providers
 from rebatch.errors import SurroundingsError
 from rebatch.files import atomic, layout
 from rebatch.pipeline.discovery import FoundModel
@@ -126,7 +127,8 @@ class ModelTask(Task):
     @property
     def published_models(self) -> list[Path]:
         """The portable model, and the optimised ones for single providers that may be beside it."""
-        return [self.published, *(layout.tied_path(self.published, on) for on in ("cpu", "cuda"))]
+        tied = (layout.tied_path(self.published, name) for name in providers.in_onnxruntime())
+        return [self.published, *tied]
 
     def empty_result(self) -> ModelResult:
         """The result before any stage has run."""

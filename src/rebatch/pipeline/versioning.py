@@ -14,6 +14,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import rebatch
+from rebatch import providers
 from rebatch.files import stamps
 from rebatch.pipeline import publishing, tasks
 from rebatch.pipeline.discovery import FoundModel
@@ -24,6 +25,7 @@ from rebatch.settings import (
     ConvertSettings,
     JobSettings,
     OptimizeSettings,
+    RuntimeSettings,
     TuneSettings,
     VerifySettings,
 )
@@ -51,10 +53,15 @@ class Redo(BaseModel):
     reason: str | None = None  # None if it only follows a stage that is done again
 
 
+def versions(settings: RuntimeSettings) -> dict[str, str]:
+    """The version of each library that decides the results under these settings."""
+    return _installed(*(p for name in settings.providers for p in providers.named(name).packages))
+
+
 @functools.cache
-def versions(with_openvino: bool = False) -> dict[str, str]:
+def _installed(*packages: str) -> dict[str, str]:
     found = {"rebatch": rebatch.__version__}
-    for name in ("onnx", "onnxruntime", "onnxruntime-gpu", *["openvino"] * with_openvino):
+    for name in ("onnx", "onnxruntime", "onnxruntime-gpu", *packages):
         for distribution in importlib.metadata.distributions(name=name):
             found.setdefault(name, distribution.version)
     return found
@@ -113,7 +120,7 @@ def _basis(stage: str, task: ModelTask) -> Basis:
             for name in settings_read_by(stage, task.found)
         },
         files={str(path): stamps.stamp(path) for path in files},
-        libraries=versions("openvino" in settings.providers),
+        libraries=versions(settings),
     )
 
 

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
+from rebatch import providers
 from rebatch.results import Accepted, GpuUse, Point, Recommendation, Tuning, Verification
 
 
@@ -27,8 +28,8 @@ def one_line(text: object) -> str:
 
 def provider_advice(tuning: Tuning) -> str:
     """Which provider to load a tuned file with, or "" if onnxruntime was the only one allowed."""
-    chosen = tuning.execution.provider if tuning.execution else ""
-    if len(tuning.providers) < 2 and chosen != "openvino":
+    chosen = tuning.execution.provider if tuning.execution else "cpu"
+    if len(tuning.providers) < 2 and chosen in providers.in_onnxruntime():
         return ""
     kept = next((v.rows_per_s for v in tuning.variants if v.name == tuning.kept), 0.0)
     others = [

@@ -60,7 +60,7 @@ class CpuFallback(Result):
 class GpuUse(Result):
     name: str
     no_cuda_graph: str | None = None  # why steps are not replayed from a CUDA graph
-    fallback: CpuFallback | None = None  # None if no batch fitted in memory
+    fallback: CpuFallback | None = None  # None outside onnxruntime, or if no batch fitted
 
 
 class Benchmark(Result):

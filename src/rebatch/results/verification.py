@@ -82,7 +82,7 @@ class BudgetCheck(Result):
         return "saved" if self.replayed else "recorded" if self.recorded else "generated"
 
 
-Precision = Literal["float32", "tf32", "bfloat16"]
+Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 
 
 class Execution(Result):

@@ -24,7 +24,11 @@ _NUDGE = 1e-5  # a relative change of the inputs, of the size that rounding adds
 _FLIPS_OF_LOW_PRECISION = 0.02  # the share of values, where a file does not state its budget
 _QUANTISED = re.compile(r"Quantize|^Q[A-Z]|Integer|NBits")
 # TF32 has the mantissa of float16. Integers of 8 bits have that of bfloat16.
-_TYPE_LIKE = {"tf32": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
+_TYPE_LIKE = {
+    "tf32": ir.DataType.FLOAT16,
+    "float16": ir.DataType.FLOAT16,
+    "bfloat16": ir.DataType.BFLOAT16,
+}
 
 
 @dataclass(frozen=True)

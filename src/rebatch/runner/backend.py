@@ -4,19 +4,37 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
+from rebatch.results import Execution
 from rebatch.runner import libraries
 from rebatch.runner.libraries import Kind
+from rebatch.runner.model import BatchedModel
 from rebatch.runtime.arrays import Array
+from rebatch.runtime.opening import Opening
+from rebatch.settings import RuntimeSettings
 
-Tensor = Any  # a NumPy array or a `GpuTensor`; both have `shape`, `dtype` and `copy`
+Tensor = Any  # a NumPy array or a backend's own; all have `shape`, a NumPy `dtype` and `copy`
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """What a provider's backend is opened for."""
+
+    model: BatchedModel
+    execution: Execution
+    batch: int | None
+    alone: bool = True  # whether idle threads may spin
+    cuda_graph: bool = True
 
 
 class Backend(Protocol):
-    no_cuda_graph: str | None  # why steps are not replayed from a CUDA graph, if they are not
+    @property
+    def no_cuda_graph(self) -> str | None:
+        """Why steps are not replayed from a CUDA graph, if they are not. A step may change it."""
 
     def active(self) -> contextlib.AbstractContextManager[object]:
         """The block in which all the other methods are called."""
@@ -55,6 +73,19 @@ class HostBackend:
         self.run = session.call
         self.no_cuda_graph: str | None = no_cuda_graph
         self._block = contextlib.nullcontext()
+
+    @classmethod
+    def open(cls, settings: RuntimeSettings, how: Stepping, no_cuda_graph: str) -> HostBackend:
+        model, execution = how.model, how.execution
+        opening = Opening(
+            execution.precision,
+            model.row_axes if execution.shares else None,
+            execution.tile,
+            fixed_shapes=bool(how.batch),
+            alone=how.alone,
+            copied_data=model.data_files,
+        )
+        return cls(settings.provider.open_session(model.path, settings, opening), no_cuda_graph)
 
     def active(self) -> contextlib.AbstractContextManager[object]:
         return self._block

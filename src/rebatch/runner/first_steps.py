@@ -31,11 +31,14 @@ class FirstSteps:
 
     def __init__(self, backend: Backend, reference: Reference, provider: str) -> None:
         self._backend = backend
-        self.no_cuda_graph = backend.no_cuda_graph
         self.active, self.take, self.give = backend.active, backend.take, backend.give
         self.download, self.fill_rows = backend.download, backend.fill_rows
         self.order_caller, self.synchronize = backend.order_caller, backend.synchronize
         self._comparison = Comparison(reference, provider, replays=not backend.no_cuda_graph)
+
+    @property
+    def no_cuda_graph(self) -> str | None:
+        return self._backend.no_cuda_graph
 
     def run(self, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         backend, comparison = self._backend, self._comparison

@@ -95,7 +95,7 @@ def exportable(what: str, value: Any) -> Any:
         raise UsageError(
             f"{what} records a gradient, and none can pass through a runner, so what computed it "
             "would learn nothing. If you need none, call its `detach()`, or use the runner under "
-            "`torch.no_grad()`."
+            "`torch.no_grad()`. To train through the model, use `rebatch.to_torch`."
         )
     # A view such as `z.conj().imag` shares its memory, and keeps the sign in a flag.
     return (value.detach() if value.requires_grad else value).resolve_conj().resolve_neg()
@@ -122,7 +122,7 @@ def to_host(what: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
     elif (number := gpu_of(what, value)) is not None:
         raise UsageError(
             f"{what} is on the GPU cuda:{number}, and this runner takes arrays on the CPU. Move it "
-            f"there, or load the model with provider='cuda:{number}'."
+            f"there, or load the model with provider='torch:cuda:{number}' or 'cuda:{number}'."
         )
     elif any(name in str(getattr(value, "dtype", "")) for name in ("bfloat16", "float8")):
         array = values.from_value(ort.OrtValue.from_dlpack(packed(what, value)))

@@ -53,6 +53,10 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
+def is_gpu_failure(text: str) -> bool:
+    return bool(_GPU_FAILURE.search(text)) and not _REFUSED_BY_GPU.search(text)
+
+
 def _broken_assumption(text: str) -> str | None:
     """The message in the name of the node that failed. Enclosing nodes are listed before it."""
     names = re.findall(r"Name:'(.*?)(?:~\d+)?' Status Message", text)
@@ -74,7 +78,7 @@ def translated(error: Exception, action: str, label: str) -> RebatchError:
     text = " ".join(str(error).split())
     if is_out_of_memory(error):
         return OutOfMemoryError(f"Not enough memory to {action} {label}.")
-    gpu_failed = _GPU_FAILURE.search(text) and not _REFUSED_BY_GPU.search(text)
+    gpu_failed = is_gpu_failure(text)
     if action == "run" and not gpu_failed and (cause := _broken_assumption(text)):
         return RunError(f"{label} cannot run these rows. {cause}")
     advice = next((say for sign, say in _ADVICE.items() if re.search(sign, text)), "")

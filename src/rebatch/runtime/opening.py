@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from rebatch.results import Execution
+from rebatch.results import Execution, Precision
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.openvino.session import OpenVinoSession
-from rebatch.runtime.openvino.streams import Streams
-from rebatch.runtime.providers import gpu_number, resolved
-from rebatch.runtime.session import Session
-from rebatch.runtime.shares import RowAxes, Shares
+from rebatch.runtime.shares import RowAxes
 from rebatch.settings import RuntimeSettings
+
+S = TypeVar("S", bound=RuntimeSettings)
 
 
 class AnySession(Protocol):
@@ -24,32 +23,33 @@ class AnySession(Protocol):
     def call(self, feed: Mapping[str, Array]) -> dict[str, Any]: ...
 
 
-def open_session(
-    path: Path,
-    settings: RuntimeSettings,
-    asked: Execution | None,
-    *,
-    alone: bool = False,
-    copied_data: Mapping[str, Path] | None = None,
-    fixed_shapes: bool = False,
-    axes: RowAxes | None = None,
-) -> AnySession:
-    """Run as `asked`, as far as the providers in `settings` allow.
+@dataclass(frozen=True)
+class Opening:
+    """How a provider is to run a file. It may ignore what only serves speed."""
 
-    `fixed_shapes` says that calls will mostly have the same shapes. Only with `axes` can the rows
-    be divided into shares. The other keywords are `Session`'s.
-    """
+    precision: Precision = "float32"
+    axes: RowAxes | None = None  # if set, the rows are divided into shares on these
+    tile: int | None = None  # the most rows of a share that run at once
+    fixed_shapes: bool = False  # calls will mostly have the same shapes
+    alone: bool = False  # this and the next are as for `Session`
+    copied_data: Mapping[str, Path] | None = None
+
+
+def resolved(settings: S, asked: Execution | None) -> tuple[S, Execution]:
+    """The settings narrowed to one way of running, and how a file that `asked` this runs there."""
+    settings = settings.choosing(asked.provider if asked else None)
+    provider = settings.provider
+    if asked is None or asked.provider != provider.name:
+        return settings, Execution(provider=provider.name)
+    precision = asked.precision if asked.precision in provider.precisions else "float32"
+    shares = asked.shares and provider.has_shares
+    return settings, asked.model_copy(update={"precision": precision, "shares": shares})
+
+
+def open_session(
+    path: Path, settings: RuntimeSettings, asked: Execution | None, axes: RowAxes | None = None
+) -> AnySession:
+    """Run as `asked`, as far as the providers in `settings` allow. Shares need `axes`."""
     settings, execution = resolved(settings, asked)
-    threads, precision = settings.granted_threads, execution.precision
-    axes = axes if execution.shares and gpu_number(settings) is None else None
-    session: AnySession
-    if execution.provider == "openvino":
-        session = OpenVinoSession(
-            path, threads, precision, callers=threads if axes else 1, fixed_shapes=fixed_shapes
-        )
-        if axes and fixed_shapes:
-            return Streams(session, axes, threads, execution.tile)
-    else:
-        settings = settings.part(RuntimeSettings, threads=1) if axes else settings
-        session = Session(path, settings, alone=alone, copied_data=copied_data, precision=precision)
-    return Shares(session.call, axes, threads, execution.tile) if axes else session
+    how = Opening(execution.precision, axes if execution.shares else None, execution.tile)
+    return settings.provider.open_session(path, settings, how)

@@ -11,12 +11,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import onnxruntime as ort
 
+from rebatch import providers
 from rebatch.errors import RebatchError, SurroundingsError, UsageError
 from rebatch.results import Precision
-from rebatch.runtime import links, providers, values
+from rebatch.runtime import links, values
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.faults import OutOfMemoryError, RunError, translated
-from rebatch.runtime.openvino.package import openvino
 from rebatch.settings import RuntimeSettings
 
 __all__ = ["OutOfMemoryError", "RunError", "Saving", "Session", "check_available"]
@@ -67,7 +67,10 @@ class Session:
         settings = settings or RuntimeSettings(threads=1)
         self.label = label or (str(model) if isinstance(model, Path) else "the model")
         tf32 = {"use_tf32": "1"} if precision == "tf32" else {}
-        chosen = providers.for_onnxruntime(settings, {**tf32, **(cuda_options or {})})
+        chosen = [
+            providers.named(name).for_onnxruntime({**tf32, **(cuda_options or {})})
+            for name in settings.on_onnxruntime().providers
+        ]
 
         def start(resolved: links.Resolved | None = None) -> ort.InferenceSession:
             options = _options(settings, level, saving)
@@ -147,9 +150,8 @@ class Session:
 
 def check_available(settings: RuntimeSettings) -> None:
     """Refuse a missing provider, GPU or operator library before any work is done."""
-    providers.for_onnxruntime(settings, {})
-    if "openvino" in settings.providers:
-        openvino()
+    for name in settings.providers:
+        providers.named(name).check_available()
     _options(settings, "none", None)
 
 

@@ -13,9 +13,9 @@ from rebatch.files.load import outline
 from rebatch.graph import queries
 from rebatch.graph.prepare import prepare
 from rebatch.graph.shapes import declared_shape
+from rebatch.providers import Provider
 from rebatch.results import Execution
-from rebatch.runtime.opening import AnySession, open_session
-from rebatch.runtime.providers import resolved
+from rebatch.runtime.opening import AnySession, open_session, resolved
 from rebatch.runtime.shares import RowAxes
 from rebatch.sampling.sampler import Sampler
 from rebatch.settings import Axis, VerifySettings
@@ -58,7 +58,6 @@ class ModelPair:
     one_row: bool = False
     execution: Execution = field(default_factory=Execution)  # how `batched` is run here
     share_axes: RowAxes | None = None  # where the runner divides the rows, if it does
-    fixed_shapes: bool = False  # whether it is run as by a runner that was given a `batch`
     signature: Signature | None = None  # of `batched`, and not to be trusted
     grouped: Grouped | None = None  # if set, `original` is the copy that takes one row
     scratch: tempfile.TemporaryDirectory[str] | None = None  # holds `original`, if it is a copy
@@ -112,12 +111,15 @@ class ModelPair:
             signature=Signature.read(batched_model.metadata_props, batched),
         )
 
+    @property
+    def provider(self) -> Provider:
+        """What runs `batched`."""
+        return self.settings.choosing(self.execution.provider).provider
+
     def open_batched(self, whole: bool = False) -> AnySession:
         """The batched file as the runner would run it. If `whole`, it is never run in shares."""
         axes = None if whole else self.share_axes
-        return open_session(
-            self.batched, self.settings, self.execution, axes=axes, fixed_shapes=self.fixed_shapes
-        )
+        return open_session(self.batched, self.settings, self.execution, axes)
 
     def unbatcher(self) -> Unbatcher:
         return Unbatcher(self.interface, self.batched_interface, self.axes, self.one_row)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 from onnxscript import optimizer, rewriter
 
-from rebatch import host
+from rebatch import host, providers
 from rebatch.engine.interface import ROWS_CHECK
 from rebatch.errors import ModelError, UsageError
 from rebatch.files import marks, save
@@ -32,10 +32,11 @@ def tied_to(options: Optimizing, runtime: RuntimeSettings) -> str | None:
 
     Only the basic level keeps to standard operators.
     """
-    if options.level != "basic" and list(runtime.alternatives) == ["openvino"]:
+    allowed = [providers.named(name) for name in runtime.providers]
+    if options.level != "basic" and not any(provider.in_onnxruntime for provider in allowed):
         raise UsageError(
-            f"The level {options.level!r} writes a graph that only onnxruntime runs, and OpenVINO "
-            "optimises a model when it loads it. Use the level 'basic', or allow 'cpu' too."
+            f"The level {options.level!r} writes a graph that only onnxruntime runs, and not "
+            f"{allowed[0].title}. Use the level 'basic', or allow 'cpu' too."
         )
     runtime = runtime.on_onnxruntime()
     if options.level == "basic" and runtime.providers == ["cpu"]:

@@ -55,7 +55,7 @@ class Contest:
                 self.notes.append(f"The provider '{provider}' was passed over. {error}")
                 continue
             self.notes += [note for note in search.notes if note not in self.notes]
-            if len(providers) > 1 or provider == "openvino":
+            if len(providers) > 1 or not search.settings.provider.in_onnxruntime:
                 for variant in search.timed.values():
                     variant.name += f", on {provider}"
         if not self._winners:

@@ -97,7 +97,7 @@ def _first_verified(
     """
     failures = []
     plain = [candidate for candidate in candidates if candidate.plan == PLAIN]
-    last_resort = min(plain, key=lambda candidate: candidate.provider == "openvino")
+    last_resort = min(plain, key=lambda each: not each.search.settings.provider.in_onnxruntime)
     for candidate in candidates:
         progress(f"verifying {candidate.variant.name}")
         save.copy(candidate.path, path)

@@ -12,6 +12,8 @@ from rebatch.files import layout
 from rebatch.graph import draws
 from rebatch.graph.tolerances import default_rtols
 from rebatch.results import BudgetCheck, Verification
+from rebatch.runner.fixed import FixedBatches
+from rebatch.runner.model import BatchedModel
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.opening import AnySession
 from rebatch.runtime.session import Session
@@ -106,9 +108,15 @@ class Case:
 
     def batched(self, whole: bool = True, fixed_shapes: bool = False) -> AnySession:
         """The file as a runner would run it. If `whole`, it is not run in shares."""
-        pair = replace(self.pair, fixed_shapes=fixed_shapes)
-        key = "batched", whole or not pair.share_axes, fixed_shapes
-        return self.opened(key, lambda: pair.open_batched(whole))
+        whole = whole or not self.pair.share_axes
+        start = self._with_fixed_shapes if fixed_shapes else self.pair.open_batched
+        return self.opened(("batched", whole, fixed_shapes), lambda: start(whole))
+
+    def _with_fixed_shapes(self, whole: bool) -> AnySession:
+        pair = self.pair
+        model = BatchedModel.read(pair.batched, pair.axes, state={})
+        execution = pair.execution.model_copy(update={"shares": not whole})
+        return FixedBatches(replace(model, execution=execution), pair.settings)
 
     def run_rows(self, session: AnySession, rows: Sequence[Row], wanted: Results) -> list[Row]:
         """Each row's part of the batch's results, whose shapes are checked against `wanted`."""

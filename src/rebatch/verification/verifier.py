@@ -112,10 +112,11 @@ def _describe_run(pair: ModelPair, result: Verification) -> None:
     """Record how the file ran and was judged, in the notes and in the cause of a mismatch too."""
     result.rtol, result.atol = pair.settings.rtol, pair.settings.atol
     execution = result.execution = pair.execution
-    if execution.provider == "openvino":
-        result.notes.append("The file ran on OpenVINO, and the original on onnxruntime.")
-        if result.mismatch is not None and "OpenVINO" not in result.mismatch.cause:
-            result.mismatch.cause += ", on OpenVINO"
+    if not pair.provider.in_onnxruntime:
+        title = pair.provider.title
+        result.notes.append(f"The file ran on {title}, and the original on onnxruntime.")
+        if result.mismatch is not None and title not in result.mismatch.cause:
+            result.mismatch.cause += f", on {title}"
     if len(pair.settings.alternatives) > 1:
         result.notes.append(f"Of the providers allowed, only '{execution.provider}' was checked.")
     if result.mismatch and execution.precision != "float32" and not pair.settings.has_budget:

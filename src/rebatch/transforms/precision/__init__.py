@@ -3,7 +3,7 @@
 The engine batches the result like any other model, so no scale can depend on another row.
 """
 
-from rebatch.transforms.precision.layers import CPU_FORMS, CUDA_FORMS, Form, Layer, find_layers
+from rebatch.transforms.precision.layers import HALF_FORMS, Form, Layer, find_layers
 from rebatch.transforms.precision.lowering import OPSET, Choice, lower
 
-__all__ = ["CPU_FORMS", "CUDA_FORMS", "OPSET", "Choice", "Form", "Layer", "find_layers", "lower"]
+__all__ = ["HALF_FORMS", "OPSET", "Choice", "Form", "Layer", "find_layers", "lower"]

@@ -18,8 +18,7 @@ from rebatch.transforms.precision import convolution, halves
 from rebatch.transforms.precision.products import Product, product_of
 
 Form = Literal["int8", "int8_blocks", "int8_convolution", "float16", "bfloat16"]
-CPU_FORMS: tuple[Form, ...] = ("int8", "int8_blocks", "int8_convolution")
-CUDA_FORMS: tuple[Form, ...] = ("float16", "bfloat16")
+HALF_FORMS: tuple[Form, ...] = ("float16", "bfloat16")
 
 _MOST_INT8_INPUTS = 2**31 // (255 * 128)  # a longer sum could overflow its 32 bits
 

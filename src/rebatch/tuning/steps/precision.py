@@ -9,16 +9,13 @@ from pathlib import Path
 
 from rebatch.errors import ModelError
 from rebatch.results import Variant
-from rebatch.runtime.providers import OWN_PRECISIONS
-from rebatch.transforms.precision import CPU_FORMS, CUDA_FORMS, Choice, Form
+from rebatch.transforms.precision import HALF_FORMS, Choice, Form
 from rebatch.tuning.precision.judging import BudgetJudge
 from rebatch.tuning.precision.survey import Survey
 from rebatch.tuning.search import Search
 from rebatch.tuning.steps.rewrites import best_for_loops
 from rebatch.tuning.variants import PLAIN, VariantPlan
 
-# The int8 forms use onnxruntime's own operators, which OpenVINO does not run fast.
-_FORMS: dict[str, tuple[Form, ...]] = {"cpu": CPU_FORMS, "cuda": CUDA_FORMS}
 _MOST_SAFER_MIXES = 2
 _ROOMY = 0.6  # the share of the budget below which other rows will hardly exceed it
 
@@ -37,16 +34,16 @@ def lower(search: Search) -> Iterator[VariantPlan]:
                 "Precisions were chosen on generated rows. Errors on real rows can differ, so give "
                 "recorded rows as `inputs` if you have them."
             )
-        (provider,) = search.settings.alternatives
+        provider = search.settings.provider
         base = best_for_loops(search)
-        if provider in _FORMS:
+        if provider.forms:
             try:
-                yield from _by_layer(search, base, _FORMS[provider], judge)
+                yield from _by_layer(search, base, provider.forms, judge)
             except ModelError as error:
                 search.notes.append(f"Its layers could not be measured one by one. {error}")
-        for own in () if judge.forbids_flips else OWN_PRECISIONS.get(provider, ()):
+        for own in () if judge.forbids_flips else provider.precisions:
             for plan in dict.fromkeys([search.best, base]):
-                yield plan.with_arithmetic((plan.lowering, own), provider)
+                yield plan.with_arithmetic((plan.lowering, own), provider.name)
 
 
 def cross_check(search: Search) -> Iterator[VariantPlan]:
@@ -78,7 +75,7 @@ def _choices(
 ) -> Iterator[Choice]:
     """Each choice is timed and judged before the next is made."""
     # Neighbours in 16 bits need no casts between them, which timing them apart does not show.
-    for form in forms if forms == CUDA_FORMS else ():
+    for form in (form for form in forms if form in HALF_FORMS):
         yield tuple((layer.name, form) for layer in survey.lowerable if form in layer.forms)
     yield (choice := survey.fastest())
     if replace(base, lowering=choice) not in search.ranking():

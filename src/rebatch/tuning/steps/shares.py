@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rebatch.results import Execution
-from rebatch.runtime.providers import resolved
+from rebatch.runtime.opening import resolved
 from rebatch.tuning.search import Search
 from rebatch.tuning.variants import VariantPlan
 
@@ -61,6 +61,7 @@ def _may_share(search: Search) -> bool:
     assert search.settings.tune is not None
     if not search.settings.tune.shares or search.is_random or search.batch == 1:
         return False
-    provider = execution_of(search, search.best).provider
+    provider = search.settings.provider
     # With one thread, tiles in the graph do as well on onnxruntime, and work without the runner.
-    return provider == "openvino" or (provider == "cpu" and search.settings.granted_threads > 1)
+    tiles_suffice = provider.in_onnxruntime and search.settings.granted_threads == 1
+    return provider.has_shares and not tiles_suffice

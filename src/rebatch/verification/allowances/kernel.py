@@ -30,9 +30,9 @@ class Kernel(Allowance):
         doubtful = [
             d for d, known in zip(differences, undefined, strict=True) if self._differs(d, known)
         ]
-        if self.case.pair.execution.provider == "openvino":
+        if not (provider := self.case.pair.provider).in_onnxruntime:
             # Runtimes differ on these, as on Relu(NaN). All other rows have to be right there.
-            cause = "NaN and infinity on OpenVINO"
+            cause = f"NaN and infinity on {provider.title}"
             doubtful = [d for d in doubtful if not _is_finite(d.fed | d.want)]
         agreeing = self._agreeing_unfused(doubtful)
         for difference, known in zip(differences, undefined, strict=True):

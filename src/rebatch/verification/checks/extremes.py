@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.openvino.session import needs_64_bits
 from rebatch.runtime.session import OutOfMemoryError, RunError
 from rebatch.sampling.extremes import WEIGHTS, Extremes, Kind
 from rebatch.sampling.hazards import box_limits, find_hazards
@@ -38,12 +37,15 @@ def trials(case: Case) -> list[Trial]:
 
 
 def runnable(case: Case, planned: Sequence[Trial]) -> list[Trial]:
-    """Leave out the trials with integers that the runner refuses, and so cannot get wrong."""
-    if case.pair.execution.provider != "openvino":
-        return list(planned)
-    kept = [t for t in planned if not any(needs_64_bits(a) for r in t.steps[0] for a in r.values())]
+    """Leave out the trials with inputs that the runner refuses, and so cannot get wrong."""
+    provider = case.pair.provider
+    kept = [
+        trial
+        for trial in planned
+        if not any(provider.refuses(array) for row in trial.steps[0] for array in row.values())
+    ]
     if len(kept) < len(planned):
-        case.note("Integers beyond 32 bits were not tried. OpenVINO's runner refuses them.")
+        case.note(f"{provider.refused} were not tried. {provider.title}'s runner refuses them.")
     return kept
 
 

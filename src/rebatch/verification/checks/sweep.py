@@ -36,11 +36,11 @@ def trials(case: Case) -> list[Trial]:
 
 
 def fixed_size_trials(case: Case) -> list[Trial]:
-    """OpenVINO picks other kernels for a runner with a `batch`.
+    """A runner with a `batch` may pick other kernels, or replay its steps from a CUDA graph.
 
-    Each size has to be compiled, so only the smallest, the largest and the user's are run.
+    Each size has to be compiled or recorded, so only the smallest, the largest and the user's run.
     """
-    if case.pair.execution.provider != "openvino":
+    if case.pair.one_row or not case.pair.provider.fixes_shapes:
         return []
     planned = trials(case)
     sizes = [trial.size for trial in planned]

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rebatch.graph.tolerances import is_float, magnitudes_of
+from rebatch.runtime.arrays import Row
 from rebatch.verification.allowances.kernel import Kernel
 from rebatch.verification.allowances.magnified import Magnified
 from rebatch.verification.case import Case
@@ -52,11 +53,16 @@ def _kinds(case: Case, row: Difference) -> Iterator[Hashable]:
     own = own or row.fed
     shared = tuple(id(array) for name, array in row.fed.items() if name not in own)
     kind = trial.purpose, shared, tuple(array.shape for array in own.values())
-    largest = max(
-        (magnitudes_of(a).max(initial=0) for a in own.values() if is_float(a.dtype)), default=0
-    )
     yield from ((kind, trial.size == 1), (kind, trial.size))
-    yield kind, trial.size == 1, round(math.log10(largest)) if largest else None
+    decades = {name: round(math.log10(size)) for name, size in _largest(own).items() if size}
+    yield kind, trial.size == 1, max(decades.values(), default=None)
+    for name, decade in decades.items():  # the rows in which this input goes at least so far
+        for reached in (*range(1, decade + 1), *range(decade, -1)):
+            yield kind, trial.size == 1, name, reached
+
+
+def _largest(row: Row) -> dict[str, float]:
+    return {n: magnitudes_of(a).max(initial=0) for n, a in row.items() if is_float(a.dtype)}
 
 
 def _fault(
@@ -81,10 +87,7 @@ def _fault(
     if name in distances.continuous:
         limit = "max_error" if case.pair.settings.max_error else "the tolerance"
         amount = f"its error is {size:.3g}, but {limit} is {distances.max_error:g}"
-    largest = max(
-        (magnitudes_of(a).max(initial=0) for a in middle.fed.values() if is_float(a.dtype)),
-        default=0,
-    )
+    largest = max(_largest(middle.fed).values(), default=0)
     like = middle.trial.purpose or f"with values up to {largest:.3g}"
     return Fault.saying(
         f"output {name!r} is over the budget in {len(over)} of {count} rows of one kind: at batch "

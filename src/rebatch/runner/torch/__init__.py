@@ -1,0 +1,1 @@
+"""Run a batched file as a torch module. Importing these modules imports torch."""
