@@ -19,7 +19,7 @@ from torch import Tensor
 from rebatch.errors import UsageError
 from rebatch.graph.operators import RESHAPING
 from rebatch.lowering.call import Call, Code
-from rebatch.lowering.tensors import torch_type
+from rebatch.lowering.tensors import torch_type, within
 
 Sizes = list[Any]
 _WHOLE = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -156,7 +156,7 @@ def as_tensor(sizes: Sizes, rank: int, dtype: int, like: Tensor) -> Tensor:
     items = [
         item.to(device, kind)
         if isinstance(item, Tensor)
-        else torch.full((), item, dtype=kind, device=device)
+        else torch.full((), within(item, kind), dtype=kind, device=device)
         for item in sizes
     ]
     if not items:

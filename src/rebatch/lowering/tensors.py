@@ -42,6 +42,8 @@ def limits(dtype: torch.dtype) -> torch.finfo | torch.iinfo:
 
 def within(number: Any, dtype: torch.dtype) -> Any:
     """torch refuses a finite number that a type cannot hold, such as float32's limit in 16 bits."""
+    if torch.jit.is_tracing() and isinstance(number, bool):  # a trace cannot fill with a bool
+        return int(number)
     if isinstance(number, float) and dtype.is_floating_point and math.isfinite(number):
         largest = torch.finfo(dtype).max
         return max(-largest, min(number, largest))

@@ -79,5 +79,5 @@ def dropout(
         mask = torch.rand_like(x, dtype=torch.float32) >= ratio
         x = x * mask / (1 - ratio)
     elif outputs > 1:  # onnxruntime's mask is all zeros before opset 12
-        mask = torch.full_like(x, opset >= 12, dtype=torch.bool if opset >= 10 else x.dtype)
+        mask = torch.full_like(x, int(opset >= 12), dtype=torch.bool if opset >= 10 else x.dtype)
     return (x, mask) if outputs > 1 else x

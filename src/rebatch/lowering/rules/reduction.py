@@ -43,7 +43,7 @@ def _product(x: Tensor, axes: Sizes, keep: bool) -> Tensor:
 def _extreme(x: Tensor, axes: Sizes, keep: bool, is_max: bool) -> Tensor:
     if not tensors.is_empty(x):
         return x.amax(axes, keep) if is_max else x.amin(axes, keep)
-    low, high = (-math.inf, math.inf) if x.is_floating_point() else (False, True)
+    low, high = (-math.inf, math.inf) if x.is_floating_point() else (0, 1)
     if not x.is_floating_point() and x.dtype != torch.bool:
         low, high = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
     return torch.full_like(_sum(x, axes, keep), low if is_max else high)
@@ -108,8 +108,8 @@ def top(
 
     Without `sorted`, the order is one that only onnxruntime can give.
     """
-    if isinstance(k, int) and k == 1:
-        values, places = x.max(axis, True) if largest else x.min(axis, True)
+    if largest and isinstance(k, int) and k == 1:  # `min` would not do, since NaN ranks highest
+        values, places = x.max(axis, True)
         return values, places
     values, places = x.sort(dim=axis, descending=bool(largest), stable=True)
     return values.narrow(axis, 0, k), places.narrow(axis, 0, k)
@@ -122,9 +122,9 @@ def accumulate(
     function, neutral = (torch.cumsum, 0) if operator == "CumSum" else (torch.cumprod, 1)
     axis = int(axis)
     x = x.flip(axis) if reverse else x
-    if exclusive and not tensors.is_empty(x):  # subtracting `x` afterwards would spread a NaN
-        first = torch.full_like(x.narrow(axis, 0, 1), neutral)
-        x = torch.cat([first, x], axis).narrow(axis, 0, x.shape[axis])
+    if exclusive:  # subtracting `x` afterwards would spread a NaN
+        widths = [0, 0] * ((-1 - axis) % x.dim()) + [1, 0]
+        x = torch.constant_pad_nd(x, widths, neutral).narrow(axis, 0, x.shape[axis])
     x = function(x, axis, dtype=x.dtype)
     return x.flip(axis) if reverse else x
 

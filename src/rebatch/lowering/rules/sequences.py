@@ -54,7 +54,8 @@ def plan_split(call: Call) -> Code:
     axis, keeps = call.attribute("axis", 0), call.attribute("keepdims", 1)
     if call.value(1) is None:
         return call.invoke(split, call.tensor(0), 1 if keeps else None, axis)
-    if (dims := dims_of(call.value(1))) is None:
+    # onnxruntime heeds `keepdims` beside a scalar, although ONNX says to ignore it.
+    if (dims := dims_of(call.value(1))) is None or not (dims or keeps):
         raise Unsupported
     return call.invoke(split, call.tensor(0), call.sizes(1) if dims else call.number(1), axis)
 

@@ -121,14 +121,16 @@ def split_parts(
 
 @planned("Slice", types=tensors.TYPES)
 def plan_slice(call: Call) -> Code:
-    """Only INT64_MAX is an open end to torch. It would compare any other with a dynamic size."""
-    ends = call.attribute("ends") if call.opset < 10 else call.sizes(2)
+    """Only 0 and INT64_MAX are open ends to torch. It compares any other with a dynamic size."""
+    starts, ends = call.attribute("starts", call.sizes(1)), call.attribute("ends", call.sizes(2))
+    if not isinstance(starts, Code):
+        starts = [0 if start <= -_INT32_MAX else start for start in starts]
     if not isinstance(ends, Code):
         ends = [
             _INT64_MAX if end >= _INT32_MAX else -_INT64_MAX - 1 if end <= -_INT32_MAX else end
-            for end in ends or ()
+            for end in ends
         ]
-    return invoke_with_operands(call, sliced, ends=ends)
+    return invoke_with_operands(call, sliced, starts=starts, ends=ends)
 
 
 def sliced(
