@@ -140,3 +140,11 @@ def test_a_failure_that_no_loop_can_mend_is_not_tried_again(tmp_path, monkeypatc
     with pytest.raises(rebatch.MismatchError):
         rebatch.convert(constant_output(tmp_path / "m.onnx"), tmp_path / "b.onnx")
     assert replays == [False]
+
+
+def test_a_node_that_is_in_a_loop_already_costs_no_try(tmp_path, faulty, monkeypatch):
+    source = faulty("Sin", "Neg")
+    monkeypatch.delitem(registry.REGISTRY, ("", "Neg"))
+    replays = watch_verifier(monkeypatch, lambda found: setattr(found, "first_node", "v2 (Neg)"))
+    assert WHOLE in rebatch.convert(source, tmp_path / "b.onnx").notes[-1]
+    assert replays == [False, True, False]

@@ -248,3 +248,15 @@ def test_the_verdict_does_not_depend_on_how_fast_the_machine_is(files, monkeypat
         monkeypatch.setattr(time, clock, lambda: float(next(ticks)))
     slow = verify(paths, max_error=budget)
     assert slow.model_dump(exclude={"seconds"}) == usual.model_dump(exclude={"seconds"})
+
+
+def test_a_fault_in_the_large_values_of_one_input_among_several_is_over_the_budget(files):
+    def summed(start):
+        return f"{start} s = Sum(x, a, b, c, d) y = MatMul(s, w0) {quantised('y', 'z')}"
+
+    clipped = f"{number('high', 3000)} d = Min(raw, high)"
+    inputs = "".join(f", float[N, {WIDTH}] {name}" for name in ("a", "b", "c", "raw"))
+    original = "s = Sum(x, a, b, c, raw) z = MatMul(s, w0)"
+    for start, passes in (("d = Identity(raw)", True), (clipped, False)):
+        paths = files(original, summed(start), inputs, f"float[N, {WIDTH}] z")
+        assert verify(paths, max_error=0.02, effort=1).passed == passes

@@ -77,7 +77,7 @@ def _with_loops(
 ) -> Retried | None:
     if (first := failed.mismatch) is None or settings.loop_all:
         return None
-    failures, tried = [first], NO_SUSPECTS
+    failures, tried, looped = [first], NO_SUSPECTS, len(converter.inspect().looped)
     with atomic.staging(path) as staged:
         for suspects in _suspects(failures, may_loop_all):
             if settings.forbid_loops:
@@ -95,6 +95,9 @@ def _with_loops(
             tried, rows = suspects, staged.with_name(f"rows-{len(failures)}.npz")
             try:
                 conversion = converter.write(staged, suspects)
+                if len(conversion.looped) == looped and not suspects.everything:
+                    continue  # the node was in a loop already
+                looped = len(conversion.looped)
                 check = check_again(converter.source, staged, settings, failures, rows)
             except ModelError:
                 continue
