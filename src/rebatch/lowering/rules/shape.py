@@ -144,7 +144,10 @@ def sliced(
             x, step = x.flip(axis), -step
             start = least(-1 - start, x.shape[axis] - 1)
             end = end if isinstance(end, int) and end == _INT64_MAX else -1 - end
-        x = torch.ops.aten.slice.Tensor(x, axis, start, end, step)
+        if torch.jit.is_tracing():  # only an index keeps a traced size from becoming a constant
+            x = x[(*[slice(None)] * (axis % x.dim()), slice(start, end, step))]
+        else:
+            x = torch.ops.aten.slice.Tensor(x, axis, start, end, step)
     return x
 
 
