@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from lowering import nodes
+from lowering import nodes, operators
 from lowering.nodes import normal
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -84,3 +84,15 @@ def test_leaves_and_trains(kind, attributes, given):
     }
     module(torch.ones(1, 2, 2), *(rest[name] for name in given[1:]))[0].sum().backward()
     assert [weight.grad is not None for weight in module.parameters()] == [True] * 4
+
+
+def test_batch_first():
+    """onnxruntime lacks this layout, so the reference is the other one."""
+    feed, weights = {"x": normal(7, 3, 2), "h": normal(7, 2, 4)}, {"w": normal(2, 12, 2)}
+    body = f'y, z = GRU<hidden_size=4, {BOTH}, layout=1>(x, w, r, "", "", h)'
+    module = operators.lowered(nodes.model(body, feed, "y, z", r=normal(2, 12, 4), **weights))
+    turned = {name: x.swapaxes(0, 1) for name, x in feed.items()}
+    other = nodes.check(body.replace("=1", "=0"), turned, "y, z", r=normal(2, 12, 4), **weights)
+    y, z = other(*map(operators.as_torch, turned.values()))
+    got = module(*map(operators.as_torch, feed.values()))
+    torch.testing.assert_close(got, (y.permute(2, 0, 1, 3), z.transpose(0, 1)))

@@ -186,7 +186,7 @@ def _by_root(node: ir.Node) -> tuple[Value, ir.Node | None]:
 
 def _norm(editor: Editor, node: ir.Node | None, weight: Value = None, bias: Value = None) -> Value:
     x, root = _by_root(node) if node else (None, None)
-    variance, epsilon = _plus_number(root and root.inputs[0])
+    variance, epsilon = _plus_number(root.inputs[0] if root else None)
     squares, shape = _mean_over_last(variance)
     if x is None or not shape or not _is_multiple(squares, 1, [x, x]):
         return None

@@ -117,7 +117,8 @@ def recurrent(
         ]
         steps = x.flip(0) if backwards[k] else x
         if is_stepped or not (torch.jit.is_tracing() or len(x)):
-            extras = settings and [None if peepholes is None else peepholes[k], *settings[k]]
+            peephole = None if peepholes is None else peepholes[k]
+            extras = [peephole, *settings[k]] if settings else None
             y, *state = _stepped(kind, steps, state, own, lengths, backwards[k], extras)
         else:
             y, *state = _sequence(kind, steps, state, own)
