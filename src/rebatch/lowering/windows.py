@@ -24,7 +24,7 @@ def same_pads(x: Tensor, spans: Sizes, strides: Sizes, auto_pad: str, slack: int
         span - 1 - (0 if stride == 1 else (size - 1) % stride)
         for size, span, stride in zip(x.shape[2:], spans, strides, strict=True)
     ]
-    skipped = [most(-total - slack - (auto_pad == "SAME_LOWER"), 0) // 2 for total in totals]
+    skipped = [most(-total - slack - int(auto_pad == "SAME_LOWER"), 0) // 2 for total in totals]
     pads = shared(totals, auto_pad)
     return [pads[k] - count for k, count in enumerate(skipped)] + pads[len(totals) :]
 
@@ -32,7 +32,7 @@ def same_pads(x: Tensor, spans: Sizes, strides: Sizes, auto_pad: str, slack: int
 def shared(totals: Sizes, auto_pad: str) -> Sizes:
     """Each total in two halves, as ONNX orders pads. The odd one is last only for SAME_UPPER."""
     totals = [most(total, 0) for total in totals]
-    begins = [(total + (auto_pad != "SAME_UPPER")) // 2 for total in totals]
+    begins = [(total + int(auto_pad != "SAME_UPPER")) // 2 for total in totals]
     return begins + [total - begin for total, begin in zip(totals, begins, strict=True)]
 
 
