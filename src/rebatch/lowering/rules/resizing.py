@@ -50,7 +50,7 @@ def plan_resize(call: Call) -> Code:
     if has_sizes and policy == "stretch":
         kept = _kept_axes(call, mode)
         return call.invoke(resize, call.tensor(0), axes, call.sizes(3), kept, **settings)
-    given = call.attribute("scales") or call.sizes(3 if has_sizes else 1 if is_old else 2)
+    given: Any = call.attribute("scales") or call.sizes(3 if has_sizes else 1 if is_old else 2)
     policy = policy if has_sizes else ""
     if isinstance(given, Code) or not (ratios := _ratios([dims[k] for k in axes], given, policy)):
         call.waits("has a scale that has to be applied to the sizes of each call")
