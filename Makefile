@@ -6,7 +6,7 @@ PIP := "$(BIN)/python" -m pip install $(PIP_OPTIONS)
 CREATE_VENV := test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install install-cuda install-dev demo test test-cluster lint dry-run wheel-check benchmark
+.PHONY: install install-cuda install-dev demo test test-cluster lint dry-run wheel-check floors-check benchmark
 
 install: $(VENV)/.installed
 install-dev: $(VENV)/.installed-dev
@@ -47,6 +47,9 @@ lint: install-dev
 
 wheel-check: install-dev
 	bash tests/install/check.sh
+
+floors-check:
+	bash tests/install/floors.sh
 
 benchmark: install-dev
 	python -m benchmarks

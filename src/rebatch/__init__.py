@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rebatch.api.export import export
     from rebatch.api.load import load
     from rebatch.api.optimize import optimize
+    from rebatch.api.to_torch import to_torch
     from rebatch.api.tune import tune
     from rebatch.api.verify import verify
 
@@ -40,6 +41,7 @@ _MODULES = {
     "inspect": "rebatch.api.convert",
     "load": "rebatch.api.load",
     "optimize": "rebatch.api.optimize",
+    "to_torch": "rebatch.api.to_torch",
     "tune": "rebatch.api.tune",
     "verify": "rebatch.api.verify",
 }
@@ -58,6 +60,7 @@ __all__ = [
     "inspect",
     "load",
     "optimize",
+    "to_torch",
     "tune",
     "verify",
 ]
