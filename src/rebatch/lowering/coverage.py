@@ -8,7 +8,7 @@ import onnx
 
 from rebatch.lowering.registry import LOWERINGS
 
-_WITHOUT_A_CALL = {"Constant", "Shape", "Size"}
+_WITHOUT_A_CALL = {"Constant", "SequenceLength", "Shape", "Size"}
 _PREFIXES = {"": "", "ai.onnx.ml": "ml.", "com.microsoft": "ms."}
 
 
