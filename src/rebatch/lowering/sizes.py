@@ -124,11 +124,14 @@ def _extreme(of_numbers: Callable[..., Any], of_tensors: Callable[..., Any], *it
 
 
 def least(*items: Any) -> Any:
-    return _extreme(torch.sym_min, torch.minimum, *items)
+    """The compiler makes `min` symbolic itself, and in torch 2.7 refuses `sym_min` of constants."""
+    is_compiled = torch.compiler.is_dynamo_compiling()
+    return _extreme(min if is_compiled else torch.sym_min, torch.minimum, *items)
 
 
 def most(*items: Any) -> Any:
-    return _extreme(torch.sym_max, torch.maximum, *items)
+    is_compiled = torch.compiler.is_dynamo_compiling()
+    return _extreme(max if is_compiled else torch.sym_max, torch.maximum, *items)
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {

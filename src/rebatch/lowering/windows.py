@@ -38,7 +38,9 @@ def shared(totals: Sizes, auto_pad: str) -> Sizes:
 
 def holds(test: Any) -> bool:
     """A trace would keep the answer for all sizes, so there no test of sizes holds."""
-    return not isinstance(test, Tensor) and bool(test)
+    if isinstance(test, Tensor) or not test:  # noqa: SIM103 (torch 2.7 cannot compile `bool`)
+        return False
+    return True
 
 
 def are_even(pads: Sizes) -> bool:

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from rebatch.graph import queries
+from rebatch.graph.operators import is_discontinuous
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling import landmarks
 from rebatch.sampling.draw import MAX_ZERO_ROW_SIZE, Input
@@ -59,6 +60,7 @@ class Extremes:
         values = (value for node in queries.nested(graph) for value in node.outputs)
         has_half = any(value.dtype == ir.DataType.FLOAT16 for value in values)
         self._tiny_scales = _TINY_IN_FLOAT16 if has_half else _TINY
+        self._has_ties = any(map(is_discontinuous, queries.nested(graph)))
         kinds: dict[str, Kind] = {}
         for x in inputs:
             for purpose, change in self._changes(x):
@@ -114,7 +116,7 @@ class Extremes:
         free = free & ~is_whole
         yield "with large values", Change(self._large(x), free)
         # A large input of tiny values is like a blank image, on which all positions tie.
-        if free.size <= MAX_ZERO_ROW_SIZE:
+        if free.size <= MAX_ZERO_ROW_SIZE or not self._has_ties:
             yield "with tiny values", Change(self._tiny, free, (1, 1, 1, 1, 0.3))
         yield "with NaN", Change(lambda v, _: np.array(np.nan), free, (0, 1, 0.3))
         yield "with infinite values", Change(self._infinite, free, (0, 0, 0.3, 1, 1))

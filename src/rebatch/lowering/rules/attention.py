@@ -132,7 +132,7 @@ def attention(
     is_triangle = is_triangle and mask is None and past_key is None and lengths is None
     offset: Any = 0 if past_key is None else past_key.shape[2]
     if lengths is not None:
-        lengths = lengths[:, None, None, None]
+        lengths = lengths[..., None, None, None]
         bias, offset = _hiding(bias, _places(k) < lengths, q, lowest), lengths - q.shape[2]
     right = 0 if is_causal else right_window_size
     if max(left_window_size, right) >= 0 and not is_triangle:
@@ -154,8 +154,8 @@ def attention(
 def _unpadded(padding: Tensor, k: Tensor) -> Tensor:
     """A mask of rank 1 lists where each sample ends, and then perhaps where each starts."""
     if padding.dim() > 1:
-        return padding[:, None, None] > 0 if padding.dim() == 2 else padding[:, None] > 0
-    count, padding = k.shape[0], padding[:, None, None, None]
+        return (padding.unsqueeze(1) if padding.dim() == 2 else padding).unsqueeze(1) > 0
+    count, padding = k.shape[0], padding[..., None, None, None]
     seen = _places(k) < padding[:count]
     return seen & (_places(k) >= padding[count:]) if padding.shape[0] == 2 * count else seen
 
@@ -293,7 +293,7 @@ def group_query_attention(
     start = (last + 1 - q.shape[2]).clamp(min=0)  # a first prompt may end in padding
     places = start + _places(q)[:, None]  # [N, 1, T, 1]
     if do_rotary and cos is not None and sin is not None:
-        angles = cos[places[:, 0, :, 0]], sin[places[:, 0, :, 0]]
+        angles = cos[places.squeeze((1, 3))], sin[places.squeeze((1, 3))]
         q, k = (_rotated(x, *angles, rotary_interleaved) for x in (q, k))
     length = total if past_key is None else sizes.most(total, past_key.shape[2])
     key, value = _cache(past_key, k, places, length), _cache(past_value, v, places, length)
@@ -310,15 +310,15 @@ def group_query_attention(
 
 def _cache(past: Tensor | None, new: Tensor, places: Tensor, length: int) -> Tensor:
     """The past up to the new tokens' places, then these, and then zeros."""
-    past = new[:, :, :0] if past is None else past
+    past = new[..., :0, :] if past is None else past
     whole = F.pad(past, [0, 0, 0, length - past.shape[2]])
-    whole = whole.where(_places(whole)[:, None] < places[:, :, :1], 0)
+    whole = whole.where(_places(whole)[:, None] < places[..., :1, :], 0)
     return whole.scatter(2, places.expand_as(new), new)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """The angles are [N, T, pairs], and the elements beyond those pairs stay as they are."""
-    size, cos, sin = 2 * cos.shape[2], cos[:, None], sin[:, None]
+    size, cos, sin = 2 * cos.shape[2], cos.unsqueeze(1), sin.unsqueeze(1)
     turned = x[..., :size]
     a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, 3)
     halves = [a * cos - b * sin, a * sin + b * cos]

@@ -170,11 +170,11 @@ def _stepped(
             state = new
             ys.append(new[0])
         else:
-            is_inside = lengths[:, None] > (len(steps) - 1 - turn if is_flipped else turn)
+            is_inside = lengths[..., None] > (len(steps) - 1 - turn if is_flipped else turn)
             state = [a.where(is_inside, b) for a, b in zip(new, state, strict=True)]
             ys.append(new[0].where(is_inside, 0))
     if lengths is not None:  # onnxruntime does not pass on the state of an empty sequence
-        state = [s.where(lengths[:, None] > 0, 0) for s in state]
+        state = [s.where(lengths[..., None] > 0, 0) for s in state]
     return [torch.stack(ys), *state]
 
 
@@ -196,11 +196,11 @@ def _step(
     h, fed = state[0], F.linear(x, *weights[::2])
     if kind == "GRU":
         size = h.shape[1]
-        both = fed[:, : 2 * size] + F.linear(h, *[w[: 2 * size] for w in weights[1::2]])
+        both = fed[..., : 2 * size] + F.linear(h, *[w[: 2 * size] for w in weights[1::2]])
         reset, kept = gate(0, both).chunk(2, 1)
         last = [w[2 * size :] for w in weights[1::2]]
         recalled = F.linear(reset * h, *last) if is_variant else reset * F.linear(h, *last)
-        return [(1 - kept) * gate(1, fed[:, 2 * size :] + recalled) + kept * h]
+        return [(1 - kept) * gate(1, fed[..., 2 * size :] + recalled) + kept * h]
     totals = fed + F.linear(h, *weights[1::2])
     if kind == "RNN":
         return [gate(0, totals)]

@@ -135,9 +135,14 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1)
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """In torch 2.7, the kernel for 16-bit floats rounds its sum, and so loses a small result."""
+    return torch.log_softmax(x, axis, torch.promote_types(x.dtype, torch.float32)).to(x.dtype)
+
+
 _SHARES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "Softmax": torch.softmax,
-    "LogSoftmax": torch.log_softmax,
+    "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 

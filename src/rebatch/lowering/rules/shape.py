@@ -275,8 +275,6 @@ def eye_like(x: Fixed, *, like: Tensor, dtype: int = 0, k: int = 0) -> Tensor:
 
 @lowering("Trilu")
 def triangle(x: Tensor, k: Scalar = 0, *, upper: int = 1) -> Tensor:
-    if isinstance(k, int):
-        return x.triu(k) if upper else x.tril(k)
     return x.masked_fill(_diagonals(x) < k if upper else _diagonals(x) > k, 0)
 
 
