@@ -4,18 +4,22 @@ import pytest
 from support import weights, write_model
 
 import rebatch
+from rebatch.api.converter import Converter
+from rebatch.engine.suspects import Suspects
 from rebatch.files.save import save
+from rebatch.graph.editor import Editor
 from rebatch.runtime.session import Saving, Session
 from rebatch.settings import ConvertSettings
-from rebatch.tuning.variants import VariantPlan, Variants
+from rebatch.tuning.variants import PLAIN, VariantPlan, Variants
 
+FUSED = VariantPlan(fused=True)
 LINEAR = {"w": weights(4, 5), "b": weights(5)}
 
 
-def fused(folder, text, **arrays):
+def fused(folder, text, plan=FUSED, opset=17, **arrays):
     """The operators that the runtime executes for the verified variant, or None if it has none."""
-    source = write_model(folder / "m.onnx", text, 17, **arrays)
-    if (built := Variants(source, ConvertSettings()).build(VariantPlan(fused=True))) is None:
+    source = write_model(folder / "m.onnx", text, opset, **arrays)
+    if (built := Variants(source, ConvertSettings()).build(plan)) is None:
         return None
     save(built[0], folder / "fused.onnx")
     assert rebatch.verify(source, folder / "fused.onnx").passed
@@ -63,7 +67,8 @@ def test_an_einsum_that_is_a_product(tmp_path, equation, operands, weight, resul
     text = f"""m (float[1, 3, 4] x) => (float{result and f"[{result}]"} y) {{
         y = Einsum<equation = "{equation}">({operands})
     }}"""
-    operators = fused(tmp_path, text, w=weights(*weight))
+    plan = PLAIN if applies and "w" in operands else FUSED
+    operators = fused(tmp_path, text, plan, w=weights(*weight))
     assert "Einsum" not in operators if applies else operators is None
 
 
@@ -83,7 +88,7 @@ def test_a_gelu_from_pytorch_gets_the_runtimes_kernel(tmp_path):
     }"""
     numbers = {"root": np.sqrt(2), "one": 1, "half": 0.5}
     arrays = {name: np.array(number, np.float32) for name, number in numbers.items()}
-    assert "Gelu" in fused(tmp_path, text, **arrays)
+    assert "Gelu" in fused(tmp_path, text, PLAIN, **arrays)
 
 
 @pytest.mark.parametrize("alpha", [1.0, 2.5])
@@ -92,3 +97,61 @@ def test_an_elu_is_computed_with_exp(tmp_path, alpha):
     operators = fused(tmp_path, text)
     assert "Exp" in operators
     assert "Elu" not in operators
+
+
+def layer(folder, places, opset=17):
+    text = f"""m (float[1, {places}, 4] x) => (float[1, {places}, 5] y) {{
+        p = MatMul(x, w)  s = Add(p, b)  y = Elu(s)
+    }}"""
+    return write_model(folder / "m.onnx", text, opset, **LINEAR)
+
+
+def operators_of(path):
+    return {node.op_type for node in ir.load(path).graph.all_nodes()}
+
+
+@pytest.mark.parametrize(
+    ("places", "opset", "applies"),
+    [(128, 7, True), (128, 17, True), (3, 17, False), ("T", 17, False)],
+)
+def test_a_plain_conversion_gets_only_what_never_loses(tmp_path, places, opset, applies):
+    source, path = layer(tmp_path, places, opset), tmp_path / "batched.onnx"
+    Converter(source, ConvertSettings()).write(path)
+    assert rebatch.verify(source, path).passed
+    assert ("Gemm" in operators_of(path)) == applies
+    assert "Elu" in operators_of(path)
+    assert ir.load(path).opset_imports[""] == opset
+
+
+@pytest.mark.parametrize(
+    ("loop_all", "suspects"), [(True, Suspects()), (False, Suspects(operators=("Elu",)))]
+)
+def test_a_retry_and_loop_all_keep_the_originals_nodes(tmp_path, loop_all, suspects):
+    converter = Converter(layer(tmp_path, 128), ConvertSettings(loop_all=loop_all))
+    converter.write(tmp_path / "batched.onnx", suspects)
+    assert "Gemm" not in operators_of(tmp_path / "batched.onnx")
+
+
+def test_tuning_sees_the_originals_layers(tmp_path):
+    variants = Variants(layer(tmp_path, 128), ConvertSettings())
+    assert "Gemm" in {node.op_type for node in variants.build(PLAIN)[0].graph}
+    assert variants.build(VariantPlan(lowering=(("p", "int8"),))) is not None
+    assert "MatMul" in {node.op_type for node in variants.one_row(False).model.graph}
+
+
+@pytest.mark.parametrize("ending", ["y = Tanh(s)", "r = Reshape(s, flat)  y = Tanh(r)"])
+def test_a_wrong_rewrite_is_named_and_dropped(tmp_path, monkeypatch, ending):
+    text = f"""m (float[1, 128, 4] x) => (float[1, {"640" if "flat" in ending else "128, 5"}] y) {{
+        p = MatMul(x, w)  s = Add(p, b)  {ending}
+    }}"""
+    source = write_model(tmp_path / "m.onnx", text, 17, flat=np.array([1, 640]), **LINEAR)
+    op = Editor.op
+
+    def faulty(self, op_type, *inputs, **attributes):
+        return op(self, op_type, *inputs[: 2 if op_type == "Gemm" else None], **attributes)
+
+    monkeypatch.setattr(Editor, "op", faulty)
+    result = rebatch.convert(source, tmp_path / "batched.onnx")
+    assert result.verification.passed
+    assert "Gemm" not in operators_of(tmp_path / "batched.onnx")
+    assert [node.op_type for node in result.looped] == ["Add"]

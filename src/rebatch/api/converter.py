@@ -20,6 +20,7 @@ from rebatch.results import Conversion
 from rebatch.settings import Axis, Claim, ConvertSettings, DataMode
 from rebatch.signature.interface import Interface
 from rebatch.signature.metadata import Signature
+from rebatch.transforms.fusing import streamline
 
 
 class Converter:
@@ -82,6 +83,7 @@ class Converter:
             settings = settings.model_copy(update={"operators": operators})
         with prefixed(f"Cannot convert {self.source}."):
             transform = Transform(source.model, settings, frozen=self.settled.frozen)
+            streamline(transform, suspects)
             model, conversion = transform.run(suspects=suspects)
         self.explain(conversion, transform, suspects)
         return source, model, conversion

@@ -7,23 +7,47 @@ in one particular order. The results change by rounding at most.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from rebatch.engine.suspects import NO_SUSPECTS, Suspects
+from rebatch.engine.transform import Transform
 from rebatch.graph import queries
 from rebatch.graph.editor import Editor
 from rebatch.graph.einsum import subscripts
 from rebatch.graph.shapes import dims_of, fixed_shape_of
 
 
+_Rewrite = Callable[[Editor, ir.Node], ir.Value | None]
+_OLDEST_OPSET = 7  # before it, operators broadcast only if an attribute says so
+# For one row, a layer with fewer results gains less from a Gemm than its two Reshapes cost.
+_FEWEST_RESULTS = 512
+
+
+def streamline(transform: Transform, suspects: Suspects) -> None:
+    """Make the rewrites that every conversion gets, which do not lose even at batch 1.
+
+    A loop is there to run nodes as the original does, and a rewrite may be what a retry has to mend.
+    """
+    is_wanted = suspects == NO_SUSPECTS and not transform.settings.loop_all
+    if is_wanted and _apply(transform.model, _ALWAYS):
+        transform.analyse_again()
+
+
 def fuse(model: ir.Model) -> bool:
-    """Rewrite an annotated model, and return whether any pattern was replaced."""
+    """Make all rewrites in an annotated model, and return whether any pattern was replaced."""
+    return _apply(model, _IF_FASTER)
+
+
+def _apply(model: ir.Model, rewrites: Mapping[str, _Rewrite]) -> bool:
     editor, changed = Editor(model.graph, "fused/"), False
-    for node in list(model.graph):
-        rewrite = _REWRITES.get(node.op_type) if not node.domain else None
-        is_float = node.outputs[0].dtype == ir.DataType.FLOAT
-        if rewrite and is_float and (result := rewrite(editor.before(node), node)) is not None:
+    for node in list(model.graph) if editor.opset >= _OLDEST_OPSET else ():
+        if (rewrite := rewrites.get(queries.operator(node))) is None:
+            continue
+        if node.outputs[0].dtype != ir.DataType.FLOAT or _is_weight(node.outputs[0]):
+            continue
+        if (result := rewrite(editor.before(node), node)) is not None:
             operands = [value.producer() for value in node.inputs if value is not None]
             editor.replace_node(node, result)
             for operand in dict.fromkeys(operands):
@@ -31,6 +55,13 @@ def fuse(model: ir.Model) -> bool:
                     model.graph.remove(operand, safe=True)
             changed = True
     return changed
+
+
+def _large_product_with_bias(editor: Editor, add: ir.Node) -> ir.Value | None:
+    """Open sizes would have to be computed at each run."""
+    shape = fixed_shape_of(add.outputs[0])
+    is_large = shape is not None and math.prod(shape) >= _FEWEST_RESULTS
+    return _product_with_bias(editor, add) if is_large else None
 
 
 def _product_with_bias(editor: Editor, add: ir.Node) -> ir.Value | None:
@@ -42,6 +73,8 @@ def _product_with_bias(editor: Editor, add: ir.Node) -> ir.Value | None:
         dims, sizes = dims_of(x), fixed_shape_of(weight)
         if not (x and weight and _is_weight(weight) and sizes and len(sizes) == 2 and all(sizes)):
             continue
+        if _is_quantized(product):
+            continue
         # The runtime fuses a product of two matrices by itself.
         if dims is None or len(dims) < 3 or dims[:-1].count(None) > 1 or 0 in dims:
             continue
@@ -52,10 +85,16 @@ def _product_with_bias(editor: Editor, add: ir.Node) -> ir.Value | None:
     return None
 
 
+def _einsum_with_weight(editor: Editor, einsum: ir.Node) -> ir.Value | None:
+    return _einsum_as_product(editor, einsum) if any(map(_is_weight, einsum.inputs)) else None
+
+
 def _einsum_as_product(editor: Editor, einsum: ir.Node) -> ir.Value | None:
     """An `Einsum` of two operands becomes a `MatMul`, and a weight is rearranged only once."""
     terms, output = subscripts(einsum)
-    if len(terms) != 2 or (sizes := _label_sizes(einsum, terms)) is None:
+    if len(terms) != 2 or _is_quantized(einsum):
+        return None
+    if (sizes := _label_sizes(einsum, terms)) is None:
         return None
     operands = zip(terms, einsum.inputs, strict=True)
     (own, x), (other, y) = sorted(operands, key=lambda operand: _is_weight(operand[1]))
@@ -111,7 +150,7 @@ def _gather_of_slices(editor: Editor, gather: ir.Node) -> ir.Value | None:
 
 
 def _gelu(editor: Editor, outer: ir.Node) -> ir.Value | None:
-    """PyTorch writes x * (0.5 * (erf + 1)). The runtime knows a GELU as (x * (erf + 1)) * 0.5."""
+    """PyTorch writes x * (0.5 * (erf + 1)). The runtime knows a GELU as (x * 0.5) * (erf + 1)."""
     for x, halved in (outer.inputs, outer.inputs[::-1]):
         if (inner := _only_for_one(halved, "Mul")) is None:
             continue
@@ -119,7 +158,7 @@ def _gelu(editor: Editor, outer: ir.Node) -> ir.Value | None:
             number, add = queries.constant(half), _only_for_one(gate, "Add")
             is_half = number is not None and number.size == 1 and number.item() == 0.5
             if is_half and add and any(_only_for_one(term, "Erf") for term in add.inputs):
-                return editor.op("Mul", editor.op("Mul", x, gate), half)
+                return editor.op("Mul", editor.op("Mul", x, half), gate)
     return None
 
 
@@ -133,21 +172,31 @@ def _elu_from_exp(editor: Editor, elu: ir.Node) -> ir.Value:
     return editor.op("Add", editor.op("Relu", x), negative)
 
 
-_REWRITES = {
+_ALWAYS: dict[str, _Rewrite] = {
+    "Add": _large_product_with_bias,
+    "Einsum": _einsum_with_weight,
+    "Mul": _gelu,
+}
+# These add nodes, which cost more than they save in a small batch, so tuning has to time them.
+_IF_FASTER: dict[str, _Rewrite] = _ALWAYS | {
     "Add": _product_with_bias,
     "Einsum": _einsum_as_product,
     "Elu": _elu_from_exp,
     "GatherElements": _gather_of_slices,
-    "Mul": _gelu,
 }
 
 
 def _only_for_one(value: ir.Value | None, op_type: str) -> ir.Node | None:
     """The node of this type that computes `value`, if a single node needs it."""
-    if value is None or len(value.uses()) != 1 or value.is_graph_output():
+    if value is None or (node := value.producer()) is None or queries.operator(node) != op_type:
         return None
-    node = value.producer()
-    return node if node and not node.domain and node.op_type == op_type else None
+    return node if len(value.uses()) == 1 and not value.is_graph_output() else None
+
+
+def _is_quantized(product: ir.Node) -> bool:
+    """The runtime picks an integer kernel, which rounds differently, by the nodes around it."""
+    sources = (value.producer() for value in product.inputs if value is not None)
+    return any(node and node.op_type == "DequantizeLinear" for node in sources)
 
 
 def _is_weight(value: ir.Value | None) -> bool:

@@ -21,7 +21,7 @@ from rebatch.settings import ConvertSettings
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.metadata import Signature
 from rebatch.transforms import precision
-from rebatch.transforms.fusing import fuse
+from rebatch.transforms.fusing import fuse, streamline
 from rebatch.transforms.routing import route
 from rebatch.transforms.widening import widen
 
@@ -88,20 +88,23 @@ class Variants:
         self._source, self._settings, self._suspects = source, settings, suspects
         self._sha256 = load(source).sha256
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
+        self._one_row: dict[bool, Transform] = {}
         self.calibration: Mapping[str, Array] = {}  # recorded inputs of the layers to be lowered
 
     @property
     def plain(self) -> Transform:
-        """The analysed original, without any rewrite."""
+        """The analysed original, as a plain conversion has it."""
         transform = self._cached_transform(PLAIN, 1)
         assert transform is not None
         return transform
 
     def one_row(self, widened: bool) -> Transform:
         """The analysed model whose layers a plan's `lowering` names. It must not be changed."""
-        transform = self._cached_transform(VariantPlan(widened=widened), precision.OPSET)
-        assert transform is not None
-        return transform
+        if widened not in self._one_row:
+            transform = self._analysed(precision.OPSET)
+            _rewrite(transform, (widen, widened))
+            self._one_row[widened] = transform
+        return self._one_row[widened]
 
     def build(self, plan: VariantPlan) -> tuple[ir.Model, Conversion] | None:
         """Return the batched model and its conversion, or None if the plan does not apply."""
@@ -134,15 +137,20 @@ class Variants:
         def lower(model: ir.Model) -> bool:
             return precision.lower(model, plan.lowering, self.calibration)
 
-        transform = Transform(load(self._source).model, self._settings, opset, self.frozen)
-        rewrites: list[tuple[Callable[[ir.Model], object], object]] = [
-            (widen, plan.widened),
-            (lower, plan.lowering),
-            (fuse, plan.fused),
-            (route, plan.routed),
-        ]
-        for rewrite in (rewrite for rewrite, is_planned in rewrites if is_planned):
-            if not rewrite(transform.model):
-                return None
-            transform.analyse_again()
-        return transform
+        transform = self._analysed(opset)
+        if not _rewrite(transform, (widen, plan.widened), (lower, plan.lowering)):
+            return None
+        streamline(transform, self._suspects)  # only now, as it renames the layers
+        return transform if _rewrite(transform, (fuse, plan.fused), (route, plan.routed)) else None
+
+    def _analysed(self, opset: int) -> Transform:
+        return Transform(load(self._source).model, self._settings, opset, self.frozen)
+
+
+def _rewrite(transform: Transform, *rewrites: tuple[Callable[[ir.Model], object], object]) -> bool:
+    """Make each rewrite that is planned, and return whether all of those applied."""
+    for rewrite in (rewrite for rewrite, is_planned in rewrites if is_planned):
+        if not rewrite(transform.model):
+            return False
+        transform.analyse_again()
+    return True
