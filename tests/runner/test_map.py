@@ -151,6 +151,40 @@ def test_an_error_comes_after_the_earlier_results(tmp_path, batches, bad, error,
         next(results)
 
 
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"x": np.ones((1, 2))}, "has the type"),
+        ({"x": np.ones((2, 1), np.float32)}, "has the shape"),
+        ({"z": np.ones((1, 2), np.float32)}, "no input 'z'"),
+        ({"x": np.ones((1, 2), np.float32), "z": 1}, "no input 'z'"),
+        ([np.ones((1, 2), np.float32)], "Expected a dict"),
+    ],
+)
+def test_a_row_is_checked_after_many_that_are_alike(tmp_path, bad, message):
+    rows = [{"x": x} for x in floats(5, 1, 2)]
+    results = rebatch.load(models.from_text(tmp_path, DOUBLE)).map([*rows, bad])
+    assert_as_original(tmp_path / "m.onnx", rows, list(itertools.islice(results, 5)))
+    with pytest.raises(rebatch.UsageError, match=f"Row 5: .*{message}"):
+        next(results)
+
+
+def test_rows_that_are_alike_gain_their_axis_and_own_their_results(tmp_path, batches):
+    text = "m (float[3] x, float k) => (float[3] y, float z) { y = Mul(x, k)  z = Neg(k) }"
+    rows = [{"x": x[:3], "k": x[3, ...]} for x in floats(9, 4)]
+    results = mapped(tmp_path, text, rows, axes={"x": "new", "k": "new"})
+    assert all(array.flags.owndata for result in results for array in result.values())
+
+
+def test_a_row_does_not_inherit_the_state_of_the_one_before(lstm):
+    original, batched = lstm
+    rows = [{"obs": obs} for obs in floats(12, 1, 4)]
+    for k, state in enumerate(floats(4, 1, 1, 6)):
+        rows[4 + k]["h_in" if k < 2 else "c_in"] = state
+    whole = [{"h_in": models.ZERO, "c_in": models.ZERO} | row for row in rows]
+    assert_as_original(original, whole, rebatch.load(batched).map(rows))
+
+
 def test_an_error_of_the_source_comes_after_the_earlier_results(tmp_path):
     rows = ({"x": [[1 / (4 - k)]]} for k in range(9))
     results = rebatch.load(models.from_text(tmp_path, DOUBLE)).map(rows)

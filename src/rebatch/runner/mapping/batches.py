@@ -12,11 +12,12 @@ import numpy as np
 from rebatch.errors import ModelError
 from rebatch.results import Padding
 from rebatch.runner.backend import Backend
-from rebatch.runner.mapping.rows import Job
+from rebatch.runner.libraries import NUMPY
+from rebatch.runner.mapping.rows import Job, bytes_of, has_fixed_items
 from rebatch.runner.model import BatchedModel, BatchedTensor
 from rebatch.runner.states import States
 from rebatch.runtime.arrays import Array
-from rebatch.runtime.rows import join_padded, single_rows, without_padding
+from rebatch.runtime.rows import join_padded, without_padding
 from rebatch.signature.axes import lengths_name
 
 
@@ -35,32 +36,46 @@ class Batches:
         added = {lengths_name(name) for name in model.ragged}
         self._outputs = {n: t for n, t in model.outputs.items() if n not in added}
         self._ragged_axes: dict[str, list[tuple[int, ...]]] = {}  # those that fit every batch yet
+        self._is_even = not model.ragged and all(map(has_fixed_items, self._outputs.values()))
 
     def run(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
         """Each row's result, in arrays of its own on the host."""
         filled = [*jobs, *[jobs[-1]] * ((self._graph_rows or 0) - len(jobs))]
-        claim = self._model.padding if len({job.length for job in jobs}) > 1 else None
+        claim = self._model.padding if self._pads(jobs) else None
         whole = self._call(self._joined([job.feed for job in filled], claim))
         results: list[dict[str, Any]] = [{} for _ in jobs]
         for name, output in self._outputs.items():
-            trims = claim.outputs.get(name) if claim else None
             column = self._column(output, whole, len(filled))
-            for job, result, value in zip(jobs, results, column, strict=False):
-                if isinstance(value, np.ndarray):
-                    ends = {t.axis: t.size(job.length or 0) for t in trims} if trims else None
-                    own = without_padding(value, ends) if ends else value
-                    result[name] = _as_squeezed(own, tuple(self._squeezed.get(name, ()))).copy()
-                else:
-                    result[name] = copy.deepcopy(value)
+            is_tensor = isinstance(column[0], np.ndarray)
+            if is_tensor and claim and (trims := claim.outputs.get(name)):
+                column = [
+                    without_padding(row, {t.axis: t.size(job.length or 0) for t in trims})
+                    for job, row in zip(jobs, column, strict=False)
+                ]
+            if is_tensor and (axes := self._squeezed.get(name)):
+                column = [_as_squeezed(row, tuple(axes)) for row in column]
+            for result, row in zip(results, column, strict=False):
+                result[name] = row.copy() if is_tensor else copy.deepcopy(row)
         return results
+
+    def result_bytes(self, jobs: Sequence[Job], results: Sequence[dict[str, Any]]) -> list[int]:
+        """The memory that each result of one batch takes."""
+        if self._is_even and not self._pads(jobs):
+            return [sum(map(bytes_of, results[0].values()))] * len(results)
+        return [sum(map(bytes_of, result.values())) for result in results]
 
     def hand_over(self, job: Job) -> dict[str, Any]:
         """The row's result, as the kind of array that the row came as."""
         backend, kind, result = self._backend, job.kind, job.result or {}
+        if kind is NUMPY:
+            return result
         if not kind.on_gpu:
             return {name: kind.from_host(value) for name, value in result.items()}
         with backend.active():
             return {n: backend.give(backend.take(n, v, v.dtype), kind) for n, v in result.items()}
+
+    def _pads(self, jobs: Sequence[Job]) -> bool:
+        return self._model.padding is not None and len({job.length for job in jobs}) > 1
 
     def _joined(self, feeds: Sequence[Mapping[str, Any]], claim: Padding | None) -> dict[str, Any]:
         def joined(name: str, axis: int | None) -> Any:
@@ -94,7 +109,7 @@ class Batches:
         if count == 1 and output.axis != "new":
             return [value]
         _require_rows(output.name, value.shape, axis, count)
-        rows = single_rows(value, axis)
+        rows = list(np.swapaxes(value[None], 0, axis + 1))  # iterating is faster than slicing
         if output.name in self._model.ragged and count > 1:
             rows = self._trimmed(output, rows, whole[lengths_name(output.name)].reshape(count, -1))
         return [row[0, ...] for row in rows] if output.axis == "new" else rows

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 from rebatch.errors import RebatchError
 from rebatch.runner.mapping.batches import Batches
 from rebatch.runner.mapping.pace import Pace
-from rebatch.runner.mapping.rows import Job, RowReader, bytes_of
+from rebatch.runner.mapping.rows import Job, RowReader
 
 WINDOW_ROWS = 1024
 WINDOW_BYTES = 128 << 20  # of the rows that have been read, and of the results that wait
@@ -39,24 +41,26 @@ class Mapper:
 
     def _read(self, rows: Iterator[Any], first: int, window: int, jobs: deque[Job]) -> bool:
         """Fill `jobs` with the next window, and say whether the rows have ended."""
-        nbytes = 0.0
+        nbytes, read, growth = 0.0, self._reader.read, self._growth
+        # The very first row runs alone, which shows how large results are.
+        last = first if growth is None else first + int(window) - 1
         for number, row in enumerate(rows, first):
             try:
-                jobs.append(job := self._reader.read(number, row))
+                jobs.append(job := read(number, row))
             except RebatchError as error:
                 raise _of_row(number, error) from error
-            nbytes += job.nbytes + job.size * (self._growth or 0)
-            # The very first row runs alone, which shows how large results are.
-            if len(jobs) >= window or nbytes >= WINDOW_BYTES or self._growth is None:
+            nbytes += job.nbytes + job.size * (growth or 0)
+            if number == last or nbytes >= WINDOW_BYTES:
                 return False
         return True
 
     def _results(self, jobs: deque[Job]) -> Iterator[dict[str, Any]]:
         groups: dict[Hashable, list[Job]] = {}
-        for job in jobs:
-            groups.setdefault(job.group, []).append(job)
+        for key, alike in itertools.groupby(jobs, attrgetter("group")):
+            groups.setdefault(key, []).extend(alike)
         for group in groups.values():
-            group.sort(key=lambda job: -(job.length or 0))
+            if group[0].length is not None:
+                group.sort(key=lambda job: -(job.length or 0))
         failures: dict[int, RebatchError] = {}
         waiting = 0  # the bytes of results that wait for an earlier row
         while jobs:
@@ -67,9 +71,9 @@ class Mapper:
                 end = self._batch_size(group) if waiting < WINDOW_BYTES else start + 1
                 batch, group[start:end] = group[start:end], []
                 self._run(batch, failures)
-                waiting += sum(done.result_bytes for done in batch)
-            if error := failures.get(job.number):
-                raise _of_row(job.number, error) from error
+                waiting += sum(map(attrgetter("result_bytes"), batch))
+            if job.result is None:
+                raise _of_row(job.number, failures[job.number]) from failures[job.number]
             waiting -= job.result_bytes
             yield self._batches.hand_over(jobs.popleft())
 
@@ -89,7 +93,7 @@ class Mapper:
 
     def _run(self, batch: Sequence[Job], failures: dict[int, RebatchError]) -> None:
         """A batch that fails is halved, down to the first row that is at fault, if there is one."""
-        started, size = time.perf_counter(), len(batch) * max(job.size for job in batch)
+        started, size = time.perf_counter(), len(batch) * max(map(attrgetter("size"), batch))
         try:
             results = self._batches.run(batch)
         except RebatchError as error:
@@ -98,11 +102,11 @@ class Mapper:
                 failures[batch[0].number] = error
                 return
         if results:
-            for job, result in zip(batch, results, strict=True):
-                job.feed, job.result = {}, result
-                job.result_bytes = sum(map(bytes_of, result.values()))
-            growth = sum(job.result_bytes for job in batch) / size
-            self._growth = max(growth, 0.9 * (self._growth or 0))
+            sizes = self._batches.result_bytes(batch, results)
+            for job, result, nbytes in zip(batch, results, sizes, strict=True):
+                job.feed.clear()
+                job.result, job.result_bytes = result, nbytes
+            self._growth = max(sum(sizes) / size, 0.9 * (self._growth or 0))
         else:
             for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
                 if not failures or min(job.number for job in half) < min(failures):

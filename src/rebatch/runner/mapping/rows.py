@@ -35,6 +35,30 @@ class Job:
     result_bytes: int = 0
 
 
+class _Pattern:
+    """The names, types and shapes of a row that passed the checks, which a row like it passes too.
+
+    For a small model, the checks take longer than the row's share of a batch.
+    """
+
+    def __init__(self, row: Mapping[str, Array], job: Job) -> None:
+        self._arrays = [(n, v.dtype, v.shape, job.feed[n].ndim > v.ndim) for n, v in row.items()]
+        self._left_out = {name: value for name, value in job.feed.items() if name not in row}
+        self._group, self._size, self._nbytes = job.group, job.size, job.nbytes
+
+    def read(self, number: int, row: Any) -> Job | None:
+        """None unless the row fits."""
+        if type(row) is not dict or len(row) != len(self._arrays):
+            return None
+        feed = self._left_out.copy()
+        for name, dtype, shape, lacks_axis in self._arrays:
+            value = row.get(name)
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+                return None
+            feed[name] = value.copy()[None] if lacks_axis else value.copy()
+        return Job(number, feed, NUMPY, self._group, None, self._size, self._nbytes)
+
+
 class RowReader:
     def __init__(self, model: BatchedModel, backend: Backend, states: States | None = None) -> None:
         """A state that a row leaves out has the first value that `states` gives it."""
@@ -48,8 +72,21 @@ class RowReader:
             for name, axes in (model.padding.inputs if model.padding else {}).items()
         }
         self._described = [(n, f"The input {n!r}", t) for n, t in model.inputs.items()]
+        # Otherwise a row's values, and not only its shapes, decide its group or its memory.
+        self._goes_by_shape = not model.padding and all(
+            t.batch_axis is not None and has_fixed_items(t) for t in model.inputs.values()
+        )
+        self._pattern: _Pattern | None = None
 
     def read(self, number: int, row: Any) -> Job:
+        if self._pattern and (job := self._pattern.read(number, row)):
+            return job
+        job = self._checked(number, row)
+        if self._goes_by_shape and all(type(value) is np.ndarray for value in row.values()):
+            self._pattern = _Pattern(row, job)
+        return job
+
+    def _checked(self, number: int, row: Any) -> Job:
         inputs = self._model.inputs
         if type(row) is not dict or row.keys() != inputs.keys():
             optional = dict.fromkeys(self._states.declared if self._states else ())
@@ -120,6 +157,11 @@ class RowReader:
                 f"{axis}."
             )
         return array
+
+
+def has_fixed_items(tensor: BatchedTensor) -> bool:
+    """Whether its shape gives its memory, unlike that of strings, a list or a map."""
+    return tensor.dtype is not None and not tensor.dtype.hasobject
 
 
 def bytes_of(value: Any) -> int:
