@@ -110,6 +110,39 @@ def test_a_value_that_is_not_finite_never_gives_a_number(form, value):
     assert not np.isfinite(results[:-1]).any() and np.isfinite(results[-1]).all()
 
 
+SILU = "g = Sigmoid(h); a = Mul(g, h)"
+
+
+@pytest.mark.parametrize(
+    ("activation", "sums"),
+    [
+        *((f"a = {name}(h)", 1) for name in ("Relu", "Elu", "Tanh", "Sigmoid")),
+        (SILU, 1),
+        ("g = Sigmoid(x); a = Mul(g, h)", 2),
+        ("g = Abs(h); a = Log(g)", 2),
+    ],
+)
+def test_a_layer_after_an_activation_learns_of_nan_without_a_sum(activation, sums):
+    text = f"h = Gemm(x, w, b); {activation}; y = MatMul(a, v)"
+    case = Case(text, x=F(1, 37), w=W(37, 37), b=W(37), v=W(37, 5))
+    lowered, rows = Lowered(case.model(), "int8"), draw(case)
+    assert list(operators(lowered.model)).count("ReduceSum") == sums
+    ordinary = lowered.run(rows)
+    rows[:3, 0, 5] = np.nan, np.inf, -np.inf
+    results = lowered.run(rows)
+    assert np.isnan(results[:3]).all() and np.isnan(lowered.expected(rows[:1])).all()
+    assert np.array_equal(results[3:], ordinary[3:]) and np.isfinite(ordinary).all()
+
+
+@pytest.mark.parametrize(("activation", "sign"), [(SILU, 1), (SILU, -1), ("a = Relu(h)", 1)])
+def test_an_overflow_between_two_layers_gives_nan(activation, sign):
+    w = W(37, 37) / 100
+    w[np.arange(37), np.arange(37)] = sign * 1e10
+    case = Case(f"h = MatMul(x, w); {activation}; y = MatMul(a, v)", x=F(1, 37), w=w, v=W(37, 5))
+    rows = np.eye(37, dtype=np.float32)[:, None] * np.float32(1e30)
+    assert np.isnan(Lowered(case.model(), "int8").run(rows)).all()
+
+
 @pytest.mark.parametrize("form", INTEGER_FORMS)
 @pytest.mark.parametrize("size", [0, 1e-44])
 def test_a_row_of_zeros_gives_the_bias(form, size):

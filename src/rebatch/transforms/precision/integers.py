@@ -16,6 +16,7 @@ from rebatch.graph.editor import Editor
 from rebatch.graph.shapes import dims_of
 from rebatch.runtime.arrays import Array
 from rebatch.transforms.precision import convolution, ranges, rounding
+from rebatch.transforms.precision.finiteness import Witnesses
 from rebatch.transforms.precision.products import Product, stored
 
 # With larger blocks, the kernel adds up the last row of an odd batch in another order.
@@ -30,6 +31,7 @@ class IntegerLayers:
         self._editor = editor  # it writes before the layer that is being rewritten
         self._inputs: dict[tuple[Any, ...], tuple[ir.Value, ir.Value]] = {}
         self._weights: dict[tuple[Any, ...], ir.Value] = {}
+        self._witnesses = Witnesses()
 
     def by_row(self, product: Product, recorded: Array | None) -> None:
         """A scale for each vector of inputs, or each image, and one for each column of weights."""
@@ -67,7 +69,10 @@ class IntegerLayers:
             domain=MICROSOFT,
         )
         y = editor.op("Mul", y, scale)
-        self._finish(product, last, y if bias is None else editor.op("Add", y, bias))
+        y = y if bias is None else editor.op("Add", y, bias)
+        sums = np.abs(weights).sum(axis=0, dtype=np.int32) * column_scales.astype(np.float64)
+        self._witnesses.record(y, scale, sums, bias)
+        self._finish(product, last, y)
 
     def by_block(self, product: Product) -> None:
         """A scale for each block of inputs, which the kernel finds, and each block of weights."""
@@ -88,7 +93,8 @@ class IntegerLayers:
             block_size=size,
             accuracy_level=4,
         )
-        self._finish(product, last, editor.op("Add", y, self._nan_unless_finite(x, [-1])))
+        total = editor.op("ReduceSum", x, axes=[-1], keepdims=1)
+        self._finish(product, last, self._nan_unless_finite(y, total))
 
     def _input(self, product: Product) -> ir.Value:
         """The input with the summed axis last."""
@@ -115,6 +121,7 @@ class IntegerLayers:
         if key in self._inputs:
             return self._inputs[key]
         x, axes = self._input(product), [1, 2] if product.is_convolution else [-1]
+        witness = self._witnesses.of(editor, x)
         if chosen.smoothing is not None:
             x = editor.op("Mul", x, 1 / chosen.smoothing)
 
@@ -124,7 +131,11 @@ class IntegerLayers:
 
         steps = [step("ReduceMax", 255 - point), *([step("ReduceMin", -point)] if point else [])]
         scale = editor.op("Max", *steps, _SMALLEST_SCALE)
-        checked = editor.op("Add", scale, self._nan_unless_finite(x, axes))
+        if witness is None:
+            total = editor.op("ReduceSum", x, axes=axes, keepdims=1)
+        else:  # the scale shows an infinity
+            total = editor.op("Add", witness, scale)
+        checked = self._nan_unless_finite(scale, total)
         domain = "" if editor.opset < WITHOUT_QUANTIZE_KERNEL else MICROSOFT
         zero = editor.constant(point, ir.DataType.UINT8)
         if _has_one_scale(product):  # the kernel then divides, which saves a pass over the input
@@ -135,10 +146,9 @@ class IntegerLayers:
         self._inputs[key] = levels, checked
         return self._inputs[key]
 
-    def _nan_unless_finite(self, x: ir.Value, axes: list[int]) -> ir.Value:
-        """0 or NaN. Rounding turns NaN into an ordinary level, and a maximum may overlook it."""
-        total = self._editor.op("ReduceSum", x, axes=axes, keepdims=1)
-        return self._editor.op("Sub", total, total)
+    def _nan_unless_finite(self, value: ir.Value, total: ir.Value) -> ir.Value:
+        """Rounding turns NaN into an ordinary level, and a maximum may overlook it."""
+        return self._editor.op("Add", value, self._editor.op("Sub", total, total))
 
     def _weight(self, array: Array) -> ir.Value:
         array = np.ascontiguousarray(array)
