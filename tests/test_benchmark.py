@@ -14,6 +14,7 @@ from support import policy
 import rebatch
 from rebatch import host
 from rebatch.benchmark import contention, points, search, workload
+from rebatch.benchmark.comparing import compare
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.peak import PeakMeter
 from rebatch.benchmark.timing import confirmed, measure
@@ -204,8 +205,8 @@ def test_the_gain_is_against_a_loop_over_the_original_and_the_runner_is_timed(
     monkeypatch.setattr(contention, "waiting_share", lambda *_: 0.0)
     monkeypatch.setattr(Runner, "step", taking(0.002))
     monkeypatch.setattr(Session, "bind", lambda *_: taking(0.001))
-    for module in (points, workload):
-        monkeypatch.setattr(module, "measure", functools.partial(measure, clock=lambda: now[0]))
+    for timer in (measure, compare):
+        monkeypatch.setattr(points, timer.__name__, functools.partial(timer, clock=lambda: now[0]))
     result = rebatch.bench(
         batched, source, batch_sizes=[1, 8], deadline_ms=1, benchmark={"memory": False}
     )

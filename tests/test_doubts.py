@@ -11,10 +11,18 @@ from rebatch.api.outpaced import mark_outpaced
 from rebatch.benchmark import contention
 from rebatch.benchmark.advice import advise
 from rebatch.benchmark.contention import Reading
-from rebatch.report import baseline, terminal
+from rebatch.report import baseline, outcome, terminal
 from rebatch.report.page import as_html
 from rebatch.report.tables import as_csv, as_junit
-from rebatch.results import Benchmark, ChainResult, ModelResult, Point, Recommendation, Summary
+from rebatch.results import (
+    Benchmark,
+    ChainResult,
+    ModelResult,
+    Point,
+    Recommendation,
+    Summary,
+    Tuning,
+)
 
 SIZES = (1, 8, 64, 256)
 
@@ -149,3 +157,15 @@ def test_every_report_gives_the_reason(capsys):
     assert "cause <1>" in shaky and sound is None and "cause 2" in suite.findtext("system-out")
     terminal.show_benchmark(Benchmark(loop=point(1), recommendation=advice))
     assert "unreliable: cause 2." in capsys.readouterr().out
+
+
+def test_every_report_marks_unreliable_tuning(tmp_path, capsys):
+    shaky = model("shaky", None)
+    shaky.tuning = Tuning(batch=8, threads=1, kept="plain", variants=[], unreliable="cause 4")
+    summary, warning = Summary(models=[shaky]), "gains are unreliable: cause 4."
+    assert warning in as_html(summary) and warning in as_junit(summary)
+    (line,) = csv.DictReader(io.StringIO(as_csv(summary)))
+    assert line["unreliable"] == "in tuning, cause 4"
+    terminal.show_tuning(shaky.tuning)
+    outcome.show_outcome(summary, tmp_path, {}, {})
+    assert capsys.readouterr().out.count(warning) == 2

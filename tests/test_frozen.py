@@ -189,14 +189,13 @@ def test_tuning_keeps_the_rows(tmp_path, budget):
     assert run_model(batched, x=normal(3, 2, 256))[0].shape == (3, 256)
 
 
-def test_the_loop_calls_the_original_on_full_groups(tmp_path, monkeypatch):
+def test_the_loop_calls_the_original_on_full_groups(tmp_path):
     source, batched = dense(tmp_path / "m.onnx"), tmp_path / "b.onnx"
     rebatch.convert(source, batched, {"x": 0}, verify=False)
     assert rebatch.bench(batched, source, **QUICK).loop.rows_per_s > 0
-    monkeypatch.setattr(workload, "measure", lambda calls, rows, _: (calls[0]()[0], rows))
     pair = open_pair(source, batched, VerifySettings())
-    result, rows = workload.Workload.of(pair).time_loop(pair.settings, 1)
-    assert rows == len(np.unique(result, axis=0)) == 4
+    calls, rows = workload.Workload.of(pair).loop(pair.settings)
+    assert rows == len(np.unique(calls[0]()[0], axis=0)) == 4
 
 
 def test_the_pipeline_takes_the_axis_from_the_config(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from fake_comparison import comparing
 from support import (
     assert_batches,
     constant_output,
@@ -27,7 +28,7 @@ from rebatch.runtime.session import Saving, Session
 from rebatch.settings import ConvertSettings
 from rebatch.signature.metadata import Signature
 from rebatch.transforms.precision import find_layers
-from rebatch.tuning import search, tuner
+from rebatch.tuning import confirming, search, tuner
 from rebatch.tuning.variants import VariantPlan, Variants
 
 
@@ -199,13 +200,13 @@ class Timer:
     """Replaces the tuner's timings and its clock, so that no test depends on the machine's speed.
 
     `seconds` gives the time of one call by variant name, and a variant that is not named takes 1.
-    `retimed` overrides it when a variant is timed for a second time. Every timing moves the
-    clock on by `cost`.
+    `retimed` overrides it when a variant is timed for a second time, and `final` in the final
+    comparison. Every timing of the search moves the clock on by `cost`.
     """
 
     def __init__(self):
         self.seconds, self.retimed, self.cost = {}, {}, 0.0
-        self.now, self.timed = 1000.0, []
+        self.now, self.timed, self.final = 1000.0, [], {}
 
     def perf_counter(self):
         return self.now
@@ -216,6 +217,9 @@ class Timer:
         seconds = self.seconds | (self.retimed if str(plan) in self.timed else {})
         self.timed.append(str(plan))
         return {plan: seconds.get(str(plan), 1.0)}
+
+    def finally_takes(self, candidate):
+        return (self.seconds | self.retimed | self.final).get(str(candidate.plan), 1.0)
 
     @property
     def searched(self):
@@ -228,7 +232,9 @@ def timer(monkeypatch):
     monkeypatch.setattr(tuner, "time", timer)
     monkeypatch.setattr(search, "time", timer)
     monkeypatch.setattr(search, "best_times", timer.best_times)
-    monkeypatch.setattr(tuner, "own_cpus", contextlib.nullcontext)
+    monkeypatch.setattr(confirming, "compare", comparing(timer.finally_takes))
+    for module in (tuner, confirming):
+        monkeypatch.setattr(module, "own_cpus", contextlib.nullcontext)
     return timer
 
 
@@ -277,6 +283,23 @@ def test_close_contenders_are_timed_again_in_turns_while_there_is_time(
     again = timer.timed[timer.timed.index("tiles of 2") + 1 :]
     assert again == ["tiles of 4", "tiles of 1", "tiles of 2"] * rounds
     assert kept == ("tiles of 2" if rounds else "tiles of 4")
+
+
+@pytest.mark.parametrize(("final", "kept", "gain"), [(0.8, "tiles of 4", 1.25), (2, "plain", None)])
+def test_the_gain_is_that_of_the_final_comparison(tmp_path, timer, final, kept, gain):
+    timer.seconds, timer.final = {"tiles of 4": 0.3}, {"tiles of 4": final}
+    tuning = tune(policy(tmp_path / "m.onnx")).tuning
+    assert (tuning.kept, tuning.gain_over_plain) == (kept, gain)
+
+
+def test_tuning_on_a_busy_machine_is_marked(tmp_path, timer, monkeypatch, capsys):
+    timer.seconds = {"tiles of 4": 0.5}
+    monkeypatch.setattr(confirming, "compare", comparing(timer.finally_takes, waiting=0.4))
+    source = policy(tmp_path / "m.onnx")
+    assert main(["convert", str(source), "--tune", "--threads", "1", "--batch", "8"]) == 0
+    said = capsys.readouterr().out
+    assert "2.00 times as fast as the plain" in said
+    assert "unreliable: the machine was busy, and the final comparison waited" in said
 
 
 def test_a_stall_during_the_first_timing_does_not_cost_the_lead(tmp_path, timer):

@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pytest
+from fake_comparison import comparing
 from support import run_model, weights, write_model
 
 import rebatch
@@ -13,7 +14,7 @@ from rebatch import demo
 from rebatch.cli import main
 from rebatch.results import Mismatch
 from rebatch.transforms.precision import Layer
-from rebatch.tuning import search, tuner
+from rebatch.tuning import confirming, search, tuner
 from rebatch.tuning.precision import gains, mixes, sensitivity
 from rebatch.tuning.precision.mixes import Option
 from rebatch.tuning.steps import tiles
@@ -23,20 +24,25 @@ SPEEDUPS = {None: 1, "int8": 4, "int8_blocks": 2}
 WIDTH = 32
 
 
+def time_variants(monkeypatch, seconds):
+    monkeypatch.setattr(search, "best_times", lambda calls, *_: {p: seconds(p) for p in calls})
+    monkeypatch.setattr(confirming, "compare", comparing(lambda each: seconds(each.plan)))
+
+
 @pytest.fixture(autouse=True)
 def timings(monkeypatch):
     """Each lowered layer saves time, and tiles save a little. The result can be changed."""
     per_layer = {"int8": 0.1, "int8_blocks": 0.06, "tiles": 0.01, "bfloat16": 0.3}
 
-    def variant_times(calls, *_):
-        (plan,) = calls
+    def seconds(plan):
         saved = sum(per_layer[form] for _, form in plan.lowering)
         saved += per_layer["tiles"] * bool(plan.tile) + per_layer.get(plan.arithmetic[1], 0)
-        return {plan: 2 - saved}
+        return 2 - saved
 
-    monkeypatch.setattr(search, "best_times", variant_times)
-    monkeypatch.setattr(gains, "best_times", lambda calls, *_: {f: 1 / SPEEDUPS[f] for f in calls})
-    monkeypatch.setattr(tuner, "own_cpus", contextlib.nullcontext)
+    time_variants(monkeypatch, seconds)
+    monkeypatch.setattr(gains, "compare", comparing(lambda form: 1 / SPEEDUPS[form]))
+    for module in (tuner, confirming):
+        monkeypatch.setattr(module, "own_cpus", contextlib.nullcontext)
     monkeypatch.setattr(tiles, "_SIZES", (4,))
     monkeypatch.setattr(effort, "DEFAULT", 1 / 4)
     return per_layer
@@ -103,6 +109,23 @@ def test_a_lower_precision_must_clearly_beat_float32_in_the_same_tiles(tmp_path,
     tuning = tune(uneven(tmp_path / "m.onnx"), max_error=0.1).tuning
     assert "3 layers in int8, tiles of 4" in [variant.name for variant in tuning.variants]
     assert tuning.kept == "tiles of 4"
+
+
+@pytest.mark.parametrize(("gain", "holds"), [(1.43, True), (1.02, False), (0.94, False)])
+def test_a_lower_precision_is_kept_only_if_its_gain_survives_the_final_comparison(
+    tmp_path, monkeypatch, timings, gain, holds
+):
+    def finally_takes(each):
+        return (1 if each.plan.tile else 2) / (gain if each.plan.is_lowered else 1)
+
+    timings |= {"int8": 0.25, "tiles": 1.0}  # the search sees a gain of 4
+    monkeypatch.setattr(confirming, "compare", comparing(finally_takes))
+    source = uneven(tmp_path / "m.onnx")
+    tuning = tune(source, max_error=0.1).tuning
+    assert tuning.kept == "3 layers in int8, " * holds + "tiles of 4"
+    assert tuning.gain_over_float32 == (pytest.approx(gain) if holds else None)
+    assert f"{gain:.2f} times" in " ".join(tuning.notes)
+    assert (fresh_error(source) > 1e-5) == holds
 
 
 def test_precisions_are_tried_however_short_the_time_is(tmp_path):
@@ -175,10 +198,7 @@ def test_a_layer_inside_a_branch_is_measured_and_lowered(tmp_path):
 
 
 def test_lowering_combines_with_routing(tmp_path, monkeypatch):
-    def times(calls, *_):
-        return {plan: 0.5 ** (plan.routed + bool(plan.lowering)) for plan in calls}
-
-    monkeypatch.setattr(search, "best_times", times)
+    time_variants(monkeypatch, lambda plan: 0.5 ** (plan.routed + bool(plan.lowering)))
     source = demo.write("model_encoder", tmp_path / "m.onnx", shrink=64)
     assert tune(source, max_flips=0.5).tuning.kept == "15 layers in int8, routed"
 
@@ -210,9 +230,8 @@ def test_the_command_lists_the_layers(tmp_path, capsys):
 
 def test_layers_of_one_shape_are_timed_once(tmp_path, monkeypatch):
     timed = []
-    monkeypatch.setattr(
-        gains, "best_times", lambda calls, *_: timed.append(calls) or dict.fromkeys(calls, 1)
-    )
+    alike = comparing(lambda form: 1)
+    monkeypatch.setattr(gains, "compare", lambda sides, _: timed.append(sides) or alike(sides))
     tuning = tune(uneven(tmp_path / "m.onnx"), max_error=0.1).tuning
     assert len(timed) == 1
     assert "no lower form is faster" in tuning.notes[-1]

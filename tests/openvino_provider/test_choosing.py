@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from fake_comparison import comparing
 from openvino_provider.signing import converted
 from support import policy, snakemake, summary, write_model
 
@@ -10,7 +11,8 @@ from rebatch.cli import main
 from rebatch.errors import ModelError, UsageError
 from rebatch.runtime.openvino.compiled import Compiled
 from rebatch.settings import RuntimeSettings
-from rebatch.tuning import providers
+from rebatch.tuning import confirming, providers
+from rebatch.tuning.variants import PLAIN
 
 BOTH = ["cpu", "openvino"]
 SMALL = {"batch": 8, "seconds": 0.5, "threads": 1}
@@ -23,10 +25,11 @@ def spoil(monkeypatch, change):
 
 
 def make_fastest(monkeypatch, provider):
-    def fake(calls, *_):
-        return {winner: 1e-9 if winner.provider == provider else 1e-8 for winner in calls}
+    def seconds(each):
+        return (1e-9 if each.provider == provider else 1e-8) * (1 + (each.plan == PLAIN) / 1e6)
 
-    monkeypatch.setattr(providers, "best_times", fake)
+    monkeypatch.setattr(providers, "compare", comparing(seconds))
+    monkeypatch.setattr(confirming, "compare", comparing(seconds))
 
 
 def test_onnxruntimes_providers_stay_one_list_of_fallbacks():

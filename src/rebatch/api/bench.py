@@ -91,10 +91,11 @@ def time_eager(
     original: Path,
     batched: Path,
     settings: BenchSettings,
-    timed: Sequence[Point],
+    measured: Benchmark,
 ) -> None:
-    """Add to each point the rate of the PyTorch module that `original` was exported from."""
+    """Compare each point with the PyTorch module that `original` was exported from."""
     from rebatch.sources.pytorch import Module  # torch is optional
 
     workload = Workload.of(open_pair(original, batched, settings))
-    add_eager_rates(Module.load(location, factory), workload, timed, settings.benchmark.seconds)
+    doubt = add_eager_rates(Module.load(location, factory), workload, measured.points, settings)
+    measured.recommendation.unreliable = measured.recommendation.unreliable or doubt

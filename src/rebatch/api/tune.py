@@ -85,6 +85,8 @@ def tune_file(
     done, tuning = finish(draft), draft.tuned.tuning
     if done.is_original:
         tuning.kept = "the original's own graph"
+        # That graph was not timed, so the gains are another file's.
+        tuning.gain_over_plain, tuning.gain_over_providers = None, {}
     return Tuned(conversion=done.conversion, tuning=tuning, verification=done.verification)
 
 

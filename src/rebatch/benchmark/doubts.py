@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from rebatch.results import Point, Timing
+from rebatch.results import Point
 
 _MOST_WAITING = 0.10
 _SMALLER_SLOWER = 1.5  # a kernel that suits one size better than another explains less than this
@@ -21,11 +21,16 @@ class Doubt(NamedTuple):
     reason: str
 
 
-def busy(timing: Timing) -> bool:
+class Timed(Protocol):
+    @property
+    def waiting(self) -> float: ...
+
+
+def busy(timing: Timed) -> bool:
     return timing.waiting > _MOST_WAITING
 
 
-def busy_reason(timing: Timing, what: str) -> str:
+def busy_reason(timing: Timed, what: str) -> str:
     return f"the machine was busy, and {what} waited for a CPU {timing.waiting:.0%} of the time"
 
 

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import psutil
 
-from rebatch.benchmark import doubts
 from rebatch.benchmark.advice import advise
+from rebatch.benchmark.comparing import MOST_HELD_BYTES, Side, compare
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.benchmark.workload import Workload
+from rebatch.files.load import load
 from rebatch.progress import Progress, silent
 from rebatch.results import Benchmark, CpuFallback, GpuUse, Point, Timing
 from rebatch.runtime import cuda, placement
 from rebatch.runtime.session import OutOfMemoryError
 from rebatch.settings import DEFAULT_BATCH_SIZES, BenchSettings, RuntimeSettings
 
-_LOOP_TIMINGS = 3
+_LOOP = 0  # its key among the batch sizes
+_COMPARING = 2  # comparing with the loop may take as long as this many points
 _LARGE_BYTES = 1 << 30
 _TRACED_BATCH = 2 * placement.SHAPE_ELEMENTS
 
@@ -39,24 +43,9 @@ class _Timer:
         self._runtime = settings.part(RuntimeSettings, threads=threads)
         self._seconds, self._deadline_ms = settings.benchmark.seconds, settings.deadline_ms
         self._sizes = settings.batch_sizes or DEFAULT_BATCH_SIZES
-        loops = [self._time_loop(workload) for workload in workloads]
-        self.loop = (
-            loops[0]
-            if len(loops) == 1
-            else Timing(
-                rows_per_s=1 / sum(1 / t.rows_per_s for t in loops),
-                waiting=max(t.waiting for t in loops),
-            )
-        )
         self._steppers: list[Stepper] = []
         self._largest_batch = self._most_bytes = 0
         self.no_cuda_graph: str | None = None
-
-    def _time_loop(self, workload: Workload) -> Timing:
-        timings = [workload.time_loop(self._runtime, self._seconds)]
-        while doubts.busy(timings[-1]) and len(timings) < _LOOP_TIMINGS:
-            timings.append(workload.time_loop(self._runtime, self._seconds))
-        return min(timings, key=lambda timing: timing.waiting)
 
     def point(self, batch: int, memory: bool = False) -> Point:
         self._progress(f"batch {batch}")
@@ -64,19 +53,51 @@ class _Timer:
             timing = self._time(batch, memory)
         except (OutOfMemoryError, MemoryError):
             self._steppers = []
-            return Point(
-                batch=batch,
-                threads=self._threads,
-                status="out of memory",
-                loop_rows_per_s=self.loop.rows_per_s,
-            )
-        return Point(
-            batch=batch,
-            threads=self._threads,
-            loop_rows_per_s=self.loop.rows_per_s,
-            gain=timing.rows_per_s / self.loop.rows_per_s,
-            **timing.model_dump(),
-        )
+            return Point(batch=batch, threads=self._threads, status="out of memory")
+        return Point(batch=batch, threads=self._threads, **timing.model_dump())
+
+    def add_gains(self, points: Sequence[Point]) -> tuple[Timing, str | None]:
+        """Time the points afresh, in turns with the loop. Returns its timing, and any doubt."""
+        self._progress("the per-row loop")
+        files = [file for each in self._workloads for file in load(each.pair.original).files]
+        if sum(file.stat().st_size for file in files) > MOST_HELD_BYTES:
+            self._steppers = []  # each turn then loads its own, and no two copies are held
+        sizes = sorted({point.batch for point in points if point.status == "ok"})
+        while True:
+            sides: dict[int, Callable[[], Side]] = {_LOOP: self._loop}
+            sides |= {size: partial(self._side, size) for size in sizes}
+            try:
+                found = compare(sides, self._seconds * _COMPARING)
+                break
+            except (OutOfMemoryError, MemoryError):
+                if not sizes:
+                    raise
+                self._steppers, sizes = [], sizes[:-1]
+        loop = found.timing(_LOOP)
+        for point in points:
+            point.loop_rows_per_s = loop.rows_per_s
+            point.gain = found.ratio(point.batch, _LOOP) if point.batch in sizes else None
+        return loop, found.doubt(_LOOP, "the comparison with the per-row loop")
+
+    def _loop(self) -> Side:
+        loops = [workload.loop(self._runtime) for workload in self._workloads]
+        if len(loops) == 1:
+            return loops[0]
+        rows = math.lcm(*(loop.rows for loop in loops))
+        calls = [c for loop in loops for c in [itertools.cycle(loop.calls)] * (rows // loop.rows)]
+        return Side([lambda: [next(each)() for each in calls]], rows)
+
+    def _side(self, batch: int) -> Side:
+        return Side([self._step(self._steppers or self._load(), batch)], batch)
+
+    def _load(self) -> list[Stepper]:
+        alone = len(self._workloads) == 1
+        return [workload.stepper(self._runtime, alone) for workload in self._workloads]
+
+    def _step(self, steppers: Sequence[Stepper], batch: int) -> Callable[[], object]:
+        pairs = zip(steppers, self._workloads, strict=True)
+        steps = [stepper.step(workload.feed(batch), batch) for stepper, workload in pairs]
+        return steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
 
     def _time(self, batch: int, memory: bool) -> Timing:
         process = psutil.Process()
@@ -86,18 +107,13 @@ class _Timer:
             self._steppers = []  # their arenas never shrink, and that process needs the room
         for workload in self._workloads:
             workload.check_fit(batch, measured=in_child)
-        self._steppers = self._steppers or [
-            workload.stepper(self._runtime, alone=len(self._workloads) == 1)
-            for workload in self._workloads
-        ]
-        feeds = [workload.feed(batch) for workload in self._workloads]
+        self._steppers = self._steppers or self._load()
         before = process.memory_info().rss
-        steps = [each.step(feed, batch) for each, feed in zip(self._steppers, feeds, strict=True)]
+        call = self._step(self._steppers, batch)
         if batch > self._largest_batch:
             self._largest_batch = batch
             self._most_bytes = max(self._most_bytes, process.memory_info().rss - before)
         self.no_cuda_graph = self._steppers[0].no_cuda_graph
-        call = steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
         give_up_ms = math.inf if batch in self._sizes else self._deadline_ms
         return confirmed(
             lambda: measure([call], batch, self._seconds, give_up_ms=give_up_ms), self._deadline_ms
@@ -134,17 +150,20 @@ def _run(
         recommendation, timed = advise(first, timer.point, settings.deadline_ms, alone)
         points = [timed[batch] for batch in sizes]
         searched = [timed[batch] for batch in sorted(timed.keys() - set(sizes))]
-        if doubts.busy(timer.loop) and not recommendation.unreliable:
-            recommendation.unreliable = doubts.busy_reason(timer.loop, "the per-row loop")
-        result = Benchmark(
-            points=points, search=searched, loop=timer.loop, recommendation=recommendation
-        )
+        loop, doubt = timer.add_gains([*points, *recommendation.points])
+        recommendation.unreliable = recommendation.unreliable or doubt
+        for point in searched:
+            point.loop_rows_per_s = loop.rows_per_s
+        result = Benchmark(points=points, search=searched, loop=loop, recommendation=recommendation)
         no_cuda_graph = timer.no_cuda_graph
         del timer
         if settings.benchmark.thread_sweep and len(workloads) == 1:
             for threads in [1 << k for k in range(granted.bit_length()) if 1 << k < granted]:
                 timer = _Timer(workloads, settings, threads, progress)
-                result.thread_sweep += [timer.point(batch) for batch in sizes]
+                swept = [timer.point(batch) for batch in sizes]
+                _, doubt = timer.add_gains(swept)
+                recommendation.unreliable = recommendation.unreliable or doubt
+                result.thread_sweep += swept
                 del timer
             result.thread_sweep += points
     result.timed_shapes = workloads[0].open_shapes() if len(workloads) == 1 else {}

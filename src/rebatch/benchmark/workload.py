@@ -6,10 +6,10 @@ import itertools
 from dataclasses import dataclass, field
 
 from rebatch import host, limits
+from rebatch.benchmark.comparing import Side
 from rebatch.benchmark.peak import Peak, PeakMeter
 from rebatch.benchmark.stepping import Stepper
-from rebatch.benchmark.timing import measure
-from rebatch.results import Point, Timing
+from rebatch.results import Point
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, Session
 from rebatch.sampling.pair import ModelPair
@@ -54,15 +54,15 @@ class Workload:
     def stepper(self, settings: RuntimeSettings, alone: bool = True) -> Stepper:
         return Stepper(self.pair.batched, settings, self.pair.axes, alone)
 
-    def time_loop(self, settings: RuntimeSettings, seconds: float) -> Timing:
+    def loop(self, settings: RuntimeSettings) -> Side:
         """The original, called once for each row, or for each group if it takes several."""
         if grouped := self.pair.grouped:
             session = Session(grouped.original, settings, alone=True)
             slots, rows = grouped.frozen.slots, itertools.cycle(self.rows)
             groups = [list(itertools.islice(rows, slots)) for _ in self.rows[::slots]]
-            return measure([session.bind(grouped.frozen.group(g)) for g in groups], slots, seconds)
+            return Side([session.bind(grouped.frozen.group(g)) for g in groups], slots)
         session = Session(self.pair.original, settings, alone=True)
-        return measure([session.bind(row) for row in self.rows], 1, seconds)
+        return Side([session.bind(row) for row in self.rows], 1)
 
     def projected_bytes(self, batch: int) -> float:
         """The memory that a batch will take, extrapolated from the two largest measured."""

@@ -77,9 +77,7 @@ def benchmark(task: ModelTask, result: ModelResult) -> None:
     _verify_recommended(task, result, measured.recommendation)
     if task.found.kind == "pytorch":
         found, original = task.found, Path(result.source.path)
-        time_eager(
-            found.location, found.factory, original, task.candidate, task.settings, measured.points
-        )
+        time_eager(found.location, found.factory, original, task.candidate, task.settings, measured)
     result.benchmark, result.search, result.loop = measured.points, measured.search, measured.loop
     result.thread_sweep, result.recommendation = measured.thread_sweep, measured.recommendation
     result.gpu, result.timed_shapes = measured.gpu, measured.timed_shapes

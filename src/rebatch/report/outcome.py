@@ -72,6 +72,8 @@ def _remarks(part: ModelResult | ChainResult) -> Iterator[str]:
         yield warning
     if isinstance(part, ChainResult):
         return
+    if warning := wording.unreliable(part.tuning):
+        yield warning
     if part.verification:
         yield from wording.accepted(part.verification)
         if part.verification.padding_warning:

@@ -38,6 +38,7 @@ def as_html(summary: Summary) -> str:
             wording.unreliable,
             wording.remark,
             wording.provider_advice,
+            wording.tuning_gain,
             wording.gpu_facts,
         )
     }

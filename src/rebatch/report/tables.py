@@ -34,13 +34,19 @@ def _cell(value: object) -> object:
     )
 
 
+def _doubts(model: ModelResult) -> str:
+    advice = model.recommendation.unreliable if model.recommendation else None
+    tuning = model.tuning.unreliable if model.tuning else None
+    return "; ".join(filter(None, [advice, tuning and f"in tuning, {tuning}"]))
+
+
 def as_csv(summary: Summary) -> str:
     """A line for each model and batch size, or one for a model that was not timed."""
     text = io.StringIO()
     writer = csv.writer(text)
     budgets = [model.verification and model.verification.budget for model in summary.models]
     budget_columns = _BUDGET_COLUMNS if any(budgets) else ()
-    doubts = [model.recommendation and model.recommendation.unreliable for model in summary.models]
+    doubts = [_doubts(model) for model in summary.models]
     writer.writerow(
         [*_MODEL_COLUMNS, *_POINT_COLUMNS, "cause", *budget_columns, *["unreliable"] * any(doubts)]
     )
@@ -103,8 +109,10 @@ def as_junit(summary: Summary) -> str:
             problem.text = (
                 f"{cause}\n{printable(mismatch.replay)}" if mismatch and mismatch.replay else cause
             )
-        verdicts = budget_verdicts(case.verification) if isinstance(case, ModelResult) else []
-        if output := "\n".join(filter(None, [*verdicts, unreliable(case.recommendation)])):
+        lines = [unreliable(case.recommendation)]
+        if isinstance(case, ModelResult):
+            lines = [*budget_verdicts(case.verification), *lines, unreliable(case.tuning)]
+        if output := "\n".join(filter(None, lines)):
             ElementTree.SubElement(element, "system-out").text = printable(output)
     # Models in turn are no test case unless they fail, and the count must not vary with the load.
     if warnings := [

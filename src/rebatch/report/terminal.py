@@ -65,7 +65,7 @@ def show_tuning(tuning: Tuning) -> None:
     measures = tuning.measures
     headings = [
         "variant",
-        f"rows/s at batch {tuning.batch}",
+        f"rows/s at batch {tuning.batch} in the search",
         *measures,
         *["budget"] * bool(measures),
     ]
@@ -78,8 +78,9 @@ def show_tuning(tuning: Tuning) -> None:
         _table(layers.HEADINGS, layers.rows(tuning))
     for line in (*tuning.notes, f"Kept: {tuning.kept}"):
         say(line)
-    if advice := wording.provider_advice(tuning):
-        say(advice)
+    for words in (wording.tuning_gain, wording.provider_advice, wording.unreliable):
+        if line := words(tuning):
+            say(line)
 
 
 def show_optimization(optimization: Optimization) -> None:

@@ -31,14 +31,21 @@ def provider_advice(tuning: Tuning) -> str:
     chosen = tuning.execution.provider if tuning.execution else "cpu"
     if len(tuning.providers) < 2 and chosen in providers.in_onnxruntime():
         return ""
-    kept = next((v.rows_per_s for v in tuning.variants if v.name == tuning.kept), 0.0)
     others = [
-        f" It runs at {kept / speed:.2f} times the best speed on '{name}'."
-        for name, speed in tuning.providers.items()
-        if name != chosen and speed
+        f" It runs at {gain:.2f} times the best speed on '{name}'."
+        for name, gain in tuning.gain_over_providers.items()
     ]
     call = f'rebatch.load(path, batch={tuning.batch}, provider="{chosen}")'
     return f"Use the provider '{chosen}': {call}." + "".join(others)
+
+
+def tuning_gain(tuning: Tuning) -> str:
+    if tuning.gain_over_plain is None:
+        return ""
+    return (
+        f"Timed afresh in turns, it is {tuning.gain_over_plain:.2f} times as fast as the plain "
+        "conversion."
+    )
 
 
 def padding(check: Verification) -> str:
@@ -110,12 +117,10 @@ def accepted(check: Verification) -> list[str]:
 
 
 def best(recommendation: Recommendation | None) -> str:
-    point = recommendation and recommendation.best
-    return (
-        f"{point.batch:,} ({number(point.rows_per_s)} rows/s, {number(point.gain)}x the loop)"
-        if point
-        else ""
-    )
+    if recommendation is None or (point := recommendation.best) is None:
+        return ""
+    gain = f", {number(point.gain)}x the loop" if point.gain else ""
+    return f"{point.batch:,} ({number(point.rows_per_s)} rows/s{gain})"
 
 
 def within_deadline(recommendation: Recommendation | None) -> str:
@@ -127,14 +132,14 @@ def within_deadline(recommendation: Recommendation | None) -> str:
     return f"{point.batch:,}{more} (p99 {number(point.p99_ms)} ms)"
 
 
-def unreliable(recommendation: Recommendation | None) -> str:
-    """The warning that goes with advice that cannot be trusted, or "" for advice that can."""
-    if recommendation is None or not recommendation.unreliable:
+def unreliable(timed: Recommendation | Tuning | None) -> str:
+    """The warning that goes with timings that cannot be trusted, or "" for those that can."""
+    if timed is None or not timed.unreliable:
         return ""
-    return (
-        f"The recommended batch sizes are unreliable: {recommendation.unreliable}. "
-        "Run the benchmark again on an idle machine."
-    )
+    what, again = "The recommended batch sizes", "Run the benchmark"
+    if isinstance(timed, Tuning):
+        what, again = "Tuning's choice and gains", "Tune"
+    return f"{what} are unreliable: {timed.unreliable}. {again} again on an idle machine."
 
 
 def remark(point: Point) -> str:

@@ -25,10 +25,11 @@ class Point(Timing):
     threads: int = 0
     status: Literal["ok", "out of memory"] = "ok"
     loop_rows_per_s: float = 0.0
-    gain: float = 0.0
+    gain: float | None = None  # over the loop, from timings of both in turns
     peak_memory_mib: float | None = None
     peak_gpu_memory_mib: float | None = None
     eager_rows_per_s: float | None = None
+    gain_over_eager: float | None = None
 
 
 class Recommendation(Result):

@@ -12,7 +12,7 @@ from rebatch.results.verification import (
 
 class Variant(Result):
     name: str
-    rows_per_s: float
+    rows_per_s: float  # in the search, so at another moment than the other variants
     # Under an error budget, as measured on the search's rows.
     error: float | None = None
     flips: float | None = None
@@ -49,6 +49,11 @@ class Tuning(Result):
     layers: list[LayerChoice] = []  # under an error budget
     execution: Execution | None = None  # of the variant that was kept
     providers: dict[str, float] = {}  # the rows per second of each one's fastest variant
+    # How many times as fast the kept variant was in the final comparison, where it has that rival.
+    gain_over_plain: float | None = None
+    gain_over_float32: float | None = None
+    gain_over_providers: dict[str, float] = {}
+    unreliable: str | None = None  # why these timings cannot be trusted
     notes: list[str] = []
     seconds: float = 0.0
 

@@ -92,7 +92,7 @@ class Execution(Result):
 
     provider: str = "cpu"  # without a device number
     precision: Precision = "float32"  # the provider's own arithmetic, which is not in the graph
-    shares: bool = False  # each thread runs a share of the rows
+    shares: bool | None = None  # each thread runs a share of the rows; None leaves it to the runner
     tile: Annotated[int, Field(ge=1)] | None = None  # the most rows of a share in one call
 
 

@@ -7,17 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rebatch.benchmark.stepping import Stepper
-from rebatch.benchmark.timing import best_times
+from rebatch.benchmark.comparing import Side, compare
 from rebatch.errors import ModelError
 from rebatch.results import Variant
 from rebatch.settings import TuneSettings
 from rebatch.tuning.search import Search, Step
 from rebatch.tuning.variants import VariantPlan
 
-_FINAL_PART = 0.05  # of the time budget, for timing the providers' winners side by side
-# Timing them so loads all of them at once, which is skipped above this total size.
-_MAX_WINNER_BYTES = 1 << 30
+_CHOOSING_PART = 0.05  # of the time budget, for timing the providers' winners side by side
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,9 @@ class Candidate:
     @property
     def variant(self) -> Variant:
         return self.search.timed[self.plan]
+
+    def side(self) -> Side:
+        return self.search.side(self.plan)
 
 
 class Contest:
@@ -61,7 +61,7 @@ class Contest:
         if not self._winners:
             raise refusals[0]
         if len(self._winners) > 1:
-            _time_side_by_side(self._winners, settings.tune.seconds * _FINAL_PART)
+            _time_side_by_side(self._winners, settings.tune.seconds * _CHOOSING_PART)
 
     @property
     def searches(self) -> list[Search]:
@@ -89,14 +89,7 @@ class Contest:
 
 def _time_side_by_side(winners: Sequence[Candidate], seconds: float) -> None:
     """The machine's speed may have drifted between the searches."""
-    files = (file for winner in winners for file in winner.path.parent.rglob("*"))
-    if sum(file.stat().st_size for file in files) > _MAX_WINNER_BYTES:
-        return
-    batch, workload = winners[0].search.batch, winners[0].search.workload
-    feed, axes = workload.feed(batch), workload.pair.axes
-    calls = {
-        winner: Stepper(winner.path, winner.search.settings, axes, alone=False).step(feed, batch)
-        for winner in winners
-    }
-    for winner, best in best_times(calls, 2, seconds).items():
-        winner.variant.rows_per_s = batch / best
+    found = compare({winner: winner.side for winner in winners}, seconds)
+    first = found.timing(winners[0]).rows_per_s
+    for winner in winners:
+        winner.variant.rows_per_s = first * found.ratio(winner, winners[0])

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from rebatch.benchmark.comparing import Side
 from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import best_times
 from rebatch.benchmark.workload import Workload
@@ -30,9 +31,9 @@ Step = Callable[["Search"], Iterator[VariantPlan]]
 Judge = Callable[[VariantPlan, Path, Variant], bool]
 
 # A smaller speedup may be timing noise, so the plain conversion is kept.
-_MIN_SPEEDUP = 1.03
+MIN_SPEEDUP = 1.03
 # The parts of the time budget that go to the search and to timing the finalists again.
-# The rest is left for verification.
+# The rest is left for the final comparison and for verification.
 _SEARCH_PART, _FINAL_PART = 0.5, 0.2
 _CHEAP_PART = 0.02
 _FINALISTS, _FINAL_ROUNDS = 3, 3
@@ -94,6 +95,12 @@ class Search:
     def path(self, plan: VariantPlan) -> Path:
         return self._folders[plan] / self._scratch.name
 
+    def side(self, plan: VariantPlan) -> Side:
+        """Load a variant as the runner does by default."""
+        path = self._runnable(self.path(plan), self._folders[plan])
+        stepper = Stepper(path, self.settings, self.workload.pair.axes, alone=True)
+        return Side([stepper.step(self._feed, self.batch)], self.batch)
+
     def run(self, steps: Sequence[Step]) -> VariantPlan:
         """Time the plain conversion and then what each step proposes. Return the winner."""
         self.progress(f"timing {PLAIN}")
@@ -106,7 +113,7 @@ class Search:
                     self._attempt(plan)
         winner = self._winner()
         exact = self._fastest_of_each_arithmetic()[PLAIN.arithmetic]
-        is_worth_an_error = self.seconds(winner) * _MIN_SPEEDUP < self.seconds(exact)
+        is_worth_an_error = self.seconds(winner) * MIN_SPEEDUP < self.seconds(exact)
         return exact if winner.is_lowered and not is_worth_an_error else winner
 
     def reserves(self, winner: VariantPlan) -> list[VariantPlan]:
@@ -172,7 +179,7 @@ class Search:
         for plan, seconds in again.items():
             self.timed[plan].rows_per_s = self.batch / seconds
         best = min(close, key=self.seconds)
-        return best if self.seconds(best) * _MIN_SPEEDUP < self.seconds(PLAIN) else PLAIN
+        return best if self.seconds(best) * MIN_SPEEDUP < self.seconds(PLAIN) else PLAIN
 
     def _runnable(self, path: Path, folder: Path) -> Path:
         """The file or, if it has random draws, a copy in `folder` with seeds of its own.
@@ -199,11 +206,6 @@ class Search:
         self._costs[plan] = time.perf_counter() - started
 
     def _time(self, plan: VariantPlan) -> float:
-        """A variant's shortest call, since other load on the machine affects that least.
-
-        It runs as the runner does by default, with idle threads spinning. Those would slow another
-        variant down, so only one is loaded at a time.
-        """
-        path = self._runnable(self.path(plan), self._folders[plan])
-        stepper = Stepper(path, self.settings, self.workload.pair.axes, alone=True)
-        return best_times({plan: stepper.step(self._feed, self.batch)}, 2, self._budget / 200)[plan]
+        """A variant's shortest call, since other load on the machine affects that least."""
+        (call,) = self.side(plan).calls
+        return best_times({plan: call}, 2, self._budget / 200)[plan]

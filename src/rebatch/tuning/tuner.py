@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+from rebatch.benchmark import contention, doubts
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.discovery.settling import Settled
 from rebatch.engine.suspects import Suspects
 from rebatch.engine.transform import Transform
 from rebatch.files import save
 from rebatch.progress import Progress
-from rebatch.results import Conversion, Execution, Tuned, Tuning, Verification
+from rebatch.results import Conversion, Execution, Timing, Tuned, Tuning, Verification
 from rebatch.runtime.faults import RunError
 from rebatch.runtime.session import check_available
 from rebatch.settings import TuneSettings
+from rebatch.tuning.confirming import Final, Gains
 from rebatch.tuning.precision import outcome
 from rebatch.tuning.providers import Candidate, Contest
 from rebatch.tuning.search import Search
 from rebatch.tuning.steps import STEPS
 from rebatch.tuning.variants import PLAIN
 from rebatch.verification import verifier
+
+_FINAL_PART = 0.15  # of the time budget, for the final comparison
 
 
 def write_fastest(
@@ -52,23 +56,34 @@ def write_fastest(
             return Search(source, folder / path.name, chosen, progress, suspects, settled.frozen)
 
         with own_cpus():
+            before = contention.read()
             contest = Contest(converting, start_search, STEPS)
+            searching = Timing(waiting=contention.waiting_share(before, contention.read()))
+        candidates = contest.candidates()
+        final = Final(candidates, target.seconds * _FINAL_PART)
+        plain = [candidate for candidate in candidates if candidate.plan == PLAIN]
         kept, verification, failures = _first_verified(
-            contest.candidates(),
+            final,
+            min(plain, key=lambda each: not each.search.settings.provider.in_onnxruntime),
             path,
             partial(verifier.run, source, path, with_tuned_batch(settings), save_rows),
             progress,
         )
-    notes = [*contest.notes, *failures]
+    notes, gains = [*contest.notes, *final.notes, *failures], final.gains.get(kept, Gains())
+    disturbed = doubts.busy_reason(searching, "the search") if doubts.busy(searching) else None
     if settings.has_budget:
-        notes.append(outcome.describe(contest.searches, kept.search, kept.plan))
+        notes.append(outcome.describe(contest.searches, kept.search, gains.over_float32))
     tuning = Tuning(
         batch=target.batch,
         threads=settings.granted_threads,
         kept=kept.variant.name,
         variants=contest.variants,
         execution=kept.plan.execution or Execution(provider=kept.provider),
-        providers=contest.speeds,
+        providers=contest.speeds | gains.speeds,
+        gain_over_plain=gains.over_plain,
+        gain_over_float32=gains.over_float32,
+        gain_over_providers=gains.over_providers,
+        unreliable=final.unreliable or disturbed,
         layers=kept.search.layers.get(kept.plan.lowering, []),
         notes=notes,
         seconds=time.perf_counter() - started,
@@ -86,18 +101,17 @@ def with_tuned_batch(settings: TuneSettings) -> TuneSettings:
 
 
 def _first_verified(
-    candidates: Sequence[Candidate],
+    candidates: Iterable[Candidate],
+    last_resort: Candidate,
     path: Path,
     verify: Callable[[], Verification],
     progress: Progress,
 ) -> tuple[Candidate, Verification, list[str]]:
     """Copy each candidate to `path` until one passes, and say why those before it did not.
 
-    If none passes, the plain conversion is left there, on onnxruntime if that is allowed.
+    If none passes, `last_resort` is left there.
     """
     failures = []
-    plain = [candidate for candidate in candidates if candidate.plan == PLAIN]
-    last_resort = min(plain, key=lambda each: not each.search.settings.provider.in_onnxruntime)
     for candidate in candidates:
         progress(f"verifying {candidate.variant.name}")
         save.copy(candidate.path, path)

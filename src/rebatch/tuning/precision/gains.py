@@ -8,15 +8,16 @@ from __future__ import annotations
 import math
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from rebatch.benchmark.comparing import Side, compare
 from rebatch.benchmark.stepping import Stepper
-from rebatch.benchmark.timing import best_times
 from rebatch.engine.transform import Transform
 from rebatch.errors import ModelError
 from rebatch.files import save
@@ -30,7 +31,7 @@ from rebatch.transforms.precision.products import stored
 
 # A heavier layer is timed on fewer rows than the batch has, and its time is scaled up.
 _MOST_MULTIPLY_ADDS, _MOST_VALUES = 1 << 32, 1 << 23
-_ROUNDS, _SECONDS = 2, 0.02
+_SECONDS = 0.06
 
 
 @dataclass(frozen=True)
@@ -82,19 +83,19 @@ class LayerTimer:
         rows = max(1, min(self.batch, affordable))
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
 
-            def call(form: Form | None) -> Callable[[], object]:
+            def side(form: Form | None) -> Side:
                 transform = Transform(self._alone(layer, node, row), ConvertSettings())
                 if form and lower(transform.model, [("y", form)]):
                     transform.analyse_again()
                 model, conversion = transform.run()
                 save.write(model, path := Path(folder, f"{form}.onnx"))
                 stepper = Stepper(path, self.settings, conversion.axes, alone=False)
-                return stepper.step(join([{"x": row}] * rows, conversion.axes), rows)
+                return Side([stepper.step(join([{"x": row}] * rows, conversion.axes), rows)], rows)
 
-            calls = {form: call(form) for form in (None, *layer.forms)}
-            seconds = best_times(calls, _ROUNDS, _SECONDS)
-        times = Times(seconds[None], {form: seconds[form] for form in layer.forms})
-        return times.scaled(self.batch / rows)
+            loaded = {form: side(form) for form in (None, *layer.forms)}
+            found = compare({form: partial(Side, *each) for form, each in loaded.items()}, _SECONDS)
+        seconds = self.batch / found.timing(None).rows_per_s
+        return Times(seconds, {form: seconds / found.ratio(form, None) for form in layer.forms})
 
     def _input_row(self, layer: Layer, node: ir.Node) -> Array:
         if layer.name in self.calibration:

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rebatch.tuning.search import Search
-from rebatch.tuning.variants import VariantPlan
 
 
-def describe(searches: Sequence[Search], winner: Search, kept: VariantPlan) -> str:
-    """`kept` is the variant that was written, and `winner` the search that it comes from."""
-    variants = [pair for search in searches for pair in search.timed.items()]
-    if kept.is_lowered:
-        exact = max(variant.rows_per_s for plan, variant in variants if not plan.is_lowered)
-        gain = winner.timed[kept].rows_per_s / exact
+def describe(searches: Sequence[Search], winner: Search, gain: float | None) -> str:
+    """`winner` is the search that the written variant comes from.
+
+    If that variant is lowered, `gain` is its speed over float32 in the final comparison.
+    """
+    if gain is not None:
         return f"The lower precision is {gain:.2f} times as fast as the best variant in float32."
-    lowered = [variant for plan, variant in variants if plan.is_lowered]
+    lowered = [v for search in searches for plan, v in search.timed.items() if plan.is_lowered]
     reasons = sorted({layer.reason or "" for layer in winner.layers.get((), [])})
     if any(variant.within_budget for variant in lowered):
         why = (

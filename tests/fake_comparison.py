@@ -1,0 +1,13 @@
+"""A comparison whose result is given."""
+
+from rebatch.benchmark.comparing import Comparison
+
+
+def comparing(seconds, waiting=0.0):
+    """A stand-in for `compare`, in which a call of each side takes `seconds(key)`."""
+
+    def compare(sides, *_):
+        taken = {key: [seconds(key)] * 4 for key in sides}
+        return Comparison({key: [1 / s for s in taken[key]] for key in sides}, taken, waiting)
+
+    return compare
