@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,6 +46,13 @@ def physical_cores() -> int:
     return len(
         {_read(cpu_folder(cpu) / "topology/thread_siblings_list") or cpu for cpu in granted_cpus()}
     )
+
+
+def core_cache_bytes() -> int:
+    """Return the size of the smallest second-level cache of these CPUs, or a usual size."""
+    texts = (_read(cpu_folder(cpu) / "cache/index2/size") for cpu in granted_cpus())
+    sizes = [int(text[:-1]) << 10 for text in texts if re.fullmatch(r"[1-9][0-9]*K", text)]
+    return min(sizes, default=1 << 20)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

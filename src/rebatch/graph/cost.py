@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ import onnx_ir as ir
 from rebatch.graph import queries
 from rebatch.graph.dependence import content_operands
 from rebatch.graph.shapes import dims_of
+from rebatch.runtime.dividing import Footprint
 
 # The speed of a usual core.
 _CALL_SECONDS, _NODE_SECONDS = 1e-5, 1e-6
@@ -45,6 +46,31 @@ def row_cost(graph: ir.Graph) -> Cost:
         done = {*operands, *node.outputs}
         live -= sum(_bytes(v) for v in done if not readers[v] and _is_computed_in(graph, v))
     return Cost(seconds, peak, sum(map(_bytes, ends)))
+
+
+def divided_cost(graph: ir.Graph, rows: Collection[ir.Value]) -> Footprint:
+    """Tell the work on one row, whose inputs are `rows`, from the work that every call repeats.
+
+    `graph` is a batched one, and must have its shapes inferred for a batch of one.
+    """
+    own, common = set(rows), set[ir.Value]()
+    row_seconds, call_seconds = 0.0, _CALL_SECONDS
+    for node in queries.nested(graph):
+        call_seconds += _NODE_SECONDS
+        if all(value.const_value is not None for value in node.outputs):
+            continue
+        seconds = _multiply_adds(node) / _MULTIPLY_ADDS_PER_SECOND
+        seconds += sum(map(_bytes, node.outputs)) / _BYTES_PER_SECOND
+        operands = queries.operands(node)
+        if node.graph is graph and own.isdisjoint(operands):
+            call_seconds += seconds
+            continue
+        own.update(node.outputs)
+        row_seconds += seconds
+        if not node.op_type.startswith("Gather"):
+            common.update(value for value in operands if value not in own)
+    call_seconds += sum(map(_bytes, common)) / _BYTES_PER_SECOND
+    return Footprint(row_seconds, call_seconds, max(map(_bytes, own), default=0))
 
 
 def _is_computed_in(graph: ir.Graph, value: ir.Value) -> bool:

@@ -27,6 +27,7 @@ class Provider(ABC):
     precisions: ClassVar[tuple[Precision, ...]] = ()  # in which it can compute a float32 graph
     forms: ClassVar[tuple[Form, ...]] = ()  # the lower forms of a layer that it runs fast
     has_shares: ClassVar[bool] = False
+    chooses_shares: ClassVar[bool] = False  # whether it does so where tuning has not chosen
     fixes_shapes: ClassVar[bool] = False  # whether a runner with a `batch` runs in another way
     refused: ClassVar[str] = ""  # the inputs that it `refuses`, in words that start a sentence
 

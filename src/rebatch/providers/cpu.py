@@ -22,26 +22,35 @@ class InOnnxruntime(Provider):
         return "onnxruntime"
 
     def open_session(self, path: Path, settings: RuntimeSettings, how: Opening) -> AnySession:
+        from rebatch.runtime.dividing import PoolOrShares
         from rebatch.runtime.session import Session
         from rebatch.runtime.shares import Shares
         from rebatch.settings import RuntimeSettings
 
-        session = Session(
-            path,
-            settings.part(RuntimeSettings, threads=1) if how.axes else settings,
-            alone=how.alone,
-            copied_data=how.copied_data,
-            precision=how.precision,
-        )
+        def session(threads: int) -> Session:
+            return Session(
+                path,
+                settings.part(RuntimeSettings, threads=threads),
+                alone=how.alone,
+                copied_data=how.copied_data,
+                precision=how.precision,
+            )
+
+        threads = settings.granted_threads
         if how.axes:
-            return Shares(session.call, how.axes, settings.granted_threads, how.tile)
-        return session
+            return Shares(session(1).call, how.axes, threads, how.tile)
+        pool = session(threads)
+        if how.division:
+            # Opened at a later step, it might find the file gone or replaced.
+            return PoolOrShares(pool, session(1) if threads > 1 else pool, how.division)
+        return pool
 
 
 class Cpu(InOnnxruntime):
     name = "cpu"
     forms = ("int8", "int8_blocks", "int8_convolution")
     has_shares = True
+    chooses_shares = True
 
     def for_onnxruntime(self, options: Mapping[str, str]) -> tuple[str, dict[str, str]]:
         return "CPUExecutionProvider", {}

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from rebatch.results import Execution, Precision
 from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.dividing import Division
 from rebatch.runtime.shares import RowAxes
 from rebatch.settings import RuntimeSettings
 
@@ -33,6 +34,7 @@ class Opening:
     fixed_shapes: bool = False  # calls will mostly have the same shapes
     alone: bool = False  # this and the next are as for `Session`
     copied_data: Mapping[str, Path] | None = None
+    division: Division | None = None  # in place of `axes` and `tile`, a choice for each call
 
 
 def resolved(settings: S, asked: Execution | None) -> tuple[S, Execution]:

@@ -42,10 +42,13 @@ class Shares:
         self._workers = Workers(threads)
 
     def call(self, feed: Mapping[str, Array]) -> dict[str, Any]:
+        return self.in_tiles(feed, self._tile)
+
+    def in_tiles(self, feed: Mapping[str, Array], tile: int | None) -> dict[str, Any]:
         axes = self._axes
         sizes = {_size(feed.get(name), axis) for name, axis in axes.inputs.items()}
         # The model itself reports inputs that do not fit together.
-        if len(sizes) != 1 or len(bounds := self.bounds(sizes.pop())) <= 2:
+        if len(sizes) != 1 or len(bounds := self._bounds(sizes.pop(), tile)) <= 2:
             return self._call(feed)
         outputs: dict[str, _Collected | _Copied] = {
             name: _Collected(axis) if name in axes.uneven else _Copied(name, axis, bounds)
@@ -70,7 +73,10 @@ class Shares:
 
     def bounds(self, rows: int) -> list[int]:
         """Where each part starts, and the end. All threads get equally many, of similar sizes."""
-        turns = -(-rows // (self._threads * self._tile)) if self._tile else 1
+        return self._bounds(rows, self._tile)
+
+    def _bounds(self, rows: int, tile: int | None) -> list[int]:
+        turns = -(-rows // (self._threads * tile)) if tile else 1
         count = max(1, min(rows, turns * self._threads))
         return [rows * number // count for number in range(count + 1)]
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from rebatch.errors import ModelError, prefixed, require_known
 from rebatch.files.load import outline
 from rebatch.graph import queries
+from rebatch.graph.footprint import division, may_divide
 from rebatch.graph.prepare import prepare
 from rebatch.graph.shapes import declared_shape
 from rebatch.providers import Provider
@@ -29,7 +30,7 @@ from rebatch.signature.interface import (
     input_axes,
 )
 from rebatch.signature.metadata import Signature
-from rebatch.signature.reading import asked_execution, signed_axes
+from rebatch.signature.reading import asked_execution, fits_signature, signed_axes
 from rebatch.signature.unbatch import Unbatcher
 
 
@@ -57,7 +58,7 @@ class ModelPair:
     # True if `batched` has the original's own interface, so that it is also run one row at a time.
     one_row: bool = False
     execution: Execution = field(default_factory=Execution)  # how `batched` is run here
-    share_axes: RowAxes | None = None  # where the runner divides the rows, if it does
+    share_axes: RowAxes | None = None  # where the runner divides the rows, if it may
     signature: Signature | None = None  # of `batched`, and not to be trusted
     grouped: Grouped | None = None  # if set, `original` is the copy that takes one row
     scratch: tempfile.TemporaryDirectory[str] | None = None  # holds `original`, if it is a copy
@@ -96,6 +97,11 @@ class ModelPair:
         else:
             sampling_axes = axes = input_axes(interface, batched_interface, guessed)
         sampler = Sampler(model, interface, sampling_axes, settings, settings.seed)
+        signature = Signature.read(batched_model.metadata_props, batched)
+        in_shares = execution.shares
+        if in_shares is None and signature and fits_signature(batched_interface, signature):
+            chooses = settings.choosing(execution.provider).provider.chooses_shares
+            in_shares = chooses and not one_row and may_divide(batched_model)
         return cls(
             original,
             batched,
@@ -107,8 +113,8 @@ class ModelPair:
             sampler,
             one_row,
             execution,
-            signed_axes(batched_model, batched) if execution.shares else None,
-            signature=Signature.read(batched_model.metadata_props, batched),
+            signed_axes(batched_model, batched) if in_shares else None,
+            signature=signature,
         )
 
     @property
@@ -117,9 +123,16 @@ class ModelPair:
         return self.settings.choosing(self.execution.provider).provider
 
     def open_batched(self, whole: bool = False) -> AnySession:
-        """The batched file as the runner would run it. If `whole`, it is never run in shares."""
-        axes = None if whole else self.share_axes
-        return open_session(self.batched, self.settings, self.execution, axes)
+        """The batched file as the runner would run it. If `whole`, it is never run in shares.
+
+        Shares that the runner chooses only for large batches are used here for any.
+        """
+        axes, execution = None if whole else self.share_axes, self.execution
+        if axes and execution.shares is None:
+            found = division(self.batched, axes, self.settings.granted_threads)
+            chosen = {"shares": found is not None, "tile": found and found.tile()}
+            execution = execution.model_copy(update=chosen)
+        return open_session(self.batched, self.settings, execution, axes)
 
     def unbatcher(self) -> Unbatcher:
         return Unbatcher(self.interface, self.batched_interface, self.axes, self.one_row)

@@ -49,7 +49,7 @@ def sharing(search: Search) -> Iterator[VariantPlan]:
 
 
 def in_shares(plan: VariantPlan) -> bool:
-    return plan.execution is not None and plan.execution.shares
+    return plan.execution is not None and bool(plan.execution.shares)
 
 
 def execution_of(search: Search, plan: VariantPlan) -> Execution:

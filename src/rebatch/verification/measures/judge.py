@@ -34,11 +34,12 @@ class Judge:
         self._case, self._check, self._tolerance = case, check, tolerance
         self.allowances, self.tally = allowances, Tally(case, check.is_extreme)
         self._whole = True
+        self.sizes_in_shares: set[int] = set()  # their trials run twice
         self._known: dict[Hashable, Granted] = {}
         self._flipped: dict[Hashable, Granted] = {}  # by stream
 
     def first_unexcused(self, trials: Sequence[Trial]) -> Difference | None:
-        """A file that asks for shares is run both ways.
+        """A file that may run in shares is run both ways.
 
         Small shares would hide rows that mix, and other programs give the file whole batches.
         """
@@ -46,14 +47,26 @@ class Judge:
         # show which axis of an output is the batch axis.
         ordered = sorted(trials, key=lambda trial: trial.size if trial.size > 1 else 2.5)
         rows = len({id(row) for trial in trials for step in trial.steps for row in step})
-        for whole in (True, False) if self._case.pair.share_axes else (True,):
+        divided = self._for_shares(ordered)
+        self.sizes_in_shares = {trial.size for trial in divided}
+        for whole, chosen in [(True, ordered), (False, divided)][: 2 if divided else 1]:
             self._whole, self._flipped = whole, {}
-            for group in _in_groups(d for trial in ordered for d in self.differences(trial)):
+            for group in _in_groups(d for trial in chosen for d in self.differences(trial)):
                 if unexcused := self.unexcused(group, stops=True):
                     return unexcused[0]
                 if self.tally.is_hopeless(rows):  # each further row would cost a dozen runs
                     return None
         return None
+
+    def _for_shares(self, ordered: list[Trial]) -> list[Trial]:
+        """Left to itself the runner divides only large batches, so the largest plain ones do."""
+        pair = self._case.pair
+        if not pair.share_axes or not ordered:
+            return []
+        if pair.execution.shares:
+            return ordered
+        sizes = {ordered[-1].size, *(pair.settings.batch_sizes or ())} - {1}
+        return [trial for trial in ordered if self._check.always and trial.size in sizes]
 
     def run(self, rows: Sequence[Row], wanted: Results) -> list[Row]:
         session = self._case.batched(self._whole, self._check.fixed_shapes)

@@ -166,7 +166,7 @@ class _Lowered:
             if usual.exceeded(self._distances, moved.got, self._alone[id(moved.fed)].want):
                 by_size[moved.trial.size].append(moved)
         for size, unusual in sorted(by_size.items()):
-            rounds = 2 if self._case.pair.share_axes else 1
+            rounds = 2 if size in self._judge.sizes_in_shares else 1
             is_most = 2 * rounds * len(unusual) > self._judge.tally.sizes[size].rows
             if is_most and 2 * len({id(d.fed) for d in unusual}) > _ROWS_FOR_A_MAJORITY:
                 self._leeway = usual
