@@ -139,8 +139,10 @@ def test_tuning_sees_the_originals_layers(tmp_path):
     assert "MatMul" in {node.op_type for node in variants.one_row(False).model.graph}
 
 
-@pytest.mark.parametrize("ending", ["y = Tanh(s)", "r = Reshape(s, flat)  y = Tanh(r)"])
-def test_a_wrong_rewrite_is_named_and_dropped(tmp_path, monkeypatch, ending):
+@pytest.mark.parametrize(
+    ("ending", "named"), [("y = Tanh(s)", "Add"), ("r = Reshape(s, flat)  y = Tanh(r)", "Reshape")]
+)
+def test_a_wrong_rewrite_is_named_and_dropped(tmp_path, monkeypatch, ending, named):
     text = f"""m (float[1, 128, 4] x) => (float[1, {"640" if "flat" in ending else "128, 5"}] y) {{
         p = MatMul(x, w)  s = Add(p, b)  {ending}
     }}"""
@@ -154,4 +156,17 @@ def test_a_wrong_rewrite_is_named_and_dropped(tmp_path, monkeypatch, ending):
     result = rebatch.convert(source, tmp_path / "batched.onnx")
     assert result.verification.passed
     assert "Gemm" not in operators_of(tmp_path / "batched.onnx")
-    assert [node.op_type for node in result.looped] == ["Add"]
+    assert [node.operator for node in result.looped] == [named]
+
+
+def test_a_rewrite_does_not_move_a_batch_axis(tmp_path):
+    text = """m (float[1, 128, 4] x) => (float[1, 1, 5] y) {
+        p = MatMul(x, w)  s = Add(p, b)  t = Transpose<perm = [1, 0, 2]>(s)
+        y = ReduceMean<axes = [0]>(t)
+    }"""
+    source = write_model(tmp_path / "m.onnx", text, 17, **LINEAR)
+    plain, looped = (
+        Converter(source, ConvertSettings(loop_all=v)).inspect() for v in (False, True)
+    )
+    assert plain.outputs["y"].axis == 1
+    assert (plain.inputs, plain.outputs) == (looped.inputs, looped.outputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
@@ -22,6 +22,7 @@ from rebatch.engine.selections import join_selections
 from rebatch.engine.slots import GROUPS_OPSET, Groups, engine_axes
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.tiles import Tiles
+from rebatch.engine.values import Batched
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.graph import prepare, queries
 from rebatch.graph.custom import CustomOperators
@@ -29,13 +30,15 @@ from rebatch.graph.moving_windows import find_windows
 from rebatch.graph.prepare import take_defaults
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.selections import find_selections
-from rebatch.graph.shapes import declared_shape
+from rebatch.graph.shapes import declared_shape, without_names
 from rebatch.results import AxisChoice, Conversion, loop_causes
 from rebatch.settings import ConvertSettings
 from rebatch.signature.axes import row_shape
-from rebatch.signature.choice import analysis_for, choose_inputs
+from rebatch.signature.choice import analysis_for, choose_inputs, choose_outputs
+from rebatch.signature.declaring import output_sizes
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.states import as_text
+from rebatch.signature.trace import Trace
 from rebatch.signature.traced import traced_batch
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too
@@ -76,12 +79,44 @@ class Transform:
         _check_nesting(model.graph)
         self._custom = CustomOperators(model, settings)
         prepare.require_opset(model, min_opset)
+        self._kept: dict[str, AxisChoice] = {}  # the axes that were chosen before any rewrite
         self._analyse()
         if self._outputs.ragged and settings.pad_ragged and model.opset_imports[""] < padding.OPSET:
             self.analyse_again(padding.OPSET)
 
+    def rewrite(self, change: Callable[[ir.Model], object]) -> bool:
+        """Let `change` edit the one-row model, and return whether it says that it did.
+
+        The batch axes stay where they were. They are chosen by following the original's operators,
+        and a rewrite may remove the very one that decided.
+        """
+        kept = self._kept or self._chosen_axes()
+        if not change(self.model):
+            return False
+        self._kept = kept
+        self.analyse_again()
+        return True
+
+    def _chosen_axes(self) -> dict[str, AxisChoice]:
+        """Those of the inputs, and of the outputs at which an input's batch axis arrives."""
+        graph, inputs, outputs = self.model.graph, self.inputs, self._outputs
+        trace = Trace(graph, [(v, c.axis) for v, c in inputs.items() if isinstance(c.axis, int)])
+        sizes = {value: output_sizes(value, self._declared[value]) for value in graph.outputs}
+        dims = {v: None if shape is None else without_names(shape) for v, shape in sizes.items()}
+        reached = {value for value in graph.outputs if trace.arrivals.get(value)}
+        chosen = choose_outputs(
+            graph, dims, self._declared, self.settings.axes, inputs, reached, outputs.state
+        )
+        on_unit_axes = {
+            value: choice
+            for value, choice in chosen.items()
+            if value in reached and isinstance(choice.axis, int)
+            if (dims[value] or ())[choice.axis : choice.axis + 1] == (1,)
+        }
+        return {value.name or "": choice for value, choice in (on_unit_axes | inputs).items()}
+
     def analyse_again(self, min_opset: int = 1) -> None:
-        """Repeat the analysis. Call this after rewriting the graph."""
+        """Repeat the analysis, at this opset or a later one."""
         self._declare_shapes(self.model.graph)
         prepare.require_opset(self.model, min_opset)
         self._analyse()
@@ -103,13 +138,18 @@ class Transform:
         require_known(given, (value.name or "" for value in ends), "axes", "inputs and outputs")
         self._declared = {value: declared_shape(value) for value in ends}
         self._declared_by_name = {value.name: shape for value, shape in self._declared.items()}
-        self.inputs = choose_inputs(self.model, self._declared, given)
+        if self._kept:
+            self.inputs = {value: self._kept[value.name or ""] for value in graph.inputs}
+        else:
+            self.inputs = choose_inputs(self.model, self._declared, given)
         batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
         _check_inputs(self.inputs, batched)
         self.analysis = analysis_for(self.model, self._declared, given)
         self.analysis.custom = self._custom
         self._annotate(batched)
-        self._outputs = Outputs(graph, self._declared, self.inputs, self._raggedness, self.settings)
+        axes = given | {name: choice.axis for name, choice in self._kept.items()}
+        settings = self.settings.model_copy(update={"axes": axes})
+        self._outputs = Outputs(graph, self._declared, self.inputs, self._raggedness, settings)
 
     def _annotate(self, batched: list[ir.Value]) -> None:
         """Infer shapes and raggedness, and again whenever that shows a window not to be ragged."""
@@ -166,6 +206,7 @@ class Transform:
             raise Decline("tiles would be padded to different lengths")
         tiles = Tiles(context, tile) if tile else None
         context = tiles.context if tiles else context
+        reshaped: list[ir.Value] = []
         if self.settings.loop_all or suspects.everything:
             context.job.folds, context.job.stored_shapes = False, self._stored_shapes
             context.loop_all(graph, _LOOP_ALL if self.settings.loop_all else _LAST_RESORT)
@@ -173,7 +214,11 @@ class Transform:
             selections = find_selections(graph, self.analysis, ragged, self._is_elementwise)
             for node in join_selections(context, graph, selections):
                 context.emit_node(node)
-        outputs = self._outputs.emit(context, builder, tiles)
+                if self._kept and queries.operator(node) == "Reshape":
+                    reshaped.append(node.outputs[0])
+        emitted = self._outputs.emit(context, builder, tiles)
+        outputs = {name: self._kept.get(name, choice) for name, choice in emitted.items()}
+        _name_views(context, reshaped)
         if groups:
             groups.finish()
         assembly = Assembly(builder)
@@ -246,6 +291,18 @@ class Transform:
             f"front: a batch of B rows holds B x {found.size} samples. To make each sample a row, "
             f"pass `--axis {option}`."
         ]
+
+
+def _name_views(context: Context, originals: list[ir.Value]) -> None:
+    """A rewrite may end in a Reshape, whose tensor is made only once another node asks for it.
+
+    It gets its name now, because verification looks for the original's values by their names.
+    """
+    for original in originals:
+        result = context.lookup(original)
+        tensors = list(result.views.values()) if isinstance(result, Batched) else []
+        if tensors and all(tensor.name is None for tensor in tensors):
+            tensors[0].name = original.name
 
 
 def _stored_shapes(graph: ir.Graph) -> dict[str | None, ir.Shape]:

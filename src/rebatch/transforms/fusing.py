@@ -6,6 +6,7 @@ in one particular order. The results change by rounding at most.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,7 +19,6 @@ from rebatch.graph.editor import Editor
 from rebatch.graph.einsum import subscripts
 from rebatch.graph.shapes import dims_of, fixed_shape_of
 
-
 _Rewrite = Callable[[Editor, ir.Node], ir.Value | None]
 _OLDEST_OPSET = 7  # before it, operators broadcast only if an attribute says so
 # For one row, a layer with fewer results gains less from a Gemm than its two Reshapes cost.
@@ -28,11 +28,10 @@ _FEWEST_RESULTS = 512
 def streamline(transform: Transform, suspects: Suspects) -> None:
     """Make the rewrites that every conversion gets, which do not lose even at batch 1.
 
-    A loop is there to run nodes as the original does, and a rewrite may be what a retry has to mend.
+    Loops are to run nodes as the original does, and a rewrite may be what a retry has to mend.
     """
-    is_wanted = suspects == NO_SUSPECTS and not transform.settings.loop_all
-    if is_wanted and _apply(transform.model, _ALWAYS):
-        transform.analyse_again()
+    if suspects == NO_SUSPECTS and not transform.settings.loop_all:
+        transform.rewrite(lambda model: _apply(model, _ALWAYS))
 
 
 def fuse(model: ir.Model) -> bool:
@@ -60,8 +59,11 @@ def _apply(model: ir.Model, rewrites: Mapping[str, _Rewrite]) -> bool:
 def _large_product_with_bias(editor: Editor, add: ir.Node) -> ir.Value | None:
     """Open sizes would have to be computed at each run."""
     shape = fixed_shape_of(add.outputs[0])
-    is_large = shape is not None and math.prod(shape) >= _FEWEST_RESULTS
-    return _product_with_bias(editor, add) if is_large else None
+    if shape is None or math.prod(shape) < _FEWEST_RESULTS:
+        return None
+    # In [T, 1, C] the batch would lie behind the places, and have to be moved for the Reshape.
+    places = itertools.dropwhile(lambda size: size == 1, shape[:-1])
+    return None if 1 in places else _product_with_bias(editor, add)
 
 
 def _product_with_bias(editor: Editor, add: ir.Node) -> ir.Value | None:
