@@ -1,19 +1,22 @@
 """Time is simulated here. Real timings belong to `make benchmark`."""
 
+import contextlib
 import fcntl
 import functools
 import itertools
 import logging
 import os
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
+from fake_comparison import comparing
 from support import policy
 
 import rebatch
 from rebatch import host
-from rebatch.benchmark import contention, points, search, workload
+from rebatch.benchmark import contention, eager, points, search, workload
 from rebatch.benchmark.comparing import compare
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.peak import PeakMeter
@@ -24,7 +27,7 @@ from rebatch.results import Point, Timing
 from rebatch.runner.runner import Runner
 from rebatch.runtime.session import OutOfMemoryError, Session
 from rebatch.sampling.pair import ModelPair
-from rebatch.settings import RuntimeSettings, VerifySettings
+from rebatch.settings import BenchSettings, RuntimeSettings, VerifySettings
 
 
 def simulated(durations, rows=10, budget=2.0, **more):
@@ -212,3 +215,14 @@ def test_the_gain_is_against_a_loop_over_the_original_and_the_runner_is_timed(
     )
     assert [point.gain for point in result.points] == pytest.approx([0.5, 4])
     assert result.points[1].rows_per_s == pytest.approx(4000)
+
+
+def test_eager_pytorch_takes_turns_with_the_batch(tmp_path, monkeypatch):
+    source, batched = policy(tmp_path / "m.onnx"), tmp_path / "b.onnx"
+    rebatch.convert(source, batched, verify=False)
+    module = mock.Mock(eager_calls=lambda *_: contextlib.nullcontext(([], 1)))
+    monkeypatch.setattr(eager, "compare", comparing({"eager": 3, "batch": 1}.get, waiting=0.5))
+    settings, point = BenchSettings(), Point(batch=8)
+    timed = workload.Workload.of(ModelPair.open(source, batched, settings))
+    assert "busy" in eager.add_eager_rates(module, timed, [point], settings)
+    assert point.gain_over_eager == pytest.approx(3)
