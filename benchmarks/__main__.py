@@ -4,12 +4,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import cores, lengths, memory, scaling, speed, stepping
+from benchmarks import cores, lengths, limit, memory, scaling, speed, stepping
 from rebatch import host
 
 BENCHMARKS = {
     "sonic": speed.sonic,
     "families": speed.families,
+    "limit": limit.shares_of_the_limit,
     "reported": speed.reported,
     "overhead": stepping.overhead,
     "lengths": lengths.sentences,

@@ -5,6 +5,7 @@ the declared size of the batch axis, and `reshape_dim` is its size in the target
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -56,8 +57,47 @@ FAMILIES: dict[str, Callable[[str, int], tuple[str, WeightShapes]]] = {
 }
 
 
+def _mlp(batch_dim: str, reshape_dim: int) -> tuple[str, WeightShapes]:
+    return (
+        f"""mlp (float[{batch_dim}, 48] obs) => (float[{batch_dim}, 12] action) {{
+        a = Gemm(obs, w1, b1)  b = Elu(a)  c = Gemm(b, w2, b2)  d = Elu(c)
+        e = Gemm(d, w3, b3)  f = Elu(e)  action = Gemm(f, w4, b4) }}""",
+        {"w1": (48, 512), "w2": (512, 256), "w3": (256, 128), "w4": (128, 12)}
+        | {"b1": (512,), "b2": (256,), "b3": (128,), "b4": (12,)},
+    )
+
+
+def _cell(operator: str, batch_dim: str, reshape_dim: int) -> tuple[str, WeightShapes]:
+    gates, states = (4, "hc") if operator == "LSTM" else (3, "h")
+    option = "" if operator == "LSTM" else ", linear_before_reset = 1"
+
+    def listed(end: str, kind: str = "") -> str:
+        return ", ".join(f"{kind} {state}_{end}" for state in states)
+
+    kind = f"float[1, {batch_dim}, 128]"
+    return (
+        f"""policy (float[{batch_dim}, 47] obs, {listed("in", kind)})
+        => (float[{batch_dim}, 12] action, {listed("out", kind)}) {{
+        time = Constant<value_ints = [0]>()  steps = Unsqueeze(obs, time)
+        all, {listed("out")}
+            = {operator}<hidden_size = 128{option}>(steps, w, r, bias, "", {listed("in")})
+        last = Squeeze(h_out, time)  a = Gemm(last, w1, b1)  b = Elu(a)
+        action = Gemm(b, w2, b2) }}""",
+        {"w": (1, gates * 128, 47), "r": (1, gates * 128, 128), "bias": (1, gates * 256)}
+        | {"w1": (128, 64), "b1": (64,), "w2": (64, 12), "b2": (12,)},
+    )
+
+
+POLICIES: dict[str, Callable[[str, int], tuple[str, WeightShapes]]] = {
+    "MLP": _mlp,
+    "LSTM": partial(_cell, "LSTM"),
+    "GRU": partial(_cell, "GRU"),
+}
+
+
 def write(family: str, path: Path, dynamic: bool) -> Path:
-    return _write(path, *FAMILIES[family](*(("batch", -1) if dynamic else ("1", 1))))
+    build = (FAMILIES | POLICIES)[family]
+    return _write(path, *build(*(("batch", -1) if dynamic else ("1", 1))))
 
 
 def write_policy(path: Path) -> Path:

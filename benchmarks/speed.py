@@ -16,7 +16,7 @@ BATCH = 256
 THREADS = host.usable_threads(2)
 
 
-def _session(path: Path, threads: int, keep_spinning: bool = False) -> ort.InferenceSession:
+def session_for(path: Path, threads: int, keep_spinning: bool = False) -> ort.InferenceSession:
     """By default idle threads stop spinning, so that they do not slow the next session timed."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
@@ -33,14 +33,14 @@ def _compare(traced: Path, native: Path, threads: int, rounds: int) -> dict[str,
     converted, tuned = (traced.with_suffix(f".{kind}.onnx") for kind in ("converted", "tuned"))
     rebatch.convert(traced, converted, verify=False)
     kept = rebatch.tune(traced, tuned, batch=BATCH, threads=threads, shares=False).tuning.kept
-    original = _session(traced, threads, keep_spinning=True)
+    original = session_for(traced, threads, keep_spinning=True)
     (model_input,) = original.get_inputs()
     rows = np.random.default_rng(0).standard_normal((BATCH, *model_input.shape[1:]), np.float32)
     if "encoder" in traced.name:
         rows[:, 0] = np.arange(BATCH) % demo.MODES
 
     def batch_call(path: Path) -> Callable[[], object]:
-        session = _session(path, threads)
+        session = session_for(path, threads)
         return lambda: session.run(None, {model_input.name: rows})
 
     seconds = best_times(
@@ -101,7 +101,7 @@ def reported(folder: Path) -> None:
         deadline_ms=0.001,
         benchmark={"memory": False},
     ).points
-    session = _session(batched, THREADS, keep_spinning=True)
+    session = session_for(batched, THREADS, keep_spinning=True)
     for point in points:
         feed = {"obs_dict": np.random.default_rng(0).random((point.batch, 1751), np.float32)}
         session.run(None, feed)

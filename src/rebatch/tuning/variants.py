@@ -21,6 +21,7 @@ from rebatch.settings import ConvertSettings
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.metadata import Signature
 from rebatch.transforms import precision
+from rebatch.transforms.cells import unpack_cells
 from rebatch.transforms.fusing import fuse, streamline
 from rebatch.transforms.routing import route
 from rebatch.transforms.widening import widen
@@ -37,6 +38,7 @@ class VariantPlan:
     tile: int | None = None  # the batch is processed this many rows at a time
     widened: bool = False  # a 16-bit float model computes in float32
     fused: bool = False  # patterns are put into the forms that have faster kernels
+    gates: bool = False  # a recurrent cell of one step is a product for each gate
     execution: Execution | None = None  # how the file is run, if not in the usual way
     lowering: precision.Choice = ()  # the layers that compute in a lower precision
 
@@ -56,7 +58,7 @@ class VariantPlan:
 
     def __str__(self) -> str:
         parts: dict[str, object] = {"float32": self.widened, "fused": self.fused}
-        parts |= {"routed": self.routed, f"tiles of {self.tile}": self.tile}
+        parts |= {"gates": self.gates, "routed": self.routed, f"tiles of {self.tile}": self.tile}
         if how := self.execution:
             parts |= {
                 f"{how.precision} arithmetic": how.precision != "float32",
@@ -141,7 +143,8 @@ class Variants:
         if not _rewrite(transform, (widen, plan.widened), (lower, plan.lowering)):
             return None
         streamline(transform, self._suspects)  # only now, as it renames the layers
-        return transform if _rewrite(transform, (fuse, plan.fused), (route, plan.routed)) else None
+        rest = (unpack_cells, plan.gates), (fuse, plan.fused), (route, plan.routed)
+        return transform if _rewrite(transform, *rest) else None
 
     def _analysed(self, opset: int) -> Transform:
         return Transform(load(self._source).model, self._settings, opset, self.frozen)
@@ -149,8 +152,4 @@ class Variants:
 
 def _rewrite(transform: Transform, *rewrites: tuple[Callable[[ir.Model], object], object]) -> bool:
     """Make each rewrite that is planned, and return whether all of those applied."""
-    for rewrite in (rewrite for rewrite, is_planned in rewrites if is_planned):
-        if not rewrite(transform.model):
-            return False
-        transform.analyse_again()
-    return True
+    return all(transform.rewrite(change) for change, is_planned in rewrites if is_planned)

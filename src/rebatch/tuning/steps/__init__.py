@@ -9,8 +9,10 @@ STEPS: list[Step] = [
     rewrites.widening,
     rewrites.routing,
     precision.lower,
+    rewrites.gates,
     shares.sharing,
     rewrites.fusing,
     tiles.sizes,
+    rewrites.gates,  # they may win only in tiles
     precision.cross_check,
 ]

@@ -24,6 +24,10 @@ def fusing(search: Search) -> Iterator[VariantPlan]:
     yield replace(search.best, fused=True)
 
 
+def gates(search: Search) -> Iterator[VariantPlan]:
+    yield replace(search.best, gates=True)
+
+
 def best_for_loops(search: Search) -> VariantPlan:
     """The best variant, widened if it can be. A loop would cast float16 weights at every turn."""
     best = search.best

@@ -11,7 +11,7 @@ from rebatch.tuning.steps.shares import execution_of
 from rebatch.tuning.variants import VariantPlan
 
 # Widely spaced sizes come first, so that a short time budget still covers the whole range.
-_SIZES = (16, 4, 1, 64, 8, 2, 32, 128)
+_SIZES = (16, 4, 1, 64, 256, 8, 2, 32, 128)
 # If large tiles take this many times as long as the best variant, the loop's own cost dominates.
 _HOPELESS = 2.5
 
