@@ -22,7 +22,7 @@ _KINDS = {
     "attention": (256, 2 * 64 * 64 * 64 + 2 * 4 * 64 * 64 * 16),
 }
 _SIDE, _ROWS = 512, 1024  # of the product that sets the limit, on each thread
-_LOADS, _ROUNDS = 2, 15
+_LOADS, _ROUNDS, _BURST = 2, 4, 0.08
 
 
 def _bare_products(folder: Path, pool: ThreadPoolExecutor) -> Callable[[], object]:
@@ -57,13 +57,22 @@ def _calls(kind: str, batch: int, folder: Path) -> tuple[str, dict[str, Callable
     return kept, calls
 
 
+def _in_turns(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Each turn is a burst, since the threads of the one before go on spinning for a while."""
+    turns = [
+        {name: best_times({name: call}, 3, _BURST)[name] for name, call in calls.items()}
+        for _ in range(_ROUNDS)
+    ]
+    return {name: min(turn[name] for turn in turns) for name in calls}
+
+
 def shares_of_the_limit(folder: Path) -> None:
     """tuned models against the CPU's best rate for matrix products, on up to two threads"""
     with ThreadPoolExecutor(THREADS) as pool:
         products = _bare_products(folder, pool)
         for kind, (batch, multiply_adds) in _KINDS.items():
             kept, calls = _calls(kind, batch, folder)
-            seconds = best_times(calls | {"limit": products}, _ROUNDS)
+            seconds = _in_turns(calls | {"limit": products})
             native, tuned = (
                 min(seconds[f"{side} {load}"] for load in range(_LOADS))
                 for side in ("native", "tuned")

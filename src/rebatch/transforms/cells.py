@@ -7,6 +7,7 @@ state apart, clear and copy buffers, and compute the gates a row at a time.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -74,7 +75,7 @@ def _guarded(editor: Editor, node: ir.Node, gates: list[_Gate]) -> list[ir.Value
 
     sums = (editor.op("ReduceSum", value, keepdims=0) for value in (x, *states))
     is_tame = editor.op("Less", editor.op("Abs", editor.op("Sum", *sums)), _LARGEST)
-    branches = {}
+    branches: dict[str, Any] = {}
     for name, make in (("then_branch", by_gates), ("else_branch", as_it_was)):
         branches[name] = graph = ir.Graph([], [], nodes=[], name=editor.new_name())
         graph.outputs.extend(make(editor.at_end(graph)))
@@ -104,7 +105,7 @@ def _is_plain_step(node: ir.Node) -> bool:
         and shape[0] == 1
         and all(shape)
         and all(queries.optional_input(node, k) is not None for k in _STATES[node.op_type])
-        and (lengths is None or np.array_equal(queries.constant(lengths), [1] * shape[1]))
+        and (lengths is None or queries.integers(node, "sequence_lens", _LENGTHS) == [1] * shape[1])
         and queries.optional_input(node, _PEEPHOLES) is None
         and queries.attribute(node, "direction") != "bidirectional"
         and [name.lower() for name in queries.attribute(node, "activations", usual)] == usual

@@ -9,8 +9,8 @@ STEPS: list[Step] = [
     rewrites.widening,
     rewrites.routing,
     precision.lower,
-    rewrites.gates,
     shares.sharing,
+    rewrites.gates,
     rewrites.fusing,
     tiles.sizes,
     rewrites.gates,  # they may win only in tiles

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rebatch.tuning.search import Search
+from rebatch.tuning.steps.shares import in_shares
 from rebatch.tuning.variants import PLAIN, VariantPlan
 
 _WIDENED = VariantPlan(widened=True)
@@ -25,7 +26,10 @@ def fusing(search: Search) -> Iterator[VariantPlan]:
 
 
 def gates(search: Search) -> Iterator[VariantPlan]:
-    yield replace(search.best, gates=True)
+    """Their many small operators gain more from shares than the rest of a model does."""
+    fastest_in_shares = next(filter(in_shares, search.ranking()), search.best)
+    for plan in (search.best, fastest_in_shares):
+        yield replace(plan, gates=True)
 
 
 def best_for_loops(search: Search) -> VariantPlan:
