@@ -132,16 +132,14 @@ def test_a_shared_state_is_reset_for_all_rows_or_none(tmp_path, provider):
     assert runner.step(feed)["y"][2, 0] == 0
 
 
-def test_a_state_of_open_size_needs_a_first_row_and_may_grow(tmp_path, provider):
+def test_a_state_of_open_size_may_have_a_first_row_and_grow(tmp_path, provider):
     batched, feed = from_text(tmp_path, CACHE), {"x": np.array([[1], [5]], np.float32)}
-    with pytest.raises(rebatch.UsageError, match="'past' has an open size"):
-        rebatch.load(batched, 2, provider).step(feed)
     runner = rebatch.load(batched, 2, provider, initial_state={"past": [[3.0]]})
     runner.step(feed)
     assert runner.step(feed)["total"].tolist() == [[3], [5]]
     assert runner.state["past"].tolist() == [[3, 1, 1], [3, 5, 5]]
-    with pytest.raises(rebatch.UsageError, match="has grown"):
-        runner.reset([0])
+    runner.reset([1])
+    assert runner.step({"x": feed["x"] - 1})["total"].tolist() == [[3], [4]]
 
 
 def test_a_file_without_a_signature_still_rolls_out(lstm, tmp_path):

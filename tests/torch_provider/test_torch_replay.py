@@ -75,3 +75,10 @@ def test_the_recording_follows_a_warm_up_on_a_side_stream(monkeypatch):
         "current_stream().wait_stream",
     ]
     cuda.graph.assert_called_once_with(graph, stream=cuda.Stream.return_value)
+
+
+def test_some_rows_step_through_the_graph_and_the_others_keep_their_states(lstm, device):
+    runner, plain = rebatch.load(lstm[1], 5, device), rebatch.load(lstm[1], 5)
+    for step, rows in enumerate([[4, 1], *[None] * 4, [2], [0, 3, 1], None]):
+        feed = {"obs": models.observations(len(rows or range(5)), step)}
+        models.assert_close(*(each.step(feed, rows=rows)["action"] for each in (runner, plain)))

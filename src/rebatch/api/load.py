@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rebatch.errors import UsageError
+from rebatch.files.held import HeldFiles
 from rebatch.runner.backends import compared_at_first, open_backend
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.runner import Runner
@@ -42,12 +44,13 @@ def load(
 
     Without `batch`, a model with no state takes any number of rows at each step, and one with
     states keeps the number of its first step. `initial_state` has the first value of states for
-    one row, by input name; the others start as zeros. `state` (each output that is a state, with
-    its input) and `axes` take the place of what the file says.
+    one row, by input name; the others start as zeros, or empty. `state` (each output that is a
+    state, with its input) and `axes` take the place of what the file says.
 
     With `reuse_outputs`, a step may overwrite what the last one returned, which saves a copy on a
     GPU. `spin=False` lets idle threads sleep, for a process that computes between steps.
-    `shares` says whether each thread runs a share of the rows, in place of what tuning chose.
+    `shares` says whether each thread runs a share of the rows, which tuning or else the runner
+    chooses by default.
 
     On any provider but `cpu`, the first steps are compared with the CPU's results, and raise
     `MismatchError` if most rows differ.
@@ -67,8 +70,30 @@ def load(
             )
         _, execution = resolved(settings, model.execution)
         model = replace(model, execution=execution.model_copy(update={"shares": settings.shares}))
-    backend = open_backend(model, settings, settings.batch, alone=spin, cuda_graph=cuda_graph)
+    backend = open_backend(
+        model, settings, settings.batch, alone=spin, cuda_graph=cuda_graph, most_rows=settings.batch
+    )
     if settings.provider.needs_gpu and backend.no_cuda_graph:
         _log.info("%s runs without a CUDA graph, because %s.", path, backend.no_cuda_graph)
     backend = compared_at_first(backend, model, settings)
-    return Runner(model, backend, settings.batch, initial_state, reuse_outputs)
+    files = HeldFiles({model.path.name: model.path, **model.data_files})
+    options = {
+        **{"batch": batch, "provider": provider, "threads": threads, "shares": shares},
+        **{"state": None if state is None else dict(state), "axes": dict(settings.axes)},
+        **{"reuse_outputs": reuse_outputs, "cuda_graph": cuda_graph, "spin": spin},
+        "custom_op_libraries": [library.absolute() for library in settings.custom_op_libraries],
+    }
+
+    def recipe() -> tuple[Callable[..., Runner], tuple[Any, ...]]:
+        return from_contents, (files.read(), options)
+
+    return Runner(model, backend, settings.batch, initial_state, reuse_outputs, recipe)
+
+
+def from_contents(contents: Mapping[str, bytes], options: Mapping[str, Any]) -> Runner:
+    """Load a model from the bytes of its file and then its data files. Pickles name this."""
+    with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
+        for name, content in contents.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        return load(Path(folder, next(iter(contents))), **options)

@@ -73,6 +73,20 @@ def through_caches(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value]]:
                 yield output, value
 
 
+def is_extended(value: ir.Value) -> bool:
+    """Whether the model adds new entries to all of this input, as it does to a key-value cache."""
+    for node, place in value.uses():
+        taken = _MEMORIES.get((node.domain, node.op_type), {})
+        if node.op_type == "Concat" and place == 0 and len(node.inputs) > 1:
+            return True
+        if place in taken and "Attention" in node.op_type:
+            return True
+        is_moved = place == 0 and queries.operator(node) in _MOVING - {"Slice"}
+        if is_moved and any(map(is_extended, node.outputs)):
+            return True
+    return False
+
+
 def _uncut(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
     """The value that this one is a part of, and the Slice nodes between the two."""
     cuts = []

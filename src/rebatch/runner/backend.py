@@ -9,11 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rebatch.graph.footprint import division
 from rebatch.results import Execution
 from rebatch.runner import libraries
 from rebatch.runner.libraries import Kind
 from rebatch.runner.model import BatchedModel
 from rebatch.runtime.arrays import Array
+from rebatch.runtime.dividing import Division
 from rebatch.runtime.opening import Opening
 from rebatch.settings import RuntimeSettings
 
@@ -29,6 +31,7 @@ class Stepping:
     batch: int | None
     alone: bool = True  # whether idle threads may spin
     cuda_graph: bool = True
+    most_rows: int | None = None  # of any step, if that is known
 
 
 class Backend(Protocol):
@@ -69,6 +72,8 @@ class HostBackend:
     step copies nothing and a state's output becomes its next input as it is.
     """
 
+    take = staticmethod(libraries.to_host)
+
     def __init__(self, session: HostSession, no_cuda_graph: str) -> None:
         self.run = session.call
         self.no_cuda_graph: str | None = no_cuda_graph
@@ -84,14 +89,12 @@ class HostBackend:
             fixed_shapes=bool(how.batch),
             alone=how.alone,
             copied_data=model.data_files,
+            division=_division(settings, how),
         )
         return cls(settings.provider.open_session(model.path, settings, opening), no_cuda_graph)
 
     def active(self) -> contextlib.AbstractContextManager[object]:
         return self._block
-
-    def take(self, what: str, value: Any, dtype: np.dtype[Any] | None) -> Tensor:
-        return libraries.to_host(what, value, dtype)
 
     def give(self, tensor: Tensor, kind: Kind, borrowed: bool = False) -> Any:
         return kind.from_host(tensor)
@@ -107,3 +110,13 @@ class HostBackend:
 
     def synchronize(self) -> None:
         """A step on the host has finished when it returns."""
+
+
+def _division(settings: RuntimeSettings, how: Stepping) -> Division | None:
+    """How the runner divides its batches, if that is left to it and one may be large enough."""
+    is_open = how.execution.shares is None and settings.provider.chooses_shares
+    if not is_open or not how.model.may_divide or how.most_rows == 1:
+        return None
+    found = division(how.model.path, how.model.row_axes, settings.granted_threads)
+    is_useless = found and how.most_rows and how.most_rows < found.fewest_of_any_size()
+    return None if is_useless else found

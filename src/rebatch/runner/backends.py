@@ -18,10 +18,11 @@ def open_backend(
     *,
     alone: bool = True,
     cuda_graph: bool = True,
+    most_rows: int | None = None,
 ) -> Backend:
     settings, execution = resolved(settings, model.execution)
     check_available(settings)
-    how = Stepping(model, execution, batch, alone, cuda_graph)
+    how = Stepping(model, execution, batch, alone, cuda_graph, most_rows)
     return settings.provider.open_backend(settings, how)
 
 

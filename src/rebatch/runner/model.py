@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from rebatch.errors import ModelError, UsageError, require_known
 from rebatch.files.load import load
-from rebatch.graph import queries
+from rebatch.graph import feedback, queries
+from rebatch.graph.footprint import may_divide
 from rebatch.graph.operators import is_random
 from rebatch.graph.shapes import Dims, compatible, without_names
 from rebatch.results import Execution, Padding
@@ -70,6 +71,8 @@ class BatchedModel:
     execution: Execution | None = None  # how the file asks to be run
     ragged: frozenset[str] = frozenset()  # the outputs that are padded to their longest row
     padding: Padding | None = None  # how rows of different lengths may share a batch
+    may_divide: bool = False  # whether the runner may choose shares by itself
+    extended: frozenset[str] = frozenset()  # the inputs to which the model adds new entries
 
     @property
     def returned(self) -> dict[str, BatchedTensor]:
@@ -132,6 +135,12 @@ class BatchedModel:
         claim = signature.padding if signature else None
         input_axes = {name: tensor.axis for name, tensor in inputs.items()}
         folder = path.absolute().parent
+        # Only a signature vouches that the rows on its axes do not mix.
+        is_as_signed = signature is not None and all(
+            tensor.batch_axis == (0 if found[name] == "new" else found[name])
+            for name, tensor in (*inputs.items(), *outputs.items())
+            if tensor.axis != found[name]
+        )
         return cls(
             path,
             {data.relative_to(folder).as_posix(): data for data in file.data_files},
@@ -143,6 +152,10 @@ class BatchedModel:
             execution=signature.execution if signature else None,
             ragged=frozenset(ragged_outputs(file.model.graph, signature)),
             padding=claim if claim and padding.fits(claim, interface, input_axes) else None,
+            may_divide=is_as_signed and may_divide(file.model),
+            extended=frozenset(
+                v.name or "" for v in file.model.graph.inputs if feedback.is_extended(v)
+            ),
         )
 
 

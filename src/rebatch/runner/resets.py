@@ -1,4 +1,4 @@
-"""Turn what a caller gives to `reset` into a boolean mask on the runner's device."""
+"""Read the rows that a caller chooses: as a mask on the device to reset, or as numbers to step."""
 
 from __future__ import annotations
 
@@ -55,22 +55,45 @@ def from_either(which: Any, batch: int, backend: Backend) -> Tensor:
     return _numbered(numbers, batch, backend)
 
 
+def to_step(rows: Any, batch: int, backend: Backend) -> Array:
+    """Row numbers in the caller's order, or a boolean mask."""
+    what = "The rows to step"
+    if isinstance(rows, set | frozenset):
+        raise UsageError(f"{what} are a set, which has no order to match the inputs'. Give a list.")
+    given = backend.download(_tensor(rows, backend, what))
+    if given.dtype == bool and given.shape in ((batch,), (batch, 1)):
+        return np.flatnonzero(given)
+    if given.size and (given.dtype.kind not in "iu" or given.size != max(given.shape, default=1)):
+        raise UsageError(
+            f"{what} are {given.dtype} of the shape {list(given.shape)}. Give a list of row "
+            f"numbers, or one boolean for each of the {batch} rows."
+        )
+    numbers = _existing(given.reshape(-1), batch, "step") % batch
+    if len(np.unique(numbers)) < len(numbers):
+        raise UsageError(f"{what} name a row twice. If they are a mask, give it as booleans.")
+    return numbers
+
+
+def _existing(numbers: Array, batch: int, action: str) -> Array:
+    if (outside := numbers[(numbers < -batch) | (numbers >= batch)]).size:
+        raise UsageError(f"There is no row {outside[0]} to {action}: the runner has {batch} rows.")
+    return numbers.astype(np.intp)
+
+
 def _numbered(numbers: Array, batch: int, backend: Backend) -> Tensor:
     if numbers.size and numbers.dtype.kind not in "iu":
         raise UsageError(
             f"{WHAT} have the type {numbers.dtype}. Give whole numbers as reset(rows=...), or one "
             "value for each row as reset(mask=...)."
         )
-    if (outside := numbers[(numbers < -batch) | (numbers >= batch)]).size:
-        raise UsageError(f"There is no row {outside[0]} to reset: the runner has {batch} rows.")
     mask = np.zeros(batch, bool)
-    mask[numbers.astype(np.intp)] = True
+    mask[_existing(numbers, batch, "reset")] = True
     return backend.take(WHAT, mask, _BOOL)
 
 
-def _tensor(value: Any, backend: Backend) -> Tensor:
-    if libraries.gpu_of(WHAT, value) is not None:
-        return backend.take(WHAT, value, None)
+def _tensor(value: Any, backend: Backend, what: str = WHAT) -> Tensor:
+    if libraries.gpu_of(what, value) is not None:
+        return backend.take(what, value, None)
     return libraries.to_host(
-        WHAT, sorted(value) if isinstance(value, set | frozenset) else value, None
+        what, sorted(value) if isinstance(value, set | frozenset) else value, None
     )

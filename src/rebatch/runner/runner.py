@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rebatch.errors import UsageError, quoted
-from rebatch.runner import libraries, resets
+from rebatch.runner import libraries, recording, resets
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_names, count_rows
 from rebatch.runner.empty import empty_outputs
@@ -17,7 +19,9 @@ from rebatch.runner.mapping.batches import Batches
 from rebatch.runner.mapping.mapper import WINDOW_ROWS, Mapper
 from rebatch.runner.mapping.rows import RowReader
 from rebatch.runner.model import BatchedModel
-from rebatch.runner.states import States
+from rebatch.runner.states import Saved, States
+from rebatch.runner.subsets import step_rows
+from rebatch.runtime.arrays import Array
 
 
 class Runner:
@@ -30,7 +34,11 @@ class Runner:
         batch: int | None = None,
         initial_state: Mapping[str, Any] | None = None,
         reuse_outputs: bool = False,
+        recipe: Callable[[], tuple[Callable[..., Runner], tuple[Any, ...]]] | None = None,
     ) -> None:
+        """`recipe` returns a function that loads this model again, and its arguments."""
+        self._recipe = recipe
+        self._recording: recording.Recording | None = None
         self._model, self._backend, self._reuse_outputs = model, backend, reuse_outputs
         with backend.active():
             self._states = States(model, backend, batch)
@@ -57,30 +65,43 @@ class Runner:
         """Why steps are not replayed from a CUDA graph, or None if they are."""
         return self._backend.no_cuda_graph
 
-    def step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Run all rows once. Takes the inputs that are not states, and returns `outputs`."""
+    def step(self, inputs: Mapping[str, Any], *, rows: Any = None) -> dict[str, Any]:
+        """Run the rows once. Takes the inputs that are not states, and returns `outputs`.
+
+        With `rows`, a list of row numbers or a boolean mask, the inputs and the outputs hold only
+        those rows, in that order. The others keep their states.
+        """
         if type(inputs) is not dict or inputs.keys() != self.inputs.keys():
             check_names(inputs, self.inputs, self._states.declared)
         backend, states = self._backend, self._states
         with backend.active():
             feed, kind = self._take(inputs)
+            chosen = None if rows is None else self._rows_to_step(rows, feed)
             # A loop passes the same shapes at each step, so the full check is rarely needed.
             passed: list[object] = [
                 (getattr(t, "dtype", None), getattr(t, "shape", None)) for t in feed.values()
             ]
-            if passed != self._accepted:
+            if chosen is None and passed != self._accepted:
                 if self._count_rows(feed) == 0:
-                    states.detach()
-                    empty = empty_outputs(self._model, backend, feed, self.batch)
-                    return {name: backend.give(result, kind) for name, result in empty.items()}
+                    return self._step_no_rows(feed, kind)
                 self._accepted = passed
             self._kind = kind
-            if states.declared:
+            if self._lent is not None:
                 self._take_back_state()
-                results = backend.run(feed | states.current())
-                states.advance(results)
-            else:
+            if states.apart and chosen is None and not states.reunite():
+                chosen = np.arange(self.batch or 0)
+            if chosen is None:
+                if states.declared:
+                    feed |= states.current()
+                if self._recording:
+                    self._recording.add(feed, (count_rows(feed, self._model.inputs) or ("", 1))[1])
                 results = backend.run(feed)
+                if states.declared:
+                    states.advance(results)
+            elif len(chosen):
+                results = step_rows(self._model, backend, states, feed, chosen, self._recording)
+            else:
+                return self._step_no_rows(feed, kind)
             if not results:
                 backend.order_caller(kind)
             return {n: backend.give(r, kind, self._reuse_outputs) for n, r in results.items()}
@@ -147,10 +168,58 @@ class Runner:
             self._states.assign(values)
             self._backend.synchronize()  # the caller may change its tensors from here on
 
+    @contextlib.contextmanager
+    def record(self, path: str | Path, limit: int = recording.ROWS) -> Iterator[None]:
+        """Save the rows of the steps in this block, with their states, as `inputs` reads them.
+
+        Of a longer run, a random sample of `limit` rows is kept. The file is written as the block
+        ends, even by an error.
+        """
+        if self._recording:
+            raise UsageError("This runner is recording already.")
+        file = Path(path).expanduser().absolute()
+        self._recording = made = recording.Recording(self._model, self._backend, file, limit)
+        try:
+            yield
+        finally:
+            self._recording = None
+            made.save()
+
     def synchronize(self) -> None:
         """Wait until the GPU has finished every step. Only a stopwatch needs this."""
         with self._backend.active():
             self._backend.synchronize()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._recipe is None:
+            raise UsageError("Only a runner that `rebatch.load` returned can be copied.")
+        with self._backend.active():
+            if self._lent is not None:
+                self._states.assign(self._lent)
+            return *self._recipe(), (self._states.save(), self._kind)
+
+    def __setstate__(self, saved: tuple[Saved, Kind]) -> None:
+        states, self._kind = saved
+        with self._backend.active():
+            self._states.restore(states)
+
+    def _rows_to_step(self, rows: Any, feed: Mapping[str, Tensor]) -> Array:
+        if self.batch is None:
+            raise UsageError("To step some of the rows, load the model with `batch`.")
+        chosen = resets.to_step(rows, self.batch, self._backend)
+        name, count = count_rows(feed, self.inputs) or ("", len(chosen))
+        if count != len(chosen):
+            raise UsageError(
+                f"The input {name!r} has {count} rows, and `rows` chooses {len(chosen)}. Give only "
+                "the chosen rows, in their order."
+            )
+        return chosen
+
+    def _step_no_rows(self, feed: Mapping[str, Tensor], kind: Kind) -> dict[str, Any]:
+        if not self._backend.no_cuda_graph:
+            self._states.detach()
+        empty = empty_outputs(self._model, self._backend, feed, self.batch)
+        return {name: self._backend.give(result, kind) for name, result in empty.items()}
 
     def _take(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Tensor], Kind]:
         feed, kind = {}, NUMPY

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,19 @@ from rebatch.errors import ModelError, UsageError, quoted, require_known
 from rebatch.graph.shapes import compatible
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_shape, check_type
+from rebatch.runner.groups import Groups, Values
 from rebatch.runner.model import BatchedModel, BatchedTensor
+from rebatch.runner.moving import picked, row_shape
 from rebatch.runtime.arrays import Array
 from rebatch.signature.rows import move_batch
+
+
+class Saved(NamedTuple):
+    """All that `States` holds, on the host."""
+
+    batch: int | None
+    starts: Values
+    parts: list[tuple[Array | None, Values]]  # rows, or None for all, and their states
 
 
 class States:
@@ -27,15 +37,21 @@ class States:
             _check_pair(source, self.declared[name])
         self._returned = model.returned
         self._values: dict[str, Tensor] = {}  # those that are absent are at their start
+        self.apart: Groups | None = None  # takes the place of the values once rows move alone
         # The first value of each state, as a batch of one.
         self._starts: dict[str, Tensor] = {
             name: self._upload(np.zeros(shape, state.dtype))
             for name, state in self.declared.items()
-            if (shape := state.shape_at(1)) is not None
+            if (shape := _first_shape(state, name in model.extended)) is not None
         }
         self.start_from(model.initial_state)
 
     def current(self) -> dict[str, Tensor]:
+        if self.apart and not self.reunite():
+            raise UsageError(
+                "The rows' states differ in length, so one tensor cannot hold them. To keep them, "
+                "copy or pickle the runner. To replace them, assign all states or call `reset()`."
+            )
         if len(self._values) < len(self.declared):
             self._values = {
                 name: self._values[name]
@@ -45,8 +61,18 @@ class States:
             }
         return self._values
 
+    def reunite(self) -> bool:
+        """Hold each state as one tensor again, if it has the same shape in all rows."""
+        if self.apart and (whole := self.apart.whole()) is not None:
+            self._values, self.apart = whole, None
+        return self.apart is None
+
     def advance(self, results: dict[str, Tensor]) -> None:
-        """Take the next states out of a step's results."""
+        self._values = self.take_next(results, self.batch or 0)
+
+    def take_next(self, results: dict[str, Tensor], count: int) -> Values:
+        """Take the next states out of the results for this many rows."""
+        values = {}
         for name, source in self._sources.items():
             state = self.declared[name]
             if source.name in self._returned:  # a reset must not change what the caller holds
@@ -55,8 +81,33 @@ class States:
                 value = results.pop(source.name)
             if source.axis != state.axis:
                 whole = self._backend.download(value)
-                value = self._upload(move_batch(whole, source.axis, state.axis, self.batch or 0))
-            self._values[name] = value
+                value = self._upload(move_batch(whole, source.axis, state.axis, count))
+            values[name] = value
+        return values
+
+    def alike(self, rows: Array) -> Iterator[tuple[Array, Values]]:
+        """For each shape of states: where its rows stand in `rows`, and their states."""
+        return self._groups("stepped").alike(rows)
+
+    def store(self, rows: Array, values: Values) -> None:
+        self._groups("stepped").store(rows, values)
+
+    def save(self) -> Saved:
+        def on_host(values: Values) -> Values:
+            return {name: self._backend.download(t).copy() for name, t in values.items()}
+
+        parts = [*self.alike(np.arange(self.batch or 0))] if self.apart else [(None, self._values)]
+        return Saved(self.batch, on_host(self._starts), [(k, on_host(v)) for k, v in parts])
+
+    def restore(self, saved: Saved) -> None:
+        self.batch = saved.batch
+        self._starts = {name: self._upload(array) for name, array in saved.starts.items()}
+        for rows, arrays in saved.parts:
+            values = {name: self._upload(array) for name, array in arrays.items()}
+            if rows is None:
+                self._values = values
+            else:
+                self.store(rows, values)
 
     def start_from(self, rows: Mapping[str, Any]) -> None:
         require_known(rows, self.declared, "initial_state", "states")
@@ -98,6 +149,10 @@ class States:
             for name, tensor in tensors.items()
             if (axis := self.declared[name].batch_axis) is not None
         }
+        if given.keys() == self.declared.keys():
+            self.apart = None
+        elif self.apart:
+            self.current()
         if self.batch is None and rows:
             if len(set(rows.values()) - {1}) > 1:
                 raise UsageError(f"The states {quoted(rows)} differ in their number of rows.")
@@ -118,39 +173,43 @@ class States:
         self._values = {name: value.copy() for name, value in self._values.items()}
 
     def reset_all(self) -> None:
-        self._values = {}
+        self._values, self.apart = {}, None
 
     def reset(self, mask: Tensor) -> None:
-        values = self.current()
-        if obstacle := next(filter(None, map(self._why_all_rows, values)), None):
-            chosen = self._backend.download(mask)
-            if chosen.all():
-                self.reset_all()
-            elif chosen.any():
-                raise UsageError(f"Only all rows can be reset at once, because {obstacle}.")
+        if self.reunite() and all(map(self._has_first_shape, self.current())):
+            for name, value in self._values.items():
+                axis = self.declared[name].batch_axis or 0
+                self._backend.fill_rows(value, axis, mask, self._starts[name])
             return
-        for name, value in values.items():
-            axis = self.declared[name].batch_axis
-            assert axis is not None
-            self._backend.fill_rows(value, axis, mask, self._starts[name])
+        rows = np.flatnonzero(self._backend.download(mask))
+        if len(rows) == self.batch:
+            self.reset_all()
+        elif len(rows):
+            groups, starts = self._groups("reset"), {n: self._start(n) for n in self.declared}
+            groups.store(rows, picked(starts, self.declared, np.zeros_like(rows)))
 
-    def _why_all_rows(self, name: str) -> str | None:
-        axis, shape = self.declared[name].batch_axis, self._values[name].shape
-        if axis is None:
-            return (
-                f"all rows share the state {name!r}. To give each row its own, convert the model "
-                f"with the axis 'new' for {name!r} and {self._sources[name].name!r}"
-            )
-        start = self._start(name).shape
-        if (*shape[:axis], 1, *shape[axis + 1 :]) != start:
-            return f"the state {name!r} has grown from {list(start)} for one row to {list(shape)}"
-        return None
+    def _has_first_shape(self, name: str) -> bool:
+        axis = self.declared[name].batch_axis
+        return axis is not None and row_shape(self._values[name], axis) == self._start(name).shape
+
+    def _groups(self, action: str) -> Groups:
+        if self.apart is None:
+            for name in (n for n, state in self.declared.items() if state.batch_axis is None):
+                raise UsageError(
+                    f"Only all rows can be {action} at once, because all rows share the state "
+                    f"{name!r}. To give each row its own, convert the model with the axis 'new' "
+                    f"for {name!r} and {self._sources[name].name!r}."
+                )
+            if not self._backend.no_cuda_graph:
+                self.detach()
+            self.apart, self._values = Groups(self.declared, self.batch or 0, self.current()), {}
+        return self.apart
 
     def _start(self, name: str) -> Tensor:
         if name not in self._starts:
             raise UsageError(
-                f"The state {name!r} has an open size, so it cannot start as zeros. Give its first "
-                f"value for one row, as in load(..., initial_state={{{name!r}: row}})."
+                f"The state {name!r} has an open size, and is no cache that can start empty. Give "
+                f"its first value for one row, as in load(..., initial_state={{{name!r}: row}})."
             )
         return self._starts[name]
 
@@ -163,6 +222,14 @@ class States:
 
     def _upload(self, array: Array) -> Tensor:
         return self._backend.take("A state", array, array.dtype)
+
+
+def _first_shape(state: BatchedTensor, is_extended: bool) -> tuple[int, ...] | None:
+    """A cache starts empty. Nothing shows how long another state of an open size has to be."""
+    dims = state.dims_at(1)
+    if dims is None or dims.count(None) > int(is_extended):
+        return None
+    return tuple(size or 0 for size in dims)
 
 
 def _check_pair(source: BatchedTensor, state: BatchedTensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -63,6 +64,21 @@ class GpuTensor:
         copy = self.empty(self.gpu, self.shape, self.dtype)
         copy.fill_from(self)
         return copy
+
+    def new(self, shape: tuple[int, ...]) -> GpuTensor:
+        return self.empty(self.gpu, shape, self.dtype)
+
+    def copy_rows(self, axis: int, source: GpuTensor, rows: Array, places: Array) -> None:
+        """Rows that follow each other on both sides are copied at once."""
+        size = math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize
+        breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(places) != 1)) + 1
+        for block in range(math.prod(self.shape[:axis])):
+            for start, stop in itertools.pairwise([0, *breaks.tolist(), len(rows)]):
+                self.gpu.copy(
+                    self.address + size * (block * self.shape[axis] + int(places[start])),
+                    source.address + size * (block * source.shape[axis] + int(rows[start])),
+                    size * (stop - start),
+                )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self.gpu.number

@@ -94,9 +94,11 @@ def read_rows(
     for k in range(count):
         key = tuple(rows[name][k % len(rows[name])].shape for name in single)
         places.setdefault(key, []).append(k)
+    # The first group stands for all, so it should not be one with an empty cache.
+    order = sorted(places, key=lambda key: (any(0 in shape for shape in key), -len(places[key])))
     return [
-        Alike({name: _picked(column, numbers) for name, column in rows.items()}, numbers)
-        for numbers in sorted(places.values(), key=len, reverse=True)
+        Alike({name: _picked(column, places[key]) for name, column in rows.items()}, places[key])
+        for key in order
     ]
 
 
@@ -205,6 +207,8 @@ def _as_type(label: str, rows: Array, dtype: np.dtype[Any], first: int = 0) -> A
 
 def _as_rows(path: Path, name: str, array: Array, shape: Shape | None, axis: Axis) -> Array:
     """Accept rows that are stacked on a new first axis, or joined along the batch axis."""
+    if shape is not None and axis != "shared":
+        array = _without_ticks(f"{path}: {name!r}", array, shape, axis)
     if shape is not None and array.ndim == len(shape):
         if isinstance(axis, int):
             array = np.expand_dims(np.moveaxis(array, axis, 0), axis + 1)
@@ -217,10 +221,34 @@ def _as_rows(path: Path, name: str, array: Array, shape: Shape | None, axis: Axi
     if not fits or not array.ndim:
         raise UsageError(
             f"{path}: {name!r} does not hold rows of the shape {shape}. Stack the rows along a new "
-            "first axis, or join them along the batch axis. Save rows of different shapes as "
-            f"'{name}/0', '{name}/1' and so on."
+            "first axis, join them along the batch axis, or give a log of the shape [ticks, rows, "
+            f"...]. Save rows of different shapes as '{name}/0', '{name}/1' and so on."
         )
     return array
+
+
+def _without_ticks(label: str, log: Array, shape: Shape, axis: Axis) -> Array:
+    """The rows of a log, tick by tick, on one first axis. Any other array is returned as it is.
+
+    A tick holds a batch as the batched model takes it, or rows on its first axis.
+    """
+    dims = without_names(shape)
+    readings = [log] if log.ndim == len(dims) + 2 else []
+    if isinstance(axis, int) and log.ndim == len(dims) + 1:
+        if log.shape[axis + 1] == 1 and compatible(log.shape[1:], dims):
+            return log
+        rows_first = dict.fromkeys((axis + 1, 1))
+        readings = [np.expand_dims(np.moveaxis(log, k, 1), axis + 2) for k in rows_first]
+    fitting = [rows for rows in readings if compatible(rows.shape[2:], dims)]
+    if len(fitting) > 1 and not np.array_equal(fitting[0], fitting[1]):
+        raise UsageError(
+            f"{label} has the shape {list(log.shape)}, in which the rows could be on axis 1 or "
+            f"{int(axis) + 1}. Stack single rows along a new first axis."
+        )
+    if not fitting:
+        return log
+    ticks, count, *row = fitting[0].shape
+    return fitting[0].reshape(ticks * count, *row)
 
 
 def _as_row(

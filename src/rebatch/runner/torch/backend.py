@@ -36,6 +36,15 @@ class Held:
         with translating("copy", "a tensor"):
             return Held(self.data.clone(memory_format=torch.contiguous_format))
 
+    def new(self, shape: tuple[int, ...]) -> Held:
+        with translating("make", "a tensor"):
+            return Held(self.data.new_empty(shape))
+
+    def copy_rows(self, axis: int, source: Held, rows: Array, places: Array) -> None:
+        with translating("copy", "a tensor"):
+            taken, put = (torch.tensor(k, device=self.data.device) for k in (rows, places))
+            self.data.index_copy_(axis, put, source.data.index_select(axis, taken))
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.data.__dlpack_device__()
 
