@@ -13,7 +13,7 @@ from rebatch.results import Execution
 from rebatch.settings import RuntimeSettings
 
 _ROUNDS, _SECONDS = 2, 0.1
-_POOL = Execution()
+_POOL = Execution(shares=False)
 
 
 def threads(folder: Path) -> None:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.graph.dependence import content_operands
-from rebatch.graph.shapes import dims_of
+from rebatch.graph.shapes import dims_of, fixed_shape_of
 from rebatch.runtime.dividing import Footprint
 
 # The speed of a usual core.
@@ -59,6 +59,9 @@ def divided_cost(graph: ir.Graph, rows: Collection[ir.Value]) -> Footprint:
         call_seconds += _NODE_SECONDS
         if all(value.const_value is not None for value in node.outputs):
             continue
+        if None in map(fixed_shape_of, node.outputs):  # a guess that is too high makes tiles tiny
+            own.update(node.outputs)
+            continue
         seconds = _multiply_adds(node) / _MULTIPLY_ADDS_PER_SECOND
         seconds += sum(map(_bytes, node.outputs)) / _BYTES_PER_SECOND
         operands = queries.operands(node)
@@ -70,7 +73,8 @@ def divided_cost(graph: ir.Graph, rows: Collection[ir.Value]) -> Footprint:
         if not node.op_type.startswith("Gather"):
             common.update(value for value in operands if value not in own)
     call_seconds += sum(map(_bytes, common)) / _BYTES_PER_SECOND
-    return Footprint(row_seconds, call_seconds, max(map(_bytes, own), default=0))
+    sizes = (_bytes(value) for value in own if fixed_shape_of(value))
+    return Footprint(row_seconds, call_seconds, max(sizes, default=0))
 
 
 def _is_computed_in(graph: ir.Graph, value: ir.Value) -> bool:

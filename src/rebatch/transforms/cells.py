@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from rebatch.engine.rules.branches import USUALLY_TRUE
 from rebatch.graph import queries
 from rebatch.graph.editor import Editor
 from rebatch.graph.shapes import fixed_shape_of
@@ -80,6 +81,8 @@ def _guarded(editor: Editor, node: ir.Node, gates: list[_Gate]) -> list[ir.Value
         branches[name] = graph = ir.Graph([], [], nodes=[], name=editor.new_name())
         graph.outputs.extend(make(editor.at_end(graph)))
     first = editor.op("If", is_tame, **branches)
+    if guard := first.producer():
+        guard.metadata_props[USUALLY_TRUE] = "1"
     return [first, *_more_results(editor, first, len(places) - 1)]
 
 

@@ -62,6 +62,7 @@ class VariantPlan:
         if how := self.execution:
             parts |= {
                 f"{how.precision} arithmetic": how.precision != "float32",
+                "pool": how.shares is False,
                 "shares": how.shares and not how.tile,
                 f"shares in tiles of {how.tile}": how.shares and how.tile,
             }
@@ -122,6 +123,8 @@ class Variants:
         if built is not None:
             signature = Signature.of(built[1], self._source.name, self._sha256)
             signature.execution = plan.execution or Execution(provider=self._provider)
+            if (tune := getattr(self._settings, "tune", None)) and not tune.shares:
+                signature.execution = signature.execution.model_copy(update={"shares": False})
             signature.store(built[0].metadata_props)
         return built
 

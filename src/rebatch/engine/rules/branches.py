@@ -17,6 +17,8 @@ from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
 Branch = Callable[[Context], Sequence[Value]]
 Placement = Layout | Literal["shared"]  # how a value enters or leaves a subgraph
 SHARED: Final = "shared"
+# Marks an `If` whose rows are routed only if one of them does not take the first branch.
+USUALLY_TRUE = "rebatch.usually_true"
 
 
 def placement_for(batched: bool, layout: Layout) -> Placement:
@@ -48,10 +50,28 @@ def add_result(context: Context, value: Value, placement: Placement) -> None:
 def if_(context: Context, call: Call) -> Sequence[Value]:
     then, otherwise = (call.attribute(name) for name in ("then_branch", "else_branch"))
     rows = [call.row(k) for k in range(len(call.node.outputs))]
-    if call.is_batched(0):
-        return route(context, call[0], lambda c: c.run(then), lambda c: c.run(otherwise), rows)
-    inner = [context.child(context.builder.subgraph()) for _ in range(2)]
-    results = [inner[0].run(then), inner[1].run(otherwise)]
+    branches: list[Branch] = [lambda c: c.run(then), lambda c: c.run(otherwise)]
+    if not call.is_batched(0):
+        return _either(context, call, call.shared(0), branches)
+
+    def routed(inner: Context) -> list[Batched]:
+        return route(inner, call[0], branches[0], branches[1], rows)
+
+    if USUALLY_TRUE not in call.node.metadata_props:
+        return routed(context)
+    builder = context.builder
+    flags = builder.cast(context.view(call[0], STACKED), ir.DataType.FLOAT)
+    all_rows = builder.cast(builder.op("ReduceMin", flags, keepdims=0), ir.DataType.BOOL)
+    return _either(context, call, all_rows, [branches[0], routed])
+
+
+def _either(
+    context: Context, call: Call, condition: ir.Value, branches: Sequence[Branch]
+) -> list[Value]:
+    """All rows take the same one of two branches."""
+    rows = [call.row(k) for k in range(len(call.node.outputs))]
+    inner = [context.child(context.builder.subgraph()) for _ in branches]
+    results = [branch(own) for branch, own in zip(branches, inner, strict=True)]
     placements = [
         placement_for(
             any(isinstance(value, Batched) for value in pair), views.default_layout(row.shape)
@@ -61,9 +81,7 @@ def if_(context: Context, call: Call) -> Sequence[Value]:
     for branch, values in zip(inner, results, strict=True):
         for value, placement in zip(values, placements, strict=True):
             add_result(branch, value, placement)
-    outputs = call.emit(
-        [call.shared(0)], then_branch=inner[0].builder, else_branch=inner[1].builder
-    )
+    outputs = call.emit([condition], then_branch=inner[0].builder, else_branch=inner[1].builder)
     return [result(call, outputs[k], placement, k) for k, placement in enumerate(placements)]
 
 

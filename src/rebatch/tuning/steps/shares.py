@@ -21,6 +21,8 @@ def sharing(search: Search) -> Iterator[VariantPlan]:
     base = replace(search.best, tile=None)
     threads, usual = search.settings.granted_threads, execution_of(search, base)
     share = -(-search.batch // threads)
+    if search.settings.provider.chooses_shares:  # the plain conversion may run in shares already
+        yield replace(base, execution=usual.model_copy(update={"shares": False}))
     tried: dict[int, float] = {}
 
     def attempt(rows: int) -> Iterator[VariantPlan]:

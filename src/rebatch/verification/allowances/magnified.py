@@ -36,7 +36,7 @@ class Magnified(Allowance):
                 ratio = moved / usual[name] if usual.get(name) else 1
                 limit = distances.limit(name) * (1 + _MARGIN * (ratio - 1))
                 # Most rows have no flip at all, so there the noise's own flips count too.
-                limit = max(limit, moved) if name in distances.discrete else limit
+                limit = max(limit, _MARGIN * moved) if name in distances.discrete else limit
                 if (
                     name in difference.got
                     and distances.of(name, difference.got, difference.want) <= limit
