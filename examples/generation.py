@@ -2,7 +2,7 @@
 
     python examples/generation.py "The robot walked" "Once upon a time, in a land far away,"
 
-It needs the extras `torch` and `hub`, and the package `tokenizers`. The hub has only the weights, so
+It needs the extras `torch` and `hub`, and `tokenizers` 1.0. The hub has only the weights, so
 `Step` and `export` first make the kind of file that is usually shipped: one token, at batch 1.
 """
 
@@ -85,7 +85,7 @@ def main(sentences: list[str]) -> None:
 
     names = "config.json", "model.safetensors", "tokenizer.json"
     config, weights, words = (hf_hub_download("distilbert/distilgpt2", name) for name in names)
-    sizes, tokenizer = json.loads(Path(config).read_text()), Tokenizer.from_file(words)
+    sizes, tokenizer = json.loads(Path(config).read_text()), Tokenizer.from_file(words).compile()
     with tempfile.TemporaryDirectory() as folder:
         path = export(load_file(weights), sizes["n_layer"], sizes["n_head"], Path(folder, "m.onnx"))
         rebatch.convert(path, batched := Path(folder, "m_batch.onnx"))

@@ -9,9 +9,9 @@ STEPS: list[Step] = [
     rewrites.widening,
     rewrites.routing,
     precision.lower,
-    shares.sharing,
     rewrites.gates,
     rewrites.fusing,
+    shares.sharing,  # the best tile depends on the graph
     tiles.sizes,
     rewrites.gates,  # they may win only in tiles
     precision.cross_check,

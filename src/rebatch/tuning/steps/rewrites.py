@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rebatch.tuning.search import Search
-from rebatch.tuning.steps.shares import in_shares
 from rebatch.tuning.variants import PLAIN, VariantPlan
 
 _WIDENED = VariantPlan(widened=True)
@@ -26,10 +25,7 @@ def fusing(search: Search) -> Iterator[VariantPlan]:
 
 
 def gates(search: Search) -> Iterator[VariantPlan]:
-    """Their many small operators gain more from shares than the rest of a model does."""
-    fastest_in_shares = next(filter(in_shares, search.ranking()), search.best)
-    for plan in (search.best, fastest_in_shares):
-        yield replace(plan, gates=True)
+    yield replace(search.best, gates=True)
 
 
 def best_for_loops(search: Search) -> VariantPlan:
