@@ -357,7 +357,7 @@ def test_a_tile_that_suits_shares_is_also_tried_in_the_graph(tmp_path, timer, tw
     timer.seconds = {"shares in tiles of 4": 0.5, "tiles of 4, shares": 0.3}
     source = policy(tmp_path / "m.onnx")
     assert tune_on_two(source, 32).execution == Execution(shares=True)
-    assert timer.searched[-2:] == ["tiles of 4, shares", "tiles of 8"]
+    assert timer.searched[-2:] == ["tiles of 4, shares", "tiles of 8, pool"]
     assert same_graph(tmp_path / "out.onnx", source, VariantPlan(tile=4))
 
 

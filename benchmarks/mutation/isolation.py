@@ -1,5 +1,6 @@
 """Call a function in a child process, because a mutant can abort the runtime or loop for ever."""
 
+import gc
 import multiprocessing
 import resource
 from collections.abc import Callable
@@ -24,6 +25,7 @@ def isolated(function: Callable[[], T], seconds: float) -> T:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         sender.send(function())
 
+    gc.collect()  # a session that the child freed would wait for threads that it does not have
     child = context.Process(target=work)
     child.start()
     sender.close()

@@ -33,10 +33,14 @@ class Magnified(Allowance):
         for difference in differences:
             sizes = {}
             for name, moved in _moves(self.case, difference.fed).items():
-                ratio = moved / usual[name] if usual.get(name) else 1
+                if name in distances.discrete:  # the usual rows together show no less than one flip
+                    fewest = 1 / (_USUAL_ROWS * max(difference.want[name].size, 1))
+                    ratio = max(moved / max(usual.get(name, 0), fewest), 1)
+                else:
+                    ratio = moved / usual[name] if usual.get(name) else 1
                 limit = distances.limit(name) * (1 + _MARGIN * (ratio - 1))
                 # Most rows have no flip at all, so there the noise's own flips count too.
-                limit = max(limit, _MARGIN * moved) if name in distances.discrete else limit
+                limit = max(limit, moved) if name in distances.discrete else limit
                 if (
                     name in difference.got
                     and distances.of(name, difference.got, difference.want) <= limit
