@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rebatch.graph import attention, einsum, queries
+from rebatch.graph import attention, einsum, fourier, queries
 from rebatch.graph.custom import CustomOperators, is_custom
 from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RESHAPING
@@ -181,6 +181,9 @@ class ShapeAnalysis:
             self.set_sizes(output, [self.windows[node].sizes.get(0)])
         elif _slices_backwards_to_the_end(node):
             self.set_sizes(output, _untouched_sizes(node))
+        elif node.op_type == "STFT" and node.inputs[0] is not None:
+            output.type = node.inputs[0].type
+            self.set_sizes(output, fourier.stft_sizes(node))
         elif node.op_type == "Einsum":
             self.set_sizes(output, einsum.output_sizes(node))
         elif fixed_shape_of(output) is None:
