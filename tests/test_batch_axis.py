@@ -21,6 +21,9 @@ CONSTANTS = {
     "first": np.array(0),
     "second": np.array(1),
     "one_row": np.array([1, 4]),
+    "hop": np.array([160]),
+    "far": np.array(1e4, np.float32),
+    "nothing": np.array(0, np.float32),
 }
 ATTEND = (
     "k = Transpose<perm=[0,2,1]>({0})  s = MatMul({0}, k)  p = Softmax(s)  {1} = MatMul(p, {0})"
@@ -179,12 +182,60 @@ def test_two_readings_get_a_note_until_the_user_chooses(tmp_path):
     assert not rebatch.inspect(original, {"x": 1}).notes
 
 
-def test_an_original_that_cannot_run_gets_a_note(tmp_path):
-    original = x_to_y(tmp_path, "1,N,4", "1,N,4", "y = custom.Unknown(x)")
-    conversion = rebatch.inspect(original)
-    assert axes_of(conversion) == {"x": 1}
-    assert "could not be tested" in conversion.notes[-1]
-    assert "--axis x=0" in conversion.notes[-1]
+def test_an_original_that_cannot_run_has_its_batch_where_it_cannot_be_wrong(tmp_path):
+    conversion = rebatch.inspect(x_to_y(tmp_path, "1,N,4", "1,N,4", "y = custom.Unknown(x)"))
+    assert axes_of(conversion) == {"x": 0}
+    assert "could not be tested" in conversion.inputs["x"].reason
+    conversion = rebatch.inspect(x_to_y(tmp_path, "N,4", "N,4", "y = custom.Unknown(x)"))
+    assert axes_of(conversion) == {"x": 0}
+    assert "--axis x=new" in conversion.notes[-1]
+
+
+# Each hides, in a trial on a few samples, that the samples belong together.
+HIDDEN = "s = CumSum(x, second)  t = Abs(s)  loud = Greater(t, far)  y = Where(loud, s, nothing)"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "nodes"),
+    [
+        ("float[1,N] x", "float[1,N] y", HIDDEN),
+        ("float[N,1] x", "float[N,1] y", HIDDEN.replace("second", "first")),
+        ("float[1,N] x", "float[1,N] y, float[1,N] z", f"{HIDDEN}  z = Neg(x)"),
+        ("float[1,N] x", "float[1,T] y", "y = Slice(x, zero, end, one, hop)"),
+        ("float[1,N] x, float[1] gain", "float[1,N] y", "y = Mul(x, gain)"),
+    ],
+    ids=["silent", "time first", "one silent output", "one frame", "one value for all"],
+)
+def test_the_axis_of_size_1_wins_unless_a_trial_shows_a_batch(tmp_path, inputs, outputs, nodes):
+    original = write(tmp_path / "model.onnx", inputs, outputs, nodes)
+    axis = int(inputs.startswith("float[N"))
+    assert set(rebatch.inspect(original).axes.values()) == {axis}
+
+
+def test_an_open_axis_in_front_wins_over_a_name_without_evidence(tmp_path):
+    assert axes_of(rebatch.inspect(x_to_y(tmp_path, "?,N", "?,N", HIDDEN))) == {"x": 0}
+
+
+def test_a_silent_output_does_not_take_the_batch_from_an_operator(tmp_path):
+    nodes = "c = Conv(x, filters)  y = Mul(c, nothing)"
+    assert axes_of(rebatch.inspect(x_to_y(tmp_path, "N,1,8", "N,2,6", nodes))) == {"x": 0}
+
+
+@pytest.mark.parametrize("size", ["n", "num_keypoints"])
+def test_a_ragged_output_adds_no_axis_to_an_input_that_has_one(tmp_path, size):
+    nodes = """top = ReduceMax<axes=[2], keepdims=0>(x)  row = Gather(top, first)
+        good = Greater(row, nothing)  at = NonZero(good)  y = Squeeze(at, zero)"""
+    original = write(tmp_path / "model.onnx", f"float[1,{size},4] x", "int64[k] y", nodes)
+    assert axes_of(rebatch.inspect(original, pad_ragged=True)) == {"x": 0}
+
+
+@pytest.mark.parametrize(
+    "name", ["last_channel_dynamic_axes_1", "length_dynamic_axes_1", "features_dim_0"]
+)
+def test_the_words_in_a_generated_name_say_nothing(tmp_path, name):
+    assert rebatch.inspect(x_to_y(tmp_path, f"{name},4", "?,4", LAYER)).axes == {"x": 0, "y": 0}
+    tokens = x_to_y(tmp_path, f"1,batch_{name},4", "1,?,4", ATTENTION)
+    assert rebatch.inspect(tokens).axes == {"x": 0, "y": 0}
 
 
 def test_an_axis_that_the_user_gives_to_the_verifier_passes_with_a_note(tmp_path):

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from rebatch.api.traced_note import traced_note
 from rebatch.discovery import batches_already
 from rebatch.discovery.settling import Settled, settle_axes_and_states
-from rebatch.engine import sharing
+from rebatch.engine import advice
+from rebatch.engine.outputs import RaggedOutput
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
-from rebatch.errors import prefixed
+from rebatch.errors import ModelError, prefixed
 from rebatch.files import save
 from rebatch.files.load import ModelFile, load
 from rebatch.results import Conversion
@@ -34,6 +36,7 @@ class Converter:
         self._loaded = None if isinstance(source, Path) else source
         self._settings, self.data = settings, data
         self._rows_apart: dict[tuple[tuple[str, Axis], ...], bool] = {}
+        self._traced: list[str] | None = None
 
     @cached_property
     def settled(self) -> Settled:
@@ -59,8 +62,12 @@ class Converter:
     def explain(self, conversion: Conversion, transform: Transform, suspects: Suspects) -> None:
         """Add what was found out about the original, which `transform` has analysed."""
         self.settled.explain(conversion)
+        if self._traced is None:
+            interface = self.settled.interface
+            self._traced = traced_note(self.source, interface, self._settings, transform)
+        conversion.notes += self._traced
         if suspects == NO_SUSPECTS:
-            conversion.notes += sharing.advice(transform, conversion)
+            conversion.notes += advice.on_loops(transform, conversion)
         is_wanted = batches_already.is_worth_a_note(self._settings, conversion)
         if is_wanted and self.keeps_rows_apart(self.settled.interface, conversion):
             conversion.notes.append(batches_already.note(conversion))
@@ -84,6 +91,9 @@ class Converter:
         with prefixed(f"Cannot convert {self.source}."):
             transform = Transform(source.model, settings, frozen=self.settled.frozen)
             streamline(transform, suspects)
-            model, conversion = transform.run(suspects=suspects)
+            try:
+                model, conversion = transform.run(suspects=suspects)
+            except RaggedOutput as error:
+                raise ModelError(f"{error} {advice.on_ragged_output(transform)}") from error
         self.explain(conversion, transform, suspects)
         return source, model, conversion

@@ -12,6 +12,7 @@ from rebatch.api.converter import Converter
 from rebatch.api.finish import Draft, finish
 from rebatch.api.retry import Retried
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
+from rebatch.errors import ModelError
 from rebatch.files import atomic, save
 from rebatch.files.load import load
 from rebatch.progress import Progress, silent
@@ -76,9 +77,13 @@ def tune_file(
 
     def search(suspects: Suspects) -> Tuned:
         settled, explain = converter.settled, converter.explain
-        return write_fastest(
-            source, path, settings, settled, suspects, explain, save_rows, progress
-        )
+        try:
+            return write_fastest(
+                source, path, settings, settled, suspects, explain, save_rows, progress
+            )
+        except ModelError:
+            converter.inspect()  # if the plain conversion is refused, this says what would help
+            raise
 
     first, checked = search(NO_SUSPECTS), with_tuned_batch(settings)
     draft = _Fastest(converter, path, first.conversion, checked, save_rows, progress, first, search)

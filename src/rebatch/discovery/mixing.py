@@ -51,6 +51,7 @@ class Finding(enum.Enum):
     SEPARATE = "keeps apart the entries on"
     SINGLE = "runs only with one entry on"
     UNKNOWN = "could not be tested here with several entries on"
+    SILENT = "does not show that it keeps apart the entries on"
     MIXED = "mixes the entries on"
     UNLIKE = "gives an entry another result when it has another place on"
     SEVERAL = "needs several entries on"
@@ -59,6 +60,10 @@ class Finding(enum.Enum):
     def rules_out(self) -> bool:
         """Whether this shows that the axis is not the batch."""
         return self in (Finding.MIXED, Finding.UNLIKE, Finding.SEVERAL)
+
+    @property
+    def is_no_evidence(self) -> bool:
+        return self in (Finding.UNKNOWN, Finding.SILENT)
 
 
 class MixingProbe:
@@ -101,6 +106,10 @@ class MixingProbe:
     def trace(self, group: InputAxes) -> Trace:
         graph = self.model.graph
         return Trace(graph, [(v, group[v.name]) for v in graph.inputs if v.name in group])
+
+    def has_rival_in_front(self, group: InputAxes) -> bool:
+        """Whether an earlier axis could be the batch, and no operator has its batch on these."""
+        return doubts.has_rival_in_front(self.shapes, group) and not self.trace(group).required
 
     def _test(self, group: InputAxes, axes: Mapping[str, Axis]) -> Finding:
         shared = {name for name, axis in axes.items() if axis == "shared"}
@@ -191,7 +200,7 @@ class MixingProbe:
             if not _changed_grossly(several[name], again[name])
         }
         if not outputs:
-            return Finding.UNKNOWN
+            return Finding.SILENT
         same_extremes = _computes_a_scale(graph) and not _pools(graph, sampler, entries[0], copies)
         if not any(is_float(one[name].dtype) for name in outputs):
             entries = self._draw(axes, _CALLS_FOR_LABELS * count)[1]
@@ -199,24 +208,43 @@ class MixingProbe:
             entries = self._draw(axes, CALLS * count)[1]
         feeds = [join(entries[k : k + count], grown) for k in range(0, len(entries), count)]
         calls = [(feed, run(feed)) for feed in feeds]
-        if fault := self._slot_fault(calls, count, grown, outputs, same_extremes):
-            return fault
+        varying = self._varying_outputs(calls, count, grown, outputs, same_extremes)
+        if isinstance(varying, Finding):
+            return varying
         counts_entries = any(
             is_float(one[name].dtype)
             and _changed_grossly(one[name], split(several[name], axis, count)[0])
             for name, axis in outputs.items()
         )
-        return Finding.MIXED if counts_entries else Finding.SEPARATE
+        if counts_entries:
+            return Finding.MIXED
+        with_entries = {name for name in varying if outputs[name] != "shared"}
+        if not varying or (self.has_rival_in_front(grown) and self._has_gaps(grown, with_entries)):
+            return Finding.SILENT
+        return Finding.SEPARATE
 
-    def _slot_fault(
+    def _has_gaps(self, grown: InputAxes, shown: set[str]) -> bool:
+        """Whether an output that depends on the entries is not `shown` to keep them apart, or an
+        input has one value for all of them. A length may then have hidden that they are one row.
+        """
+        graph = self.model.graph
+        reached = set(dependents(graph, (v for v in graph.inputs if v.name in grown)))
+        return any(v.name not in shown for v in graph.outputs if v in reached) or any(
+            name not in grown for name in self.shapes
+        )
+
+    def _varying_outputs(
         self,
         calls: Sequence[Sample],
         count: int,
         grown: InputAxes,
         axes: Mapping[str, Axis],
         same_extremes: bool,
-    ) -> Finding | None:
-        """Whether the entries interact or are unlike, in outputs that have them on `axes`."""
+    ) -> set[str] | Finding:
+        """The outputs that change with the entries, unless those interact or are unlike.
+
+        The outputs have the entries on `axes`.
+        """
         feed, result = calls[0]
         inputs = {name: Place(axis, feed[name].ndim) for name, axis in grown.items()}
         outputs: dict[str, Place] = {}
@@ -229,9 +257,10 @@ class MixingProbe:
         places = {n: [outputs.get(n)] for n in axes if n in outputs or axes[n] == "shared"}
         slots = Slots(self._original, count, calls)
         try:
-            if not all(slots.follow(inputs, places, same_extremes).values()):
+            varying = slots.follow(inputs, places, same_extremes)
+            if not all(varying.values()):
                 return Finding.MIXED
-            return Finding.UNLIKE if slots.unlike(inputs, outputs) else None
+            return Finding.UNLIKE if slots.unlike(inputs, outputs) else set(varying)
         except ShapeVaries:
             return Finding.MIXED
 

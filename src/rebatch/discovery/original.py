@@ -45,11 +45,16 @@ class Original:
         return draws.random_outputs(self.model, pinned=True)
 
     def sampler(
-        self, axes: Mapping[str, Axis], inputs: Mapping[str, InputSpec] | None = None
+        self,
+        axes: Mapping[str, Axis],
+        inputs: Mapping[str, InputSpec] | None = None,
+        interface: Interface | None = None,
     ) -> Sampler:
-        """`inputs` takes the place of the rows that the user recorded or described."""
+        """`inputs` takes the place of the rows that the user recorded or described, and
+        `interface` that of the declared shapes.
+        """
         settings = self.settings.model_copy(update={} if inputs is None else {"inputs": inputs})
-        return Sampler(self.model, self.interface, axes, settings, 0)
+        return Sampler(self.model, interface or self.interface, axes, settings, 0)
 
     def samples(self, sampler: Sampler, count: int) -> list[Sample]:
         """Up to `count` rows of one shape that the original accepts, with its results."""

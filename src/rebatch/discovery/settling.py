@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from rebatch.discovery.fixed_batch import find_slots
+from rebatch.discovery.fixed_batch import NotRows, find_slots
+from rebatch.discovery.hidden_batch import find_hidden_slots
 from rebatch.discovery.mixing import Finding, MixingProbe
 from rebatch.discovery.states import States, settle_states
 from rebatch.errors import prefixed
@@ -32,7 +33,7 @@ class Settled:
     interface: Interface  # the original's, with each state as an input
     inputs: dict[str, AxisChoice] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    frozen: Frozen | None = None  # the slots, if the user gave an axis of a fixed size above 1
+    frozen: Frozen | None = None  # the slots, if the original takes several rows at a time
     states: States = field(default_factory=States)
 
     def applied_to(self, settings: S) -> S:
@@ -56,9 +57,30 @@ def settle_axes_and_states(source: ModelFile, settings: ConvertSettings) -> Sett
         states = settle_states(source.path, source.model, settings)
         interface = Interface.of(source.model, states.pairs.values())
         frozen = find_slots(source.path, interface, settings)
+        frozen = frozen or _hidden_slots(
+            MixingProbe(source.path, interface, settings), source.path, settings
+        )
         if frozen is None and (probe := probe_if_in_doubt(source.path, interface, settings)):
             return replace(settle(probe, settings.axes), states=states)
         return Settled(interface, frozen=frozen, states=states)
+
+
+def _hidden_slots(probe: MixingProbe, original: Path, settings: ConvertSettings) -> Frozen | None:
+    """The slots, if the batch axes are declared as open and yet take only one size."""
+    shapes, given = probe.shapes, settings.axes
+    if all(isinstance(size, int) for shape in shapes.values() for size in shape):
+        return None
+    axes = {name: choice.axis for name, choice in _choose(probe, given, {}).items()}
+    group = doubts.open_axes(shapes, axes)
+    is_given = any(name in given for name in group)
+    if not is_given and probe.has_rival_in_front(group):
+        return None
+    try:
+        return find_hidden_slots(original, probe.interface, settings, group, broadcast=is_given)
+    except NotRows:
+        if is_given or not doubts.doubtful_groups(shapes, axes):
+            raise
+        return None
 
 
 def settle(probe: MixingProbe, given: Mapping[str, Axis]) -> Settled:
@@ -75,7 +97,7 @@ def settle(probe: MixingProbe, given: Mapping[str, Axis]) -> Settled:
             for group, finding in ([] if is_settled else probe.findings(axes))
             if (own := {name: axis for name, axis in group.items() if name not in given})
         ]
-        refuted = [(group, finding) for group, finding in findings if finding.rules_out]
+        refuted = [(group, found) for group, found in findings if _loses(probe, group, found)]
         if not refuted:
             break
         for group, finding in refuted:
@@ -92,6 +114,13 @@ def settle(probe: MixingProbe, given: Mapping[str, Axis]) -> Settled:
         if name not in given:
             chosen[name] = AxisChoice(axis=axes[name], reason=reason)
     return Settled(probe.interface, chosen if ruled_out else {}, notes)
+
+
+def _loses(probe: MixingProbe, group: InputAxes, finding: Finding) -> bool:
+    """Without evidence, an axis gives way to one of size 1, on which a batch cannot be wrong."""
+    if finding is Finding.SILENT and all(1 in probe.shapes[name] for name in group):
+        return not probe.trace(group).required
+    return finding.rules_out or (finding.is_no_evidence and probe.has_rival_in_front(group))
 
 
 def probe_if_in_doubt(
@@ -115,7 +144,7 @@ def _note(probe: MixingProbe, group: InputAxes, finding: Finding) -> str:
     """Say which flag settles an axis that is kept although another reading remains."""
     others = other_reading(probe.shapes, group)
     is_fixed = probe.trace(group).required  # an operator such as a Conv has its batch there
-    if finding is Finding.UNKNOWN:
+    if finding.is_no_evidence:
         doubt = f"The original {finding.value} {places(group)}, which was taken as the batch."
     elif finding is Finding.SEPARATE and "new" not in others.values() and not is_fixed:
         doubt = f"The batch was taken to be {places(group)}, but an axis of size 1 would fit too."

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.discovery.fixed_batch import NotRows, find_slots
+from rebatch.discovery.hidden_batch import find_hidden_slots
 from rebatch.errors import MismatchError
 from rebatch.files.load import outline
 from rebatch.files.save import write
@@ -22,6 +23,7 @@ from rebatch.graph.prepare import require_opset, take_defaults
 from rebatch.graph.shapes import shape_of
 from rebatch.sampling.pair import Grouped, ModelPair
 from rebatch.settings import Axis, VerifySettings
+from rebatch.signature.axes import says_batch
 from rebatch.signature.frozen import Frozen, Place, declared_frozen_axes, group_name
 from rebatch.signature.interface import Interface, check_interfaces
 
@@ -41,14 +43,12 @@ def open_pair(
         return pair
     interface = Interface.of(model)
     check_interfaces(interface, batched_interface)
-    if one_row or not (declared := declared_frozen_axes(interface, batched_interface)):
-        return ModelPair.open(original, batched, settings, one_row)
     try:
-        shown = settings.model_copy(update={"axes": settings.axes | declared})
-        frozen = find_slots(original, interface, shown)
+        frozen = None if one_row else _slots(original, interface, batched_interface, settings)
     except NotRows as error:
         raise MismatchError(f"the original {error.cause}") from error
-    assert frozen is not None
+    if frozen is None:
+        return ModelPair.open(original, batched, settings, one_row)
     folder = tempfile.TemporaryDirectory(prefix="rebatch-")
     path = Path(folder.name, original.name)
     write(for_one_row(instrument.open_model(original), frozen), path)
@@ -56,6 +56,32 @@ def open_pair(
     pair = ModelPair.open(path, batched, settings.model_copy(update={"axes": settings.axes | axes}))
     pair.grouped = Grouped(original, frozen, folder)
     return pair
+
+
+def _slots(
+    original: Path, interface: Interface, batched: Interface, settings: VerifySettings
+) -> Frozen | None:
+    """The original's slots, if the batched file takes each of them for a row."""
+    if declared := declared_frozen_axes(interface, batched):
+        shown = settings.model_copy(update={"axes": settings.axes | declared})
+        return find_slots(original, interface, shown)
+    group = {
+        name: axis
+        for name, spec in interface.inputs.items()
+        if spec.shape and len(spec.shape) == len(shape := batched.inputs[name].shape or [])
+        for axis, size in enumerate(spec.shape)
+        if not isinstance(size, int) and says_batch(shape[axis])
+    }
+    frozen = find_hidden_slots(original, interface, settings, group, broadcast=True)
+    for name, place in frozen.outputs.items() if frozen else ():
+        shape = batched.outputs[name].shape or []
+        if (
+            place
+            and not place.merged
+            and (len(shape) != place.rank or isinstance(shape[place.axis], int))
+        ):
+            return None  # the file returns all slots for each row, as a broadcast does
+    return frozen
 
 
 def for_one_row(model: ir.Model, frozen: Frozen) -> ir.Model:

@@ -25,7 +25,11 @@ from rebatch.signature.declaring import declare, output_sizes
 
 # These keep as many elements as the data has of some kind, so a fixed shape behind them is suspect.
 _SELECTING = {"NonMaxSuppression", "NonZero", "Unique", "Compress"}
-_PAD_IT = "Pad it with --pad-ragged, or `pad_ragged` in the config."
+PAD_IT = "Pad it with --pad-ragged, or `pad_ragged` in the config."
+
+
+class RaggedOutput(ModelError):
+    """The message has no remedy, since only another conversion shows which one works."""
 
 
 class Outputs:
@@ -76,7 +80,7 @@ class Outputs:
         return [
             f"The output {value.name!r} is taken to have the shape that the file declares, "
             f"although {self._why(value, cause)}. A batch whose rows differ in shape fails."
-            + (f" {_PAD_IT}" if not self._settings.pad_ragged else "")
+            + (f" {PAD_IT}" if not self._settings.pad_ragged else "")
             for value, cause in self._trusted.items()
             if queries.operator(cause) in _SELECTING
         ]
@@ -106,16 +110,16 @@ class Outputs:
     def refuse_ragged(self) -> None:
         for value, cause in self.ragged.items():
             if not self._settings.pad_ragged:
-                raise ModelError(
+                raise RaggedOutput(
                     f"The output {value.name!r} is ragged: {self._why(value, cause)}, so there is "
-                    f"no batched shape. {_PAD_IT}"
+                    "no batched shape."
                 )
 
     def _broken_promise(self, value: ir.Value) -> str:
         """What to say if a trusted output turns out to be ragged."""
         return (
             f"The output {value.name!r} is ragged, although the file declares the shape "
-            f"{self._declared[value]}: {self._why(value, self._trusted[value])}. {_PAD_IT}"
+            f"{self._declared[value]}: {self._why(value, self._trusted[value])}. {PAD_IT}"
         )
 
     def _name_loops(self, context: Context) -> None:

@@ -27,6 +27,15 @@ def engine_axes(frozen: Frozen) -> dict[str, Axis]:
     return {name: "new" if place else "shared" for name, place in frozen.places.items()}
 
 
+def declare_slots(graph: ir.Graph, frozen: Frozen) -> None:
+    """Give the inputs the number of slots, where the file declares that size as open."""
+    for value in graph.inputs:
+        place, shape = frozen.inputs.get(value.name or ""), shape_of(value)
+        if place and not place.merged and shape:
+            shape[place.axis] = frozen.slots
+            value.shape = ir.Shape(shape)
+
+
 class Groups:
     """Adds the inputs to `builder`, whose `batch` then counts groups. `inputs` are those groups."""
 

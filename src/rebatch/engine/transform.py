@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import shlex
 import time
 from collections.abc import Callable, Mapping
 
@@ -16,10 +15,11 @@ from rebatch.engine.builder import Builder
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context, Job
 from rebatch.engine.groups import run_in_groups
+from rebatch.engine.lengths.rewrite import FullExtents
 from rebatch.engine.outputs import Outputs
 from rebatch.engine.rules import declared, elementwise
 from rebatch.engine.selections import join_selections
-from rebatch.engine.slots import GROUPS_OPSET, Groups, engine_axes
+from rebatch.engine.slots import GROUPS_OPSET, Groups, declare_slots, engine_axes
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.tiles import Tiles
 from rebatch.engine.values import Batched
@@ -39,7 +39,7 @@ from rebatch.signature.declaring import output_sizes
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.states import as_text
 from rebatch.signature.trace import Trace
-from rebatch.signature.traced import traced_batch
+from rebatch.signature.traced import Traced, traced_batch
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too
 _MOVES_ANY_ROW = 9  # older opsets cannot pick rows of strings, or repeat a value of unknown rank
@@ -69,6 +69,7 @@ class Transform:
             axes = settings.axes | engine_axes(frozen)
             settings = settings.model_copy(update={"axes": axes})
             min_opset = max(min_opset, GROUPS_OPSET)
+            declare_slots(model.graph, frozen)
         self._started = time.perf_counter()
         self._nodes_before = queries.count_nodes(model)
         self.model, self.settings = model, settings
@@ -173,6 +174,8 @@ class Transform:
         With `tile` it runs that many rows at a time. If it cannot, this raises `Decline`.
         The `suspects` run in a per-row loop.
         """
+        if not (self.settings.loop_all or suspects.everything):
+            self._hold_at_full_extent(suspects)
         try:
             return self._build(tile, suspects)
         except Decline as reason:
@@ -182,6 +185,16 @@ class Transform:
                 raise ModelError(f"One of its values has no batched form: {reason}.") from None
         self.analyse_again(_MOVES_ANY_ROW)
         return self.run(tile, suspects)
+
+    def _hold_at_full_extent(self, suspects: Suspects) -> None:
+        """Rewrite what follows a Slice with a length for each row, as long as that gets further."""
+        while any(queries.operator(n) == "Slice" for n in self._raggedness.causes.values()):
+            batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
+            shared = [value for value in self.inputs if value not in batched]
+            unvisited = Raggedness(batched, shared, self.analysis.windows)
+            if not self.rewrite(FullExtents(self.analysis, unvisited, self._is_elementwise, suspects)):
+                self.analyse_again()
+                return
 
     def _build(self, tile: int | None, suspects: Suspects) -> tuple[ir.Model, Conversion]:
         graph = self.model.graph
@@ -243,7 +256,6 @@ class Transform:
                 *self._note_opset(),
                 *self._outputs.notes,
                 *declared.notes(self.model, self.settings.operators, assembly.looped),
-                *self._note_traced_batch(),
             ],
             nodes_before=self._nodes_before,
             nodes_after=queries.count_nodes(batched),
@@ -281,16 +293,9 @@ class Transform:
             [] if before in (None, after) else [f"The opset was raised from {before} to {after}."]
         )
 
-    def _note_traced_batch(self) -> list[str]:
-        if (found := traced_batch(self.model.graph, self._declared, self.inputs)) is None:
-            return []
-        option = shlex.quote(f"{found.name}={found.axis}")
-        return [
-            f"No input has a batch axis of size 1, so the model may have been traced at batch "
-            f"{found.size}. A row is one whole call of the original, and a new axis is added in "
-            f"front: a batch of B rows holds B x {found.size} samples. To make each sample a row, "
-            f"pass `--axis {option}`."
-        ]
+    def traced_batch(self) -> Traced | None:
+        """Where the original seems to have a batch above 1, if a row is one whole call of it."""
+        return traced_batch(self.model.graph, self._declared, self.inputs)
 
 
 def _name_views(context: Context, originals: list[ir.Value]) -> None:

@@ -16,16 +16,22 @@ _BATCH_NAME = re.compile(r"batch|^(size\d+_)*(n|b|bs|bsz|nb|num_?envs?|n_?envs?)
 _OTHER_NAME = re.compile(
     r"seq|time|len|frame|sample|token|step|past|height|width|channel|feat|^[tlshwc]$", re.I
 )
+# An exporter makes these from the tensor's own name, so their words say nothing about the axis.
+_GENERATED = re.compile(r"(?<!^batch)_(dynamic_axes|dim)_?\d+$")
 _GIVEN = "given"
 
 
 def is_batch_name(size: Size) -> bool:
-    return isinstance(size, str) and bool(_BATCH_NAME.search(size))
+    return bool(_BATCH_NAME.search(_words(size)))
 
 
 def says_batch(size: Size) -> bool:
     """Whether a name leaves no doubt. One such as `N` is only a hint."""
-    return isinstance(size, str) and BATCH in size.lower()
+    return BATCH in _words(size).lower()
+
+
+def _words(size: Size) -> str:
+    return size if isinstance(size, str) and not _GENERATED.search(size) else ""
 
 
 def batch_candidates(shape: Shape, ruled_out: Container[int] = ()) -> list[int]:
@@ -36,7 +42,7 @@ def batch_candidates(shape: Shape, ruled_out: Container[int] = ()) -> list[int]:
     open_ = [
         k
         for k, size in sizes.items()
-        if size is None or (isinstance(size, str) and not _OTHER_NAME.search(size))
+        if not isinstance(size, int) and not _OTHER_NAME.search(_words(size))
     ]
     leading = [0] if 0 in open_ else []
     return named[:1] or [*leading, *units, *open_[len(leading) :]]

@@ -96,14 +96,24 @@ def _by_consumers(
             bool(trace.returned & bit),
         )
 
+    def is_possible(value: ir.Value, axis: int) -> bool:
+        """An open axis that is not the first needs evidence."""
+        required, plausible, lines_up, _ = evidence(value, axis)
+        is_usual = not axis or (declared[value] or [])[axis] == 1
+        return is_usual or required or lines_up or (open_batch and plausible)
+
     result = {}
     # Inputs that a consumer fixes go first, so that the others can be matched with them.
     for value in sorted(
         options, key=lambda v: not any(trace.required & bits[v, a] for a in options[v])
     ):
         shape = declared[value] or []
-        axis = max(options[value], key=lambda axis: evidence(value, axis))
-        required, plausible, lines_up, _ = evidence(value, axis)
+        possible = [axis for axis in options[value] if is_possible(value, axis)]
+        if not possible:
+            result[value] = AxisChoice(axis="new", reason="it has no axis of size 1")
+            continue
+        axis = max(possible, key=lambda axis: evidence(value, axis))
+        required, _, lines_up, _ = evidence(value, axis)
         if required or lines_up:
             reason = (
                 "an operator has its batch there"
@@ -111,8 +121,6 @@ def _by_consumers(
                 else "it lines up with another input's batch axis"
             )
             result[value] = AxisChoice(axis=axis, reason=reason)
-        elif axis and shape[axis] != 1 and not (open_batch and plausible):
-            result[value] = AxisChoice(axis="new", reason="it has no axis of size 1")
         elif axis and len(options[value]) == 1 and trace.broadcast & bits[value, axis]:
             result[value] = AxisChoice(axis="new", reason="its axis of size 1 is broadcast")
         elif len(options[value]) == 1:

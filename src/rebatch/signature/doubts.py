@@ -61,6 +61,14 @@ def unit_axes(shapes: Shapes, names: Collection[str]) -> set[int]:
     )
 
 
+def has_rival_in_front(shapes: Shapes, group: InputAxes) -> bool:
+    """Whether the axes are doubtful, and each of these inputs could have its batch before them."""
+    return all(
+        is_doubtful(shapes[name][axis]) and batch_candidates(shapes[name][:axis])
+        for name, axis in group.items()
+    )
+
+
 def _is_named(size: Size) -> bool:
     """Some exporters write a question mark for every open size."""
     return isinstance(size, str) and size != "?"

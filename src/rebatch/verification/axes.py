@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from rebatch.discovery.mixing import Finding, MixingProbe
+from rebatch.discovery.mixing import MixingProbe
 from rebatch.discovery.settling import flags, other_reading, places, probe_if_in_doubt, settle
 from rebatch.errors import quoted
 from rebatch.files.load import outline
@@ -49,7 +49,7 @@ def check(pair: ModelPair, result: Verification) -> ModelPair:
                 f"a row of its own, verify with `{flags(group)}`"
             )
             return pair
-        elif finding is Finding.UNKNOWN and not is_given:
+        elif finding.is_no_evidence and not is_given:
             result.notes.append(
                 f"The {found}, so it is not shown that this axis is the batch. If it counts the "
                 f"parts of one row, convert with `{others}`."
