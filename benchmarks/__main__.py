@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import cores, lengths, limit, memory, scaling, speed, stepping
+from benchmarks import cores, lengths, limit, memory, scaling, speed, stepping, streams
 from rebatch import host
 
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "reported": speed.reported,
     "overhead": stepping.overhead,
     "lengths": lengths.sentences,
+    "streams": streams.decoder_step,
     "threads": cores.threads,
     "gpu": stepping.gpu,
     "nodes": scaling.nodes,

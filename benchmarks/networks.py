@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 WeightShapes = dict[str, tuple[int, ...]]
+VOCABULARY, CACHE = 51865, 448  # of the decoder step
 
 
 def _convolution(batch_dim: str, reshape_dim: int) -> tuple[str, WeightShapes]:
@@ -130,6 +131,54 @@ def write_sentence_encoder(path: Path, width: int = 384, layers: int = 4) -> Pat
         shapes[f"wq{n}"] = width, width
         shapes[f"up{n}"], shapes[f"down{n}"] = (width, 4 * width), (4 * width, width)
     return _write(path, text + "}", shapes)
+
+
+def write_decoder_step(path: Path) -> Path:
+    """A step of Whisper-tiny's size at batch 1, which attends to `cache[:, : offset + 1]`."""
+    inputs, outputs = (
+        ["int64[1, 1] token", "int64[1] offset"],
+        [f"float[1, 1, {VOCABULARY}] logits"],
+    )
+    shapes: WeightShapes = {"table": (VOCABULARY, 384), "places": (CACHE, 384), "gain": (384,)}
+    text = """zero = Constant<value_ints = [0]>()  one = Constant<value_ints = [1]>()
+        heads = Constant<value_ints = [1, -1, 6, 64]>()  whole = Constant<value_ints = [1, 1, 384]>()
+        cell = Constant<value_ints = [1, 1, 2]>()  scale = Constant<value = float {0.125}>()
+        end = Add(offset, one)  at = Concat<axis = 0>(zero, offset)  index = Reshape(at, cell)
+        word = Gather(table, token)  place = Gather(places, offset)  x0 = Add(word, place)"""
+
+    def attention(n: str, x: str, keys: str, values: str) -> str:
+        shapes[f"wq{n}"] = shapes[f"wo{n}"] = 384, 384
+        return f"""
+        q{n} = MatMul(norm{n}, wq{n})  qs{n} = Mul(q{n}, scale)
+        qh{n} = Reshape(qs{n}, heads)  qt{n} = Transpose<perm = [0, 2, 1, 3]>(qh{n})
+        kh{n} = Reshape({keys}, heads)  kt{n} = Transpose<perm = [0, 2, 3, 1]>(kh{n})
+        vh{n} = Reshape({values}, heads)  vt{n} = Transpose<perm = [0, 2, 1, 3]>(vh{n})
+        s{n} = MatMul(qt{n}, kt{n})  p{n} = Softmax(s{n})  a{n} = MatMul(p{n}, vt{n})
+        at{n} = Transpose<perm = [0, 2, 1, 3]>(a{n})  aw{n} = Reshape(at{n}, whole)
+        o{n} = MatMul(aw{n}, wo{n})  after{n} = Add({x}, o{n})"""
+
+    for n in range(4):
+        text += f" norm{n}s = LayerNormalization(x{n}, gain)"
+        for c in (f"k{n}", f"v{n}"):
+            inputs += [f"float[1, {CACHE}, 384] {c}_in", f"float[1, 1500, 384] {c}_audio"]
+            outputs.append(f"float[1, {CACHE}, 384] {c}_out")
+            shapes[f"w{c}"] = 384, 384
+            text += f"""
+            new{c} = MatMul(norm{n}s, w{c})  {c}_out = ScatterND({c}_in, index, new{c})
+            seen{c} = Slice({c}_out, zero, end, one)"""
+        text += attention(f"{n}s", f"x{n}", f"seenk{n}", f"seenv{n}")
+        text += f" norm{n}c = LayerNormalization(after{n}s, gain)"
+        text += attention(f"{n}c", f"after{n}s", f"k{n}_audio", f"v{n}_audio")
+        text += f"""
+        norm{n} = LayerNormalization(after{n}c, gain)  u{n} = MatMul(norm{n}, up{n})
+        r{n} = Relu(u{n})  d{n} = MatMul(r{n}, down{n})  x{n + 1} = Add(after{n}c, d{n})"""
+        shapes[f"up{n}"], shapes[f"down{n}"] = (384, 1536), (1536, 384)
+    text += (
+        " last = LayerNormalization(x4, gain)  out = Transpose(table)  logits = MatMul(last, out)"
+    )
+    return _write(
+        path, f"step ({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {text} }}", shapes
+    )
 
 
 def write_guarded(path: Path) -> Path:

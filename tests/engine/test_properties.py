@@ -9,7 +9,7 @@ import itertools
 import math
 
 import numpy as np
-from engine.oracle import OPEN_SIZES, Batched, Case, F, W, session
+from engine.oracle import OPEN_SIZES, Batched, Case, F, Int, W, session
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -252,10 +252,45 @@ def through_ragged(g, x, shape, _):
     g.add("Add", [x, g.add("Cast", [g.add("Size", [found], None)], None, to=1)], shape)
 
 
+def up_to_a_length(g, x, shape, axis):
+    """Each row keeps a part of an axis, has NaN or infinity in the rest, and reduces that part."""
+    if g.opset < 11 or g.depth:
+        return
+    size, rank = shape[axis], len(shape)
+    g.values[end := f"e{len(g.values)}"] = Int(1, low=-size - 1, high=size + 3)
+    start, along = g.constant([g.rng.choice([0, 0, 1, -2])]), g.constant([axis])
+    places = g.constant(np.arange(size).reshape([size] + [1] * (rank - axis - 1)))
+    wraps = g.add("Less", [end, g.constant(0)], None)
+    stop = g.add("Where", [wraps, g.add("Add", [end, g.constant(size)], None), end], None)
+    inside = g.add("Less", [places, stop], None)
+
+    def cut(whole):
+        beyond = g.constant(np.array(g.rng.choice([np.nan, np.inf, -np.inf]), np.float32))
+        spoilt = g.add("Where", [inside, whole, beyond], None)
+        return g.add("Slice", [spoilt, start, end, along], None)
+
+    order = g.rng.sample(range(rank), rank)
+    a, b = (g.add("Transpose", [cut(v)], None, perm=order) for v in (x, g.operand(shape)))
+    at, moved = order.index(axis), [shape[k] for k in order]
+    for _ in range(g.rng.randint(0, 3)):
+        op_type = g.rng.choice(["Add", "Mul", "Max", "Tanh", "Softmax"])
+        attributes = {"axis": g.rng.randrange(rank)} if op_type == "Softmax" else {}
+        a = g.add(op_type, [a] if op_type in ("Tanh", "Softmax") else [a, b], None, **attributes)
+    if rank > 1 and g.rng.random() < 0.5:
+        *stack, last = (k for k in range(rank) if k != at)
+        left = g.add("Transpose", [a], None, perm=[*stack, last, at])
+        right = g.add("Transpose", [b], None, perm=[*stack, at, last])
+        g.add("MatMul", [left, right], [moved[k] for k in (*stack, last, last)])
+    else:
+        op_type = g.rng.choice(["ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceProd"])
+        reduced = g.add(op_type, [a], None, 18, axes=[at])
+        g.add("Tanh", [reduced], resized(moved, at, 1))  # the largest of nothing is infinite
+
+
 ANY_RANK = [reshape, reshape, reshape_back, unsqueeze, binary, binary, expand, identity]
 ANY_RANK += [branch, repeat, through_sequence, through_ragged]
 WITH_AXIS = [flatten, transpose, transpose, squeeze, tile, concat, reduce, softmax, matmul]
-WITH_AXIS += [gather, gather_by_content, slice_, pad]
+WITH_AXIS += [gather, gather_by_content, slice_, pad, up_to_a_length, up_to_a_length]
 
 
 def check_random_graph(rng):

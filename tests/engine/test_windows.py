@@ -92,9 +92,9 @@ def test_padding_keeps_a_window_that_is_cut_short():
     assert found["y_lengths"].tolist() == [4, 2]
 
 
-def test_a_window_that_may_be_cut_short_without_harm_stays_in_a_loop():
+def test_a_window_that_may_be_cut_short_without_harm_keeps_its_own_length():
     text = LENGTH + "e = Add(t, n);" + CUT + "y = ReduceMean<axes=[1]>(w)"
-    case = Case(text, (13,), loops="Slice ReduceMean", t=Rows([0], [18], [19]), **COMMON)
+    case = Case(text, (13,), t=Rows([0], [18], [19]), **COMMON)
     case.check(placements=[{}])
 
 

@@ -27,13 +27,13 @@ def output_sizes(node: ir.Node) -> Shape | None:
     for term, value in zip(inputs, node.inputs, strict=False):
         if (shape := shape_of(value)) is None:
             return None
-        for label, size in zip(_labels(term, len(shape) - len(term) + 3), shape, strict=False):
+        for label, size in zip(labels(term, len(shape) - len(term) + 3), shape, strict=False):
             found[label] = broadcast_size(found.get(label, 1), size)
     unnamed = sum(isinstance(label, int) for label in found)
-    return [found.get(label) for label in _labels(output, unnamed)]
+    return [found.get(label) for label in labels(output, unnamed)]
 
 
-def _labels(term: str, unnamed: int) -> list[Hashable]:
+def labels(term: str, unnamed: int) -> list[Hashable]:
     """A label for each axis. Those under an ellipsis are numbered from the back."""
     before, ellipsis, after = term.partition("...")
     return [*before, *range(-unnamed if ellipsis else 0, 0), *after]

@@ -150,6 +150,9 @@ class ShapeAnalysis:
             left, right = map(shape_of, node.inputs)
             if left is not None and right is not None and self.completes_comparisons:
                 self.set_sizes(outputs[0], broadcast_shape(left, right))
+        elif operator(node) == "STFT" and outputs[0].shape is None:
+            # onnx gives up on all sizes if one is open.
+            self.set_sizes(outputs[0], _spectrogram_shape(node))
         elif operator(node) in ("RNN", "GRU", "LSTM"):
             for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
                 self.set_sizes(value, shape_of(value) or [None] * rank)
@@ -306,6 +309,15 @@ class ShapeAnalysis:
 def scan_axis(node: ir.Node, side: str, index: int) -> int:
     axes = attribute(node, f"scan_{side}_axes")
     return axes[index] if axes else 0
+
+
+def _spectrogram_shape(stft: ir.Node) -> Shape:
+    signal, window = (shape_of(queries.optional_input(stft, k)) or [None] for k in (0, 2))
+    given = queries.integers(stft, "frame_length", 3)
+    length = given[0] if given else window[0]
+    if not isinstance(length, int):
+        return [signal[0], None, None, 2]
+    return [signal[0], None, length // 2 + 1 if attribute(stft, "onesided", 1) else length, 2]
 
 
 def _rank_only(value: ir.Value) -> Shape | None:

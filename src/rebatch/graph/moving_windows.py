@@ -20,7 +20,7 @@ _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Where"
 # Along an axis that these keep, each position of the result is computed from that position alone.
 _POSITION_BY_POSITION = {
     *_BROADCASTING,
-    *("Identity", "Cast", "Squeeze", "Unsqueeze", "Transpose", "Concat", "MatMul"),
+    *("Identity", "Cast", "Squeeze", "Unsqueeze", "Transpose", "Concat", "MatMul", "Slice"),
     *("Neg", "Abs", "Relu", "Tanh", "Sigmoid", "Exp", "Sin", "Cos"),
 }
 

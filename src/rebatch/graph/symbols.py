@@ -69,13 +69,16 @@ class Symbols:
         match node.op_type:
             case "ConstantOfShape":
                 return self.content(node.inputs[0])
+            case "Range" if [self.content(node.inputs[k]) for k in (0, 2)] == [[0], [1]]:
+                limit = self.content(node.inputs[1])
+                return limit if limit and isinstance(limit[0], str) else None
             case "Resize" if not {"axes", "keep_aspect_ratio_policy"} & set(node.attributes):
                 return self.content(queries.optional_input(node, 3)) or None
             case "Expand" if source is not None:
                 target = self.content(node.inputs[1])
                 return None if target is None else broadcast_shape(source, target)
             case "Reshape" if (target := self.content(queries.optional_input(node, 1))) is not None:
-                return _reshaped(source, target, bool(attribute(node, "allowzero")))
+                return reshaped(source, target, bool(attribute(node, "allowzero")))
         return None
 
     def _results(self, node: ir.Node) -> list[Array]:
@@ -153,7 +156,7 @@ def broadcast_shape(source: Shape, target: Shape) -> Shape:
     return [broadcast_size(have, want) for have, want in zip(left, right, strict=True)]
 
 
-def _reshaped(source: Shape | None, target: Shape, allow_zero: bool) -> Shape:
+def reshaped(source: Shape | None, target: Shape, allow_zero: bool) -> Shape:
     result = [
         (source[k] if source and k < len(source) else None)
         if size == 0 and not allow_zero

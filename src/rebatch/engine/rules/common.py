@@ -17,7 +17,7 @@ from rebatch.graph import queries
 from rebatch.graph.evaluator import find_schema, node_proto, type_proto
 from rebatch.graph.shapes import fully_fixed
 
-_WITHOUT_WHERE = {
+WITHOUT_WHERE = {
     ir.DataType[name] for name in ("BOOL", "INT8", "INT16", "UINT16", "UINT32", "UINT64")
 }
 
@@ -102,7 +102,7 @@ def reshape(context: Context, x: Value, shape: Sequence[int]) -> Value:
 
 def select(context: Context, condition: Value, chosen: Value, other: Value) -> Value:
     """Apply Where, also to the types for which onnxruntime has no Where kernel."""
-    if chosen.type not in _WITHOUT_WHERE:
+    if chosen.type not in WITHOUT_WHERE:
         return context.apply("Where", condition, chosen, other)
     wide = (context.apply("Cast", x, to=int(ir.DataType.INT64)) for x in (chosen, other))
     return context.apply("Cast", context.apply("Where", condition, *wide), to=int(chosen.type))

@@ -13,11 +13,18 @@ from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import batch_first_input, batch_in_front, layout_avoiding
 from rebatch.engine.values import STACKED, Batched, Value, shifted
 from rebatch.graph.shapes import fully_fixed
+from rebatch.runtime.faults import CHECK
+
+# Starts the name of a one-row `Gather([0], is_faulty)`, by which a rewrite makes a row fail.
+ROW_CHECK = CHECK + "The length of a row"
 
 
 @rule("Gather")
-def gather(context: Context, call: Call) -> Batched:
+def gather(context: Context, call: Call) -> Value:
     axis = call.attribute("axis", 0)
+    if (name := call.node.name or "").startswith(ROW_CHECK):  # on a GPU, Gather would not fail
+        zero = context.builder.zero_unless(context.view(call[1], STACKED), name.removeprefix(CHECK))
+        return call.shared_result(zero)
     if not call.is_batched(0):
         return _shared_data(context, call, call[0].axis(axis))
     if not call.is_batched(1):
