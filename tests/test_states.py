@@ -40,6 +40,8 @@ def mixer(folder, inputs, outputs):
         ("token past", "present logits", "present=past"),
         ("x state_in", "y state_out", "state_out=state_in"),
         ("x h0 c0", "y cn hn", "cn=c0 hn=h0"),
+        ("x cache_last_time", "y cache_last_time_next", "cache_last_time_next=cache_last_time"),
+        ("gain prev_frame", "prev_frame_out", ""),
         ("obs p q", "action s r", ""),
         ("obs command", "action est_velocity", ""),
         ("obs h0 h1", "action h2 h3", ""),

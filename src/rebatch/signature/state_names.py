@@ -28,7 +28,7 @@ class Match(NamedTuple):
 def matches(inputs: Sequence[str], outputs: Sequence[str]) -> list[list[Match]]:
     """The pairs whose names agree, in groups from the strongest kind of agreement down."""
     taken = {name: _stem(name, _EARLIER | _IN) for name in inputs}
-    returned = {name: _stem(name, _LATER | _OUT) for name in outputs}
+    returned = {name: _returned_stem(name) for name in outputs}
 
     def where(spellings: Callable[[str], list[str]]) -> list[Match]:
         by_stem: dict[str, list[str]] = {}
@@ -67,6 +67,12 @@ def _stem(name: str, marks: set[str]) -> str:
     return (
         f"cache{stem}" if {"past", "present"} & {*words} and not stem.strip("0123456789") else stem
     )
+
+
+def _returned_stem(output: str) -> str:
+    """A word such as "next" outweighs one for an earlier time, as in `cache_last_time_next`."""
+    is_later = not _LATER.isdisjoint(_words(output))
+    return _stem(output, _LATER | _OUT | (_EARLIER if is_later else set()))
 
 
 def names_a_memory(name: str) -> bool:
