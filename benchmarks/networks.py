@@ -141,7 +141,8 @@ def write_decoder_step(path: Path) -> Path:
     )
     shapes: WeightShapes = {"table": (VOCABULARY, 384), "places": (CACHE, 384), "gain": (384,)}
     text = """zero = Constant<value_ints = [0]>()  one = Constant<value_ints = [1]>()
-        heads = Constant<value_ints = [1, -1, 6, 64]>()  whole = Constant<value_ints = [1, 1, 384]>()
+        heads = Constant<value_ints = [1, -1, 6, 64]>()
+        whole = Constant<value_ints = [1, 1, 384]>()
         cell = Constant<value_ints = [1, 1, 2]>()  scale = Constant<value = float {0.125}>()
         end = Add(offset, one)  at = Concat<axis = 0>(zero, offset)  index = Reshape(at, cell)
         word = Gather(table, token)  place = Gather(places, offset)  x0 = Add(word, place)"""

@@ -17,7 +17,7 @@ STREAMS = 64
 
 
 def decoder_step(folder: Path) -> None:
-    """a step of Whisper-tiny's size for 64 streams, against its attention in a loop, on one thread"""
+    """a step of Whisper-tiny's size for 64 streams against its attention in a loop, one thread"""
     original = networks.write_decoder_step(folder / "step.onnx")
     graph, rng = ir.load(original).graph, np.random.default_rng(0)
     # Inputs of one shape share an array, which is too large for the CPU's caches anyway.

@@ -192,7 +192,8 @@ class Transform:
             batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
             shared = [value for value in self.inputs if value not in batched]
             unvisited = Raggedness(batched, shared, self.analysis.windows)
-            if not self.rewrite(FullExtents(self.analysis, unvisited, self._is_elementwise, suspects)):
+            change = FullExtents(self.analysis, unvisited, self._is_elementwise, suspects)
+            if not self.rewrite(change):
                 self.analyse_again()
                 return
 

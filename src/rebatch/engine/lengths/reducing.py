@@ -29,7 +29,7 @@ def _neutral(node: ir.Node, dtype: ir.DataType) -> float:
         return neutral
     if node.op_type == "ReduceLogSumExp" or dtype == ir.DataType.BOOL:
         raise Decline("its type has no neutral element")
-    return dtype.min if neutral < 0 else dtype.max
+    return int(dtype.min if neutral < 0 else dtype.max)
 
 
 def _among(x: Full, axes: Collection[int]) -> dict[int, Length]:
