@@ -14,12 +14,16 @@ import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.graph.dependence import content_operands
-from rebatch.graph.shapes import dims_of, fixed_shape_of
+from rebatch.graph.operators import RESHAPING
+from rebatch.graph.shapes import Shape, Size, dims_of, fixed_shape_of, shape_of
 from rebatch.runtime.dividing import Footprint
 
+SLOW_SECONDS = 0.1  # a row that takes longer is run as seldom as a check allows
 # The speed of a usual core.
 _CALL_SECONDS, _NODE_SECONDS = 1e-5, 1e-6
 _MULTIPLY_ADDS_PER_SECOND, _BYTES_PER_SECOND = 4e10, 2e10
+# What takes as long as one result of a Fourier transform, by whether its length is a power of two.
+_FOURIER_MULTIPLY_ADDS = {True: 600, False: 6000}
 # What is assumed where the data decide a tensor's size or the number of a loop's turns.
 _OPEN_SIZE, _OPEN_TURNS = 256, 16
 
@@ -46,6 +50,48 @@ def row_cost(graph: ir.Graph) -> Cost:
         done = {*operands, *node.outputs}
         live -= sum(_bytes(v) for v in done if not readers[v] and _is_computed_in(graph, v))
     return Cost(seconds, peak, sum(map(_bytes, ends)))
+
+
+def most_row_cost(graph: ir.Graph) -> Cost:
+    """Like `row_cost`, but a size that the data decide is as large as what it is taken from.
+
+    After a mask has trimmed a sequence, say, all pairs of its items then still count.
+    """
+    values = [value for node in queries.nested(graph) for value in node.outputs]
+    inferred = {value: value.shape for value in values if value.const_value is None}
+    named: dict[Size, int] = {}
+    try:
+        for node in queries.nested(graph):
+            for value in node.outputs:
+                if queries.is_tensor(value) and fixed_shape_of(value) is None:
+                    value.shape = ir.Shape(_largest_sizes(node, shape_of(value), named))
+        return row_cost(graph)
+    finally:
+        for value, shape in inferred.items():
+            value.shape = shape
+
+
+def _largest_sizes(node: ir.Node, shape: Shape | None, named: dict[Size, int]) -> list[int]:
+    """`named` keeps the guess for each open size, and the node's operands have theirs."""
+    data = [value for value in node.inputs if value is not None and value.const_value is None]
+    sources = [list(_sizes(value)) for value in data] or [[_OPEN_SIZE]]
+    if shape is None:
+        return max(sources, key=math.prod)
+    sizes = [size if isinstance(size, int) else named.get(size, 0) for size in shape]
+    new = [k for k, size in enumerate(shape) if not isinstance(size, int) and size not in named]
+    for k in new:
+        aligned = [source[k - len(shape)] for source in sources if len(source) >= len(shape) - k]
+        if node.op_type in RESHAPING:
+            known = math.prod(size for j, size in enumerate(sizes) if j not in new)
+            sizes[k] = math.ceil((math.prod(sources[0]) / max(known, 1)) ** (1 / len(new)))
+        elif node.op_type == "NonZero":
+            sizes[k] = math.prod(sources[0])
+        elif node.op_type in ("NonMaxSuppression", "Range") or not aligned:
+            sizes[k] = _OPEN_SIZE
+        else:
+            sizes[k] = sum(aligned) if node.op_type == "Concat" else max(aligned)
+    named.update({shape[k]: sizes[k] for k in new if shape[k] is not None})
+    return sizes
 
 
 def divided_cost(graph: ir.Graph, rows: Collection[ir.Value]) -> Footprint:
@@ -109,6 +155,8 @@ def _seconds(node: ir.Node) -> float:
 
 def _multiply_adds(node: ir.Node) -> int:
     op, first = node.op_type, queries.optional_input(node, 0)
+    if first is not None and op in ("STFT", "DFT"):
+        return _elements(node.outputs[0]) * _FOURIER_MULTIPLY_ADDS[_has_fast_transform(node)]
     if first is None or len(node.inputs) < 2:
         return 0
     weights = max(node.inputs[1:], key=_elements)
@@ -121,6 +169,12 @@ def _multiply_adds(node: ir.Node) -> int:
     if "MatMul" in op or "Gemm" in op:
         return results * sizes[-1]
     return results * max(sizes) if "Attention" in op or op == "Einsum" else 0
+
+
+def _has_fast_transform(node: ir.Node) -> bool:
+    """Whether the number of frequencies is that of a length which is a power of two."""
+    bins = (dims_of(node.outputs[0]) or (None, None))[-2] or 1
+    return 1 in (bins.bit_count(), (bins - 1).bit_count())
 
 
 def _turns(node: ir.Node) -> int:

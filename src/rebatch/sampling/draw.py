@@ -20,6 +20,7 @@ from rebatch.settings import Distribution, InputSpec
 SCALES = np.array([1, 0.1, 1, 10, 1, 0.01, 1, 3])
 _SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
 MAX_ZERO_ROW_SIZE = 1024
+_LARGEST_HASHED_ID = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,8 @@ def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator)
 def _integer_range(x: Input, style: Style) -> tuple[int, int]:
     if x.dtype.kind == "b" or is_mask(x.hint.own_name):
         return 0, 1
+    if style == Style() and x.hint.is_hashed:  # a hash may drop the low bits of a small id
+        return 0, _LARGEST_HASHED_ID
     # A large tensor of 8- or 16-bit integers is probably an image or audio, which uses the whole
     # range.
     if style == Style() and x.dtype.itemsize <= 2 and math.prod(x.shape) >= 16:

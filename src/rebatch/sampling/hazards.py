@@ -73,8 +73,8 @@ def find_hazards(graph: ir.Graph, screened: Container[str] = ()) -> Hazards:
     addresses = [value for node in nodes for value in _address_operands(node)]
     conditions = [value for node in nodes for value in _endless_loop_operands(node)]
     return Hazards(
-        _inputs_behind(graph, sizes, _BOUNDED),
-        _inputs_behind(graph, addresses, _BOUNDED) | _inputs_behind(graph, conditions, set()),
+        inputs_behind(graph, sizes, _BOUNDED),
+        inputs_behind(graph, addresses, _BOUNDED) | inputs_behind(graph, conditions, set()),
     )
 
 
@@ -108,7 +108,7 @@ def _is_integer(value: ir.Value | None) -> bool:
     return value is not None and value.dtype is not None and value.dtype.is_integer()
 
 
-def _inputs_behind(
+def inputs_behind(
     graph: ir.Graph, values: Iterable[ir.Value | None], stop_at: set[str]
 ) -> set[str]:
     """The inputs whose content reaches `values` without passing an operator in `stop_at`."""

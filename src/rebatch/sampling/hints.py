@@ -11,10 +11,12 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from rebatch.graph import queries
+from rebatch.graph.dependence import ancestors
 from rebatch.graph.queries import attribute
-from rebatch.graph.shapes import Dims, dims_of
+from rebatch.graph.shapes import Dims, dims_of, fixed_shape_of
 from rebatch.runtime.arrays import Array
 from rebatch.sampling import landmarks
+from rebatch.sampling.hazards import find_hazards, inputs_behind
 from rebatch.sampling.origins import Origins
 from rebatch.signature.chains import own_input_names
 
@@ -34,6 +36,10 @@ _MASK_INPUT_POSITIONS = {
     "EmbedLayerNormalization": 7,
 }
 _MAX_LOOP_ITERATIONS = 6
+_HASHING = {"Mod", "BitwiseAnd", "BitwiseXor", "BitShift", "MurmurHash3"}
+_SCALES = (0.25, 2.0)  # by which a Resize may change a size
+_MAX_SCALE_SIZE = 8  # a larger input is data, even if a scale is computed from it
+_FEWEST_FRAMES = 8  # of an axis that a length masks after it is divided by a hop
 
 
 @dataclass
@@ -48,6 +54,10 @@ class Hint:
     thresholds: list[tuple[Array, Array]]  # elements, and a value that each is compared with
     strings: list[str] = field(default_factory=list)  # the strings that the graph looks for
     is_sentence: bool = False  # whether the graph splits strings into words
+    is_length: bool = False  # whether it masks the positions along an axis
+    lacks_frames: bool = False  # whether that axis is too short at these sizes to show much
+    is_hashed: bool = False  # whether it is hashed before a lookup
+    is_scale: bool = False  # whether a Resize multiplies a size by it
 
     def resized(self, old: tuple[int, ...], new: tuple[int, ...]) -> Hint:
         """This hint for an input of another shape, whose further elements repeat the first."""
@@ -79,12 +89,14 @@ class _HintCollector:
     """Visits nodes, and traces what each requires of its operands back to input elements."""
 
     def __init__(self, graph: ir.Graph, opsets: Mapping[str, int]) -> None:
-        self.origins = Origins(graph, opsets)
+        self._graph, self.origins = graph, Origins(graph, opsets)
         count = self.origins.count
         # Index 0 holds hard bounds, which a valid input must keep. Index 1 holds soft bounds,
         # beyond which an input is valid but exercises nothing new.
         self.low, self.high = np.full((2, count), -np.inf), np.full((2, count), np.inf)
         self.is_integer = np.zeros(count, bool)
+        self.is_length, self.lacks_frames, self.is_scale = np.zeros((3, count), bool)
+        self.two_periods = np.zeros(count)  # of the longest Mod that an element goes through
         self.equals: list[tuple[Array, Array]] = []
         self.thresholds: list[tuple[Array, Array]] = []
 
@@ -165,7 +177,11 @@ class _HintCollector:
             and first.dtype
             and first.dtype.is_integer()
         ):
-            self.bound(first, 0, np.abs(period) * 2, is_integer=True, soft=True)
+            self._visit_mod(first, np.abs(period))
+        elif op in ("Resize", "Upsample"):
+            self._visit_resize(node)
+        elif op == "NonMaxSuppression":
+            self._visit_suppression(node)
         elif op == "Loop":
             self.bound(first, 0, _MAX_LOOP_ITERATIONS, is_integer=True)
         elif (
@@ -189,6 +205,74 @@ class _HintCollector:
             if found := self.solve(value, number):
                 listed = self.equals if node.op_type == "Equal" else self.thresholds
                 listed.append((found[0], found[1][0]))
+                if node.op_type != "Equal" and value and other:
+                    self._visit_positions(node, value, other, number)
+
+    def _visit_positions(
+        self, node: ir.Node, length: ir.Value, positions: ir.Value, numbers: Array
+    ) -> None:
+        """If `numbers` count along an axis, `length` keeps between one position and all."""
+        steps = np.unique(numbers).astype(np.float64)
+        sources = ancestors([positions.producer()])
+        is_range = any(source.op_type == "Range" for source in sources)
+        is_counted = numbers.dtype.kind in "iu" and len(steps) > 2 and steps[0] in (0, 1)
+        if not (is_range or is_counted) or not len(steps) or (np.diff(steps) != 1).any():
+            return
+        if (found := self.solve(length, np.zeros(numbers.shape), 1)) is None:
+            return
+        elements, (at_zero, at_one), _ = found
+        if len(np.unique(elements)) * len(steps) > len(elements):
+            return  # each position has a value of its own
+        # `position < length` needs a length above the first position, and `<=` does not.
+        shift = (node.op_type in ("Less", "GreaterOrEqual")) == (positions is node.inputs[0])
+        self.bound(length, steps[0] + shift, steps[-1] + shift, soft=True)
+        self.is_length[elements] = True
+        if is_range and len(steps) < _FEWEST_FRAMES:
+            self.lacks_frames[elements[np.abs(at_one - at_zero) > 1]] = True
+
+    def _visit_mod(self, value: ir.Value, period: Array) -> None:
+        """A factor, as in a hash, does not shorten the period of a whole number."""
+        if found := self.solve(value, 0, 1, period):
+            elements, (at_zero, at_one, at_period), _ = found
+            step = np.abs(at_one - at_zero)
+            length = np.abs(at_period - at_zero) / np.clip(step, 1e-300, 1)
+            np.maximum.at(self.two_periods, elements, np.round(2 * length))
+            self.is_integer[elements[(step == 1) & (at_zero % 1 == 0)]] = True
+
+    def _visit_resize(self, node: ir.Node) -> None:
+        """Keep a scale moderate, whether it is given as it is or multiplied into the sizes."""
+        graph_inputs = self.origins.starts
+        scales = queries.optional_input(node, min(2, len(node.inputs) - 1))
+        sizes, shape = queries.optional_input(node, 3), fixed_shape_of(node.inputs[0])
+        low, high = _SCALES
+        if found := self.solve(scales, 1):
+            rank = len(found[0])
+            if rank > 2 and len(np.unique(found[0])) == rank == len(shape or ()):
+                self.bound(scales, [1, 1, *[low] * (rank - 2)], [1, 1, *[high] * (rank - 2)])
+            self.bound(scales, low, high)
+            self.is_scale[found[0]] = True
+        elif found := self.solve(sizes, 0, 1):
+            is_multiplied = (np.abs(found[1][1] - found[1][0]) < 1).all()
+            if is_multiplied and shape and fixed_shape_of(sizes) == (len(shape),):
+                self.bound(sizes, np.multiply(shape, low), np.multiply(shape, high))
+                self.is_scale[found[0]] = True
+        else:  # it is computed in some other way, such as by a division
+            for operand, most in ((scales, high), (sizes, np.inf)):
+                names = inputs_behind(self._graph, [operand], set())
+                for value in (v for v in graph_inputs if v.name in names):
+                    is_float = value.dtype is not None and value.dtype.is_floating_point()
+                    if is_float and np.prod(fixed_shape_of(value) or ()) <= _MAX_SCALE_SIZE:
+                        self.bound(value, 1 / high, most, soft=True)
+
+    def _visit_suppression(self, node: ir.Node) -> None:
+        """Let boxes through. Drawn images get low scores, so the threshold is often zero."""
+        limit, overlap, score = (queries.optional_input(node, k) for k in (2, 3, 4))
+        boxes = (dims_of(node.inputs[0]) or (None, None))[1]
+        self.bound(limit, 1, min(boxes or 100, 100), is_integer=True, soft=True)
+        self.bound(overlap, 0, 1)
+        self.bound(score, 0, 0.9, soft=True)
+        if found := self.solve(score, 0):
+            self.equals.append((found[0], found[1][0]))
 
     def _visit_slice(self, node: ir.Node) -> None:
         shape = dims_of(node.inputs[0])
@@ -236,15 +320,27 @@ def is_mask(name: str) -> bool:
     return bool(re.search(r"masks?(?![a-z])", name.lower()))
 
 
+def _hashed_inputs(graph: ir.Graph) -> set[str]:
+    """The inputs that reach the indices of a lookup through a hash, and set no size."""
+    lookups = (node for node in queries.nested(graph) if node.op_type.startswith("Gather"))
+    sources = ancestors(index.producer() for node in lookups if (index := node.inputs[1]))
+    hashed = [node.inputs[0] for node in sources if node.op_type in _HASHING]
+    names = inputs_behind(graph, hashed, {"ArgMax", "ArgMin", "TopK", *_COMPARISONS})
+    return set(filter(find_hazards(graph).allow_any_value, names)) if names else set()
+
+
 def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
     """Return a hint for each input. The shapes in `graph` must have been inferred and fixed."""
     found = _HintCollector(graph, opsets)
     for node in queries.nested(graph):
         found.visit(node)
+    wraps = (found.two_periods > 0) & np.isinf(found.high[1])
+    found.low[1, wraps], found.high[1, wraps] = 0, found.two_periods[wraps]
     has_no_hard_bound = np.isinf(found.low[0]) & np.isinf(found.high[0])
     low, high = (np.where(has_no_hard_bound, side[1], side[0]) for side in (found.low, found.high))
     ends = [*found.origins.starts.values(), found.origins.count]
     hints, own_names = {}, own_input_names(graph)
+    hashed = _hashed_inputs(graph)
     has_strings = any(value.dtype == ir.DataType.STRING for value in graph.inputs)
     words = landmarks.words(graph) if has_strings else []
     is_sentence = has_strings and landmarks.splits_text(graph)
@@ -271,5 +367,9 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
             for_this_input(found.thresholds),
             words,
             is_sentence,
+            is_length=bool(found.is_length[part].any()),
+            lacks_frames=bool(found.lacks_frames[part].any()),
+            is_hashed=value.name in hashed,
+            is_scale=bool(found.is_scale[part].any()),
         )
     return hints

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,6 +26,7 @@ _NUMBER_ATTRIBUTES = {
 }
 _WORD_ATTRIBUTES = ("pool_strings", "keys_strings", "keys_tensor", "cats_strings", "stopwords")
 _MAX_PER_NODE = 1024
+_MAX_SIZES, _LARGEST_SIZE = 12, 1 << 16
 
 
 def numbers(graph: ir.Graph) -> Array:
@@ -40,6 +42,20 @@ def _numbers_of(node: ir.Node) -> Iterator[ArrayLike]:
         yield from (a for a in map(queries.constant, node.inputs) if a is not None)
     for name in _NUMBER_ATTRIBUTES.get(node.op_type, ()):
         yield _attribute_array(node, name)
+
+
+def sizes(graph: ir.Graph) -> list[int]:
+    """The integers written in the graph that could be the size of an axis, the commonest first."""
+    written = (
+        array.ravel().tolist()
+        for node in queries.nested(graph)
+        for value in node.inputs
+        if value and ((source := value.producer()) is None or source.op_type == "Constant")
+        if (array := queries.constant(value)) is not None
+        if array.dtype.kind == "i" and array.size <= 8
+    )
+    counts = Counter(abs(n) for part in written for n in part if 3 < abs(n) <= _LARGEST_SIZE)
+    return [size for size, _ in counts.most_common(_MAX_SIZES)]
 
 
 def words(graph: ir.Graph) -> list[str]:

@@ -14,26 +14,30 @@ import onnx_ir as ir
 
 from rebatch import limits
 from rebatch.errors import ModelError, UsageError, require_known
-from rebatch.graph.cost import Cost, row_cost
-from rebatch.graph.inference import ShapeAnalysis
+from rebatch.graph.cost import SLOW_SECONDS, Cost
 from rebatch.graph.shapes import Shape, Size, compatible, without_names
-from rebatch.runtime.arrays import Row
+from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError, Session
-from rebatch.sampling import recorded, sizes
+from rebatch.sampling import asking, recorded, sizes
+from rebatch.sampling.analysis import Analysis
+from rebatch.sampling.conflicts import inputs_of
 from rebatch.sampling.draw import SCALES, STYLES, Input, draw
 from rebatch.sampling.hints import find_hints
 from rebatch.sampling.scenario import Scenario, telling_values
+from rebatch.sampling.search import SizeSearch
 from rebatch.settings import Axis, InputSpec, ModelSettings
 from rebatch.signature.axes import row_shape
 from rebatch.signature.interface import Interface
 
-_SCORING_ROWS = 8
+_SCORING_ROWS = 8  # half as many if they are slow
 _GOOD_SCORE = 0.7
 _MAX_SHAPES = 12
 _MAX_MAIN_GROUPS = 4  # of recorded shapes, tried in turn until the original accepts one
 # A shared input with fewer elements is treated as a switch, and takes several values. A larger one
 # is treated as a weight, and is drawn once.
 _MIN_WEIGHT_SIZE = 64
+
+_Scored = tuple[float, Scenario]
 
 
 class Sampler:
@@ -61,9 +65,8 @@ class Sampler:
         self._by_shapes = {tuple(group.shapes.values()): group for group in self._groups}
         self._row_shapes = declared
         self._use_group(self._groups[0] if self._groups else None)
-        self._annotated: dict[str, tuple[int, ...]] | None = None
-        self._last_error = ""
-        self._costs: dict[tuple[tuple[int, ...], ...], Cost] = {}
+        self._analysis = Analysis(model)
+        self._first_error = self._last_error = ""
 
     @property
     def recorded_rows(self) -> int:
@@ -109,30 +112,47 @@ class Sampler:
 
     def _scenarios(self, original: Session, varied: bool) -> list[Scenario]:
         found: list[Scenario] = []
-        fallback: tuple[float, list[Scenario]] = (0, [])
-        accepted_shapes = 0
-        for shapes in sizes.candidates(self._declared):
-            for scored in self._scored_scenarios(original, shapes):
-                best, runnable = scored[0][0], [scenario for score, scenario in scored if score]
-                if best >= _GOOD_SCORE:
-                    break
-                fallback = max(fallback, (best, runnable), key=lambda pair: pair[0])
-            else:
-                continue
+        for accepted_shapes, scored in enumerate(self._best_for_each_size(original), 1):
+            runnable = [scenario for score, scenario in scored if score]
             # Keep trying sizes until every branch has run, because a branch may need sizes of its
             # own. For instance, each sample rate of an audio model has its own window length.
             covered = {scenario.outcomes for scenario in found}
             new = [scenario for scenario in runnable if scenario.outcomes not in covered]
-            accepted_shapes += 1
             found += new or runnable[: accepted_shapes <= 2]
             covered |= {scenario.outcomes for scenario in new}
             is_complete = all(scenario.outcomes in covered for _, scenario in scored)
             if not varied or accepted_shapes >= (2 if is_complete else _MAX_SHAPES):
                 break
-        if not (found := found or fallback[1]):
+        if not found:
             raise self._no_valid_row(original)
         self.annotate(found[0].shapes)
         return found if varied else found[:1]
+
+    def _best_for_each_size(self, original: Session) -> Iterator[list[_Scored]]:
+        """Yield the sizes at which rows run well, from the first at which they also show much.
+
+        Without such a size, yield those that run well, or else the one that comes closest.
+        """
+        search = SizeSearch(self._analysis, self._declared)
+        dull: list[list[_Scored]] = []
+        closest: list[list[_Scored]] = []
+        has_shown = False
+        for shapes in search:
+            for scored in self._scored_scenarios(original, shapes):
+                best, first = scored[0]
+                rows = _scoring_rows(first.cost) * len(scored)
+                search.ran(shapes, first.cost, rows, best >= _GOOD_SCORE)
+                if best >= _GOOD_SCORE:
+                    has_shown |= first.varies and not any(x.hint.lacks_frames for x in first.inputs)
+                    if has_shown:
+                        yield scored
+                    else:
+                        dull.append(scored)
+                    break
+                if best > (closest[0][0][0] if closest else 0):
+                    closest = [scored]
+        if not has_shown:
+            yield from dull or closest
 
     def draw(self, scenario: Scenario, count: int, mixed_scales: bool = True) -> list[Row]:
         """Draw rows without running the original, which may therefore reject some of them."""
@@ -197,11 +217,14 @@ class Sampler:
         return sizes.variations(declared, usual, self.rng)
 
     def resized(self, scenario: Scenario, shapes: sizes.Shapes) -> Scenario:
-        """The scenario with other input shapes. This does not analyse the graph again."""
-        inputs = [
-            replace(x, shape=shapes[x.name], hint=x.hint.resized(x.shape, shapes[x.name]))
-            for x in scenario.inputs
-        ]
+        """The scenario with other input shapes. Only a drawn length has the graph read again."""
+        if any(x.hint.is_length for x in self.drawn_inputs(scenario)):
+            inputs = self._inputs(shapes)
+        else:
+            inputs = [
+                replace(x, shape=shapes[x.name], hint=x.hint.resized(x.shape, shapes[x.name]))
+                for x in scenario.inputs
+            ]
         kept = {name: a for name, a in scenario.shared.items() if a.shape == shapes[name]}
         shared = [x for x in inputs if x.name in scenario.shared]
         (values,) = self.draw(Scenario(shared, scenario.style, kept), 1, mixed_scales=False)
@@ -209,20 +232,19 @@ class Sampler:
 
     def annotate(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Infer the shapes inside the model for these input shapes."""
-        if shapes == self._annotated:
-            return
-        self._annotated = shapes
-        graph = self._model.graph
-        by_value = {value: shapes[value.name or ""] for value in graph.inputs}
-        ShapeAnalysis(self._model.opset_imports).annotate_for(graph, by_value)
+        self._analysis.annotate(shapes)
 
     def cost(self, shapes: sizes.Shapes) -> Cost:
         """The estimated cost of a row of these shapes. This may annotate the model for them."""
-        key = tuple(shapes[name] for name in self._interface.inputs)
-        if key not in self._costs:
-            self.annotate(shapes)
-            self._costs[key] = row_cost(self._model.graph)
-        return self._costs[key]
+        return self._analysis.cost(shapes)
+
+    def most_cost(self, shapes: sizes.Shapes) -> Cost:
+        """Like `cost`, but with every size that the data decide as large as it can be."""
+        return self._analysis.most_cost(shapes)
+
+    def question(self, scenario: Scenario) -> str:
+        """Ask the user about the input that is the likeliest reason why rows show nothing."""
+        return asking.question(scenario.inputs, self._declared)
 
     def scenario_of(self, row: Row) -> Scenario:
         """The scenario that a given row belongs to."""
@@ -305,7 +327,7 @@ class Sampler:
 
     def _scored_scenarios(
         self, original: Session, shapes: dict[str, tuple[int, ...]]
-    ) -> Iterator[list[tuple[float, Scenario]]]:
+    ) -> Iterator[list[_Scored]]:
         """Yield, for each style of drawing, its scenarios with their scores, the best first."""
         elements = sum(math.prod(shape) for shape in shapes.values())
         if elements * 8 * _SCORING_ROWS > limits.MAX_INPUT_BYTES:
@@ -316,11 +338,17 @@ class Sampler:
                 )
             return
         inputs = self._inputs(shapes)
+        if scaling := [x for x in inputs if x.hint.is_scale]:
+            rows = self.draw(Scenario(inputs, STYLES[0]), _SCORING_ROWS)
+            largest = {x.name: np.max([row[x.name] for row in rows], 0) for x in scaling}
+            self._analysis.assume_scales({name: np.asarray(a) for name, a in largest.items()})
         for style in STYLES:
             scored = [
                 self._score(original, s) for s in self._with_shared_values(Scenario(inputs, style))
             ]
-            yield sorted(scored, key=lambda pair: -pair[0])
+            yield sorted(scored, key=lambda pair: (-pair[0], not pair[1].varies))
+            if not any(score for score, _ in scored) and self._analysis.conflict(shapes):
+                return  # other values cannot mend that
 
     def _with_shared_values(self, scenario: Scenario) -> list[Scenario]:
         """Return copies of a scenario that differ in the values of the shared inputs."""
@@ -332,30 +360,34 @@ class Sampler:
         kept = telling_values(switches, drawn)
         return [Scenario(scenario.inputs, scenario.style, fixed | values) for values in kept]
 
-    def _score(self, original: Session, scenario: Scenario) -> tuple[float, Scenario]:
+    def _score(self, original: Session, scenario: Scenario) -> _Scored:
         """Score a scenario from 0 to 1 by the share of its rows that run, and record their cost.
 
         A row whose result has NaN or infinity adds little to the score.
         """
         score, scenario.cost = 0.0, self.cost(scenario.shapes)
-        for row in self.draw(scenario, _SCORING_ROWS):
+        count, seen_results = _scoring_rows(scenario.cost), set()
+        for row in self.draw(scenario, count):
             if (result := self._run(original, row)) is not None:
+                seen_results.add(tuple(map(_digest, result.values())))
                 scenario.output_bytes = sum(array.nbytes for array in result.values())
                 numbers = [a.astype(float) for a in result.values() if a.dtype.kind not in "iubO"]
                 score += (
                     0.01
                     + 0.99 * min((np.isfinite(a).mean() for a in numbers if a.size), default=1) ** 8
                 )
+        scenario.varies = len(seen_results) > 1
         seen = scenario.row_bytes + scenario.output_bytes  # the data may decide an output's size
         seconds, peak_bytes, row_bytes = scenario.cost
         scenario.cost = Cost(seconds, max(peak_bytes, seen), max(row_bytes, seen))
-        return score / _SCORING_ROWS, scenario
+        return score / count, scenario
 
     def _run(self, original: Session, row: Row) -> Row | None:
         try:
             return original.run(row)
         except RunError as error:
             self._last_error = str(error)
+            self._first_error = self._first_error or self._last_error
             return None
 
     def _no_valid_row(self, original: Session) -> ModelError:
@@ -365,18 +397,20 @@ class Sampler:
                 "rejects every recorded row that was tried. Check that the recording belongs to "
                 f"this model. The last attempt failed with: {self._last_error}"
             )
-
-        # An integer input is the likeliest to be at fault, and after it one with an open size.
-        def likelihood_of_fault(name: str) -> tuple[bool, bool]:
-            dtype = self._interface.inputs[name].dtype
-            is_open = not all(isinstance(size, int) for size in self._declared[name])
-            return dtype is not None and dtype.is_integer(), is_open
-
-        name = max(self._declared, key=likelihood_of_fault)
-        example = "shape: [..]" if likelihood_of_fault(name) == (False, True) else "low: 0, high: 9"
+        shapes = next(sizes.candidates(self._declared))
+        inputs, conflict = self._inputs(shapes), self._analysis.conflict(shapes)
+        suspects = asking.behind_error(self._model.graph, self._first_error)
+        suspects = inputs_of(conflict.node) if conflict else suspects
         return ModelError(
-            f"No valid row was found for {original.label}, so nothing was verified. Say what the "
-            f"input {name!r} may hold, as in `inputs: {{{name}: {{{example}}}}}` in the config, or "
-            f"give recorded rows with `--inputs rows.npz`. "
+            f"No valid row was found for {original.label}, so nothing was verified. "
+            f"{asking.question(inputs, self._declared, suspects, conflict is not None)}. "
             f"The last attempt failed with: {self._last_error}"
         )
+
+
+def _scoring_rows(cost: Cost) -> int:
+    return _SCORING_ROWS // 2 if cost.seconds > SLOW_SECONDS else _SCORING_ROWS
+
+
+def _digest(array: Array) -> int:
+    return hash(tuple(array.flat) if array.dtype == object else array.tobytes())

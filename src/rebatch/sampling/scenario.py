@@ -27,6 +27,7 @@ class Scenario:
     cost: Cost = field(default_factory=Cost)  # of one row
     scale: float = 1.0  # of the values, where they are drawn at a single one
     output_bytes: int = 0
+    varies: bool = True  # whether some output differed between the first few rows
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

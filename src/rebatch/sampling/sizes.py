@@ -42,7 +42,7 @@ def candidates(declared: Mapping[str, Shape]) -> Iterator[dict[str, tuple[int, .
     # Sizes with one name may have to differ, as when one counts frames and the other samples.
     for dimension, factor in itertools.product(_open_dimensions(declared)[:8], (2, 4, 3, 160, 256)):
         name, axis = dimension
-        yield _with_size(seen[0], [dimension], seen[0][name][axis] * factor)
+        yield with_size(seen[0], [dimension], seen[0][name][axis] * factor)
 
 
 def variations(
@@ -71,15 +71,29 @@ def variations(
     for length in _SHORT:
         yield [all_at(length, length), all_at(length, 1)]
     yield [all_at(length, tokens) for length in _LONG for tokens in (length, 1)]
+    named, singles = _named_and_single(declared)
+    for group in [*some(named), *some(singles)] if len(dimensions) > 1 else ():
+        now = usual[group[0][0]][group[0][1]]
+        yield [with_size(usual, group, size) for size in (1, 2, 3, now // 2 or 1)]
+        yield [with_size(usual, group, size) for size in (now + 5, now * 3, now * 2)]
+        yield [with_size(usual, group, size) for size in (*_LONG, now * 4)]
+
+
+def groups(declared: Mapping[str, Shape]) -> list[list[Dimension]]:
+    """The open dimensions that may change together: each on its own, then those of one name."""
+    named, singles = _named_and_single(declared)
+    return [*singles, *named]
+
+
+def _named_and_single(
+    declared: Mapping[str, Shape],
+) -> tuple[list[list[Dimension]], list[list[Dimension]]]:
+    dimensions = _open_dimensions(declared)
     by_name: dict[str | int, list[Dimension]] = {}
     for name, axis in dimensions:
         by_name.setdefault(declared[name][axis] or axis, []).append((name, axis))
-    singles = [[dimension] for dimension in dimensions if [dimension] not in by_name.values()]
-    for group in [*some(list(by_name.values())), *some(singles)] if len(dimensions) > 1 else ():
-        now = usual[group[0][0]][group[0][1]]
-        yield [_with_size(usual, group, size) for size in (1, 2, 3, now // 2 or 1)]
-        yield [_with_size(usual, group, size) for size in (now + 5, now * 3, now * 2)]
-        yield [_with_size(usual, group, size) for size in (*_LONG, now * 4)]
+    named = list(by_name.values())
+    return named, [[dimension] for dimension in dimensions if [dimension] not in named]
 
 
 def _open_dimensions(declared: Mapping[str, Shape]) -> list[Dimension]:
@@ -91,7 +105,7 @@ def _open_dimensions(declared: Mapping[str, Shape]) -> list[Dimension]:
     ]
 
 
-def _with_size(shapes: Shapes, dimensions: list[Dimension], size: int) -> Shapes:
+def with_size(shapes: Shapes, dimensions: list[Dimension], size: int) -> Shapes:
     return {
         name: tuple(size if (name, k) in dimensions else old for k, old in enumerate(shape))
         for name, shape in shapes.items()

@@ -29,6 +29,7 @@ from rebatch.verification.trials import Results, Sample
 T = TypeVar("T")
 _OPEN_BYTES = 256 << 20  # for the weights of all the models that are open at one time
 _FEWEST_MAIN_ROWS, _OTHER_ROWS = 12, 32
+_SLOW_ROWS = 5  # of another size, where they take the same branches as the main ones
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,8 @@ class Case:
             if scenario is not main and recorded == sampler.recorded_rows:  # no rows of its own
                 fitting = rows_to_keep(scenario.cost, 1 / 2 / len(others))
                 count = min(count, _OTHER_ROWS, max(fitting, 2))
+                if self.effort.is_slow(scenario.cost) and scenario.outcomes == main.outcomes:
+                    count = min(count, _SLOW_ROWS)
             samples = sampler.valid_rows(original, scenario, count)
             self.result.rows += len(samples)
             if scenario is main and len(samples) < sampler.recorded_rows:

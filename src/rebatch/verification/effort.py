@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rebatch.graph.cost import Cost
+from rebatch.graph.cost import SLOW_SECONDS, Cost
 from rebatch.settings import VerifySettings
 
 DEFAULT = 1.0
@@ -31,6 +31,9 @@ class Effort:
     def runs(self, cost: Cost, seconds: float, most: float, fewest: int = 0) -> int:
         """How often a row can be run in about this time. The factor scales all but `fewest`."""
         return max(fewest, int(self.factor * min(seconds / cost.seconds, most)))
+
+    def is_slow(self, cost: Cost) -> bool:
+        return cost.seconds > SLOW_SECONDS * max(self.factor, 1)
 
     def pool_size(self, cost: Cost) -> int:
         """Enough rows to reach rare branches, but fewer if they are slow or large."""

@@ -53,12 +53,9 @@ def statuses(pair: ModelPair, variety: Variety, reasons: Mapping[str, str]) -> l
     return list(map(status, pair.interface.outputs))
 
 
-def nothing_checked(outputs: Sequence[OutputCheck]) -> Mismatch | None:
+def nothing_checked(outputs: Sequence[OutputCheck], question: str) -> Mismatch | None:
     """The failure of a verification in which no output was evidence of anything."""
     if any(output.status != "unchecked" for output in outputs):
         return None
     reasons = "; ".join(f"{output.name!r} {output.note}" for output in outputs)
-    return Mismatch(
-        cause=f"no output could be checked: {reasons}. Give realistic rows with `inputs` "
-        "in the config"
-    )
+    return Mismatch(cause=f"no output could be checked: {reasons}. {question}")

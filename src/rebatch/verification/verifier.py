@@ -99,7 +99,8 @@ def _conclude(case: Case, fault: Fault | None, progress: Progress) -> None:
             node = locate.first_divergent_node(pair, fault.difference, case.tolerance)
             fault.mismatch.first_node = node
     elif case.saved is None:
-        result.mismatch = outputs.nothing_checked(result.outputs)
+        question = pair.sampler.question(case.pools[0].scenario)
+        result.mismatch = outputs.nothing_checked(result.outputs, question)
     if pair.settings.has_budget:
         result.budget = case.budget
         case.budget.exact = case.is_exact and (fault is None or fault.is_over_budget)

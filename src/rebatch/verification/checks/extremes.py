@@ -120,12 +120,13 @@ class _Planner:
     def _other_sizes(self, scenario: Scenario, pool: Sequence[Sample]) -> Iterator[Trial]:
         sampler = self._pair.sampler
         seen = [scenario.shapes]
+        count = _ROWS_PER_SHAPE - self._case.effort.is_slow(scenario.cost)
         for alternatives in sampler.size_variations(scenario):
             for shapes in alternatives:
                 if shapes in seen or not self._is_affordable(scenario, shapes):
                     continue
                 seen.append(shapes)
-                rows = sampler.draw(sampler.resized(scenario, shapes), _ROWS_PER_SHAPE, False)
+                rows = sampler.draw(sampler.resized(scenario, shapes), count, False)
                 if (first := self._run(rows[0])) is None:
                     continue
                 # An output that loses an axis of size 1 has no place in the batched model's.
@@ -143,7 +144,7 @@ class _Planner:
         growth = max(math.prod(shapes[x.name]) / max(math.prod(x.shape), 1) for x in inputs)
         if growth > _MAX_GROWTH or any(0 in x.shape and x.shape != shapes[x.name] for x in inputs):
             return False
-        cost = self._pair.sampler.cost(shapes) if growth > 1 else scenario.cost
+        cost = self._pair.sampler.most_cost(shapes) if growth > 1 else scenario.cost
         if growth > 1 and cost.seconds > _MAX_SECONDS_PER_ROW:
             return False
         fits = _ROWS_PER_SHAPE * cost.row_bytes <= self._bytes_left

@@ -31,6 +31,8 @@ def trials(case: Case) -> list[Trial]:
     planned = batches(main.samples, sizes, rng)
     for pool in others:
         most = max(largest_batch(pool.scenario.cost), 2)
+        if case.effort.is_slow(pool.scenario.cost):
+            most = min(most, max(len(pool.samples), 2))
         planned += batches(pool.samples, [size for size in _OTHER_SIZES if size <= most], rng)
     return planned
 

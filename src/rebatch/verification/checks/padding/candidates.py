@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from rebatch.graph import queries
+from rebatch.graph.dependence import content_operands
 from rebatch.graph.shapes import Shape, Size
 from rebatch.results import Padding, Trim
 from rebatch.sampling.hints import is_mask
@@ -38,11 +39,11 @@ def _is_length(pair: ModelPair, name: str, shape: Shape) -> bool:
     dtype = pair.interface.inputs[name].dtype
     if dtype is None or not dtype.is_integer() or any(size != 1 for size in shape):
         return False
-    return bool(_LENGTH_NAME.search(name.lower())) or any(
-        queries.operator(node) in ("RNN", "GRU", "LSTM") and index == 4
-        for value in pair.model.graph.inputs
-        if value.name == name
-        for node, index in value.uses()
+    (value,) = (value for value in pair.model.graph.inputs if value.name == name)
+    # A length whose value nothing reads hides nothing.
+    reads = [(node, index) for node, index in value.uses() if value in content_operands(node)]
+    return bool(reads and _LENGTH_NAME.search(name.lower())) or any(
+        queries.operator(node) in ("RNN", "GRU", "LSTM") and index == 4 for node, index in reads
     )
 
 

@@ -147,7 +147,7 @@ def _sets(
             )
             for name, shape in main.shapes.items()
         }
-        fits = claimed or largest_batch(case.pair.sampler.cost(grown)) >= 3
+        fits = claimed or largest_batch(case.pair.sampler.most_cost(grown)) >= 3
         if length > first[-1].length and fits and (long := samples(main, [length])):
             yield [first[0], *samples(main, [length * 3 // 5]), *long]
             return
