@@ -32,6 +32,8 @@ INTEGERS = Int(1, 6, 4, low=-9, high=9)
     *(case(CUT + f"y = Reduce{name}(c, a)", (18,)) for name in REDUCTIONS),
     *(case(CUT + f"y = Reduce{name}(c, a)", (18,), x=INTEGERS) for name in REDUCTIONS[:5]),
     case(CUT + "y = ReduceMean<keepdims=0>(c)"),
+    case(CUT + "y = ReduceMean<axes=[1]>(c)", x=F(1, 6, 4, dtype=np.float16)),
+    case(CUT + "g = Gather(v, c); y = ReduceSum(g)", x=Int(1, 6, high=3), v=W(3, 2)),
     case(CUT + "y = ArgMax<axis=1>(c)", e=SOME),
     case(CUT + "y = Gather<axis=1>(c, last)", e=SOME, last=-1),
     case(CUT + HEADS, (17,), h=[2, 2]),
@@ -95,6 +97,13 @@ def test_an_integer_division_ignores_what_lies_beyond_a_length(operator):
     text = BOTH + f"r = {operator}(c, d); y = ReduceSum(r)"
     x, v = Rows([[7, 8, 9, -(2**63)]]), Rows([[2, 3, 0, -1]])
     case(text, x=x, v=v, e=Rows([2], [1]), f=Rows([2], [1])).check(placements=[{}])
+
+
+@pytest.mark.parametrize("width", [0, 1, 9])
+def test_a_cache_of_open_size_may_have_any(width):
+    text = BOTH + "m = Mul(c, d); y = ReduceSum(m, a)"
+    both = case(text, x=F(1, "width", 4), v=F(1, "seq", 4), f=Rows([1]))
+    Batched(both.model()).compare(session(both.model()), both.rows(7, {}, width=width))
 
 
 def test_lengths_that_the_original_rejects_fail_the_run():

@@ -30,8 +30,17 @@ def scatter_nd(context: Context, call: Call) -> Value:
         lengths = [len(span) for span in box]
         updates = reshape(context, call[2], [*lengths, *call[0].fixed[len(box) :]])
         return _assign(context, call[0], updates, box, 0)
-    x, written = context.view(call[0], STACKED), context.view(call[2], STACKED)
-    return call.result(call.emit([x, with_row_numbers(context, call[1]), written])[0], STACKED)
+    builder, x, indices = context.builder, call[0], call[1]
+    written, places = context.view(call[2], STACKED), with_row_numbers(context, indices)
+    if not (x.shape and x.shape[0] == 1 and indices.shape and indices.shape[-1]):
+        return call.result(call.emit([context.view(x, STACKED), places, written])[0], STACKED)
+    # The row's number replaces the index on the unit axis. A Reshape back would copy a whole cache.
+    rows, unit, rest = (
+        builder.slice(places, indices.rank, *span) for span in ((0, 1), (1, 2), (2,))
+    )
+    rows = builder.op("Add", rows, builder.checked_index(unit, 1))
+    places = builder.concat(rows, rest, axis=indices.rank)
+    return call.result(call.emit([context.view(x, 0), places, written])[0], 0)
 
 
 def _assigned_slices(call: Call) -> list[range] | None:
