@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import ml_dtypes
 import numpy as np
 
+from rebatch.graph.dependence import content_operands
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import OutOfMemoryError, RunError
 from rebatch.sampling.extremes import WEIGHTS, Extremes, Kind
@@ -73,6 +74,10 @@ class _Planner:
         count = min(max(len(pool) // _POOL_ROWS_PER_ROW, _MIN_ROWS), _MAX_ROWS)
         drawn = sampler.drawn_inputs(scenario)
         sampler.annotate(scenario.shapes)
+        if self._case.effort.is_slow(scenario.cost):  # spare the rows that change no result
+            graph = self._pair.model.graph
+            read = [*graph.outputs, *(value for node in graph for value in content_operands(node))]
+            drawn = [x for x in drawn if any(value.name == x.name for value in read)]
         own = [x for x in drawn if x.name not in scenario.shared]
         extremes = Extremes(own, self._pair.model.graph, self._hazards, sampler.rng)
         for kind in extremes.kinds:
