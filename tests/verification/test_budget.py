@@ -260,3 +260,11 @@ def test_a_fault_in_the_large_values_of_one_input_among_several_is_over_the_budg
     for start, passes in (("d = Identity(raw)", True), (clipped, False)):
         paths = files(original, summed(start), inputs, f"float[N, {WIDTH}] z")
         assert verify(paths, max_error=0.02, effort=1).passed == passes
+
+
+def test_arithmetic_after_a_rounding_does_not_excuse_every_flip(files):
+    end = f"{number('levels', 8)} s = Mul(h3, levels) r = Round(s) y = Div(r, levels)"
+    clipped = f"{number('high', 3000)} h0 = Min(x, high)"
+    for start, passes in (("h0 = Identity(x)", True), (clipped, False)):
+        paths = files(network(end=end), network(lowered=True, start=start, end=end))
+        assert verify(paths, max_flips=0.3, effort=1).passed == passes

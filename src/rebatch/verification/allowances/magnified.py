@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rebatch.runtime.arrays import Row
+from rebatch.graph.tolerances import is_float, magnitudes_of
+from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.allowances.noise import probe_of
@@ -18,6 +20,7 @@ from rebatch.verification.faults import Difference
 # So many times the rounding noise of float32, or of float16, is about that of 8 bits.
 _LEVEL, _LEVEL_IN_FLOAT16 = 2.0**11, 2.0
 _MARGIN = 2  # the noise only resembles the file's errors
+_SMEAR = 2.0**-5  # of an output's scale
 _RUNS, _USUAL_ROWS = 3, 9
 
 
@@ -60,7 +63,18 @@ def _moves(case: Case, row: Row) -> dict[str, float]:
         runs = [probe.run(row, {}, noisy=level) for _ in range(_RUNS)]
     except RunError:
         return {}
+    for run, name in itertools.product(runs, distances.discrete):
+        run[name] = _without_smear(run[name], base[name])
     return {name: max(distances.of(name, run, base) for run in runs) for name in distances.outputs}
+
+
+def _without_smear(noisy: Array, base: Array) -> Array:
+    """Noise in the arithmetic after a rounding moves every value a little, which is no flip."""
+    if not is_float(base.dtype) or noisy.shape != base.shape:
+        return noisy
+    with np.errstate(invalid="ignore"):
+        is_near = np.abs(noisy - base) <= _SMEAR * magnitudes_of(base).max(initial=0)
+        return np.where(is_near & (noisy != np.round(noisy)), base, noisy)
 
 
 def _usual_moves(case: Case) -> dict[str, float]:
