@@ -10,6 +10,7 @@ from onnx_ir.passes import common as passes
 from rebatch.engine.decline import Decline
 from rebatch.engine.lengths import pairing, reducing, shaping
 from rebatch.engine.lengths.writer import Full, Writer
+from rebatch.engine.suspects import Suspects
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.operators import SHAPE_READING
@@ -56,7 +57,7 @@ class FullExtents:
         analysis: ShapeAnalysis,
         raggedness: Raggedness,
         is_elementwise: Callable[[ir.Node], bool],
-        suspects: Container[ir.Node],
+        suspects: Suspects,
     ) -> None:
         """`raggedness` must not have visited the graph yet."""
         self._analysis, self._raggedness = analysis, raggedness
