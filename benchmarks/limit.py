@@ -46,14 +46,13 @@ def _calls(kind: str, batch: int, folder: Path) -> tuple[str, dict[str, Callable
     calls: dict[str, Callable[[], object]] = {}
     for load in range(_LOADS):
         session = session_for(native, THREADS)
-        runner = rebatch.load(tuned, batch=batch, threads=THREADS)
+        runner = rebatch.load(tuned, batch=batch, threads=THREADS, state={})  # both get one feed
         shapes = {
             v.name: [batch if n == "batch" else n for n in v.shape] for v in session.get_inputs()
         }
         feed = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-        observed = {name: rows for name, rows in feed.items() if not name.endswith("_in")}
         calls[f"native {load}"] = partial(session.run, None, feed)
-        calls[f"tuned {load}"] = partial(runner.step, observed)
+        calls[f"tuned {load}"] = partial(runner.step, feed)
     return kept, calls
 
 

@@ -11,7 +11,7 @@ from rebatch.graph.shapes import Shape, dims_of, shape_of
 def stft_sizes(node: ir.Node) -> Shape:
     """[batch, frames, frequencies, 2], with None for what is not known."""
     batch, samples = [*(shape_of(node.inputs[0]) or ()), None, None][:2]
-    (step,) = queries.integers(node, "frame_step", 1) or [None]
+    (step,) = queries.integers(node, "frame_step", 1) or [0]
     window = dims_of(queries.optional_input(node, 2))
     (length,) = queries.integers(node, "frame_length", 3) or (window or [None])[:1]
     if not length:

@@ -52,7 +52,7 @@ def if_(context: Context, call: Call) -> Sequence[Value]:
     rows = [call.row(k) for k in range(len(call.node.outputs))]
     branches: list[Branch] = [lambda c: c.run(then), lambda c: c.run(otherwise)]
     if not call.is_batched(0):
-        return _either(context, call, call.shared(0), branches)
+        return _either(context, call, boundary_tensor(context, call[0], SHARED), branches)
 
     def routed(inner: Context) -> list[Batched]:
         return route(inner, call[0], branches[0], branches[1], rows)
