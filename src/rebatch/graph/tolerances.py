@@ -27,6 +27,10 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind not in "iubOUS"
 
 
+def is_finite(array: Array) -> bool:
+    return not is_float(array.dtype) or bool(np.isfinite(array).all())
+
+
 def magnitudes_of(array: Array) -> Array:
     magnitudes = np.abs(array.astype(np.float64))
     return np.where(np.isfinite(magnitudes), magnitudes, 0.0)

@@ -16,7 +16,7 @@ from rebatch.files import atomic
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.moving import picked
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.arrays import Array, Row, storable
 from rebatch.signature.rows import split
 
 ROWS = 4096
@@ -72,7 +72,7 @@ class Recording:
                 for name in self._inputs:
                     for key, array in _members(name, [row[name] for row in rows]).items():
                         with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                            np.save(member, _plain(array))
+                            np.save(member, storable(array))
             atomic.move(staged, self._path)
 
     def _keep(self, new: _Kept) -> None:
@@ -107,10 +107,3 @@ def _members(name: str, column: list[Array]) -> dict[str, Array]:
     if len({array.shape for array in column}) == 1:
         return {name: np.stack(column)}
     return {f"{name}/{k}": array for k, array in enumerate(column)}
-
-
-def _plain(array: Array) -> Array:
-    """NumPy's format has no bfloat16, and would pickle Python's strings."""
-    if array.dtype == object:
-        return array.astype(str)
-    return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)

@@ -14,7 +14,7 @@ from rebatch.files.load import outline
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.operators import is_random
-from rebatch.graph.tolerances import is_float
+from rebatch.graph.tolerances import is_finite, is_float
 from rebatch.results import Precision
 from rebatch.runner.agreement import Bound, nudged
 from rebatch.runner.model import BatchedModel, BatchedTensor
@@ -87,7 +87,7 @@ class Reference:
                 return any(map(np.any, _finite(want))) or None
             # Runtimes differ in what they make of NaN and infinity.
             given = row_of(feed, self.model.inputs, row)
-            return fault if all(map(np.all, _finite(given))) else None
+            return fault if all(map(is_finite, given.values())) else None
 
         return finding
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.arrays import Row, storable
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.recorded import read_arrays
 from rebatch.signature.interface import Interface
@@ -81,18 +81,11 @@ def save(pair: ModelPair, trial: Trial, path: Path, leeway: dict[str, Limit] | N
     arrays: dict[str, Any] = {"about": np.array(json.dumps(metadata))}
     for k, name in enumerate(names):
         steps = trial.steps[:1] if name in trial.state.values() else trial.steps
-        arrays[f"input_{k}"] = _storable(np.array([[row[name] for row in rows] for rows in steps]))
+        arrays[f"input_{k}"] = storable(np.array([[row[name] for row in rows] for rows in steps]))
     with atomic.staging(path) as staged:
         with staged.open("wb") as file:
             np.savez(file, **arrays)
         atomic.move(staged, path)
-
-
-def _storable(array: Array) -> Array:
-    """Convert what an .npz cannot hold without pickling: objects, bfloat16 and float8."""
-    if array.dtype.kind == "O":
-        return array.astype(str)
-    return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
 
 
 def read(path: Path) -> Saved:

@@ -7,9 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from rebatch.graph.tolerances import is_float
+from rebatch.graph.tolerances import is_finite
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.signature.unbatch import ShapeMismatch
@@ -33,7 +31,7 @@ class Kernel(Allowance):
         if not (provider := self.case.pair.provider).in_onnxruntime:
             # Runtimes differ on these, as on Relu(NaN). All other rows have to be right there.
             cause = f"NaN and infinity on {provider.title}"
-            doubtful = [d for d in doubtful if not _is_finite(d.fed | d.want)]
+            doubtful = [d for d in doubtful if not all(map(is_finite, (d.fed | d.want).values()))]
         agreeing = self._agreeing_unfused(doubtful)
         for difference, known in zip(differences, undefined, strict=True):
             if difference in agreeing:
@@ -77,7 +75,3 @@ class Kernel(Allowance):
     def _unfused(self, path: Path) -> Session:
         settings = self.case.pair.settings
         return self.case.opened(("unfused", path), lambda: Session(path, settings, level="none"))
-
-
-def _is_finite(row: Row) -> bool:
-    return all(np.isfinite(array).all() for array in row.values() if is_float(array.dtype))

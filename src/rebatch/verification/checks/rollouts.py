@@ -13,7 +13,7 @@ import numpy as np
 
 from rebatch.discovery.states import States, fits, observe_states
 from rebatch.errors import UsageError, quoted
-from rebatch.graph.tolerances import is_float
+from rebatch.graph.tolerances import is_finite, is_float
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError
 from rebatch.signature.states import Evidence, given_states
@@ -160,7 +160,7 @@ def _run(case: Case, trial: Trial) -> Iterator[tuple[list[Row], Results]]:
     try:
         for fed, results in trial.original_steps(case.pair.interface, case.original().run):
             states = (one[output] for one in results if one for output in trial.state)
-            if done >= _STEPS and not all(map(_is_finite, states)):
+            if done >= _STEPS and not all(map(is_finite, states)):
                 return
             for result in filter(None, results):
                 case.observe(result)
@@ -169,10 +169,6 @@ def _run(case: Case, trial: Trial) -> Iterator[tuple[list[Row], Results]]:
     except RunError:
         if done < 2:
             raise
-
-
-def _is_finite(array: Array) -> bool:
-    return not is_float(array.dtype) or bool(np.isfinite(array).all())
 
 
 def _largest_input(row: Row, states: Iterable[str]) -> float:
