@@ -2,7 +2,20 @@
 
 from rebatch.results.base import Result
 from rebatch.results.conversion import AxisChoice, Conversion, LoopCause, LoopedNode, loop_causes
-from rebatch.results.summary import ChainResult, Change, Job, ModelResult, Source, Status, Summary
+from rebatch.results.summary import (
+    ChainResult,
+    Change,
+    Drift,
+    Job,
+    LastGood,
+    ModelResult,
+    NodeTimings,
+    NotCompared,
+    Series,
+    Source,
+    Status,
+    Summary,
+)
 from rebatch.results.timing import (
     Benchmark,
     CpuFallback,
@@ -47,15 +60,19 @@ __all__ = [
     "Conversion",
     "CpuFallback",
     "CpuNode",
+    "Drift",
     "Execution",
     "GpuUse",
     "Job",
+    "LastGood",
     "LayerChoice",
     "LayerForm",
     "LoopCause",
     "LoopedNode",
     "Mismatch",
     "ModelResult",
+    "NodeTimings",
+    "NotCompared",
     "Optimization",
     "OptimizationStep",
     "Optimized",
@@ -65,6 +82,7 @@ __all__ = [
     "Precision",
     "Recommendation",
     "Result",
+    "Series",
     "SizeCheck",
     "Source",
     "Status",

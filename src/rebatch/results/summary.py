@@ -47,6 +47,24 @@ class Source(Result):
     exported_from: str | None = None
 
 
+class Drift(Result):
+    """How far a model's outputs are from its predecessor's, on the same rows."""
+
+    predecessor: str = Field(alias="from")
+    error: float  # measured as an error budget's is, in the output that moved most
+    output: str = ""  # that output
+    flips: float | None = None  # the fraction of rows whose decision changed, if there is one
+    rows: int = 0
+    recorded: bool = False  # whether those are the user's recorded rows
+
+
+class LastGood(Result):
+    """A published file that stays, because the source that replaced its own did not pass."""
+
+    path: str  # relative to the output folder
+    source: Source  # the earlier one, from which it was made
+
+
 Status = Literal["pass", "fail", "error"]
 
 
@@ -60,11 +78,15 @@ class ModelResult(Result):
     threads: int = 0
     source: Source = Source(path="")
     published: str | None = None  # relative to the output folder
+    last_good: LastGood | None = None
     batched_sha256: str | None = None
+    drift: Drift | None = None
     conversion: Conversion | None = None
     tuning: Tuning | None = None
     optimization: Optimization | None = None
     verification: Verification | None = None
+    timings_from: str | None = None  # the model of its series that was timed in its place
+    timed_by: Job | None = None  # that model's benchmark job
     benchmark: list[Point] = []
     search: list[Point] = []
     thread_sweep: list[Point] = []
@@ -74,6 +96,30 @@ class ModelResult(Result):
     timed_shapes: dict[str, list[int]] = {}
     notes: list[str] = []
     jobs: list[Job] = []
+
+    @property
+    def timing_job(self) -> Job | None:
+        return self.timed_by or next((job for job in self.jobs if job.stage == "benchmark"), None)
+
+
+class NodeTimings(Result):
+    """The timings of a series on one kind of node."""
+
+    node: str  # the queue and the resource request, or the CPU of a run without a scheduler
+    model: str  # the one that was timed
+    job: Job
+    variant: str | None = None  # the one that tuning kept
+    points: list[Point]
+    recommendation: Recommendation
+    gpu: GpuUse | None = None
+
+
+class Series(Result):
+    """The models of one checkpoint entry that differ only in the values of their weights."""
+
+    checkpoint: str
+    models: list[str]  # in natural order
+    nodes: list[NodeTimings] = []  # this run's kind of node, and then those of earlier runs
 
 
 class ChainResult(Result):
@@ -102,6 +148,14 @@ class Change(Result):
     unreliable: str | None = None  # why one of the two runs' timings cannot be trusted
 
 
+class NotCompared(Result):
+    """A model whose throughput could not be compared with the baseline's."""
+
+    checkpoint: str
+    name: str
+    reason: str
+
+
 class Summary(Result):
     format: int = Field(default=1, alias="schema")
     created: str = ""
@@ -109,8 +163,11 @@ class Summary(Result):
     deadline_ms: float = 0.0
     models: list[ModelResult]
     checkpoints: list[ChainResult] = []
+    series: list[Series] = []  # those with several models, or with timings of several nodes
+    max_drift: float | None = None
     baseline: str | None = None
     changes: list[Change] = []
+    not_compared: list[NotCompared] = []
     is_untimed: bool = False  # the benchmark was turned off
     warnings: list[str] = []
 
