@@ -134,13 +134,14 @@ def model(name, reason, points=None):
 
 def test_every_report_gives_the_reason(capsys):
     models = [model("shaky", "cause <1>"), model("sound", None), model("old", None)]
-    earlier = Summary(models=[model("shaky", None), model("sound", None), model("old", "cause 3")])
+    reasons = {"shaky": None, "sound": None, "old": "cause 3"}
+    earlier = Summary(models=[model(*each, [point(8, 1.01)]) for each in reasons.items()])
     advice = model("", "cause 2").recommendation
     summary = Summary(
         models=models,
         checkpoints=[ChainResult(checkpoint="a", models=["x", "y"], recommendation=advice)],
         baseline="earlier.json",
-        changes=baseline.compare(earlier, models),
+        changes=baseline.compare(earlier, models, [])[0],
     )
     assert [change.unreliable for change in summary.changes] == [
         "in this run, cause <1>",

@@ -100,8 +100,8 @@ def test_names_stay_text_in_the_tables(tmp_path):
 
 def test_only_slowdowns_beyond_the_noise_are_flagged():
     earlier = Summary(models=[timed("old")])
-    assert [c.slower for c in baseline.compare(earlier, [timed(rate=950)])] == [False, False]
-    changes = baseline.compare(earlier, [timed(rate=500, cpu="CPU two"), timed(name="other")])
+    assert [c.slower for c in baseline.compare(earlier, [timed(rate=950)], [])[0]] == [False, False]
+    changes, _ = baseline.compare(earlier, [timed(rate=500, cpu="CPU two")], [])
     assert [change.slower for change in changes] == [True, True]
     assert "CPU one" in changes[0].hardware_differs and "CPU two" in changes[0].hardware_differs
 
@@ -116,7 +116,7 @@ def test_a_baseline_needs_only_the_promised_fields(tmp_path):
         "benchmark": [point],
     }
     (tmp_path / "s.json").write_text(json.dumps({"schema": 1, "models": [model]}))
-    assert baseline.compare(baseline.read(tmp_path / "s.json"), [timed()])[0].slower
+    assert baseline.compare(baseline.read(tmp_path / "s.json"), [timed()], [])[0][0].slower
     (tmp_path / "s.json").write_text("{}")
     with pytest.raises(UsageError, match=r"not a summary\.json"):
         baseline.read(tmp_path / "s.json")
@@ -129,7 +129,7 @@ def test_the_page_in_a_browser(tmp_path):
         *(failed(f"broken {k}") for k in range(197)),
         failed(ODD_NAME),
     ]
-    changes = baseline.compare(Summary(models=[timed(cpu="CPU zero")]), models)
+    changes, _ = baseline.compare(Summary(models=[timed(cpu="CPU zero")]), models, [])
     write_reports(
         Summary(models=models, deadline_ms=20, baseline="old.json", changes=changes), tmp_path
     )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from rebatch.errors import UsageError
-from rebatch.results import Change, Job, ModelResult, Summary
+from rebatch.results import Change, ModelResult, NotCompared, Series, Summary
 
 # Two loads of one file differ by about this much on a busy machine.
 _LEAST_NOISE = 0.15
@@ -31,40 +31,74 @@ def read(path: Path) -> Summary:
     return summary
 
 
-def compare(earlier: Summary, models: Sequence[ModelResult]) -> list[Change]:
-    """A model is matched by checkpoint and name or, for a new checkpoint, by name alone."""
-    timed = [model for model in earlier.models if model.benchmark]
-    by_name = {model.name: model for model in timed}
-    by_both = {(model.checkpoint, model.name): model for model in timed}
-    changes = []
+def compare(
+    earlier: Summary, models: Sequence[ModelResult], series: Sequence[Series]
+) -> tuple[list[Change], list[NotCompared]]:
+    """A timing that the models of a series share is compared once, under one of their names."""
+    timed = {(model.checkpoint, model.name): model for model in earlier.models if _rates(model)}
+    namesakes = {model.name: model for model in timed.values()}
+    series_of = {(each.checkpoint, name): each.models for each in series for name in each.models}
+    sharing: dict[object, list[ModelResult]] = {}
     for model in models:
-        if (
-            before := by_both.get((model.checkpoint, model.name)) or by_name.get(model.name)
-        ) is None:
-            continue
-        points = {point.batch: point for point in before.benchmark if point.rows_per_s}
-        for point in model.benchmark:
-            if (old := points.get(point.batch)) and point.rows_per_s:
-                noise = min(0.5, max(_LEAST_NOISE, old.spread + point.spread))
-                changes.append(
-                    Change(
-                        checkpoint=model.checkpoint,
-                        name=model.name,
-                        batch=point.batch,
-                        before_rows_per_s=old.rows_per_s,
-                        after_rows_per_s=point.rows_per_s,
-                        noise=noise,
-                        slower=point.rows_per_s < old.rows_per_s * (1 - noise),
-                        hardware_differs=_hardware_change(before, model),
-                        unreliable=_doubt(model, "in this run")
-                        or _doubt(before, "in the baseline"),
-                    )
-                )
-    return changes
+        members = series_of.get((model.checkpoint, model.name), [model.name])
+        key = model.checkpoint, members[0], tuple(_rates(model).items())
+        sharing.setdefault(key, []).append(model)
+
+    changes: list[Change] = []
+    not_compared: list[NotCompared] = []
+    for group in sharing.values():
+        model = next((each for each in group if each.timings_from is None), group[0])
+        relatives = reversed(series_of.get((model.checkpoint, model.name), []))
+        names = [model.name, *filter(None, [model.timings_from]), *relatives]
+        matches = [
+            *(timed.get((model.checkpoint, name)) for name in names),
+            *(namesakes.get(name) for name in names),
+        ]
+        before = next(filter(None, matches), None)
+        if reason := _why_not(before, model):
+            not_compared += [
+                NotCompared(checkpoint=each.checkpoint, name=each.name, reason=reason)
+                for each in group
+            ]
+        elif before:
+            changes += _changes(before, model)
+    return changes, not_compared
 
 
-def timing_job(model: ModelResult) -> Job | None:
-    return next((job for job in model.jobs if job.stage == "benchmark"), None)
+def _rates(model: ModelResult) -> dict[int, float]:
+    return {point.batch: point.rows_per_s for point in model.benchmark if point.rows_per_s}
+
+
+def _why_not(before: ModelResult | None, after: ModelResult) -> str | None:
+    if not (rates := _rates(after)):
+        return "this run has no timing"
+    if before is None:
+        return "the baseline has no timing of the same name or series"
+    old = _rates(before)
+    if not (common := rates.keys() & old.keys()):
+        return "the two timings have no batch size in common"
+    # Two measurements never agree in every digit, so this is one timing that a run has kept.
+    if all(rates[batch] == old[batch] for batch in common):
+        return "the baseline holds the very same timing, which was not measured again"
+    return None
+
+
+def _changes(before: ModelResult, after: ModelResult) -> Iterator[Change]:
+    points = {point.batch: point for point in before.benchmark if point.rows_per_s}
+    for point in after.benchmark:
+        if (old := points.get(point.batch)) and point.rows_per_s:
+            noise = min(0.5, max(_LEAST_NOISE, old.spread + point.spread))
+            yield Change(
+                checkpoint=after.checkpoint,
+                name=after.name,
+                batch=point.batch,
+                before_rows_per_s=old.rows_per_s,
+                after_rows_per_s=point.rows_per_s,
+                noise=noise,
+                slower=point.rows_per_s < old.rows_per_s * (1 - noise),
+                hardware_differs=_hardware_change(before, after),
+                unreliable=_doubt(after, "in this run") or _doubt(before, "in the baseline"),
+            )
 
 
 def _doubt(model: ModelResult, when: str) -> str | None:
@@ -74,10 +108,10 @@ def _doubt(model: ModelResult, when: str) -> str | None:
 
 def _hardware_change(before: ModelResult, after: ModelResult) -> str | None:
     def hardware(model: ModelResult) -> str:
-        job = timing_job(model)
+        job = model.timing_job
         where = f"{job.cpu_model} ({', '.join(job.providers)})" if job else "unknown hardware"
         gpu = f", {model.gpu.name}" if model.gpu else ""
-        return f"{where}{gpu}, {model.threads} threads"
+        return f"{where}{gpu}, {(job or model).threads} threads"
 
     return (
         None

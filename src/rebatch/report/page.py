@@ -6,7 +6,7 @@ import collections
 
 import jinja2
 
-from rebatch.report import baseline, budget, layers, wording
+from rebatch.report import budget, layers, wording
 from rebatch.report.charts import charts
 from rebatch.report.tradeoff import tradeoff
 from rebatch.results import ModelResult, Summary, loop_causes
@@ -56,6 +56,5 @@ def as_html(summary: Summary) -> str:
         unfolded=len(models) <= _OPEN_UP_TO,
         charts=charts,
         tradeoff=tradeoff,
-        timing_job=baseline.timing_job,
     )
     return wording.printable(page)
