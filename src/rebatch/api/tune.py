@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,12 @@ from rebatch.errors import ModelError
 from rebatch.files import atomic, save
 from rebatch.files.load import load
 from rebatch.progress import Progress, silent
-from rebatch.results import Conversion, Tuned, Verification
+from rebatch.results import Conversion, Tuned, Tuning, Verification
 from rebatch.settings import Axis, TuneSettings
+from rebatch.tuning.taking import with_timings_of, write_planned
 from rebatch.tuning.tuner import with_tuned_batch, write_fastest
+
+_ORIGINAL = "the original's own graph"
 
 
 def tune(
@@ -72,15 +76,48 @@ def tune_file(
     progress: Progress = silent,
 ) -> Tuned:
     """Write the fastest variant that passes to `path`, or the plain conversion if none does."""
+    return _finished(write_fastest, source, path, settings, save_rows, progress)
+
+
+def retune_file(
+    source: Path,
+    path: Path,
+    settings: TuneSettings,
+    tuning: Tuning,
+    save_rows: Path | None = None,
+    progress: Progress = silent,
+) -> Tuned:
+    """Write the variant that `tuning` kept for a model with the same graph, and time nothing.
+
+    If that variant does not suit this model, a simpler one is written, and `kept` differs.
+    """
+    tuned = _finished(partial(write_planned, tuning), source, path, settings, save_rows, progress)
+    own = tuned.tuning
+    if own.kept == _ORIGINAL and own.execution != tuning.execution:
+        own.kept += ", run in another way"
+    if own.kept != tuning.kept:
+        own.notes.append(f"It keeps '{own.kept}' in place of the plan's '{tuning.kept}'.")
+    elif not own.retried and not tuning.retried:
+        tuned.tuning = with_timings_of(tuning, own)
+    return tuned
+
+
+def _finished(
+    write: Callable[..., Tuned],
+    source: Path,
+    path: Path,
+    settings: TuneSettings,
+    save_rows: Path | None,
+    progress: Progress,
+) -> Tuned:
+    """`write` takes the arguments of `write_fastest`, and is called again if loops are needed."""
     path.parent.mkdir(exist_ok=True)
     converter = Converter(source, settings, settings.external_data)
 
     def search(suspects: Suspects) -> Tuned:
         settled, explain = converter.settled, converter.explain
         try:
-            return write_fastest(
-                source, path, settings, settled, suspects, explain, save_rows, progress
-            )
+            return write(source, path, settings, settled, suspects, explain, save_rows, progress)
         except ModelError:
             converter.inspect()  # if the plain conversion is refused, this says what would help
             raise
@@ -89,7 +126,7 @@ def tune_file(
     draft = _Fastest(converter, path, first.conversion, checked, save_rows, progress, first, search)
     done, tuning = finish(draft), draft.tuned.tuning
     if done.is_original:
-        tuning.kept = "the original's own graph"
+        tuning.kept = _ORIGINAL
         # That graph was not timed, so the gains are another file's.
         tuning.gain_over_plain, tuning.gain_over_providers = None, {}
     return Tuned(conversion=done.conversion, tuning=tuning, verification=done.verification)

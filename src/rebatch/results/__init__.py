@@ -34,6 +34,7 @@ from rebatch.results.tuning import (
     Tuned,
     Tuning,
     Variant,
+    VariantPlan,
 )
 from rebatch.results.verification import (
     Accepted,
@@ -93,6 +94,7 @@ __all__ = [
     "Tuning",
     "Unreached",
     "Variant",
+    "VariantPlan",
     "Verification",
     "VerifiedConversion",
     "loop_causes",

@@ -2,12 +2,65 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Literal
+
 from rebatch.results.base import Result
 from rebatch.results.conversion import Conversion
 from rebatch.results.verification import (
     Execution,
+    Precision,
     Verification,
 )
+
+Form = Literal["int8", "int8_blocks", "int8_convolution", "float16", "bfloat16"]
+Choice = tuple[tuple[str, Form], ...]  # pairs of a layer's name and its form
+# What decides a variant's error: the forms of its layers, and its provider's own precision.
+Arithmetic = tuple[Choice, Precision]
+
+
+@dataclass(frozen=True)
+class VariantPlan:
+    """The rewrites that make up one variant. With none, it is the plain conversion."""
+
+    routed: bool = False  # each row computes only the branch that it selects
+    tile: int | None = None  # the batch is processed this many rows at a time
+    widened: bool = False  # a 16-bit float model computes in float32
+    fused: bool = False  # patterns are put into the forms that have faster kernels
+    gates: bool = False  # a recurrent cell of one step is a product for each gate
+    execution: Execution | None = None  # how the file is run, if not in the usual way
+    lowering: Choice = ()  # the layers that compute in a lower precision
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.lowering, self.execution.precision if self.execution else "float32"
+
+    @property
+    def is_lowered(self) -> bool:
+        return self.arithmetic != ((), "float32")
+
+    def with_arithmetic(self, arithmetic: Arithmetic, provider: str) -> VariantPlan:
+        lowering, own = arithmetic
+        usual = Execution(provider=provider)
+        how = (self.execution or usual).model_copy(update={"precision": own})
+        return replace(self, lowering=lowering, execution=None if how == usual else how)
+
+    def __str__(self) -> str:
+        parts: dict[str, object] = {"float32": self.widened, "fused": self.fused}
+        parts |= {"gates": self.gates, "routed": self.routed, f"tiles of {self.tile}": self.tile}
+        if how := self.execution:
+            parts |= {
+                f"{how.precision} arithmetic": how.precision != "float32",
+                "pool": how.shares is False,
+                "shares": how.shares and not how.tile,
+                f"shares in tiles of {how.tile}": how.shares and how.tile,
+            }
+        lowered = [
+            f"{count} layer{'s' * (count > 1)} in {form.replace('_', ' ')}"
+            for form, count in sorted(Counter(form for _, form in self.lowering).items())
+        ]
+        return ", ".join([*lowered, *(name for name, used in parts.items() if used)]) or "plain"
 
 
 class Variant(Result):
@@ -45,6 +98,9 @@ class Tuning(Result):
     batch: int
     threads: int
     kept: str
+    # The layers that it lowers are among `layers`, whose order identifies them in another export.
+    plan: VariantPlan | None = None
+    retried: bool = False  # whether the variants got more loops, after a failed verification
     variants: list[Variant]
     layers: list[LayerChoice] = []  # under an error budget
     execution: Execution | None = None  # of the variant that was kept

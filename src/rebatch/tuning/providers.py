@@ -9,10 +9,10 @@ from pathlib import Path
 
 from rebatch.benchmark.comparing import Side, compare
 from rebatch.errors import ModelError
-from rebatch.results import Variant
+from rebatch.results import Variant, VariantPlan
 from rebatch.settings import TuneSettings
 from rebatch.tuning.search import Search, Step
-from rebatch.tuning.variants import VariantPlan
+from rebatch.tuning.variants import name_of
 
 _CHOOSING_PART = 0.05  # of the time budget, for timing the providers' winners side by side
 
@@ -55,9 +55,8 @@ class Contest:
                 self.notes.append(f"The provider '{provider}' was passed over. {error}")
                 continue
             self.notes += [note for note in search.notes if note not in self.notes]
-            if len(providers) > 1 or not search.settings.provider.in_onnxruntime:
-                for variant in search.timed.values():
-                    variant.name += f", on {provider}"
+            for plan, variant in search.timed.items():
+                variant.name = name_of(plan, provider, settings)
         if not self._winners:
             raise refusals[0]
         if len(self._winners) > 1:

@@ -19,11 +19,12 @@ from rebatch.errors import LoopError, ModelError
 from rebatch.files import save
 from rebatch.graph import draws
 from rebatch.progress import Progress
-from rebatch.results import Conversion, LayerChoice, Variant
+from rebatch.results import Conversion, LayerChoice, Variant, VariantPlan
+from rebatch.results.tuning import Arithmetic
 from rebatch.settings import TuneSettings
 from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Choice
-from rebatch.tuning.variants import PLAIN, Arithmetic, VariantPlan, Variants
+from rebatch.tuning.variants import PLAIN, Variants
 
 # A step yields plans that it derives from `search.best`. Each is timed before the step goes on.
 Step = Callable[["Search"], Iterator[VariantPlan]]
@@ -60,7 +61,7 @@ class Search:
         self.batch, self._budget = settings.tune.batch, settings.tune.seconds
         self.deadline = time.perf_counter() + self._budget * _SEARCH_PART
         (provider,) = settings.alternatives
-        self.variants = Variants(source, settings, suspects, provider, frozen)
+        self.variants = Variants(source, settings, suspects, provider, frozen, settings.tune.shares)
         self.judges: list[Judge] = []
         self.notes: list[str] = []
         self.conversions: dict[VariantPlan, Conversion] = {}

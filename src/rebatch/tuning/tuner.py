@@ -11,7 +11,7 @@ from pathlib import Path
 from rebatch.benchmark import contention, doubts
 from rebatch.benchmark.exclusive import own_cpus
 from rebatch.discovery.settling import Settled
-from rebatch.engine.suspects import Suspects
+from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
 from rebatch.files import save
 from rebatch.progress import Progress
@@ -77,6 +77,8 @@ def write_fastest(
         batch=target.batch,
         threads=settings.granted_threads,
         kept=kept.variant.name,
+        plan=kept.plan,
+        retried=suspects != NO_SUSPECTS,
         variants=contest.variants,
         execution=kept.plan.execution or Execution(provider=kept.provider),
         providers=contest.speeds | gains.speeds,

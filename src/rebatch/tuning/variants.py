@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,9 +14,9 @@ from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
 from rebatch.errors import prefixed
 from rebatch.files.load import load
-from rebatch.results import Conversion, Execution, Precision
+from rebatch.results import Conversion, Execution, VariantPlan
 from rebatch.runtime.arrays import Array
-from rebatch.settings import ConvertSettings
+from rebatch.settings import ConvertSettings, RuntimeSettings
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.metadata import Signature
 from rebatch.transforms import precision
@@ -26,54 +25,13 @@ from rebatch.transforms.fusing import fuse, streamline
 from rebatch.transforms.routing import route
 from rebatch.transforms.widening import widen
 
-# What decides a variant's error: the forms of its layers, and its provider's own precision.
-Arithmetic = tuple[precision.Choice, Precision]
-
-
-@dataclass(frozen=True)
-class VariantPlan:
-    """The rewrites that make up one variant. With none, it is the plain conversion."""
-
-    routed: bool = False  # each row computes only the branch that it selects
-    tile: int | None = None  # the batch is processed this many rows at a time
-    widened: bool = False  # a 16-bit float model computes in float32
-    fused: bool = False  # patterns are put into the forms that have faster kernels
-    gates: bool = False  # a recurrent cell of one step is a product for each gate
-    execution: Execution | None = None  # how the file is run, if not in the usual way
-    lowering: precision.Choice = ()  # the layers that compute in a lower precision
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return self.lowering, self.execution.precision if self.execution else "float32"
-
-    @property
-    def is_lowered(self) -> bool:
-        return self.arithmetic != ((), "float32")
-
-    def with_arithmetic(self, arithmetic: Arithmetic, provider: str) -> VariantPlan:
-        lowering, own = arithmetic
-        usual = Execution(provider=provider)
-        how = (self.execution or usual).model_copy(update={"precision": own})
-        return replace(self, lowering=lowering, execution=None if how == usual else how)
-
-    def __str__(self) -> str:
-        parts: dict[str, object] = {"float32": self.widened, "fused": self.fused}
-        parts |= {"gates": self.gates, "routed": self.routed, f"tiles of {self.tile}": self.tile}
-        if how := self.execution:
-            parts |= {
-                f"{how.precision} arithmetic": how.precision != "float32",
-                "pool": how.shares is False,
-                "shares": how.shares and not how.tile,
-                f"shares in tiles of {how.tile}": how.shares and how.tile,
-            }
-        lowered = [
-            f"{count} layer{'s' * (count > 1)} in {form.replace('_', ' ')}"
-            for form, count in sorted(Counter(form for _, form in self.lowering).items())
-        ]
-        return ", ".join([*lowered, *(name for name, used in parts.items() if used)]) or "plain"
-
-
 PLAIN = VariantPlan()
+
+
+def name_of(plan: VariantPlan, provider: str, settings: RuntimeSettings) -> str:
+    """A variant's name, with its provider unless that goes without saying."""
+    is_usual = len(settings.alternatives) == 1 and settings.provider.in_onnxruntime
+    return str(plan) if is_usual else f"{plan}, on {provider}"
 
 
 class Variants:
@@ -86,8 +44,10 @@ class Variants:
         suspects: Suspects = NO_SUSPECTS,
         provider: str = "cpu",
         frozen: Frozen | None = None,
+        shares: bool = True,
     ) -> None:
-        self._provider, self.frozen = provider, frozen
+        """Without `shares`, each file asks the runner not to give its threads shares of rows."""
+        self._provider, self.frozen, self._shares = provider, frozen, shares
         self._source, self._settings, self._suspects = source, settings, suspects
         self._sha256 = load(source).sha256
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
@@ -123,7 +83,7 @@ class Variants:
         if built is not None:
             signature = Signature.of(built[1], self._source.name, self._sha256)
             signature.execution = plan.execution or Execution(provider=self._provider)
-            if (tune := getattr(self._settings, "tune", None)) and not tune.shares:
+            if not self._shares:
                 signature.execution = signature.execution.model_copy(update={"shares": False})
             signature.store(built[0].metadata_props)
         return built

@@ -3,7 +3,8 @@
 The engine batches the result like any other model, so no scale can depend on another row.
 """
 
-from rebatch.transforms.precision.layers import HALF_FORMS, Form, Layer, find_layers
-from rebatch.transforms.precision.lowering import OPSET, Choice, lower
+from rebatch.results.tuning import Choice, Form
+from rebatch.transforms.precision.layers import HALF_FORMS, Layer, find_layers
+from rebatch.transforms.precision.lowering import OPSET, lower
 
 __all__ = ["HALF_FORMS", "OPSET", "Choice", "Form", "Layer", "find_layers", "lower"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -14,10 +13,10 @@ from rebatch.graph import queries
 from rebatch.graph.dependence import ancestors, dependents
 from rebatch.graph.operators import is_discontinuous
 from rebatch.graph.shapes import dims_of
+from rebatch.results.tuning import Form
 from rebatch.transforms.precision import convolution, halves
 from rebatch.transforms.precision.products import Product, product_of
 
-Form = Literal["int8", "int8_blocks", "int8_convolution", "float16", "bfloat16"]
 HALF_FORMS: tuple[Form, ...] = ("float16", "bfloat16")
 
 _MOST_INT8_INPUTS = 2**31 // (255 * 128)  # a longer sum could overflow its 32 bits

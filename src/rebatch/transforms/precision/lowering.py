@@ -10,14 +10,14 @@ from onnx_ir.passes import common as passes
 from rebatch.errors import ModelError
 from rebatch.graph import queries
 from rebatch.graph.editor import Editor
+from rebatch.results.tuning import Form
 from rebatch.runtime.arrays import Array
 from rebatch.transforms.precision import halves
 from rebatch.transforms.precision.integers import IntegerLayers
-from rebatch.transforms.precision.layers import Form, forms_of
+from rebatch.transforms.precision.layers import forms_of
 from rebatch.transforms.precision.products import product_of
 
 OPSET = 13  # the first that has bfloat16
-Choice = tuple[tuple[str, Form], ...]  # pairs of a layer's name and its form
 
 _HALVES = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
 

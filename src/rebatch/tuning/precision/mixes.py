@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from rebatch.transforms.precision import Form
+from rebatch.transforms.precision import Choice, Form
 
 T = TypeVar("T")
 _STEPS = 4096  # savings are counted in this many parts of the largest possible saving
@@ -29,6 +29,10 @@ class Option:
 
 
 Mix = tuple[Option, ...]
+
+
+def choice_of(mix: Mix) -> Choice:
+    return tuple((option.layer, option.form) for option in mix)
 
 
 def efficient(options: Sequence[Option]) -> list[Mix]:

@@ -6,6 +6,11 @@ from collections.abc import Sequence
 
 from rebatch.tuning.search import Search
 
+GENERATED_ROWS = (
+    "Precisions were chosen on generated rows. Errors on real rows can differ, so give recorded "
+    "rows as `inputs` if you have them."
+)
+
 
 def describe(searches: Sequence[Search], winner: Search, gain: float | None) -> str:
     """`winner` is the search that the written variant comes from.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rebatch.transforms.precision import Choice, Form, Layer
-from rebatch.verification.measures.meter import Measurement
+from rebatch.verification.measures.meter import ErrorMeter, Measurement
 
 _FEWEST_ROWS, _MOST_ROWS = 64, 512
 _FEWEST_GROUPS = 8
@@ -18,6 +18,12 @@ _FEWEST_GROUPS = 8
 class Sensitivity:
     error: float  # the root mean square of the rows' errors
     flips: float
+
+    def harm(self, meter: ErrorMeter) -> float:
+        """The square of the error, counted in budgets so that errors and flips can be added."""
+        parts = ((self.error, meter.max_error), (self.flips, meter.max_flips))
+        used = [amount / most if most else math.inf for amount, most in parts if amount]
+        return sum(share * share for share in used)
 
 
 def is_delicate(layer: Layer) -> bool:

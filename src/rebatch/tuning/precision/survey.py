@@ -96,7 +96,7 @@ class Survey:
             ]
             found = mixes.last_that_fits(ordered, self._fits)
             best = best if found is None else ordered[found]
-        return _choice(best)
+        return mixes.choice_of(best)
 
     def describe(self, choice: Choice) -> list[LayerChoice]:
         chosen = dict(choice)
@@ -114,7 +114,7 @@ class Survey:
         ]
 
     def _fits(self, mix: Mix) -> bool:
-        if (choice := _choice(mix)) not in self._admitted:
+        if (choice := mixes.choice_of(mix)) not in self._admitted:
             self._admitted[choice] = self._meter.admits(self._board.measure(choice))
         return self._admitted[choice]
 
@@ -126,11 +126,8 @@ class Survey:
         return 0.0 if times is None else times.float32 / times.forms[form]
 
     def _option(self, layer: str, form: Form) -> Option:
-        """The harm is counted in budgets, so that errors and flips can be added."""
-        times, found, meter = self._times[layer], self._sensitivity[layer, form], self._meter
-        parts = ((found.error, meter.max_error), (found.flips, meter.max_flips))
-        used = [amount / most if most else math.inf for amount, most in parts if amount]
-        return Option(layer, form, times.float32 - times.forms[form], sum(u * u for u in used))
+        times, harm = self._times[layer], self._sensitivity[layer, form].harm(self._meter)
+        return Option(layer, form, times.float32 - times.forms[form], harm)
 
     def _tried(self, layer: str, form: Form) -> LayerForm:
         found = self._sensitivity.get((layer, form))
@@ -177,7 +174,3 @@ def _timing_conditions(search: Search) -> tuple[RuntimeSettings, int]:
 
 def _saving(mix: Mix) -> float:
     return sum(option.saving for option in mix)
-
-
-def _choice(mix: Mix) -> Choice:
-    return tuple((option.layer, option.form) for option in mix)

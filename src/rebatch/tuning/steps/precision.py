@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from rebatch.errors import ModelError
-from rebatch.results import Variant
+from rebatch.results import Variant, VariantPlan
 from rebatch.transforms.precision import HALF_FORMS, Choice, Form
+from rebatch.tuning.precision import outcome
 from rebatch.tuning.precision.judging import BudgetJudge
 from rebatch.tuning.precision.survey import Survey
 from rebatch.tuning.search import Search
 from rebatch.tuning.steps.rewrites import best_for_loops
-from rebatch.tuning.variants import PLAIN, VariantPlan
+from rebatch.tuning.variants import PLAIN
 
 _MOST_SAFER_MIXES = 2
 _ROOMY = 0.6  # the share of the budget below which other rows will hardly exceed it
@@ -25,15 +26,13 @@ def lower(search: Search) -> Iterator[VariantPlan]:
         return
     with search.unhurried():
         search.progress("drawing rows for the error budget")
-        judge = BudgetJudge(search)
+        pair = replace(search.workload.pair, original=search.one_row_source)
+        judge = BudgetJudge(pair, search.folder)
         search.judges.append(judge)
         for plan, variant in search.timed.items():  # all in float32, so none needs its file
             judge(plan, search.path(plan), variant)
         if not judge.meter.recorded:
-            search.notes.append(
-                "Precisions were chosen on generated rows. Errors on real rows can differ, so give "
-                "recorded rows as `inputs` if you have them."
-            )
+            search.notes.append(outcome.GENERATED_ROWS)
         provider = search.settings.provider
         base = best_for_loops(search)
         if provider.forms:

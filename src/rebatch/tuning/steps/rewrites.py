@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rebatch.results import VariantPlan
 from rebatch.tuning.search import Search
-from rebatch.tuning.variants import PLAIN, VariantPlan
+from rebatch.tuning.variants import PLAIN
 
 _WIDENED = VariantPlan(widened=True)
 

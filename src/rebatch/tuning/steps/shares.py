@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rebatch.results import Execution
+from rebatch.results import Execution, VariantPlan
 from rebatch.runtime.opening import resolved
 from rebatch.tuning.search import Search
-from rebatch.tuning.variants import VariantPlan
 
 _FIRST_TILE = 16
 

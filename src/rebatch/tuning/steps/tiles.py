@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rebatch.results import VariantPlan
 from rebatch.tuning.search import Search
 from rebatch.tuning.steps.rewrites import best_for_loops
 from rebatch.tuning.steps.shares import execution_of
-from rebatch.tuning.variants import VariantPlan
 
 # Widely spaced sizes come first, so that a short time budget still covers the whole range.
 _SIZES = (16, 4, 1, 64, 256, 8, 2, 32, 128)
