@@ -89,7 +89,7 @@ class Measurement:
                 groups[name].append(row)
         groups.pop(ZEROS, None)
         errors = {name: np.array([row.error for row in own]) for name, own in groups.items()}
-        error, error_group = max((_quantile(e, SHARE_WITHIN), name) for name, e in errors.items())
+        error, error_group = max((quantile(e, SHARE_WITHIN), name) for name, e in errors.items())
         flips = [(*share, name) for name, own in groups.items() for share in _flip_shares(own)]
         share, _, output, flips_group = max(flips, default=(0.0, 0.0, None, ""))
         return cls(
@@ -211,7 +211,7 @@ def _flip_shares(rows: Sequence[Compared]) -> Iterator[tuple[float, float, str]]
         yield sum(counts) / values, min((sum(counts) + margin) / values, 1.0), name
 
 
-def _quantile(errors: Array, share: float) -> float:
+def quantile(errors: Array, share: float) -> float:
     """The smallest error that this share of the rows is within."""
     return float(np.sort(errors)[math.ceil(round(share * len(errors), 6)) - 1])
 
@@ -221,8 +221,8 @@ def _cautious_error(errors: Array) -> float:
 
     The tail is taken to fall off exponentially, at the rate that it does after the 90th percentile.
     """
-    error = _quantile(errors, SHARE_WITHIN)
+    error = quantile(errors, SHARE_WITHIN)
     if error == math.inf:
         return error
-    decay = (error - _quantile(errors, 0.9)) / math.log(10)
+    decay = (error - quantile(errors, 0.9)) / math.log(10)
     return error + _STANDARD_ERRORS * decay / math.sqrt(len(errors) * (1 - SHARE_WITHIN))
