@@ -12,6 +12,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rebatch.numbered import fold
+
 
 class RebatchError(Exception):
     """A failure whose message is meant for the user."""
@@ -99,7 +101,7 @@ def escaped(name: str | Path) -> str:
 
 def quoted(names: Iterable[object], most: int = 20) -> str:
     """List at most `most` names for a message, as in `'a', 'b' and 3 more`."""
-    listed = [repr(str(name)) for name in names]
+    listed = [repr(name) for name in fold(map(str, names))]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest or "none"
 

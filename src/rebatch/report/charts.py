@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -12,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from rebatch.report.wording import one_line
 from rebatch.results import Point, SizeCheck
 
 BLUE, GREY, RED, AMBER = "#1f62b0", "#6b7280", "#c0322b", "#a86400"
@@ -33,9 +35,9 @@ def charts(points: Sequence[Point], sizes: Sequence[SizeCheck], deadline_ms: flo
     if not panels:
         return None
     with styled():
-        figure = Figure(figsize=(3.7 * panels, 2.7))
+        figure = Figure(figsize=(3.7 * panels, 3.1))
         # Fixed margins: a computed layout would take most of the time at 200 models.
-        figure.subplots_adjust(left=0.16 / panels, right=0.99, top=0.89, bottom=0.17, wspace=0.24)
+        figure.subplots_adjust(left=0.16 / panels, right=0.99, top=0.9, bottom=0.28, wspace=0.24)
         axes = list(figure.subplots(1, panels, squeeze=False)[0])
         if timed:
             _throughput(axes[0], timed)
@@ -43,7 +45,11 @@ def charts(points: Sequence[Point], sizes: Sequence[SizeCheck], deadline_ms: flo
         if sizes:
             _error(axes[-1], sizes)
         for panel in axes:
-            _finish(panel)
+            against_batch(panel)
+            # Below the panel, since a curve can pass through any corner of it.
+            panel.legend(
+                frameon=False, fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.22)
+            )
         return as_url(figure)
 
 
@@ -53,9 +59,12 @@ def styled() -> AbstractContextManager[None]:
 
 def as_url(figure: Figure) -> str:
     picture = io.BytesIO()
-    figure.savefig(
-        picture, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-    )
+    with warnings.catch_warnings():
+        # The browser draws the text, with fonts that have more letters than matplotlib's.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(
+            picture, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
     return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
 
 
@@ -124,16 +133,25 @@ def _error(panel: Axes, sizes: Sequence[SizeCheck]) -> None:
     panel.set_ylim(_SMALLEST_SHARE / 2, max(100, max(shares) * 3))
 
 
-def _finish(panel: Axes) -> None:
+def against_batch(panel: Axes) -> None:
     panel.set_xscale("log", base=2)
     panel.set_xlabel("batch size")
     panel.xaxis.set_major_locator(LogLocator(base=2, numticks=6))
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_formatter(FuncFormatter(short))
         axis.set_minor_locator(NullLocator())
+    plain(panel)
+
+
+def plain(panel: Axes) -> None:
     panel.spines[["top", "right"]].set_visible(False)
     panel.grid(alpha=0.25)
-    panel.legend(frameon=False, fontsize=8, loc="upper left")
+
+
+def caption(name: str, width: int) -> str:
+    """A user's text for a chart, which would take what is between two `$` for a formula."""
+    text, half = one_line(name), width // 2
+    return (text if len(text) <= width else f"{text[:half]}…{text[-half:]}").replace("$", r"\$")
 
 
 def short(value: float, _: object) -> str:

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from rebatch.report import wording
+from rebatch.numbered import fold
+from rebatch.report import remarks, wording
 from rebatch.report.budget import budget_verdicts
+from rebatch.report.remarks import label
+from rebatch.report.sections import Section, sections
 from rebatch.report.terminal import COLOURS, say
 from rebatch.report.wording import one_line
 from rebatch.results import ChainResult, ModelResult, Summary
-
-
-def label(checkpoint: str, name: str | None = None) -> str:
-    """How the terminal names a model, or without `name` a checkpoint's models in turn."""
-    return f"{checkpoint}/{name}" if name is not None else f"{checkpoint} (all in turn)"
 
 
 def show_outcome(
@@ -26,54 +25,70 @@ def show_outcome(
 ) -> None:
     """`changes` says what this run did to each model's published file, and `unlisted` holds the
     published files of models that the config no longer names. The keys of both are labels."""
-    parts: list[tuple[str, ModelResult | ChainResult]] = [
-        *((label(m.checkpoint, m.name), m) for m in summary.models),
-        *(
-            (label(c.checkpoint), c)
-            for c in summary.checkpoints
-            if c.recommendation or c.status != "pass"
-        ),
-    ]
+    shown = sections(summary)
+    in_turn = [c for c in summary.checkpoints if c.recommendation or c.status != "pass"]
     deadline = f"largest within {summary.deadline_ms:g} ms"
     rows = [
-        ["model", "verdict", "change", "best batch", deadline, "published file, or cause"],
-        *(_row(name, part, changes.get(name, ""), outdir) for name, part in parts),
-        *([name, "", "no longer listed", "", "", str(path)] for name, path in unlisted.items()),
+        ["model", "verdict", "change", "drift", "best batch", deadline, "published file, or cause"],
+        *(row for section in shown for row in _rows(section, changes, outdir)),
+        *([label(c.checkpoint), c.status, "", "", *_advice(c), _cause(c)] for c in in_turn),
+        *([name, "", "no longer listed", "", "", "", str(path)] for name, path in unlisted.items()),
     ]
-    if summary.is_untimed:
-        rows = [[*row[:3], row[-1]] for row in rows]
-    _print_rows([[one_line(cell) for cell in row] for row in rows])
-    for name, part in parts:
-        for remark in _remarks(part):
-            say(one_line(f"{name}: {remark}"))
+    has_drift = any(model.drift for model in summary.models)
+    wanted = [True] * 3 + [has_drift] + [not summary.is_untimed] * 2 + [True]
+    _print_rows([[one_line(cell) for cell in compress(row, wanted)] for row in rows])
+    for line in _closing_lines(summary, shown):
+        say(one_line(line))
+    is_json_only = (outdir / "summary.json").is_file() and not (outdir / "report.html").is_file()
+    say(one_line(f"Report: {outdir / ('summary.json' if is_json_only else 'report.html')}"))
+
+
+def _rows(section: Section, changes: Mapping[str, str], outdir: Path) -> Iterator[list[str]]:
+    """Advice that the models of a series share is spelt out for the first of them."""
+    first_with: dict[tuple[str, ...], str] = {}
+    for model in section.models:
+        advice = _advice(model)
+        first = first_with.setdefault(tuple(advice), model.name)
+        if any(advice) and first != model.name:
+            advice = [f"as {first}", ""]
+        details = _cause(model)
+        if model.last_good:
+            details = f"{details.rstrip('.')}. {wording.last_good(model, outdir)}"
+        elif model.published:
+            details += f"{' Still published: ' * bool(details)}{outdir / model.published}"
+        name = label(model.checkpoint, model.name)
+        yield [name, model.status, changes.get(name, ""), wording.drift(model), *advice, details]
+
+
+def _cause(part: ModelResult | ChainResult) -> str:
+    return " ".join((part.cause or "").split()) if part.status != "pass" else ""
+
+
+def _advice(part: ModelResult | ChainResult) -> list[str]:
+    doubt = ", unreliable" if wording.unreliable(part.recommendation) else ""
+    sizes = wording.best(part.recommendation), wording.within_deadline(part.recommendation)
+    return [text and text + doubt for text in sizes]
+
+
+def _closing_lines(summary: Summary, shown: Sequence[Section]) -> Iterator[str]:
+    for who, text in (*remarks.shared_timings(summary), *remarks.in_run(shown, _remarks)):
+        yield f"{who}: {text}"
+    for in_turn in summary.checkpoints:
+        if warning := wording.unreliable(in_turn.recommendation):
+            yield f"{label(in_turn.checkpoint)}: {warning}"
     slower = {
         label(c.checkpoint, c.name) + (f" (unreliable: {c.unreliable})" if c.unreliable else "")
         for c in summary.changes
         if c.slower
     }
     if slower:
-        say(one_line(f"Slower than the baseline: {', '.join(sorted(slower))}"))
-    is_json_only = (outdir / "summary.json").is_file() and not (outdir / "report.html").is_file()
-    say(one_line(f"Report: {outdir / ('summary.json' if is_json_only else 'report.html')}"))
+        yield f"Slower than the baseline: {', '.join(fold(sorted(slower)))}"
+    for who, reason in remarks.not_compared(summary):
+        yield f"Not compared with the baseline, because {reason}: {who}"
 
 
-def _row(name: str, part: ModelResult | ChainResult, change: str, outdir: Path) -> list[str]:
-    details = [" ".join((part.cause or "").split())] if part.status != "pass" else []
-    if isinstance(part, ModelResult) and part.published:
-        details.append(f"{'Still published: ' * bool(details)}{outdir / part.published}")
-    doubt = ", unreliable" if wording.unreliable(part.recommendation) else ""
-    sizes = wording.best(part.recommendation), wording.within_deadline(part.recommendation)
-    advice = [text and text + doubt for text in sizes]
-    return [name, part.status, change, *advice, " ".join(details)]
-
-
-def _remarks(part: ModelResult | ChainResult) -> Iterator[str]:
-    if warning := wording.unreliable(part.recommendation):
-        yield warning
-    if isinstance(part, ChainResult):
-        return
-    if warning := wording.unreliable(part.tuning):
-        yield warning
+def _remarks(part: ModelResult) -> Iterator[str]:
+    yield from remarks.doubts(part)
     if part.verification:
         yield from wording.accepted(part.verification)
         if part.verification.padding_warning:
@@ -92,9 +107,9 @@ def _print_rows(rows: Sequence[Sequence[str]]) -> None:
     console = Console(soft_wrap=True)
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     fitting = len(widths)
-    for fewer in (5, 3):
+    for fewer in (len(widths) - 1, len(widths) - 3, 3):
         if console.is_terminal and sum(widths[:fitting]) + 2 * (fitting - 1) > console.width:
-            fitting = min(fewer, fitting)
+            fitting = max(3, min(fewer, fitting))
     console.print()
     for row in rows:
         is_heading = row is rows[0]

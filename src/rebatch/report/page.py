@@ -6,12 +6,15 @@ import collections
 
 import jinja2
 
-from rebatch.report import budget, layers, wording
+from rebatch.numbered import fold
+from rebatch.report import budget, layers, remarks, wording
 from rebatch.report.charts import charts
+from rebatch.report.sections import sections
+from rebatch.report.series_charts import drift_chart, nodes_chart
 from rebatch.report.tradeoff import tradeoff
 from rebatch.results import ModelResult, Summary, loop_causes
 
-_OPEN_UP_TO = 6  # with more models than this, only those that did not pass start unfolded
+_OPEN_UP_TO = 6  # with more sections than this, only those that did not pass start unfolded
 
 
 def as_html(summary: Summary) -> str:
@@ -30,7 +33,11 @@ def as_html(summary: Summary) -> str:
             budget.budget_verdicts,
             budget.figure,
             budget.standing,
-            wording.accepted,
+            fold,
+            wording.axes,
+            wording.coverage,
+            wording.last_good,
+            wording.timings_from,
             wording.best,
             wording.padding,
             wording.timed_shapes,
@@ -42,18 +49,21 @@ def as_html(summary: Summary) -> str:
             wording.gpu_facts,
         )
     }
-    environment.globals["layers"] = layers
-    models = sorted(summary.models, key=lambda model: model.status == "pass")
+    environment.globals |= {"layers": layers, "remarks": remarks}
+    shown = sorted(sections(summary), key=lambda section: section.status == "pass")
     namesakes: dict[str, list[ModelResult]] = collections.defaultdict(list)
-    for model in summary.models:
-        if model.benchmark:
-            namesakes[model.name].append(model)
+    for section in shown:
+        if section.example.benchmark:
+            namesakes[section.example.name].append(section.example)
     page = environment.get_template("report.html.j2").render(
         summary=summary,
-        models=models,
-        counts=collections.Counter(model.status for model in models),
+        models=summary.models,
+        sections=shown,
+        counts=collections.Counter(model.status for model in summary.models),
         namesakes={name: group for name, group in namesakes.items() if len(group) > 1},
-        unfolded=len(models) <= _OPEN_UP_TO,
+        unfolded=len(shown) <= _OPEN_UP_TO,
+        drift_chart=drift_chart,
+        nodes_chart=nodes_chart,
         charts=charts,
         tradeoff=tradeoff,
     )

@@ -8,7 +8,7 @@ import io
 from xml.etree import ElementTree
 
 from rebatch.report.budget import budget_verdicts
-from rebatch.report.wording import printable, unreliable
+from rebatch.report.wording import drift, last_good, printable, timings_from, unreliable
 from rebatch.results import ChainResult, ModelResult, Point, Summary
 
 _MODEL_COLUMNS = ("checkpoint", "name", "status", "threads")
@@ -20,6 +20,7 @@ _BUDGET_COLUMNS = (
     *("max_error", "max_flips", "within_budget", "independent", "error", "worst_error", "flips"),
     "recorded",
 )
+_SERIES_COLUMNS = ("timings_from", "drift", "drift_from", "last_good")
 
 
 def _cell(value: object) -> object:
@@ -40,6 +41,11 @@ def _doubts(model: ModelResult) -> str:
     return "; ".join(filter(None, [advice, tuning and f"in tuning, {tuning}"]))
 
 
+def _series_cells(model: ModelResult) -> list[object]:
+    moved = (model.drift.error, model.drift.predecessor) if model.drift else (None, None)
+    return [model.timings_from, *moved, model.last_good and model.last_good.path]
+
+
 def as_csv(summary: Summary) -> str:
     """A line for each model and batch size, or one for a model that was not timed."""
     text = io.StringIO()
@@ -47,11 +53,11 @@ def as_csv(summary: Summary) -> str:
     budgets = [model.verification and model.verification.budget for model in summary.models]
     budget_columns = _BUDGET_COLUMNS if any(budgets) else ()
     doubts = [_doubts(model) for model in summary.models]
-    writer.writerow(
-        [*_MODEL_COLUMNS, *_POINT_COLUMNS, "cause", *budget_columns, *["unreliable"] * any(doubts)]
-    )
+    optional = [*budget_columns, *["unreliable"] * any(doubts)]
+    writer.writerow([*_MODEL_COLUMNS, *_POINT_COLUMNS, "cause", *optional, *_SERIES_COLUMNS])
     for model, budget, doubt in zip(summary.models, budgets, doubts, strict=True):
         last = [getattr(budget, column, None) for column in budget_columns] + [doubt] * any(doubts)
+        last += _series_cells(model)
         points: list[Point | None] = [*model.benchmark] or [None]
         for point in points:
             fits = point is None or point.status == "ok"
@@ -100,6 +106,8 @@ def as_junit(summary: Summary) -> str:
         )
         if case.status != "pass":
             cause = printable(case.cause)
+            if isinstance(case, ModelResult) and case.last_good:
+                cause = f"{cause.rstrip('.')}. {printable(last_good(case))}"
             problem = ElementTree.SubElement(
                 element, "failure" if case.status == "fail" else "error", message=cause
             )
@@ -112,6 +120,7 @@ def as_junit(summary: Summary) -> str:
         lines = [unreliable(case.recommendation)]
         if isinstance(case, ModelResult):
             lines = [*budget_verdicts(case.verification), *lines, unreliable(case.tuning)]
+            lines += [timings_from(case), f"Drift: {drift(case)}." if case.drift else ""]
         if output := "\n".join(filter(None, lines)):
             ElementTree.SubElement(element, "system-out").text = printable(output)
     # Models in turn are no test case unless they fail, and the count must not vary with the load.

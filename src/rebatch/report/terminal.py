@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rebatch.numbered import fold, ranges
 from rebatch.report import layers, wording
 from rebatch.report.budget import budget_verdicts, figure, standing
 from rebatch.report.wording import number, printable
@@ -30,6 +31,11 @@ def say(line: str) -> None:
     print(printable(line), flush=True)
 
 
+def _say_folded(lines: Iterable[str]) -> None:
+    for line in fold(lines):
+        say(line)
+
+
 def _table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], figures: bool = False
 ) -> None:
@@ -43,22 +49,20 @@ def _table(
 
 
 def show_conversion(conversion: Conversion) -> None:
-    sides = (("input", conversion.inputs), ("output", conversion.outputs))
-    _table(
-        ["", "name", "batch axis", "why"],
-        [(side, name, c.axis, c.reason) for side, named in sides for name, c in named.items()],
+    _table(["", "name", "batch axis", "why"], wording.axes(conversion))
+    _say_folded(
+        f"State: {output!r} feeds {conversion.state[output]!r} ({reason})."
+        for output, reason in conversion.state_reasons.items()
     )
-    for output, reason in conversion.state_reasons.items():
-        say(f"State: {output!r} feeds {conversion.state[output]!r} ({reason}).")
     if conversion.looped:
         say(f"{len(conversion.looped)} of {conversion.nodes_before} nodes run in a per-row loop:")
         _table(["nodes", "why", "operators", "first nodes"], loop_causes(conversion.looped))
     else:
         say("No node needs a loop.")
     if conversion.grouped:
-        say(f"Rows that agree on the condition of {', '.join(conversion.grouped)} run together.")
-    for note in conversion.notes:
-        say(f"Note: {note}")
+        nodes = ", ".join(fold(conversion.grouped))
+        say(f"Rows that agree on the condition of {nodes} run together.")
+    _say_folded(f"Note: {note}" for note in conversion.notes)
 
 
 def show_tuning(tuning: Tuning) -> None:
@@ -90,20 +94,15 @@ def show_optimization(optimization: Optimization) -> None:
 
 def show_verification(check: Verification) -> None:
     if check.sizes:
-        sizes = wording.ranges([size.batch for size in check.sizes])
+        sizes = ranges([size.batch for size in check.sizes])
         say(f"Compared {check.rows} distinct rows at the batch sizes {sizes}.")
-    if check.rollout_steps:
-        pairs = ", ".join(f"{output} -> {name}" for output, name in check.state.items())
-        say(f"Rolled out for {check.rollout_steps} steps: {pairs}.")
-    for output in check.outputs:
-        if output.status != "checked":
-            say(f"Output {output.name!r} is {output.status}: {output.note}.")
+    for line in wording.coverage(check):
+        say(line)
     if check.padding:
         say(wording.padding(check))
     if check.padding_warning:
         say(f"Warning: {check.padding_warning}")
-    for note in check.notes:
-        say(f"Note: {note}")
+    _say_folded(f"Note: {note}" for note in check.notes)
     if check.mismatch and check.mismatch.first_node:
         say(f"The first node at which the models differ is {check.mismatch.first_node}.")
     if check.mismatch and check.mismatch.replay:
@@ -167,8 +166,7 @@ def show_benchmark(benchmark: Benchmark) -> None:
         say(fact)
     if benchmark.timed_shapes:
         say(wording.timed_shapes(benchmark.timed_shapes))
-    for note in benchmark.notes:
-        say(f"Note: {note}")
+    _say_folded(f"Note: {note}" for note in benchmark.notes)
     say(f"Per-row loop: {number(benchmark.loop.rows_per_s)} rows/s")
     say(f"Best batch: {wording.best(recommendation) or 'none'}")
     say(

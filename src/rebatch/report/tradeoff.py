@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import textwrap
-
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from rebatch.report.charts import AMBER, BLUE, GREY, RED, as_url, short, styled
-from rebatch.report.wording import printable
+from rebatch.report.charts import AMBER, BLUE, GREY, RED, as_url, caption, plain, short, styled
 from rebatch.results import BudgetCheck, Tuning
 
 # The axis is logarithmic, so an error this many times below or above the budget lies on its edge.
@@ -47,8 +44,7 @@ def _draw(panel: Axes, tuning: Tuning, field: str, limit: float | None) -> None:
             panel.plot(*zip(*points, strict=True), marker, color=colour, ms=5, label=label)
     for variant, x in placed:
         if variant.name == tuning.kept:
-            name = textwrap.shorten(printable(variant.name), 48, placeholder=" ...")
-            label = "kept: " + name.replace("$", r"\$")
+            label = f"kept: {caption(variant.name, 48)}"
             panel.plot(x, variant.rows_per_s, "o", mfc="none", mec=AMBER, mew=2, ms=12, label=label)
     if limit is not None:
         panel.axvline(max(limit, low * 1.4), color=RED, lw=1, label=f"budget: {limit:g}")
@@ -59,8 +55,7 @@ def _draw(panel: Axes, tuning: Tuning, field: str, limit: float | None) -> None:
     panel.set_xticks([low, *ticks], [f"≤ {low:.1g}", *(f"{tick:g}" for tick in ticks)])
     panel.xaxis.set_minor_locator(NullLocator())
     panel.yaxis.set_major_formatter(FuncFormatter(short))
-    panel.spines[["top", "right"]].set_visible(False)
-    panel.grid(alpha=0.25)
+    plain(panel)
     # Outside the panel, where its markers cannot be taken for variants.
     panel.legend(
         frameon=False, fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.22)

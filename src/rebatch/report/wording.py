@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from pathlib import Path
 
 from rebatch import providers
-from rebatch.results import Accepted, GpuUse, Point, Recommendation, Tuning, Verification
+from rebatch.errors import quoted
+from rebatch.numbered import Row, fold, fold_rows
+from rebatch.results import (
+    Accepted,
+    Conversion,
+    GpuUse,
+    ModelResult,
+    Point,
+    Recommendation,
+    Tuning,
+    Verification,
+)
 
 
 def printable(text: object) -> str:
@@ -52,7 +63,7 @@ def padding(check: Verification) -> str:
     """That `map` may pad rows, or "" if it may not."""
     if (shown := check.padding) is None:
         return ""
-    names = ", ".join(map(repr, [*shown.masks, *shown.lengths]))
+    names = quoted([*shown.masks, *shown.lengths])
     return (
         f"With {names} set to match, a padded row equals the unpadded one at lengths from "
         f"{shown.shortest} to {shown.longest}, so `map` pads such rows."
@@ -60,7 +71,7 @@ def padding(check: Verification) -> str:
 
 
 def timed_shapes(shapes: Mapping[str, list[int]]) -> str:
-    listed = ", ".join(f"{name!r} {shape}" for name, shape in shapes.items())
+    listed = ", ".join(fold(f"{name!r} {shape}" for name, shape in shapes.items()))
     return f"Timed on rows with the shapes {listed}. Other sizes have other speeds."
 
 
@@ -73,11 +84,42 @@ def number(value: float | None) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
-def ranges(numbers: Sequence[int]) -> str:
-    """Ascending numbers with their runs joined, as in `1-3, 8`."""
-    grouped = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    runs = [[value for _, value in run] for _, run in grouped]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+def axes(conversion: Conversion) -> list[Row]:
+    """The side, name, batch axis and reason of the inputs and outputs."""
+    sides = (("input", conversion.inputs), ("output", conversion.outputs))
+    return fold_rows(
+        (side, name, c.axis, c.reason) for side, named in sides for name, c in named.items()
+    )
+
+
+def coverage(check: Verification) -> list[str]:
+    """Which states were rolled out, and which outputs could not be compared as usual."""
+    pairs = ", ".join(fold(f"{output} -> {name}" for output, name in check.state.items()))
+    rollout = [f"Rolled out for {check.rollout_steps} steps: {pairs}."] * bool(check.rollout_steps)
+    return rollout + fold(
+        f"Output {output.name!r} is {output.status}: {output.note}."
+        for output in check.outputs
+        if output.status != "checked"
+    )
+
+
+def drift(model: ModelResult) -> str:
+    return f"{model.drift.error:.3g} from {model.drift.predecessor}" if model.drift else ""
+
+
+def timings_from(model: ModelResult) -> str:
+    """Whose timings a model shows. That file may have been deleted or overwritten since."""
+    if (name := model.timings_from) is None:
+        return ""
+    whose = f"an earlier {name}" if name == model.name else name
+    return f"The timings were measured on {whose}, which had the same graph."
+
+
+def last_good(model: ModelResult, folder: Path = Path()) -> str:
+    if (kept := model.last_good) is None:
+        return ""
+    digest = f" (SHA-256 {kept.source.sha256[:12]})" * bool(kept.source.sha256)
+    return f"The published file stays, and is from the earlier source{digest}: {folder / kept.path}"
 
 
 def accepted(check: Verification) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rebatch.graph import draws
 from rebatch.graph.tolerances import is_float
+from rebatch.numbered import fold
 from rebatch.results import Mismatch, OutputCheck
 from rebatch.runtime.arrays import Row
 from rebatch.sampling.pair import ModelPair
@@ -57,5 +58,5 @@ def nothing_checked(outputs: Sequence[OutputCheck], question: str) -> Mismatch |
     """The failure of a verification in which no output was evidence of anything."""
     if any(output.status != "unchecked" for output in outputs):
         return None
-    reasons = "; ".join(f"{output.name!r} {output.note}" for output in outputs)
+    reasons = "; ".join(fold(f"{output.name!r} {output.note}" for output in outputs))
     return Mismatch(cause=f"no output could be checked: {reasons}. {question}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from rebatch.numbered import fold
 from rebatch.results import Mismatch
 from rebatch.verification.case import Case
 from rebatch.verification.check import Check
@@ -41,5 +42,5 @@ def same_states(case: Case, _: Check[Pairs], signatures: Sequence[Pairs]) -> Fau
 
 
 def _describe(state: Pairs) -> str:
-    pairs = ", ".join(f"{output!r} -> {name!r}" for output, name in state.items())
+    pairs = ", ".join(fold(f"{output!r} -> {name!r}" for output, name in state.items()))
     return f"the state{'s' * (len(state) > 1)} {pairs}" if state else "no states"
