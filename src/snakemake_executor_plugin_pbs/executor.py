@@ -17,7 +17,8 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -224,12 +225,37 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         entry.ticket.file("sh").touch(0o700)  # the variables of --envvars can be secrets
         entry.ticket.file("sh").write_bytes(os.fsencode(script))
 
+    @cached_property
+    def _groups_jobs(self) -> bool:
+        return replies.groups_jobs(self._run("qstat", "--version"))
+
+    def _qstat(self, entries: dict[str, _TrackedJob]) -> replies.Reply:
+        """Without `-E`, PBS opens a connection for each job.
+
+        With it, PBS leaves out a job without saying whether it is in the history, and does not
+        look for one on another server. So such a job is asked for again, unless it has succeeded.
+        """
+        flags = [*["-x"] * self._ask_history, "-f"]
+        if not self._groups_jobs:
+            return self._run("qstat", *flags, *entries)
+        grouped = self._run("qstat", "-E", *flags, *entries)
+        listed = replies.parse_qstat(grouped.stdout)
+        missing = [
+            job_id
+            for job_id, entry in entries.items()
+            if replies.job_number(job_id) not in listed and entry.ticket.exit_status() != 0
+        ]
+        if grouped.server_down or not missing:
+            return grouped
+        again = self._run("qstat", *flags, *missing)
+        return replace(again, stdout=f"{grouped.stdout}\n{again.stdout}")
+
     def _poll(self) -> None:
         submitted = {e.ticket.job_id: e for e in list(self._entries) if e.ticket.job_id}
         self._poll_backoff.until = time.monotonic() + self._site.poll_seconds
         if not submitted:
             return
-        reply = self._run("qstat", *["-x"] * self._ask_history, "-f", *submitted)
+        reply = self._qstat(submitted)
         if reply.lists_all_jobs:
             self._poll_backoff = _Backoff(until=time.monotonic() + self._site.poll_seconds)
         else:
@@ -315,7 +341,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         for ticket in marked:
             ticket.cancel()
         ids = [ticket.job_id for ticket in marked if ticket.job_id]
-        if ids and (reply := self._run("qdel", *ids)).server_down:
+        if ids and ((reply := self._run("qdel", *ids)).server_down or reply.host_refused):
             self.logger.warning(f"Could not delete PBS jobs {' '.join(ids)}: {reply.message}")
             return  # their tickets stay, for the next poll or the next run
         for ticket in marked:

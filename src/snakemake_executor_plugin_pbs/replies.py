@@ -19,9 +19,15 @@ _SERVER_STOPPING = 212
 _OUTAGES = (_SERVER_DOWN, _CONNECTION_BROKEN, _SERVER_STOPPING, TIMED_OUT)
 _DOWN_MESSAGE = re.compile(
     r"cannot connect|connection refused|communication failure|unable to contact"
-    r"|end of file|premature end of message|server shutting down|too busy|\btime out\b",
+    r"|end of file|premature end of message|server shutting down|too busy|\btime out\b"
+    r"|batch protocol error",
     re.IGNORECASE,
 )
+# Torque reports this after "cannot connect", but waiting does not help.
+_HOST_MESSAGE = re.compile(r"access from host not allowed|not authorized from host", re.IGNORECASE)
+# Torque words a refusal so. It numbers its errors in another way, so only its message counts.
+_TORQUE_REFUSAL = re.compile(r"qsub: (submit error \(|Error \(.*\) submitting job)")
+_FIRST_VERSION_THAT_GROUPS = 18
 _FULL_MESSAGE = re.compile(r"would exceed .*limit|maximum number of jobs", re.IGNORECASE)
 _RESOURCE_MESSAGE = re.compile(r"would exceed .*limit on resource", re.IGNORECASE)
 _STUCK_MESSAGE = re.compile(r"can never run|too many failed attempts", re.IGNORECASE)
@@ -46,19 +52,24 @@ class Reply:
     @property
     def server_down(self) -> bool:
         """Whether the server gave no proper answer. It may still have done what it was asked."""
-        return self.status in _OUTAGES or (
-            self.status != 0 and _DOWN_MESSAGE.search(self.message) is not None
-        )
+        if self.status == 0 or self.host_refused:
+            return False
+        return self._has_status(*_OUTAGES) or _DOWN_MESSAGE.search(self.message) is not None
+
+    @property
+    def host_refused(self) -> bool:
+        return _HOST_MESSAGE.search(self.message) is not None
 
     @property
     def queue_full(self) -> bool:
-        full = self.status in (_QUEUE_FULL, _OVER_RESOURCE_LIMIT)
+        full = self._has_status(_QUEUE_FULL, _OVER_RESOURCE_LIMIT)
         return full or _FULL_MESSAGE.search(self.message) is not None
 
     @property
     def over_resource_limit(self) -> bool:
         """PBS replies so both if the user's jobs add up to too much, and if this one alone is."""
-        return self.status == _OVER_RESOURCE_LIMIT or bool(_RESOURCE_MESSAGE.search(self.message))
+        over = self._has_status(_OVER_RESOURCE_LIMIT)
+        return over or _RESOURCE_MESSAGE.search(self.message) is not None
 
     @property
     def lists_all_jobs(self) -> bool:
@@ -66,6 +77,20 @@ class Reply:
         return self.status in (0, IN_HISTORY, _UNKNOWN_JOB) and not _DOWN_MESSAGE.search(
             self.stderr
         )
+
+    def _has_status(self, *statuses: int) -> bool:
+        """Whether the status is one of these, with the meaning that it has in OpenPBS."""
+        return self.status in statuses and not _TORQUE_REFUSAL.search(self.message)
+
+
+def groups_jobs(version: Reply) -> bool:
+    """Whether `qstat -E` asks for all jobs in one request, by the reply to `qstat --version`.
+
+    Trying the flag would not show it: Torque's `-E` takes the next argument as its value, and
+    Slurm's wrapper reads it as `-e`.
+    """
+    found = re.search(r"^pbs_version = \D*(\d+)", version.stdout, re.MULTILINE)
+    return found is not None and int(found[1]) >= _FIRST_VERSION_THAT_GROUPS
 
 
 def submitted_id(reply: Reply) -> str | None:

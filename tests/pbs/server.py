@@ -39,9 +39,9 @@ class Server:
         self.controllers = []
         self.plan()
 
-    def plan(self, history=False, **outcomes):
+    def plan(self, history=False, torque=False, **outcomes):
         (self.state / "plan.json").write_text(
-            json.dumps({"history": history, "outcomes": outcomes})
+            json.dumps({"history": history, "torque": torque, "outcomes": outcomes})
         )
 
     def start(self, *arguments):

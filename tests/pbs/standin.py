@@ -21,6 +21,8 @@ REFUSALS = {
     "over": (39, "qsub: would exceed complex's per-user limit on resource ncpus"),
     "stopping": (212, "qsub: Request not allowed: Server shutting down"),
     "busy": (1, "qsub: submit error (pbs_server is currently too busy to service this request)"),
+    "garbled": (185, "qsub: submit error (Batch protocol error)"),
+    "barred": (162, "qsub: submit error (request not authorized from host login)"),
     "large": (188, "qsub: Job violates queue and/or server resource limits"),
 }
 KILLS = {"walltime": -29, "memory": -27, "vanish": None}
@@ -125,26 +127,40 @@ def mom(arguments):
 
 
 def qstat(arguments):
+    if arguments == ["--version"]:
+        if PLAN["torque"]:
+            fail(0, "Version: 6.1.3\nCommit: 0")
+        print("pbs_version = 23.06.06")
+        return
+    if PLAN["torque"] and "-E" in arguments:  # there it takes the next argument as its value
+        del arguments[arguments.index("-E") : arguments.index("-E") + 2]
     if (STATE / "down").exists():
         fail(255, "Connection refused\nqstat: cannot connect to server head (errno=15010)")
     if "-x" in arguments and not PLAN["history"]:
         fail(1, "qstat: PBS is not configured to maintain job history")
-    status = 0
-    for job_id in (argument for argument in arguments if not argument.startswith("-")):
+    ids = [argument for argument in arguments if not argument.startswith("-")]
+    with (STATE / "connections").open("a") as file:
+        print(1 if "-E" in arguments else len(ids), file=file)
+    errors = []
+    for job_id in ids:
         job = json.loads((STATE / f"{job_id.partition('.')[0]}.job").read_text())
         if job["job_state"] not in "FM" or "-x" in arguments:
+            if "-f" not in arguments:
+                print(f"{job_id}  {job['job_state']}")
+                continue
             print(f"Job Id: {job_id}.example.org")
             for name, value in job.items():
                 if value is not None:
                     print("\n\t".join(re.findall(".{1,40}", f"    {name} = {value}")))
             print()
         elif PLAN["history"]:
-            print(f"qstat: {job_id} Job has finished, use -x or -H", file=sys.stderr)
-            status = 35
+            errors.append((35, f"qstat: {job_id} Job has finished, use -x or -H"))
         else:
-            print(f"qstat: Unknown Job Id {job_id}", file=sys.stderr)
-            status = 153
-    sys.exit(status)
+            errors.append((153, f"qstat: Unknown Job Id {job_id}"))
+    if "-E" in arguments:  # one request, which succeeds if the server lists any of its jobs
+        errors = errors[-1:] if len(errors) == len(ids) else []
+    if errors:
+        fail(errors[-1][0], "\n".join(message for _, message in errors))
 
 
 def qdel(arguments):

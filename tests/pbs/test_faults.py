@@ -64,6 +64,8 @@ FAULTS = {
     "crowded": (["full", "full", "full", "run"], 4, None),
     "unreachable": (["down", "down", "down", "run"], 4, None),
     "patient": (["stopping", "busy", "over", "run"], 4, None),
+    "misheard": (["garbled", "run"], 2, None),
+    "unwelcome": (["barred"], 1, "PBS refused the job: qsub: submit error (request not authorized"),
     "oversized": (["over"], None, "though this run has no other there: qsub: would exceed"),
     "moved": (["moved"], 3, "vanished with no exit status"),
     "cached": (["run"], 3, "Cause: the disk is full"),
@@ -128,6 +130,19 @@ def test_without_history_a_vanished_job_fails_even_if_its_output_exists(server):
     assert not any("-x" in call for call in server.calls("qstat"))
 
 
+@pytest.mark.parametrize(("torque", "connections"), [(False, 1), (True, 3)])
+def test_a_poll_is_one_connection_where_qstat_can_group_jobs(server, torque, connections):
+    server.plan(torque=torque, a=["held"], b=["held"], c=["held"])
+    controller = server.start(*workflow(server, "a", "b", "c"), "--retries=0")
+    wait_for(lambda: len(server.live()) == 3)
+    before = len(server.calls("qstat"))
+    wait_for(lambda: len(server.calls("qstat")) >= before + 4)
+    assert (server.state / "connections").read_text().split()[-2:] == [str(connections)] * 2
+    assert any("-E" in call for call in server.calls("qstat")) != torque
+    (server.state / "release").touch()
+    assert controller.wait(PATIENCE) == 0, server.printed
+
+
 def test_outage_late_exit_status_and_lost_reply(server):
     server.plan(a=["held"], b=["held"], late=["late"], twice=["unconfirmed", "cut off", "held"])
     controller = server.start(*workflow(server, "a", "b", "late", "twice"), "--retries=0")
@@ -141,7 +156,7 @@ def test_outage_late_exit_status_and_lost_reply(server):
     assert controller.wait(PATIENCE) == 0, server.printed
     wait_for(lambda: not server.live())
     assert ran(server) == ["a", "b", "late", "twice"]
-    assert during[0] == "-f" and len(during[1:]) >= 3  # one call for all jobs
+    assert during[:2] == ["-E", "-f"] and len(during[2:]) >= 3  # one call for all jobs
     assert "qstat will be tried again in 0.4 s" in server.printed
     assert server.calls("qdel") == []
 

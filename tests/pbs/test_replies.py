@@ -20,6 +20,8 @@ Job Id: 13.head.example.org
 """
 TORQUE = "Job Id: 7.head\n    job_state = C\n    exit_status = 271\n"
 SLURM = "Job Id:\t5\n\tJob_Name = a\n\tjob_state = C\n\nJob Id:\t6\n\tjob_state = R\n\n"
+CANNOT_CONNECT = "qsub: cannot connect to server head (errno=15010)"
+BAD_HOST = "Access from host not allowed, or unknown host"
 NEVER = "Can Never Run: Insufficient amount of resource: ncpus (R: 800 A: 8 T: 8)"
 
 
@@ -100,6 +102,15 @@ def test_why_killed(job, output, expected):
         (Reply(1, "", "qsub: submit error (Time out)"), None, True),
         (Reply(1, "", "qsub: Maximum number of jobs already in queue"), None, True),
         (Reply(1, "Unable to contact slurm controller"), None, True),
+        (Reply(162, "", CANNOT_CONNECT), None, True),
+        (Reply(162, "", f"{CANNOT_CONNECT} {BAD_HOST}"), None, False),
+        (Reply(162, "", f"qsub: submit error ({BAD_HOST}: 10.0.0.1)"), None, False),
+        (Reply(162, "", "qsub: submit error (request not authorized from host a)"), None, False),
+        (Reply(183, "", "qsub: submit error (No support for requested service)"), None, False),
+        (Reply(184, "", "qsub: submit error (Batch protocol error)"), None, True),
+        (Reply(185, "", "qsub: submit error (Batch protocol error)"), None, True),
+        (Reply(184, "", "qsub: Bad attribute list structure"), None, False),
+        (Reply(39, "", "qsub: submit error (Error reading file)"), None, False),
         (Reply(170, "", "qsub: Unknown queue"), None, False),
         (Reply(188, "12\n", "qsub: Job violates queue and/or server resource limits"), None, False),
         (Reply(2, "", "qsub: illegal -N value"), None, False),
@@ -124,6 +135,20 @@ def test_qsub_replies(reply, job_id, waits):
 )
 def test_only_a_full_listing_shows_that_a_job_is_gone(reply, trusted):
     assert reply.lists_all_jobs == trusted
+
+
+@pytest.mark.parametrize(
+    ("version", "groups"),
+    [
+        (Reply(0, "pbs_version = 23.06.06\n"), True),
+        (Reply(0, "pbs_version = 2022.1.3.20230614134139\n"), True),
+        (Reply(0, "pbs_version = PBSPro_13.1.0.160576\n"), False),
+        (Reply(0, "", "Version: 6.1.3\nCommit: 0\n"), False),
+        (Reply(2, "", "Unknown option: version\n"), False),
+    ],
+)
+def test_only_pbs_is_asked_to_group_jobs(version, groups):
+    assert replies.groups_jobs(version) == groups
 
 
 def test_a_command_that_hangs_is_an_outage():
