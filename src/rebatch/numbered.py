@@ -50,7 +50,7 @@ def _renumbered(row: Row, numbers: Iterator[str]) -> Row:
     return tuple(_NUMBER.sub(lambda _: next(numbers), cell) for cell in row)
 
 
-def ranges(numbers: Sequence[int] | Sequence[str]) -> str:
+def ranges(numbers: Sequence[int | str]) -> str:
     """Ascending numbers with their runs joined, as in `1-3, 8` or `100, 200, ..., 900`."""
     steps = [int(after) - int(before) for before, after in itertools.pairwise(numbers)]
     parts, start = [], 0
