@@ -1,15 +1,12 @@
 """Checkpoints that are not plain ONNX files, and the optional stages, through Snakemake."""
 
-import hashlib
-import http.server
-import json
 import os
-import threading
-from urllib.parse import unquote, urlparse
 
+import fake_hub
 import pytest
 import torch
 import yaml
+from fake_hub import COMMIT
 from safetensors.torch import save_file
 from support import (
     ROOT,
@@ -19,14 +16,12 @@ from support import (
     policy,
     run_model,
     snakemake,
-    with_data_file,
 )
 
 from rebatch import ModelError
 from rebatch.settings import Factory
 from rebatch.sources.pytorch import Module
 
-COMMIT = "0123456789abcdef0123456789abcdef01234567"
 FACTORY = """
 import torch
 def build(width):
@@ -37,46 +32,13 @@ def build(width):
 @pytest.fixture
 def hub(tmp_path):
     """A stand-in for the hub on loopback. Yields the environment that points to it, and its log."""
-    model = with_data_file(tmp_path / "repo/onnx/m.onnx")
-    files = {
-        "onnx/m.onnx": model.read_bytes(),
-        "onnx/weights.bin": model.with_name("weights.bin").read_bytes(),
-        "big.bin": b"x",
-    }
-    asked = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = unquote(urlparse(self.path).path)
-            asked.append(path)
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            info = json.dumps({"id": "lab/net", "sha": COMMIT, "siblings": siblings}).encode()
-            body = (
-                info
-                if path == "/api/models/lab/net/revision/v2"
-                else files.get(path.removeprefix(f"/lab/net/resolve/{COMMIT}/"))
-            )
-            self.send_response(200 if body else 404)
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", f'"{hashlib.sha256(body or b"").hexdigest()}"')
-            self.send_header("Content-Length", str(len(body or b"")))
-            self.end_headers()
-            self.wfile.write(body if body and self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with fake_hub.serving(tmp_path) as server:
         own = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_ENDPOINT": server.endpoint,
             "HF_HOME": str(tmp_path / "cache"),
             "no_proxy": "127.0.0.1",
         }
-        yield {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | own, asked
-        server.shutdown()
+        yield {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | own, server.asked
 
 
 def test_a_hub_model_with_linked_data_is_tuned_optimised_and_published(tmp_path, hub):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from rebatch.errors import ModelError, SurroundingsError, UsageError
+from rebatch.errors import ModelError, RebatchError, SurroundingsError, UsageError
+from rebatch.files import atomic
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -43,17 +46,51 @@ def _hub_errors(about: str) -> Iterator[None]:
 
     try:
         yield
-    except (
-        errors.RepositoryNotFoundError,
-        errors.RevisionNotFoundError,
-        errors.RemoteEntryNotFoundError,
-    ) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise ModelError(
-            f"The hub has no {about}, or it is private ({reason}). Check the name and HF_TOKEN."
+    except errors.GatedRepoError as error:
+        raise SurroundingsError(
+            f"{about} is in a gated repository. Ask for access on its page, set HF_TOKEN, and run "
+            "again."
         ) from error
+    except errors.RepositoryNotFoundError as error:
+        # The hub gives the same answer for a private repository as for one that does not exist.
+        raise SurroundingsError(
+            f"The hub has no repository for {about}, or it is private. Check the name and HF_TOKEN."
+        ) from error
+    except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ModelError(f"The hub has no {about} ({reason}). Check the name.") from error
     except Exception as error:  # the HTTP library's errors share no base class with the hub's
         raise SurroundingsError(f"Cannot reach the hub for {about}: {error}") from error
+
+
+def _saved_listing(repo: str, commit: str) -> Path:
+    """The hub's cache holds only the files that were fetched, so a listing is kept beside it."""
+    return Path(_client().constants.HF_ASSETS_CACHE, "rebatch", repo, f"{commit}.json")
+
+
+def _list_online(address: str, repo: str, revision: str | None) -> tuple[str, dict[str, int]]:
+    """The revision's commit, and the size of each file in it."""
+    with _hub_errors(address):
+        info = _client().HfApi().model_info(repo, revision=revision, files_metadata=True)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    with contextlib.suppress(OSError, RebatchError):  # a shared cache may be read-only
+        atomic.write_text(_saved_listing(repo, info.sha), json.dumps(sizes))
+    return info.sha, sizes
+
+
+def _list_cached(address: str, repo: str, revision: str | None) -> tuple[str, dict[str, int]]:
+    """As `_list_online`. A cache that another program has filled has no saved listing."""
+    if not revision or not _COMMIT.fullmatch(revision):
+        raise SurroundingsError(
+            f"HF_HUB_OFFLINE is set, so the commit of {address} cannot be looked up. Give all 40 "
+            "characters of it, as in hf://owner/repo@commit/glob, or unset HF_HUB_OFFLINE."
+        )
+    with contextlib.suppress(OSError, ValueError):
+        return revision, json.loads(_saved_listing(repo, revision).read_text())
+    with _hub_errors(address):
+        folder = Path(_client().snapshot_download(repo, revision=revision, allow_patterns=[]))
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return revision, {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
 
 
 def resolve(address: str) -> list[HubFile]:
@@ -63,9 +100,8 @@ def resolve(address: str) -> list[HubFile]:
             f"checkpoints: {address!r} is not of the form hf://owner/repo[@revision]/glob."
         )
     repo, revision, pattern = parts[1], parts[2] and unquote(parts[2]), (parts[3] or "").strip("/")
-    with _hub_errors(address):
-        info = _client().HfApi().model_info(repo, revision=revision, files_metadata=True)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    is_offline = _client().constants.HF_HUB_OFFLINE
+    commit, sizes = (_list_cached if is_offline else _list_online)(address, repo, revision)
 
     def matches(name: str) -> bool:
         path = PurePosixPath(name)
@@ -77,7 +113,7 @@ def resolve(address: str) -> list[HubFile]:
     found = [
         HubFile(
             repo,
-            info.sha,
+            commit,
             name,
             sum(size for other, size in sizes.items() if other.startswith(name)),
         )

@@ -79,10 +79,11 @@ class Alone:
         """Up to `most` recorded or typical rows that the session accepts, with its results."""
         sampler, effort = self._sampler, Effort.of(self._settings)
         varied = self.is_recorded or "shared" in self._axes.values()
-        distinct: dict[object, Scenario] = {}  # one for each branch and each recorded shape
+        distinct: dict[object, Scenario] = {}  # one for each shared value and each recorded shape
         for scenario in sampler.scenarios(session, varied):
             is_partial = sampler.recorded_in(scenario) < sampler.recorded_rows
-            key = scenario.outcomes, is_partial and tuple(scenario.shapes.values())
+            shared = tuple(array.tobytes() for array in scenario.shared.values())
+            key = shared, is_partial and tuple(scenario.shapes.values())
             distinct.setdefault(key, scenario)
         scenarios = list(distinct.values())
         cost = max(scenario.cost for scenario in scenarios)

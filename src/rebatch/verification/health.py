@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -172,10 +171,12 @@ def _watched(model: ir.Model) -> dict[str, str]:
 
 def _replace(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     """Positive numbers, so that a variance has a root, of a size that makes no layer amplify."""
-    small = functools.partial(
-        np.full, tensor.shape.numpy(), tensor.size**-0.5, tensor.dtype.numpy()
-    )
-    lazy = ir.LazyTensor(lambda: ir.tensor(small()), tensor.dtype, tensor.shape, name=value.name)
+    shape = tensor.shape.numpy()
+
+    def small() -> ir.TensorProtocol:
+        return ir.tensor(np.full(shape, tensor.size**-0.5, tensor.dtype.numpy()))
+
+    lazy = ir.LazyTensor(small, tensor.dtype, ir.Shape(shape), name=value.name)
     if (constant := value.producer()) is None:
         value.const_value = lazy
     else:
