@@ -26,6 +26,11 @@ DIVERGED = {
         "'b' holds NaN",
     ),
     "beside a logarithm": ("h = Log(x) y = MatMul(h, u)", {"u": W * NAN}, "'u' holds NaN"),
+    "beside rows that are NaN anyway": (
+        "m = ReduceMax(x) r = Sub(m, t) l = Log(r) h = Mul(x, l) y = Add(h, b)",
+        {"t": 1, "b": [NAN, 0, 0, 0]},
+        "'b' holds NaN",
+    ),
     "constant": ("n = Constant<value_float = nan>() y = Mul(x, n)", {}, "'n' holds NaN"),
     "branch": (
         "c = Cast<to = 9>(t) y = If(c) <then_branch = p () => (float[1, 4] a) { a = Add(x, b) },"

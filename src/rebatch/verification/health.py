@@ -99,9 +99,15 @@ class _Experiment:
             return None
         # Without the suspects, the sampler can tell which rows give NaN by themselves.
         sound = self._alone.samples(self._session(replaced=suspects), _MOST_ROWS)
-        if not (spoilt := self._spoilt(sound, self._watched, replaced=())):
+        # A row that is all NaN anyway, as during a stream's warm-up, says nothing about a weight.
+        telling = {
+            name: rows
+            for name in self._watched
+            if (rows := [sample for sample in sound if not _nans(sample[1][name]).all()])
+        }
+        if not (spoilt := self._spoilt(sound, telling, replaced=())):
             return None
-        output, few = spoilt[0], sound[:: math.ceil(len(sound) / _FIRST_ROWS)]
+        output, few = spoilt[0], telling[spoilt[0]][:_FIRST_ROWS]
         # The culprit is the first suspect whose return brings the NaN back.
         culprit = suspects[
             bisect.bisect_left(
@@ -139,7 +145,7 @@ class _Experiment:
         session, left = self._session(replaced), list(names)
         for row, want in sound:
             got = session.run(row) if left else {}
-            left = [name for name in left if _gains_nan(got[name], want[name])]
+            left = [name for name in left if _is_spoilt(got[name], want[name])]
         return left
 
     def _overflows(self, suspect: _Suspect, row: Row) -> bool:
@@ -188,6 +194,8 @@ def _nans(array: Array) -> Array:
     return np.isnan(array) if is_float(array.dtype) else np.zeros(array.shape, bool)
 
 
-def _gains_nan(got: Array, want: Array) -> bool:
-    known = _nans(want) if got.shape == want.shape else _nans(want).any()
-    return bool((_nans(got) & ~known).any())
+def _is_spoilt(got: Array, sound: Array) -> bool:
+    """Whether `got` has NaN, and some of it where `sound` has a number, if that has any."""
+    known = _nans(sound)
+    is_new = ~known if got.shape == sound.shape else not known.any()
+    return bool((_nans(got) & (is_new | known.all())).any())
