@@ -30,7 +30,7 @@ class HubFile:
 
 def _client() -> Any:
     try:
-        import huggingface_hub
+        import huggingface_hub.constants  # the package does not import this module by itself
     except ModuleNotFoundError as error:
         raise UsageError(
             "hf:// checkpoints need huggingface_hub. Install rebatch with its `hub` extra."
