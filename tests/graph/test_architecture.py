@@ -5,7 +5,7 @@ import onnx
 import pytest
 from support import policy, weights, with_data_file, write_model
 
-from rebatch.api.architecture import architecture_of
+from rebatch.api.sources import architecture_of
 from rebatch.files.load import outline
 from rebatch.graph.architecture import architecture
 

@@ -13,7 +13,23 @@ from rebatch.sources.hub import HubFile
 from rebatch.sources.hub import fetch as fetch_from_hub
 from rebatch.sources.hub import resolve as list_on_hub
 
-__all__ = ["HUB_SCHEME", "HubFile", "export_pytorch", "fetch_from_hub", "list_on_hub", "write_demo"]
+__all__ = [
+    "HUB_SCHEME",
+    "HubFile",
+    "architecture_of",
+    "export_pytorch",
+    "fetch_from_hub",
+    "list_on_hub",
+    "write_demo",
+]
+
+
+def architecture_of(path: Path) -> str:
+    """A hash of the model's graph, apart from the values of its weights, which are not read."""
+    from rebatch.files.load import outline
+    from rebatch.graph.architecture import architecture
+
+    return architecture(outline(path))
 
 
 def write_demo(name: str, path: Path, seed: int) -> None:
