@@ -16,6 +16,7 @@ include: "workflow/rules/optimize.smk"
 include: "workflow/rules/verify.smk"
 include: "workflow/rules/publish.smk"
 include: "workflow/rules/benchmark.smk"
+include: "workflow/rules/series.smk"
 include: "workflow/rules/report.smk"
 
 

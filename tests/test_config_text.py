@@ -11,6 +11,7 @@ from rebatch import UsageError
 from rebatch.cli import main
 from rebatch.pipeline import config_text
 from rebatch.pipeline.config import Config
+from rebatch.pipeline.nodes import Site
 from rebatch.pipeline.plan import make_plan
 
 NAMES = ["001", "010", "1.10", "no", "on", "true", "1e-4", "1_000", "0x1F", "2024-13-01", "12:30"]
@@ -54,7 +55,7 @@ def test_a_factorys_arguments_keep_their_types_in_the_hand_over():
 
 def test_an_infinite_argument_reaches_the_job():
     settings = parse("checkpoints: {factory: 'a:b', arguments: {top: .inf}}").anchored()
-    task = make_plan(parse(settings.model_dump_json(exclude_unset=True))).models[0]
+    task = make_plan(parse(settings.model_dump_json(exclude_unset=True)), Site()).models[0]
     read = type(task).model_validate_json(task.model_dump_json())
     assert read.found.factory.arguments == {"top": float("inf")}
 

@@ -330,7 +330,15 @@ class OptimizeSettings(VerifySettings):
     external_data: DataMode = "auto"
 
 
-class JobSettings(BenchSettings, TuneSettings, OptimizeSettings):
+class CheckpointSettings(ModelSettings):
+    """What a user may say about one model of the pipeline."""
+
+    allow_nan: bool = False  # publish it even if its weights put NaN into every row
+    max_drift: Positive | None = None  # the most that its outputs may differ from the last one's
+    time_every_model: bool = False  # do not take the plan and the timings of its series
+
+
+class JobSettings(BenchSettings, TuneSettings, OptimizeSettings, CheckpointSettings):
     """All that decides one model's results."""
 
     @model_validator(mode="after")

@@ -2,6 +2,7 @@ import json
 
 from pbs.server import ROOT
 from pbs.tiny import write_project
+from support import by_name, policy, trust
 
 
 def test_a_job_killed_on_every_attempt_leaves_a_report_with_the_cause(server):
@@ -23,3 +24,23 @@ def test_a_job_killed_on_every_attempt_leaves_a_report_with_the_cause(server):
     asked = server.requests("benchmark")
     assert len(set(asked)) == 3 and all(request.endswith(",place=excl") for request in asked)
     assert not list(server.work.parent.rglob("hit"))
+
+
+def test_a_new_checkpoint_of_a_series_needs_no_exclusive_job(server):
+    settings = {"tune": {"seconds": 0.05}, "effort": 0.1, "deadline_ms": 0.001}
+    write_project(server.work, checkpoints="ckpt", **settings)
+    for step in (1, 2):
+        policy(server.work / f"ckpt/step_{step}.onnx", seed=step)
+        trust(server.work)
+        earlier = len(server.calls("qsub"))
+        assert server.run("--snakefile", ROOT / "Snakefile") == 0, server.printed
+        exclusive = ["place=excl" in " ".join(call) for call in server.calls("qsub")[earlier:]]
+        assert sum(exclusive) == (2 if step == 1 else 0)
+    assert by_name(server.work / "results")["step_2"]["timings_from"] == "step_1"
+
+    dry_run = ("--snakefile", ROOT / "Snakefile", "--dry-run")
+    server.run(*dry_run)
+    assert server.printed.count("Up to date") == 2
+    server.run(*dry_run, "--pbs-queue", "other")
+    assert "another kind of node" in server.printed
+    assert server.printed.count("may not be needed") == 2

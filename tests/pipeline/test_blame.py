@@ -117,5 +117,6 @@ def test_a_checkpoint_replaced_during_a_run_gets_no_verdict(
         patch.setitem(stages.STAGES, stage, replacing)
         result = execute("ckpt")[1]["m"]
     assert result.status == "error" and f"{name} was replaced" in result.cause
-    assert published(tmp_path) == []
+    assert result.published is None
+    assert bool(published(tmp_path)) == bool(result.last_good) == (stage == "benchmark")
     assert execute("ckpt", **UNTIMED)[1]["m"].status == "pass"

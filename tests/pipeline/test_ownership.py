@@ -75,8 +75,8 @@ def test_results_are_recognised_without_other_records_and_without_onnx(results):
     (results / "summary.json").unlink()
     code = f"""if True:
         import sys
-        from rebatch.pipeline.session import Run
-        assert len(Run({{"checkpoints": {CHECKPOINTS!r}}}, is_controller=True).plan.models) == 1
+        from rebatch.pipeline.session import Run, Site
+        assert len(Run({{"checkpoints": {CHECKPOINTS!r}}}, Site()).plan.models) == 1
         assert not {{"onnx", "onnx_ir", "onnxruntime"}} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -98,8 +98,7 @@ def test_an_own_file_for_one_provider_is_neither_withdrawn_nor_replaced(tmp_path
     policy(tmp_path / "results/walk/m_batch.cpu.onnx")
     execute(CHECKPOINTS, **UNTIMED)
     assert published(tmp_path) == ["m_batch.cpu.onnx", "m_batch.onnx"]
-    constant_output(source)
-    execute(CHECKPOINTS, **UNTIMED)
+    execute(CHECKPOINTS, **UNTIMED, models={"m": {"axes": {"obs": 5}}})
     assert published(tmp_path) == ["m_batch.cpu.onnx"]
     with pytest.raises(UsageError, match=r"m_batch\.cpu\.onnx"):
         planned(CHECKPOINTS, optimize={"level": "all"})

@@ -78,7 +78,7 @@ def test_only_what_changed_is_redone(tmp_path, monkeypatch):
 
     before = a.stat()
     os.utime(policy(a, seed=1), ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert execute("*.onnx")[0] == {"a"}
+    assert execute("*.onnx")[0] == {"a", "b"}  # the drift of b is from a
     other = with_data_file(tmp_path / "other/b.onnx", "w2.bin", seed=2).with_name("w2.bin")
     os.utime(other, (1, 1))
     other.replace(b.with_name("weights.bin"))
@@ -102,12 +102,12 @@ def test_only_what_changed_is_redone(tmp_path, monkeypatch):
     ("spoil", "status"),
     [(constant_output, "fail"), (lambda path: path.write_bytes(b"junk"), "error")],
 )
-def test_a_bad_replacement_withdraws_the_published_copy(tmp_path, spoil, status):
+def test_a_bad_replacement_leaves_the_published_copy(tmp_path, spoil, status):
     source = policy(tmp_path / "ckpt/m.onnx")
     execute("ckpt")
     spoil(source)
     assert execute("ckpt")[1]["m"].status == status
-    assert published(tmp_path) == []
+    assert published(tmp_path) == ["m_batch.onnx"]
     worked, results = execute("ckpt")
     assert (worked, results["m"].status) == (set(), status)
 
@@ -120,7 +120,7 @@ def test_a_data_file_that_arrives_late_is_noticed(tmp_path):
     assert execute("ckpt")[1]["m"].status == "pass"
 
 
-def test_a_fault_of_the_machine_keeps_only_a_copy_of_the_same_source(tmp_path, monkeypatch):
+def test_a_fault_of_the_machine_keeps_the_copy_and_says_whose_it_is(tmp_path, monkeypatch):
     source = policy(tmp_path / "ckpt/m.onnx")
     execute("ckpt")
     result = execute("ckpt", providers="cuda:99")[1]["m"]
@@ -133,11 +133,11 @@ def test_a_fault_of_the_machine_keeps_only_a_copy_of_the_same_source(tmp_path, m
 
     monkeypatch.setitem(stages.STAGES, "convert", full)
     source.touch()
-    assert "The disk is full" in execute("ckpt")[1]["m"].cause
-    assert published(tmp_path) == ["m_batch.onnx"]
+    result = execute("ckpt")[1]["m"]
+    assert "The disk is full" in result.cause and result.published and not result.last_good
     policy(source, seed=1)
-    execute("ckpt")
-    assert published(tmp_path) == []
+    result = execute("ckpt")[1]["m"]
+    assert result.last_good and not result.published and published(tmp_path) == ["m_batch.onnx"]
 
 
 def test_a_missing_checkpoint_among_others_is_an_error_of_its_own(tmp_path):
@@ -204,7 +204,7 @@ def test_a_fault_in_a_chain_is_its_own_result(tmp_path):
         assert results[name].status == "error" and phrase in results[name].cause
 
 
-def test_a_chain_waits_for_a_data_file_and_is_withdrawn_when_one_changes(tmp_path, monkeypatch):
+def test_a_chain_waits_for_a_data_file_and_notices_when_one_changes(tmp_path, monkeypatch):
     entry = chained(tmp_path)
     shutil.move("weights.bin", "aside")
     assert "weights.bin" in execute(entry)[1]["a_b"].cause
@@ -215,18 +215,17 @@ def test_a_chain_waits_for_a_data_file_and_is_withdrawn_when_one_changes(tmp_pat
         raise SurroundingsError("The disk is full.")
 
     monkeypatch.setitem(stages.STAGES, "source", full)
-    execute(entry, seed=1)
-    assert published(tmp_path) == ["a_b_batch.onnx"]
+    assert execute(entry, seed=1)[1]["a_b"].published
     (tmp_path / "weights.bin").write_bytes(bytes(2048))
-    execute(entry, seed=1)
-    assert published(tmp_path) == []
+    result = execute(entry, seed=1)[1]["a_b"]
+    assert result.last_good and not result.published
 
 
 def test_a_chain_is_planned_without_importing_onnx(tmp_path):
     code = f"""if True:
         import sys
-        from rebatch.pipeline.session import Run
-        [task] = Run({{"checkpoints": {chained(tmp_path)!r}}}, is_controller=True).plan.models
+        from rebatch.pipeline.session import Run, Site
+        [task] = Run({{"checkpoints": {chained(tmp_path)!r}}}, Site()).plan.models
         assert task.stages[0] == "source"
         assert not {{"onnx", "onnx_ir", "onnxruntime"}} & set(sys.modules)
     """

@@ -12,7 +12,7 @@ import termios
 
 import pytest
 from pbs.server import Server, wait_for
-from support import QUICK, by_name, policy
+from support import QUICK, by_name, policy, trust
 
 from rebatch.cli.options import settings_for
 from rebatch.cli.parser import build_parser
@@ -23,10 +23,12 @@ RUN = [sys.executable, "-m", "rebatch", "run"]
 
 
 def run(folder, *arguments, env=None):
+    trust(folder)
     return subprocess.run([*RUN, *arguments], cwd=folder, env=env, text=True, capture_output=True)
 
 
 def run_on_terminal(folder, *arguments):
+    trust(folder)
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
     env = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES")} | {"TERM": "xterm"}
@@ -85,7 +87,7 @@ def test_a_run_ends_in_one_table_that_follows_the_checkpoints(tmp_path):
     cut_short(files[1])
     screen = run_on_terminal(tmp_path)
     assert "jobs done" in screen and "[convert " in screen
-    assert rows(re.sub(r"\x1b\[[\d;?]*[A-Za-z]|\r", "", screen))["second"] == ("error", "withdrawn")
+    assert rows(re.sub(r"\x1b\[[\d;?]*[A-Za-z]|\r", "", screen))["second"] == ("error", "unchanged")
     assert f"  {out / by_name(out)['first']['published']}\r\n" in screen  # in one piece
 
     configure(tmp_path, checkpoints={"[red]first": str(files[0])}, threads=1)
@@ -124,6 +126,9 @@ def test_a_dry_run_opens_models_only_when_asked_and_says_which_config_it_skips(t
     assert "because the model is new" in done.stdout
     assert "is not read" in done.stderr and "--config config.yaml" in done.stderr
     assert "config.yaml" not in done.stdout
+    [work] = json.loads(run(tmp_path, "ckpt", "-n", "--json", "--no-benchmark").stdout)["work"]
+    assert (work["name"], work["state"]) == ("broken", "new")
+    assert [job["rule"] for job in work["jobs"]] == ["convert", "verify", "publish"]
 
     done = run(tmp_path, "ckpt", "--open-models")
     assert done.returncode == 2 and "broken.onnx is cut short" in done.stderr

@@ -66,7 +66,7 @@ def step(k, rate=1000.0, timed=1, batches=(1, 8)):
 
 def series(count, **timing):
     models = [step(k, **timing) for k in range(1, count + 1)]
-    listed = Series(checkpoint="run", models=[model.name for model in models])
+    listed = Series(entry="run", models=[model.label for model in models])
     return Summary(models=models, series=[listed], deadline_ms=20)
 
 

@@ -1,7 +1,8 @@
-rule benchmark:
+checkpoint benchmark:
     """Time each batch size, and compare it with calling the original once per row."""
     input:
         RUN.inputs("benchmark"),
+        ancient(RUN.roster),
     output:
         RUN.record("benchmark"),
     log:
@@ -20,7 +21,7 @@ rule benchmark:
         "../scripts/stage.py"
 
 
-rule chain:
+checkpoint chain:
     """Time a checkpoint's models in turn. Profiles refer to this rule by its name."""
     input:
         RUN.inputs("chain"),

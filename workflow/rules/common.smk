@@ -1,13 +1,21 @@
+from rebatch.pipeline import invocation
 from rebatch.pipeline.config_layers import as_written
 from rebatch.pipeline.session import Run, exit_on_error
 
+
+def wait(task, rule):
+    """Have Snakemake call the current input function again, once this job has finished."""
+    getattr(checkpoints, rule).get(key=task.key, version=task.versions[rule])
+
+
+SITE = invocation.site() if workflow.is_main_process else None
 with exit_on_error():
-    RUN = Run(as_written(config, workflow), workflow.is_main_process)
+    RUN = Run(as_written(config, workflow), SITE, None if workflow.output_settings.dryrun else wait)
 
 if workflow.is_main_process:
     from rebatch.pipeline.watching import Watcher
 
-    WATCHER = Watcher(RUN.plan, workflow)
+    WATCHER = Watcher(RUN, SITE, workflow)
     workflow.register_resource("local_gpu", 1)
 
 ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"

@@ -1,4 +1,4 @@
-rule publish:
+checkpoint publish:
     """Copy a verified model into place. As an output, Snakemake would delete the old copy first."""
     input:
         RUN.inputs("publish"),

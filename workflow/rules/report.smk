@@ -1,7 +1,7 @@
 rule report:
     """Write the report if every model passed. Otherwise fail, and `onerror` writes the report."""
     input:
-        RUN.final_records,
+        *RUN.final_records,
     output:
         RUN.marker,
         RUN.reports,

@@ -1,7 +1,8 @@
-rule tune:
+checkpoint tune:
     """Time variants of the batched model, and keep the fastest."""
     input:
         RUN.inputs("tune"),
+        ancient(RUN.roster),
     output:
         RUN.record("tune"),
     log:

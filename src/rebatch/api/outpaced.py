@@ -1,4 +1,4 @@
-"""Hold a run's benchmarks against each other. This does not import onnx, unlike `bench`."""
+"""Hold a run's benchmarks against each other."""
 
 from __future__ import annotations
 

@@ -220,6 +220,17 @@ def build_parser() -> argparse.ArgumentParser:
         default=None,
         help="also simplify each model's graph, as `rebatch optimize` does",
     )
+    run.add_argument(
+        "--max-drift",
+        metavar="FRACTION",
+        help="fail a checkpoint whose outputs are further than this from its predecessor's",
+    )
+    run.add_argument(
+        "--time-every-model",
+        action="store_true",
+        default=None,
+        help="tune and time each checkpoint, and not only one of each series",
+    )
     run.add_argument("--seed", metavar="N", help=SEED_HELP)
     run.add_argument(
         "--baseline",
@@ -230,7 +241,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--json",
         action="store_true",
-        help="print summary.json on stdout, and all other output on stderr",
+        help="print summary.json, or a dry run's plan, on stdout, and all else on stderr",
     )
     add_runtime_options(run, "the config's `threads`, or 8")
 

@@ -20,6 +20,7 @@ from rebatch.files import atomic
 from rebatch.pipeline import config, preloading, tasks
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.handover import Handover
+from rebatch.pipeline.nodes import Site
 from rebatch.pipeline.plan import make_plan
 from rebatch.report.wording import printable
 
@@ -44,7 +45,7 @@ def workflow_folder() -> Path:
 
 def run(arguments: Namespace) -> int:
     settings = _config(arguments)
-    plan = make_plan(settings)  # bad settings stop here, before anything is written
+    plan = make_plan(settings, Site())  # bad settings stop here, before anything is written
     if arguments.checkpoints and arguments.config is None and Path("config.yaml").exists():
         _tell(
             "Note: ./config.yaml is not read when a checkpoint is given. "
@@ -93,8 +94,9 @@ def _run_snakemake(command: list[str], folder: Path, arguments: Namespace) -> in
     if not handover.summary.exists():
         for line in _worth_showing(handover.read_stderr()):
             _tell(line)
-    elif arguments.json:
-        print(handover.summary.read_text(encoding="utf-8"), end="")
+    for result in (handover.summary, handover.planned):
+        if arguments.json and result.exists():
+            print(result.read_text(encoding="utf-8"), end="")
     if status < 0:
         _tell(f"rebatch: error: Snakemake was killed by signal {-status}. Run this again to go on.")
     return status if status >= 0 else 128 - status

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from rebatch.errors import ModelError, escaped, quoted
 from rebatch.files import layout, marks
+
+NaturalKey = tuple[str | int, ...]
+
+
+def natural(path: str | Path) -> NaturalKey:
+    """A key for sorting, by which `step_2` comes before `step_10`."""
+    parts = re.split(r"([0-9]+)", str(path))
+    return tuple(int(part) if place % 2 else part for place, part in enumerate(parts))
 
 
 def is_model(path: Path) -> bool:

@@ -5,22 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from rebatch.files import stamps
-from rebatch.pipeline import tasks
 from rebatch.pipeline.plan import Plan
-from rebatch.pipeline.tasks import ModelTask, Task
-from rebatch.report.outcome import label
-
-
-def label_of(task: Task) -> str:
-    if isinstance(task, ModelTask):
-        return label(task.found.checkpoint, task.found.name)
-    assert isinstance(task, tasks.InTurnTask)
-    return label(task.checkpoint)
+from rebatch.report.remarks import label
 
 
 def published_stamps(plan: Plan) -> dict[str, str]:
     """The stamp of each published file that exists, by its model's label."""
-    return {label_of(t): stamps.stamp(t.published) for t in plan.models if t.published.exists()}
+    return {t.label: stamps.stamp(t.published) for t in plan.models if t.published.exists()}
 
 
 def compare(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:

@@ -17,6 +17,7 @@ from rebatch.pipeline import config_text
 from rebatch.settings import (
     DEFAULT_BATCH_SIZES,
     BatchSizes,
+    CheckpointSettings,
     DataMode,
     Effort,
     Factory,
@@ -24,7 +25,6 @@ from rebatch.settings import (
     MaxError,
     MaxFlips,
     Measuring,
-    ModelSettings,
     Optimize,
     Positive,
     RuntimeSettings,
@@ -96,13 +96,16 @@ class Config(RuntimeSettings):
     deadline_ms: Positive = 20.0
     seed: Seed = 0
     effort: Effort | None = None
-    models: dict[str, ModelSettings] = {}
+    models: dict[str, CheckpointSettings] = {}
     benchmark: Measuring = Measuring()
     external_data: DataMode = "auto"
     max_error: MaxError | None = None
     max_flips: MaxFlips | None = None
     tune: Tune = None
     optimize: Optimize = None
+    allow_nan: bool = False
+    max_drift: Positive | None = None
+    time_every_model: bool = False
     baseline: UserPath | None = None
     open_models: bool = False
 

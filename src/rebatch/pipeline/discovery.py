@@ -54,18 +54,20 @@ class FoundModel:
 
 def discover(
     config: Config, is_published: Callable[[Path], bool]
-) -> tuple[list[FoundModel], list[str]]:
-    """The models, and a warning for each that was left out without a record of what it is."""
+) -> tuple[dict[str, list[FoundModel]], list[str]]:
+    """The models of each entry in natural order, and a warning for each model that was left out
+    without a record of what it is."""
     left_out: dict[str, str] = {}
     entries = config.checkpoints
     named = entries.items() if isinstance(entries, dict) else [(None, entry) for entry in entries]
     models: dict[tuple[str, str], FoundModel] = {}
+    by_entry: dict[str, list[FoundModel]] = {}
     for name, entry in named:
         if name is not None and (re.search(r"[/\\\0]|^\.", name) or name in REPORT_FILES):
             raise UsageError(
                 f"checkpoints: {name!r} cannot name a folder of results. Use a plain name."
             )
-        listed = list(_expand(entry, name))
+        listed = sorted(_expand(entry, name), key=_place)
         doubtful = listing.doubtful(one.location for one in listed if one.kind in ("file", "hub"))
         for found in listed:
             if found.location != entry and is_published(Path(found.location)):
@@ -80,13 +82,21 @@ def discover(
                     f"published as {found.checkpoint}/{layout.batched_name(found.name)}. "
                     "Rename one."
                 )
+            if other is found:
+                # The files that a glob matches are each a checkpoint, but all one entry.
+                is_glob = name is None and isinstance(entry, str) and is_pattern(entry)
+                by_entry.setdefault(str(entry) if is_glob else found.checkpoint, []).append(found)
     if all(found.kind == "missing" for found in models.values()):
         problems = " ".join(found.problem or "" for found in models.values())
         raise UsageError(
             f"checkpoints: {problems or 'all of these models are results. Give their originals.'}"
         )
     taken = {found.location for found in models.values()}
-    return list(models.values()), [text for place, text in left_out.items() if place not in taken]
+    return by_entry, [text for place, text in left_out.items() if place not in taken]
+
+
+def _place(found: FoundModel) -> listing.NaturalKey:
+    return () if found.kind == "demo" else listing.natural(found.location)
 
 
 def checkpoint_name(label: str, identity: str) -> str:

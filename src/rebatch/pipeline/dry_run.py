@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import io
 import shlex
 import sys
 from collections.abc import Iterator
@@ -13,73 +11,124 @@ from typing import Any
 
 from rebatch.errors import ModelError
 from rebatch.pipeline import changes, tasks
-from rebatch.pipeline.plan import Plan
-from rebatch.pipeline.tasks import ModelTask, Task
-from rebatch.report.outcome import label
+from rebatch.pipeline.handover import Handover
+from rebatch.pipeline.nodes import Site
+from rebatch.pipeline.session import Run
+from rebatch.pipeline.tasks import IDENTIFY, IN_TURN, InTurnTask, ModelTask, Task
+from rebatch.report.remarks import label
 from rebatch.report.terminal import say
 from rebatch.report.wording import one_line
+from rebatch.results import Result
 
-_ON_SUBMIT_HOST = ("fetch", "publish")
+_REASONS = {
+    IN_TURN: "these models were not timed together on this kind of node yet",
+    IDENTIFY: "its series are not known yet",
+}
+_UNLESS = {
+    "tune": "if its series has a plan, reuse_plan takes that",
+    "benchmark": "if its series has timings, reuse_timings takes those",
+    IN_TURN: "the models may be one series, or their series may have been timed together",
+}
+
+
+class PlannedJob(Result):
+    rule: str
+    reason: str
+    may_not_be_needed: str | None = None  # why, if only opening the models can tell
+    request: str | None = None  # to the scheduler
+
+
+class PlannedWork(Result):
+    label: str
+    checkpoint: str | None = None
+    name: str | None = None  # of the model, if the work is one model's
+    sources: list[str] = []
+    state: str | None = None
+    problem: str | None = None  # why it was not found, or its last verdict if that stands
+    published: str | None = None
+    jobs: list[PlannedJob] = []
+
+
+class PlannedRun(Result):
+    """What `rebatch run --dry-run --json` prints."""
+
+    outdir: str
+    work: list[PlannedWork]
+    warnings: list[str]
 
 
 class DryRun:
-    def __init__(self, plan: Plan, workflow: Any) -> None:
+    def __init__(self, run: Run, site: Site, workflow: Any) -> None:
         """Call this while the Snakefile is read, before Snakemake has worked out any job."""
-        self._plan, self._workflow = plan, workflow
-        self._executor: Any = None  # the plugin of a cluster
-        self._site: Any = None
-        if (options := _command_line()) is None:
-            return
-        from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
+        self._plan, self._roles, self._site, self._workflow = run.plan, run.roles, site, workflow
+        # Only a dry run takes an unset `cores` for 1, and caps every job at it.
+        if site.executor and site.cores is None:
+            workflow.register_resource("_cores", sys.maxsize)
 
-        plugin = ExecutorPluginRegistry().get_plugin(options.executor or "local")
-        if not plugin.common_settings.local_exec:
-            self._executor, self._site = plugin.name, plugin.get_settings(options)
-            if options.cores is None:  # only a dry run takes that for 1, and caps every job at it
-                workflow.register_resource("_cores", sys.maxsize)
-
-    def show(self) -> None:
-        jobs: dict[str | None, dict[str, Any]] = collections.defaultdict(dict)
-        for job in self._workflow.dag.needrun_jobs():
-            jobs[job.wildcards.get("key")][job.name] = job
-        for task in (*self._plan.models, *self._plan.in_turn):
-            for line in self._describe(task, jobs[task.key]):
+    def show(self, handover: Handover | None) -> None:
+        planned = PlannedRun(
+            outdir=str(self._plan.outdir), work=list(self._work()), warnings=self._plan.warnings
+        )
+        for work in planned.work:
+            for line in _lines(work):
                 say(one_line(line))
-        for found in self._plan.missing:
-            say(one_line(f"{label(found.checkpoint, found.name)}: {found.problem}"))
-        for name, path in changes.unlisted(self._plan).items():
-            say(one_line(f"{name} is no longer listed, and stays published: {path}"))
+        if handover:
+            tasks.write(planned, handover.planned)
         if self._plan.config.open_models:
             self._open_models()
 
-    def _describe(self, task: Task, jobs: dict[str, Any]) -> Iterator[str]:
-        reasons: dict[str, str | None] = {tasks.IN_TURN: "these models were not timed together yet"}
+    def _work(self) -> Iterator[PlannedWork]:
+        jobs: dict[str | None, dict[str, Any]] = collections.defaultdict(dict)
+        for job in self._workflow.dag.needrun_jobs():
+            jobs[job.wildcards.get("key")][job.name] = job
+        for task in self._plan.tasks:
+            is_timed_in_turn = isinstance(task, InTurnTask) and self._roles.rule(task, IN_TURN)
+            if jobs[task.key] or isinstance(task, ModelTask) or is_timed_in_turn:
+                yield self._describe(task, jobs[task.key])
+        for found in self._plan.missing:
+            yield PlannedWork(
+                label=label(found.checkpoint, found.name),
+                checkpoint=found.checkpoint,
+                name=found.name,
+                state="missing",
+                problem=found.problem,
+            )
+        for name, path in changes.unlisted(self._plan).items():
+            yield PlannedWork(label=name, state="no longer listed", published=str(path))
+
+    def _describe(self, task: Task, jobs: dict[str, Any]) -> PlannedWork:
+        work = PlannedWork(label=task.label)
+        reasons: dict[str, str | None] = {**_REASONS}
         if isinstance(task, ModelTask):
-            yield f"{changes.label_of(task)} from {', '.join(p.location for p in task.found.parts)}"
-            reasons = {redo.stage: redo.reason for redo in self._plan.outlook(task).redo}
+            outlook = self._plan.outlook(task)
+            work.checkpoint, work.name, work.state = outlook.checkpoint, outlook.name, outlook.state
+            work.sources = [part.location for part in task.found.parts]
+            work.published = str(outlook.published) if outlook.published else None
+            reasons = {redo.stage: redo.reason for redo in outlook.redo}
             if (result := task.latest()[0]).status != "pass":
-                yield f"  The last verdict stands. {result.status}: {result.cause}"
-        else:
-            yield changes.label_of(task)
-        if not jobs:
-            yield "  Up to date."
-        # Snakemake has reasons of its own, such as --forceall.
-        otherwise = "because Snakemake asks for it"
-        for stage in (stage for stage in task.stages if stage in jobs):
-            reason = reasons.get(stage)
-            yield f"  {stage:<10} {f'because {reason}' if reason else otherwise}"
-            otherwise = f"after {stage}"
-            if self._executor and stage not in _ON_SUBMIT_HOST:
-                yield f"  {'':<10} {self._request(jobs[stage])}"
+                work.problem = f"The last verdict stands. {result.status}: {result.cause}"
+        otherwise = "because Snakemake asks for it"  # it has reasons of its own, such as --forceall
+        for stage in task.stages:
+            if (rule := self._roles.rule(task, stage)) not in jobs or rule is None:
+                continue
+            reason = f"because {reasons[stage]}" if reasons.get(stage) else otherwise
+            work.jobs.append(job := PlannedJob(rule=rule, reason=reason))
+            if (task.key, stage) in self._roles.in_doubt:
+                job.may_not_be_needed = _UNLESS[stage]
+            if self._site.executor and rule not in tasks.ON_SUBMIT_HOST:
+                job.request = self._request(jobs[rule])
+            otherwise = f"after {rule}"
+        return work
 
     def _request(self, job: Any) -> str:
-        if self._executor != "pbs":
+        if (executor := self._site.executor) != "pbs":
             memory, minutes = (job.resources.get(name) for name in ("mem_mb", "runtime"))
-            return f"asks {self._executor} for {job.threads} CPUs, {memory} MB and {minutes} min"
+            return f"asks {executor} for {job.threads} CPUs, {memory} MB and {minutes} min"
         from snakemake_executor_plugin_pbs import jobs, request
 
         name = request.job_name(job.name, "XXXXXXXX")  # a submission draws these digits
-        return shlex.join(request.qsub_arguments(self._site, jobs.request_of(job), name))
+        asked = request.qsub_arguments(self._site.plugin_settings, jobs.request_of(job), name)
+        return shlex.join(asked)
 
     def _open_models(self) -> None:
         from rebatch.files.load import load  # imports onnx, which planning otherwise does not
@@ -99,14 +148,21 @@ class DryRun:
         say(f"Every ONNX file opens ({len(paths)}).{unopened if others else ''}")
 
 
-def _command_line() -> Any:
-    """Snakemake's options with its profiles applied, or None if a program called its API.
-
-    Snakemake keeps the executor's settings from a dry run, so they are parsed once more.
-    """
-    if "snakemake" not in Path(sys.argv[0]).parts[-2:]:
-        return None
-    from snakemake.cli import parse_args
-
-    with contextlib.redirect_stderr(io.StringIO()):  # it names the profiles again
-        return parse_args(sys.argv[1:])[1]
+def _lines(work: PlannedWork) -> Iterator[str]:
+    if work.state == "missing":
+        yield f"{work.label}: {work.problem}"
+        return
+    if work.state == "no longer listed":
+        yield f"{work.label} is no longer listed, and stays published: {work.published}"
+        return
+    yield work.label + f" from {', '.join(work.sources)}" * bool(work.sources)
+    if work.problem:
+        yield f"  {work.problem}"
+    if not work.jobs:
+        yield "  Up to date."
+    for job in work.jobs:
+        yield f"  {job.rule:<10} {job.reason}"
+        if job.may_not_be_needed:
+            yield f"  {'':<10} It may not be needed: {job.may_not_be_needed}."
+        if job.request:
+            yield f"  {'':<10} {job.request}"

@@ -17,6 +17,7 @@ class Handover:
         self._folder = folder
         self.stderr = folder / "stderr.log"  # of the controller and its local jobs
         self.summary = folder / "concluded.json"  # exists once this run has a summary
+        self.planned = folder / "planned.json"  # what a dry run would do
         self.stopping = folder / "stopping"  # exists once the controller has noticed Ctrl-C
 
     @staticmethod

@@ -19,18 +19,19 @@ import threadpoolctl
 
 from rebatch import host
 from rebatch.errors import RebatchError, SurroundingsError
-from rebatch.pipeline import blame, publishing, tasks, versioning
+from rebatch.pipeline import blame, publishing, series, tasks, timings, versioning
 from rebatch.pipeline.plan import Plan
 from rebatch.pipeline.summary import gather
-from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
+from rebatch.pipeline.tasks import EntryTask, InTurnTask, ModelTask, Task
 from rebatch.results import ChainResult, Job, ModelResult
 
 _log = logging.getLogger("rebatch")
 
 
-def run_stage(stage: str, output: str | Path, threads: int) -> None:
+def run_stage(rule: str, output: str | Path, threads: int) -> None:
     """`output` is the record to write. Its task is described in the folder above."""
-    task = tasks.read_task(stage, Path(output).parent.parent)
+    task = tasks.read_task(Path(output).parent.parent)
+    stage = task.stage_of(rule)
     if task.versions.get(stage) != Path(output).parent.name:
         raise SystemExit(
             "This job belongs to an earlier run, whose checkpoint or settings have changed."
@@ -38,14 +39,17 @@ def run_stage(stage: str, output: str | Path, threads: int) -> None:
     if isinstance(task, ModelTask):
         task.settings = versioning.settings_for(stage, task)
     task.settings = task.settings.model_copy(update={"threads": host.usable_threads(threads)})
-    with _logged(task.log(stage)):
+    with _logged(task.log(stage, rule)):
+        if isinstance(task, EntryTask):
+            tasks.write(series.identify(task), task.record(stage))
+            return
         if isinstance(task, ModelTask):
-            result: ModelResult | ChainResult = _run_for_model(stage, task)
+            result: ModelResult | ChainResult = _run_for_model(rule, task)
         else:
-            names = [member.found.name for member in task.members]
-            result = timed = ChainResult(checkpoint=task.checkpoint, models=names)
-            _run_and_record(stage, task, timed, lambda: _time_in_turn(task, timed))
-        tasks.write(result, task.record(stage))
+            result = _run_in_turn(rule, task)
+        if rule in tasks.REUSING and result.status == "pass" and result.cause is None:
+            timings.save(task, stage, result)
+        tasks.write(result, task.record(stage, rule))
 
 
 def run_report(marker: str | Path) -> None:
@@ -64,35 +68,44 @@ def run_report(marker: str | Path) -> None:
     Path(marker).touch()
 
 
-def _run_for_model(stage: str, task: ModelTask) -> ModelResult:
-    before = task.stage_before(stage)
+def _run_for_model(rule: str, task: ModelTask) -> ModelResult:
+    before = task.stage_before(task.stage_of(rule))
     result = (
         ModelResult.model_validate_json(task.record(before).read_bytes())
         if before
         else task.empty_result()
     )
     if result.status == "pass":
-        _run_and_record(stage, task, result, lambda: _work(stage, task, result))
-        if stage not in ("fetch", "publish"):  # these run on the submit host
+        if rule not in (*tasks.ON_SUBMIT_HOST, "drift"):
             result.threads = task.settings.granted_threads
+        _run_and_record(rule, task, result, lambda: _work(rule, task, result))
     if result.status != "pass":
-        publishing.withdraw(task)
+        publishing.withdraw(task, result.source)
         result.published = None
+    elif task.stage_of(rule) == "benchmark":
+        publishing.drop_last_good(task)
     return result
 
 
-def _work(stage: str, task: ModelTask, result: ModelResult) -> None:
-    with blame.on_replaced_files(task.bases[stage].files, result.source):
-        if stage == "publish":
+def _work(rule: str, task: ModelTask, result: ModelResult) -> None:
+    with blame.on_replaced_files(task.bases[task.stage_of(rule)].files, result.source):
+        if rule == "publish":
             publishing.publish(task, result)
         else:
             with _computing(task) as stages:
-                stages.STAGES[stage](task, result)
+                stages.STAGES[rule](task, result)
 
 
-def _time_in_turn(task: InTurnTask, result: ChainResult) -> None:
-    with _computing(task) as stages:
-        stages.time_in_turn(task, result)
+def _run_in_turn(rule: str, task: InTurnTask) -> ChainResult:
+    members = series.members_in_turn(task)
+    result = ChainResult(checkpoint=task.checkpoint, models=[m.found.name for m in members])
+
+    def work() -> None:
+        with _computing(task) as stages:
+            stages.time_in_turn(task, members, result, reuses=rule != tasks.IN_TURN)
+
+    _run_and_record(rule, task, result, work)
+    return result
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import re
 from pathlib import Path
@@ -15,10 +14,13 @@ from rebatch.files import stamps
 from rebatch.pipeline import resources, tasks, versioning
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.discovery import FoundModel, discover
+from rebatch.pipeline.nodes import Site
 from rebatch.pipeline.outlook import Outlook, no_longer_listed
 from rebatch.pipeline.ownership import Ledger
-from rebatch.pipeline.tasks import InTurnTask, ModelTask
+from rebatch.pipeline.series import Roster
+from rebatch.pipeline.tasks import IDENTIFY, EntryTask, InTurnTask, ModelTask, Task
 from rebatch.report import REPORT_FILES, baseline, recognising
+from rebatch.report.remarks import label
 from rebatch.results import Summary
 from rebatch.settings import JobSettings
 
@@ -30,11 +32,16 @@ class Plan(BaseModel):
     outdir: Path
     models: list[ModelTask]
     missing: list[FoundModel]
-    in_turn: list[InTurnTask]
+    entries: list[EntryTask]
+    in_turn: list[InTurnTask]  # each of which may turn out to have nothing to time
     baseline: Summary | None
     warnings: list[str]
     # Of each of `models`, and then of those that are no longer listed, as it was before the run.
     outlooks: list[Outlook]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [*self.entries, *self.models, *self.in_turn]
 
     def outlook(self, task: ModelTask) -> Outlook:
         return self._outlooks[task.found.checkpoint, task.found.name]
@@ -52,7 +59,7 @@ class Plan(BaseModel):
     @property
     def version(self) -> str:
         """Changes whenever the report would."""
-        parts = [(task.key, task.versions) for task in (*self.models, *self.in_turn)]
+        parts = [(task.key, task.versions) for task in self.tasks]
         earlier = self.config.baseline
         # If the baseline is this run's own summary, each run rewrites it. That is not a change.
         is_own = earlier is not None and earlier == self.outdir / "summary.json"
@@ -61,22 +68,25 @@ class Plan(BaseModel):
         return stamps.short_hash(parts, shown, compared, digits=12)
 
 
-def make_plan(config: Config) -> Plan:
+def make_plan(config: Config, site: Site) -> Plan:
     """`config` has absolute paths, as `Config.anchored` gives them."""
     outdir = config.outdir
     if any(folder.exists() and not folder.is_dir() for folder in (outdir, *outdir.parents)):
         raise UsageError(f"outdir: {outdir} is a file, or lies below one. Give a folder.")
     ledger = Ledger(outdir)
-    found, left_out = discover(config, ledger.lists)
-    planned = [
-        _model_task(outdir, model, config.for_model(model.name))
-        for model in found
-        if model.kind != "missing"
-    ]
+    by_entry, left_out = discover(config, ledger.lists)
+    found = [model for members in by_entry.values() for model in members]
+    planned, entries = [], []
+    checkpoints: dict[str, list[ModelTask]] = {}
+    for name, members in by_entry.items():
+        planned += (own := _model_tasks(name, members, config, site))
+        if len(own) > 1 or any(tasks.REUSING.keys() & task.versions for task, _ in own):
+            entries.append(_entry_task(name, [task for task, _ in own]))
     models = [task for task, _ in planned]
     _check_nothing_is_lost(outdir, models, ledger)
-    by_checkpoint = itertools.groupby(sorted(models, key=_checkpoint), _checkpoint)
-    groups = [members for _, group in by_checkpoint if len(members := list(group)) > 1]
+    for task in models:
+        checkpoints.setdefault(task.found.checkpoint, []).append(task)
+    groups = [members for members in checkpoints.values() if len(members) > 1]
     timed, listed = config.benchmark.enabled, {(model.checkpoint, model.name) for model in found}
     warnings = [*left_out, *config.unmatched(model.name for model in found)]
     if config.baseline is not None and not timed:
@@ -86,7 +96,8 @@ def make_plan(config: Config) -> Plan:
         outdir=outdir,
         models=models,
         missing=[model for model in found if model.kind == "missing"],
-        in_turn=[_in_turn_task(outdir, members, config) for members in groups if timed],
+        entries=entries,
+        in_turn=[_in_turn_task(members, config, site) for members in groups if timed],
         baseline=None if config.baseline is None else baseline.read(config.baseline),
         warnings=warnings,
         outlooks=[*(outlook for _, outlook in planned), *no_longer_listed(outdir, listed)],
@@ -114,43 +125,82 @@ def _check_nothing_is_lost(outdir: Path, models: list[ModelTask], ledger: Ledger
         )
 
 
-def _checkpoint(task: ModelTask) -> str:
-    return task.found.checkpoint
-
-
 def _key(label: str, *identity: str) -> str:
     """Users' names stay out of rule patterns, where braces and the like have a meaning."""
     return f"{re.sub(r'[^A-Za-z0-9_]', '_', label)[:40]}-{stamps.short_hash(*identity, digits=12)}"
 
 
-def _model_task(
-    outdir: Path, found: FoundModel, settings: JobSettings
-) -> tuple[ModelTask, Outlook]:
+def _entry_key(name: str) -> str:
+    return _key("entry", name)
+
+
+def _model_tasks(
+    entry: str, members: list[FoundModel], config: Config, site: Site
+) -> list[tuple[ModelTask, Outlook]]:
+    planned: list[tuple[ModelTask, Outlook]] = []
+    fresh = None
+    for found in (found for found in members if found.kind != "missing"):
+        task = _model_task(entry, found, config, is_first=not planned)
+        is_new = not (task.home / "task.json").exists()
+        redo = versioning.assign(task, site, fresh)
+        if any(stage.stage == "convert" for stage in redo):
+            fresh = task
+        outlook = Outlook(
+            checkpoint=found.checkpoint,
+            name=found.name,
+            state="new" if is_new else "changed" if redo else "unchanged",
+            redo=redo,
+            published=task.published if task.published.exists() else None,
+        )
+        planned.append((task, outlook))
+    return planned
+
+
+def _model_task(entry: str, found: FoundModel, config: Config, is_first: bool) -> ModelTask:
+    settings = config.for_model(found.name)
     for path in versioning.named_files(settings):
         if not path.is_file():
             raise UsageError(
                 f"{path}, which the config names for {found.name!r}, does not exist. "
                 "Check the path."
             )
-    task = ModelTask(
-        outdir=outdir,
-        key=_key(found.name, found.checkpoint, found.name),
-        versions=dict.fromkeys(ModelTask.stages_for(found, settings), ""),
+    key = _key(found.name, found.checkpoint, found.name)
+    if is_first and (
+        earlier := tasks.read(ModelTask, config.outdir / tasks.WORK / key / "task.json")
+    ):
+        # A drift that was measured stays true when the checkpoints before this one are deleted.
+        is_first = "drift" not in earlier.stages
+    return ModelTask(
+        outdir=config.outdir,
+        key=key,
+        entry=_entry_key(entry),
+        label=label(found.checkpoint, found.name),
+        versions=dict.fromkeys(ModelTask.stages_for(found, settings, is_first), ""),
         size=found.size + sum(_data_bytes(part) for part in found.parts if part.kind == "file"),
         settings=settings,
         found=found,
         identity=stamps.short_hash(found, list(map(stamps.stamp, found.files)), digits=12),
     )
-    described = task.home / "task.json"
-    is_new = not described.exists()
-    redo = versioning.assign(task, tasks.read(ModelTask, described), is_new)
-    return task, Outlook(
-        checkpoint=found.checkpoint,
-        name=found.name,
-        state="new" if is_new else "changed" if redo else "unchanged",
-        redo=redo,
-        published=task.published if task.published.exists() else None,
+
+
+def _entry_task(name: str, members: list[ModelTask]) -> EntryTask:
+    versions = {task.key: task.versions["convert"] for task in members}
+    task = EntryTask(
+        outdir=members[0].outdir,
+        key=_entry_key(name),
+        entry=_entry_key(name),
+        label=name,
+        versions={IDENTIFY: stamps.short_hash(versions, digits=12)},
+        size=0,
+        settings=JobSettings(),
+        members=list(versions),
+        known={},
     )
+    if earlier := tasks.read(EntryTask, task.home / "task.json"):
+        roster = tasks.read(Roster, earlier.record(IDENTIFY))
+        known = (roster.root if roster else earlier.known).items()
+        task.known = {key: model for key, model in known if model.version == versions.get(key)}
+    return task
 
 
 def _data_bytes(found: FoundModel) -> int:
@@ -160,17 +210,18 @@ def _data_bytes(found: FoundModel) -> int:
     return sum(data.stat().st_size for name in beside if (data := path.with_name(name)).is_file())
 
 
-def _in_turn_task(outdir: Path, members: list[ModelTask], config: Config) -> InTurnTask:
-    checkpoint = members[0].found.checkpoint
-    timed = [(task.key, task.versions["benchmark"]) for task in members]
-    return InTurnTask(
-        outdir=outdir,
+def _in_turn_task(members: list[ModelTask], config: Config, site: Site) -> InTurnTask:
+    first, checkpoint = members[0], members[0].found.checkpoint
+    task = InTurnTask(
+        outdir=first.outdir,
         key=_key(checkpoint, checkpoint),
-        versions={tasks.IN_TURN: stamps.short_hash(timed, digits=12)},
-        size=sum(task.size for task in members),
-        settings=config.part(
-            JobSettings, custom_op_libraries=members[0].settings.custom_op_libraries
-        ),
+        entry=first.entry,
+        label=label(checkpoint),
+        versions={},
+        size=0,  # that of the models which turn out to be timed
+        settings=config.part(JobSettings, custom_op_libraries=first.settings.custom_op_libraries),
         checkpoint=checkpoint,
-        members=members,
+        candidates=[member.key for member in members],
     )
+    versioning.assign_in_turn(task, members, site)
+    return task

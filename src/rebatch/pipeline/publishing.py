@@ -1,18 +1,23 @@
-"""Keep `<outdir>/<checkpoint>` to verified models, and remove those whose source has changed."""
+"""Keep `<outdir>/<checkpoint>` to verified models.
+
+A file goes when its own source no longer passes. If that source is replaced by one that does not
+pass, the file stays as the last good one.
+"""
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from rebatch.errors import SurroundingsError
-from rebatch.files import install, layout, stamps
+from rebatch.files import install, layout, marks, stamps
 from rebatch.pipeline import blame, tasks
 from rebatch.pipeline.ownership import Ledger
 from rebatch.pipeline.tasks import ModelTask
-from rebatch.results import ModelResult, Source
+from rebatch.results import LastGood, ModelResult, Source
 
 
 class Publication(BaseModel):
@@ -38,6 +43,8 @@ def publish(task: ModelTask, result: ModelResult) -> None:
             raise SurroundingsError(
                 f"{path} has changed since it was verified. Delete {task.home}."
             )
+    if task.stages[-1] != "publish":
+        _set_aside(task, result.source)
     for path, digest in reversed(verified.items()):
         if layout.digest(target := task.published.with_name(path.name)) != digest:
             if Ledger(task.outdir).is_in_the_way(target):  # it came after the run was planned
@@ -47,16 +54,38 @@ def publish(task: ModelTask, result: ModelResult) -> None:
             install.copy(path, target)
     digests = {path.name: str(digest) for path, digest in verified.items()}
     _remove_own(task, (model for model in task.published_models if model.name not in digests))
+    _record(task, result.source, task.identity, digests)
+    result.published = task.published.relative_to(task.outdir).as_posix()
+
+
+def _record(task: ModelTask, source: Source, identity: str, digests: dict[str, str]) -> None:
     files = _files(task, digests)
     publication = Publication(
-        source=result.source,
-        identity=task.identity,
+        source=source,
+        identity=identity,
         sizes={name: file.stat().st_size for name, file in files.items()},
         stamps={name: stamps.stamp(file) for name, file in files.items()},
         sha256=digests,
     )
     tasks.write(publication, _record_path(task))
-    result.published = task.published.relative_to(task.outdir).as_posix()
+
+
+def _aside(task: ModelTask) -> Path:
+    return task.folder("publish") / "last_good"
+
+
+def _set_aside(task: ModelTask, source: Source) -> None:
+    """Keep an earlier source's file, since this one may yet fail at the recommended sizes."""
+    publication = tasks.read(Publication, _record_path(task))
+    if publication and publication.source.sha256 != source.sha256 and is_intact(task):
+        for name in publication.sha256:
+            install.copy(task.published.with_name(name), _aside(task) / name)
+        tasks.write(publication, _aside(task) / "published.json")
+
+
+def drop_last_good(task: ModelTask) -> None:
+    """The model has passed its last check."""
+    shutil.rmtree(_aside(task), ignore_errors=True)
 
 
 def _remove_own(task: ModelTask, models: Iterable[Path]) -> None:
@@ -86,26 +115,46 @@ def is_intact(task: ModelTask) -> bool:
     )
 
 
-def is_recorded(task: ModelTask) -> bool:
-    return tasks.read(Publication, _record_path(task)) is not None
+def holds(task: ModelTask, result: ModelResult) -> bool:
+    """Whether the published file is that of this result's source, as far as it is known."""
+    publication = tasks.read(Publication, _record_path(task))
+    if publication is None or blame.replaced_file(result.source):
+        return False
+    return _is_of(publication, task, result.source)
 
 
-def withdraw(task: ModelTask) -> None:
+def last_good(task: ModelTask) -> LastGood | None:
+    publication = tasks.read(Publication, _record_path(task))
+    if publication is None or not is_intact(task):
+        return None
+    path = task.published.relative_to(task.outdir).as_posix()
+    return LastGood(path=path, source=publication.source)
+
+
+def withdraw(task: ModelTask, source: Source) -> None:
+    """`source` has not passed. Remove the published file if it was made from that one."""
+    if (publication := tasks.read(Publication, _record_path(task))) is None:
+        origin = marks.source(task.published, marks.CONVERTED)
+        if origin and origin[1] != source.sha256:
+            return
+    elif not _is_of(publication, task, source):
+        if not is_intact(task):
+            _record_path(task).unlink()
+        return
     _remove_own(task, task.published_models)
     _record_path(task).unlink(missing_ok=True)
+    earlier = tasks.read(Publication, _aside(task) / "published.json")
+    if earlier and not any(task.published.with_name(name).exists() for name in earlier.sha256):
+        for name in earlier.sha256:
+            install.copy(_aside(task) / name, task.published.with_name(name))
+        _record(task, earlier.source, earlier.identity, earlier.sha256)
+    drop_last_good(task)
 
 
-def withdraw_if_replaced(task: ModelTask, source: Source) -> None:
-    """After a run that could not finish, keep the published copy only if its source is the same."""
-    publication = tasks.read(Publication, _record_path(task))
-    if publication is None:
-        return
-    if source.sha256:
-        is_same = source.sha256 == publication.source.sha256 and not blame.replaced_file(source)
-    else:
-        is_same = _source_is_unchanged(publication, task)
-    if not is_same:
-        withdraw(task)
+def _is_of(publication: Publication, task: ModelTask, source: Source) -> bool:
+    if source.sha256 and task.found.kind == "file":
+        return source.sha256 == publication.source.sha256
+    return source.sha256 == publication.source.sha256 or _source_is_unchanged(publication, task)
 
 
 def _source_is_unchanged(publication: Publication, task: ModelTask) -> bool:

@@ -14,10 +14,12 @@ from rebatch.errors import RebatchError, UsageError
 from rebatch.files.stamps import short_hash
 from rebatch.pipeline import preloading, resources, tasks
 from rebatch.pipeline.config import Config
+from rebatch.pipeline.nodes import Site
 from rebatch.pipeline.ownership import Ledger
 from rebatch.pipeline.plan import Plan, make_plan
+from rebatch.pipeline.reusing import Roles, Wait
 from rebatch.pipeline.summary import gather
-from rebatch.pipeline.tasks import InTurnTask, ModelTask, Task
+from rebatch.pipeline.tasks import IDENTIFY, EntryTask, InTurnTask, ModelTask, Task
 from rebatch.report import REPORT_FILES, recognising
 from rebatch.results import Summary
 
@@ -34,11 +36,13 @@ def _link(name: str, target: Path) -> Path:
 
 
 class Run:
-    def __init__(self, config: Mapping[str, Any], is_controller: bool) -> None:
-        """A cluster job parses the Snakefile again. It does not plan, but reads its own task."""
+    def __init__(
+        self, config: Mapping[str, Any], site: Site | None, wait: Wait | None = None
+    ) -> None:
+        """A cluster job parses the Snakefile again, but has no `site`, and does not plan."""
         self.config = Config.of(dict(config)).anchored()
-        self._plan = make_plan(self.config) if is_controller else None
-        if not is_controller:
+        self._plan = make_plan(self.config, site) if site else None
+        if site is None:
             preloading.forget()
         self._root = _link("out", self.config.outdir)
         # Jobs put this folder on their path, so a conda environment gets the controller's rebatch.
@@ -47,9 +51,8 @@ class Run:
         )
         self.gpus = resources.gpus(self.config.providers)
         self._held = contextlib.ExitStack()
-        self._tasks: dict[str, Task] = (
-            {t.key: t for t in (*self._plan.models, *self._plan.in_turn)} if self._plan else {}
-        )
+        self._tasks = {task.key: task for task in (self._plan.tasks if self._plan else ())}
+        self.roles = Roles(self._tasks.values(), wait)
         for warning in self._plan.warnings if self._plan else ():
             print(f"warning: {warning}", file=sys.stderr)
 
@@ -58,12 +61,11 @@ class Run:
         assert self._plan is not None
         return self._plan
 
-    def record(self, stage: str, task: Task | None = None) -> str:
-        place = f"{task.key}/{task.versions[stage]}" if task else "{key}/{version}"
-        return f"{self._root}/{tasks.WORK}/{place}/{stage}.json"
+    def record(self, rule: str) -> str:
+        return f"{self._root}/{tasks.WORK}/{{key}}/{{version}}/{rule}.json"
 
-    def log(self, stage: str) -> str:
-        return self.record(stage).removesuffix(".json") + ".log"
+    def log(self, rule: str) -> str:
+        return self.record(rule).removesuffix(".json") + ".log"
 
     @property
     def marker(self) -> str:
@@ -81,33 +83,63 @@ class Run:
         return [f"{self._root}/{name}" for name in REPORT_FILES]
 
     @property
-    def final_records(self) -> list[str]:
-        return [self.record(task.stages[-1], task) for task in self._tasks.values()]
+    def final_records(self) -> list[Any]:
+        """A function for each, so that a question that has to wait holds up no other job."""
+        last = [
+            (task, stage)
+            for task in self._tasks.values()
+            for stage in task.stages
+            if stage in ("publish", task.stages[-1])
+        ]
+        return [lambda _, place=place: self._records(*place) for place in last]
 
-    def inputs(self, stage: str) -> Callable[[Any], list[str]]:
+    def inputs(self, rule: str) -> Callable[[Any], list[str]]:
+        """The records that a job goes on from. A cluster job has no need to work them out."""
+
         def find(wildcards: Any) -> list[str]:
-            task = self._task(stage, wildcards.key)
-            if isinstance(task, InTurnTask):
-                return [self.record("benchmark", member) for member in task.members]
-            assert isinstance(task, ModelTask)
-            return [self.record(before, task)] if (before := task.stage_before(stage)) else []
+            task = self._tasks.get(wildcards.key)
+            needed = self.needed(task, task.stage_of(rule), rule) if task else ()
+            return [record for place in needed for record in self._records(*place)]
 
         return find
 
-    def memory(self, stage: str) -> Callable[[Any, int], int]:
-        return lambda wildcards, attempt: resources.memory_mib(
-            stage, self._task(stage, wildcards.key), attempt
-        )
+    def roster(self, wildcards: Any) -> list[str]:
+        task = self._tasks.get(wildcards.key)
+        entry = task and self._tasks.get(task.entry)
+        return self._records(entry, IDENTIFY) if entry else []
 
-    def minutes(self, stage: str) -> Callable[[Any, int], int]:
-        return lambda wildcards, attempt: resources.minutes(
-            stage, self._task(stage, wildcards.key), attempt
-        )
+    def needed(self, task: Task, stage: str, rule: str) -> Iterator[tuple[Task, str]]:
+        """The stages that have to come before this one."""
+        if isinstance(task, InTurnTask):
+            yield from ((member, "benchmark") for member in self.roles.members(task))
+        elif isinstance(task, EntryTask):
+            for member in (self._tasks[key] for key in task.members if key not in task.known):
+                assert isinstance(member, ModelTask)
+                if before := member.stage_before("convert"):
+                    yield member, before
+        elif isinstance(task, ModelTask) and (before := task.stage_before(stage)):
+            yield task, before
+        # So that `--forcerun benchmark` gives the whole series the new timings.
+        if rule != stage and (measured := self.roles.measured_by(task, stage)):
+            yield measured, stage
 
-    def _task(self, stage: str, key: str) -> Task:
-        if key not in self._tasks:
-            self._tasks[key] = tasks.read_task(stage, self._root / tasks.WORK / key)
-        return self._tasks[key]
+    def _records(self, task: Task, stage: str) -> list[str]:
+        rule = self.roles.rule(task, stage)
+        place = f"{self._root}/{tasks.WORK}/{task.key}/{task.versions[stage]}"
+        return [f"{place}/{rule}.json"] if rule else []
+
+    def memory(self, rule: str) -> Callable[[Any, int], int]:
+        return lambda wildcards, attempt: resources.memory_mib(rule, self._size(wildcards), attempt)
+
+    def minutes(self, rule: str) -> Callable[[Any, int], int]:
+        return lambda wildcards, attempt: resources.minutes(rule, self._size(wildcards), attempt)
+
+    def _size(self, wildcards: Any) -> int:
+        """Only the controller's requests count, so a cluster job need not know."""
+        task = self._tasks.get(wildcards.key)
+        if isinstance(task, InTurnTask):
+            return sum(member.size for member in self.roles.members(task))
+        return task.size if task else 0
 
     def start(self) -> None:
         """Write the tasks for the jobs to read, and delete the report, which is now out of date."""

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rebatch.api.bench import time_eager, time_models
 from rebatch.api.convert import UNSPENT_BUDGET
 from rebatch.api.converter import Converter
+from rebatch.api.drift import measure_drift
 from rebatch.api.finish import Draft, Rewritten, finish
-from rebatch.api.tune import tune_file
+from rebatch.api.health import require_healthy
+from rebatch.api.outpaced import mark_outpaced
+from rebatch.api.tune import retune_file, tune_file
 from rebatch.api.verify import verify_file, verify_points
-from rebatch.errors import MismatchError
+from rebatch.errors import MismatchError, SurroundingsError
 from rebatch.files import install, layout, stamps
-from rebatch.pipeline import blame, publishing, tasks
+from rebatch.pipeline import blame, publishing, series, tasks, timings
+from rebatch.pipeline.series import Roster
 from rebatch.pipeline.sourcing import fetch, load_and_stamp, source
-from rebatch.pipeline.tasks import InTurnTask, ModelTask
+from rebatch.pipeline.tasks import IN_TURN, InTurnTask, ModelTask, Task
 from rebatch.results import ChainResult, ModelResult, Recommendation, Verification
 
 _log = logging.getLogger("rebatch")
 _FAILING_ROWS = "failing_rows.npz"
+_TIMINGS = (
+    *("benchmark", "search", "thread_sweep", "loop", "recommendation"),
+    *("gpu", "timed_shapes", "threads"),
+)
 
 
 def convert(task: ModelTask, result: ModelResult) -> None:
@@ -29,6 +37,8 @@ def convert(task: ModelTask, result: ModelResult) -> None:
     origin.sha256, origin.bytes = loaded.sha256, sum(file.stat().st_size for file in loaded.files)
     settings, destination = task.settings, task.model_written_by("convert")
     result.conversion = Converter(loaded, settings, settings.external_data).write(destination)
+    if not settings.allow_nan:
+        require_healthy(loaded.path, settings)
 
 
 def tune(task: ModelTask, result: ModelResult) -> None:
@@ -37,6 +47,17 @@ def tune(task: ModelTask, result: ModelResult) -> None:
     tuned = tune_file(Path(result.source.path), path, task.settings, rows, _log.info)
     rows.unlink(missing_ok=True)  # `verify` saves the evidence of a model that still fails
     result.conversion, result.tuning = tuned.conversion, tuned.tuning
+
+
+def reuse_plan(task: ModelTask, result: ModelResult) -> None:
+    """Build the variant that tuning kept for the model's series."""
+    timed = _stored(task, "tune").model
+    assert timed is not None and timed.tuning is not None
+    source, path = Path(result.source.path), task.model_written_by("tune")
+    tuned = retune_file(source, path, task.settings, timed.tuning, None, _log.info)
+    result.conversion, result.tuning = tuned.conversion, tuned.tuning
+    result.tuning.unreliable = timed.tuning.unreliable
+    _credit(task, result, timed)
 
 
 def optimize(task: ModelTask, result: ModelResult) -> None:
@@ -70,7 +91,31 @@ def verify(task: ModelTask, result: ModelResult) -> None:
     _verify_copy("verify", task.candidate, task, result)
 
 
+def drift(task: ModelTask, result: ModelResult) -> None:
+    roster, locations = Roster.of(task), {}
+
+    def earlier() -> Iterator[tuple[str, Path]]:
+        for key in roster.before(task.key) if roster else ():
+            assert roster is not None
+            found, file = task.model(key).found, roster.root[key]
+            if stamps.stamp(Path(file.path)) == file.stamp:
+                name = series.name_for(task, found.checkpoint, found.name)
+                locations[name] = found.location
+                yield name, Path(file.path)
+
+    result.drift = moved = measure_drift(Path(result.source.path), earlier(), task.settings)
+    if moved is None:
+        return
+    moved.location = locations[moved.predecessor]
+    if (most := task.settings.max_drift) is not None and not moved.error <= most:
+        raise MismatchError(
+            f"Output {moved.output!r} has drifted by {moved.error:.3g} from "
+            f"{moved.predecessor}, and max_drift is {most:g}."
+        )
+
+
 def benchmark(task: ModelTask, result: ModelResult) -> None:
+    result.timings_from = None  # even if its plan is another model's
     measured = time_models(
         [(Path(result.source.path), task.candidate, task.settings)], task.settings, _log.info
     )
@@ -83,30 +128,78 @@ def benchmark(task: ModelTask, result: ModelResult) -> None:
     result.gpu, result.timed_shapes = measured.gpu, measured.timed_shapes
 
 
-def time_in_turn(task: InTurnTask, result: ChainResult) -> None:
-    members = [(member, member.latest()[0]) for member in task.members]
+def reuse_timings(task: ModelTask, result: ModelResult) -> None:
+    """Take the timings of the model's series, and verify the sizes that they recommend."""
+    timed = _stored(task, "benchmark").model
+    assert timed is not None and timed.recommendation is not None
+    _verify_recommended(task, result, timed.recommendation)
+    for name in _TIMINGS:
+        setattr(result, name, getattr(timed, name))
+    result.timed_by = timed.timing_job
+    _credit(task, result, timed)
+
+
+def _stored(task: Task, stage: str) -> timings.Stored:
+    if (stored := timings.load(task, stage, Roster.of(task))) is None:
+        raise SurroundingsError(f"No {stage} results of its series are stored.")
+    return stored
+
+
+def _credit(task: ModelTask, result: ModelResult, timed: ModelResult) -> None:
+    is_same = (timed.checkpoint, timed.name, timed.source.sha256) == (
+        result.checkpoint,
+        result.name,
+        result.source.sha256,
+    )
+    result.timings_from = None if is_same else series.name_for(task, timed.checkpoint, timed.name)
+
+
+def time_in_turn(
+    task: InTurnTask, models: list[ModelTask], result: ChainResult, reuses: bool
+) -> None:
+    members = [(member, member.latest()[0]) for member in models]
     if failed := [record.name for _, record in members if record.status != "pass"]:
         result.cause = f"Not timed in turn, because {', '.join(failed)} did not pass."
         return
     pairs = [
         (Path(record.source.path), member.candidate, member.settings) for member, record in members
     ]
-    files = {p: s for member in task.members for p, s in member.bases["benchmark"].files.items()}
+    files = {p: s for member in models for p, s in member.bases["benchmark"].files.items()}
     sources = [record.source for _, record in members]
-    with blame.on_replaced_files(files, *sources):
-        alone = {record.name: [*record.benchmark, *record.search] for _, record in members}
-        measured = time_models(pairs, task.settings, _log.info, alone)
+    if reuses:
+        timed = _stored(task, IN_TURN).in_turn
+        assert timed is not None and timed.recommendation is not None
+        points, recommendation = timed.points, timed.recommendation
+    else:
+        with blame.on_replaced_files(files, *sources):
+            alone = {record.name: [*record.benchmark, *record.search] for _, record in members}
+            measured = time_models(pairs, task.settings, _log.info, alone)
+        points, recommendation = [*measured.points, *measured.search], measured.recommendation
     for member, record in members:
         try:
             with blame.on_the_machine(), blame.on_replaced_files(files, record.source):
-                _verify_recommended(member, record, measured.recommendation)
+                _verify_recommended(member, record, recommendation)
         except MismatchError as error:
             record.status, record.cause, record.published = "fail", str(error), None
-            publishing.withdraw(member)
+            publishing.withdraw(member, record.source)
             tasks.write(record, member.record("benchmark"))
             raise MismatchError(f"{record.name}: {error}") from error
-    result.points = sorted([*measured.points, *measured.search], key=lambda point: point.batch)
-    result.recommendation = measured.recommendation
+    result.points = sorted(points, key=lambda point: point.batch)
+    result.recommendation = recommendation
+    if not reuses:
+        _doubt_outpaced(task, result)
+
+
+def _doubt_outpaced(task: InTurnTask, result: ChainResult) -> None:
+    """The doubt goes into the records, so that the next run times those models again."""
+    models = [model for model in map(task.model, task.candidates) if model.latest()[1] is None]
+    records = [model.latest()[0] for model in models]
+    before = [record.model_copy(deep=True) for record in records]
+    mark_outpaced(records, [result])
+    for model, record, earlier in zip(models, records, before, strict=True):
+        if record != earlier:
+            tasks.write(record, model.record("benchmark"))
+            timings.doubt(model, record)
 
 
 def _verify_copy(stage: str, path: Path, task: ModelTask, result: ModelResult) -> None:
@@ -146,5 +239,9 @@ def _require_pass(verification: Verification) -> None:
 
 
 STAGES: dict[str, Callable[[ModelTask, ModelResult], None]] = {
-    stage.__name__: stage for stage in (fetch, source, convert, tune, optimize, verify, benchmark)
+    stage.__name__: stage
+    for stage in (
+        *(fetch, source, convert, tune, optimize, verify, drift, benchmark),
+        *(reuse_plan, reuse_timings),
+    )
 }

@@ -11,9 +11,9 @@ import errno
 import fcntl
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Discriminator, TypeAdapter, ValidationError
 
 from rebatch import providers
 from rebatch.errors import SurroundingsError
@@ -27,6 +27,10 @@ WORK = ".rebatch"
 CAUSE = "Cause: "
 # The stage that times a checkpoint's models in turn. Users' profiles know its rule by this name.
 IN_TURN = "chain"
+IDENTIFY = "identify"
+# For each stage that measures, the rule that takes the results of its series in its place.
+REUSING = {"tune": "reuse_plan", "benchmark": "reuse_timings", IN_TURN: "reuse_timings"}
+ON_SUBMIT_HOST = ("fetch", IDENTIFY, "publish")
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -65,6 +69,7 @@ class Basis(BaseModel):
     settings: dict[str, str]  # a hash of each value
     files: dict[str, str]  # the stamp of each
     libraries: dict[str, str]  # the version of each
+    node: str = ""  # the kind of node, for a stage that measures
 
 
 class Task(BaseModel):
@@ -72,7 +77,10 @@ class Task(BaseModel):
 
     outdir: Path
     key: str
+    entry: str  # the key of the `EntryTask` that it belongs to
+    label: str  # what the terminal calls it
     versions: dict[str, str]  # by stage
+    bases: dict[str, Basis] = {}  # by stage
     size: int  # the model's bytes, which decide how much memory and walltime a job asks for
     settings: JobSettings
 
@@ -87,26 +95,42 @@ class Task(BaseModel):
     def folder(self, stage: str) -> Path:
         return self.home / self.versions[stage]
 
-    def record(self, stage: str) -> Path:
-        return self.folder(stage) / f"{stage}.json"
+    def record(self, stage: str, rule: str | None = None) -> Path:
+        """The record that this rule writes, or else the one that is there."""
+        return self._file(stage, rule, ".json")
 
-    def log(self, stage: str) -> Path:
-        return self.folder(stage) / f"{stage}.log"
+    def log(self, stage: str, rule: str | None = None) -> Path:
+        return self._file(stage, rule, ".log")
+
+    def _file(self, stage: str, rule: str | None, suffix: str) -> Path:
+        folder = self.folder(stage)
+        if rule is None and stage in REUSING and (folder / (REUSING[stage] + suffix)).exists():
+            rule = REUSING[stage]
+        return folder / ((rule or stage) + suffix)
+
+    def stage_of(self, rule: str) -> str:
+        return next((stage for stage in self.versions if REUSING.get(stage) == rule), rule)
+
+    def model(self, key: str) -> ModelTask:
+        """The task of another model of the run."""
+        return ModelTask.model_validate_json((self.home.with_name(key) / "task.json").read_bytes())
 
 
 class ModelTask(Task):
+    kind: Literal["model"] = "model"
     found: FoundModel
     identity: str  # changes with the source
-    bases: dict[str, Basis] = {}  # by stage
 
     @staticmethod
-    def stages_for(found: FoundModel, settings: JobSettings) -> list[str]:
+    def stages_for(found: FoundModel, settings: JobSettings, is_first: bool) -> list[str]:
+        """`is_first` says whether no model comes before this one in its entry."""
         first = ["fetch"] if any(part.kind == "hub" for part in found.parts) else []
         if found.kind not in ("file", "hub"):
             first.append("source")
         optional = [stage for stage in ("tune", "optimize") if getattr(settings, stage)]
         last = ["benchmark"] if settings.benchmark.enabled else []
-        return [*first, "convert", *optional, "verify", "publish", *last]
+        drift = [] if is_first or found.kind == "demo" else ["drift"]
+        return [*first, "convert", *optional, "verify", *drift, "publish", *last]
 
     def stage_before(self, stage: str) -> str | None:
         position = self.stages.index(stage)
@@ -150,11 +174,31 @@ class ModelTask(Task):
 class InTurnTask(Task):
     """Time the models of one checkpoint in turn."""
 
+    kind: Literal["in turn"] = "in turn"
     checkpoint: str
-    members: list[ModelTask]
+    candidates: list[str]  # the keys of all its models, of which `series.py` chooses
 
 
-def read_task(stage: str, folder: Path) -> ModelTask | InTurnTask:
+class Identified(BaseModel):
+    version: str  # of the model's `convert` stage, with which all this stays true
+    path: str  # of its ONNX file
+    stamp: str
+    architecture: str | None  # None if the file cannot be read
+
+
+class EntryTask(Task):
+    """Find the series among the models of one entry of `checkpoints`."""
+
+    kind: Literal["entry"] = "entry"
+    members: list[str]  # the keys of its models, in natural order
+    known: dict[str, Identified]  # those that an earlier run has opened
+
+
+_ANY_TASK: TypeAdapter[ModelTask | InTurnTask | EntryTask] = TypeAdapter(
+    Annotated[ModelTask | InTurnTask | EntryTask, Discriminator("kind")]
+)
+
+
+def read_task(folder: Path) -> ModelTask | InTurnTask | EntryTask:
     """The task that the controller wrote into `<outdir>/.rebatch/<key>`."""
-    kind = InTurnTask if stage == IN_TURN else ModelTask
-    return kind.model_validate_json((folder / "task.json").read_bytes())
+    return _ANY_TASK.validate_json((folder / "task.json").read_bytes())

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
 
 import rebatch
 from rebatch import providers
-from rebatch.files import stamps
-from rebatch.pipeline import publishing, tasks
+from rebatch.files import listing, stamps
+from rebatch.pipeline import publishing, tasks, timings
 from rebatch.pipeline.discovery import FoundModel
-from rebatch.pipeline.tasks import Basis, ModelTask
-from rebatch.results import ModelResult
+from rebatch.pipeline.nodes import Site
+from rebatch.pipeline.tasks import IN_TURN, REUSING, Basis, InTurnTask, ModelTask
+from rebatch.results import ChainResult, ModelResult
 from rebatch.settings import (
     BenchSettings,
     ConvertSettings,
@@ -31,16 +32,18 @@ from rebatch.settings import (
 )
 
 _VERIFYING = {*VerifySettings.model_fields, "external_data"}
+_RUNNING = {"inputs", "custom_op_libraries"}
 _SETTINGS = {
     "fetch": set(),
     "source": set(),
     # The original is run to settle doubtful axes, and to find a custom operator's shapes.
-    "convert": {*ConvertSettings.model_fields, "inputs", "custom_op_libraries", "external_data"},
-    "tune": {*TuneSettings.model_fields},
+    "convert": {*ConvertSettings.model_fields, *_RUNNING, "external_data", "allow_nan"},
+    "tune": {*TuneSettings.model_fields, "time_every_model"},
     "optimize": {*OptimizeSettings.model_fields},
     "verify": _VERIFYING,
+    "drift": {*ConvertSettings.model_fields, *_RUNNING, "seed", "effort", "max_drift"},
     "publish": set(),
-    "benchmark": {*BenchSettings.model_fields},
+    "benchmark": {*BenchSettings.model_fields, "time_every_model"},
 }
 _SOURCE_SETTINGS = {"demo": {"seed"}, "chain": _VERIFYING}
 _WRITE_A_MODEL = ("convert", "tune", "optimize", "verify")
@@ -88,45 +91,70 @@ def named_files(settings: JobSettings) -> list[Path]:
     return [item for items in values for item in items if isinstance(item, Path)]
 
 
-def assign(task: ModelTask, earlier: ModelTask | None, is_new: bool) -> list[Redo]:
-    """Fill in the task's bases and versions. Returns the stages that then have work to do."""
-    task.bases = {stage: _basis(stage, task) for stage in task.stages}
-    if earlier is None:
+def assign(task: ModelTask, site: Site, fresh: ModelTask | None) -> list[Redo]:
+    """Fill in the task's bases and versions. Returns the stages that then have work to do.
+
+    `fresh` is the nearest model before this one in its entry that is converted anew.
+    """
+    task.bases = {stage: _basis(stage, task, site) for stage in task.stages}
+    described = task.home / "task.json"
+    if (earlier := tasks.read(ModelTask, described)) is None:
+        is_new = not described.exists()
         reasons = {task.stages[0]: "the model is new" if is_new else "rebatch was upgraded"}
     else:
-        reasons = _outdated(task, earlier)
+        reasons = _outdated(task, earlier, fresh)
     redo: list[Redo] = []
     before = ""
     for stage in task.stages:
         last = earlier.versions.get(stage) if earlier else None
         # The last version goes into the hash, so that a stage can be redone on the same basis.
-        fresh = stamps.short_hash(stage, task.bases[stage], before, last, digits=12)
+        new = stamps.short_hash(stage, task.bases[stage], before, last, digits=12)
         keeps = not reasons.keys() & task.stages[: task.stages.index(stage) + 1]
-        task.versions[stage] = before = last if keeps and last else fresh
+        task.versions[stage] = before = last if keeps and last else new
         if not keeps or not task.record(stage).exists():
             unfinished = None if redo else "it did not finish in the last run"
             redo.append(Redo(stage=stage, reason=reasons.get(stage, unfinished)))
     return redo
 
 
-def _basis(stage: str, task: ModelTask) -> Basis:
-    settings, is_first = settings_for(stage, task), stage == task.stages[0]
+def assign_in_turn(task: InTurnTask, members: Sequence[ModelTask], site: Site) -> None:
+    own = members[0].bases["benchmark"]
+    settings = _hashes(task.settings, settings_read_by("benchmark", members[0].found))
+    basis = own.model_copy(
+        update={"settings": settings, "files": {}, "node": site.node(IN_TURN, task.settings)}
+    )
+    timed = [(member.key, member.versions["benchmark"]) for member in members]
+    task.bases, prefix = {IN_TURN: basis}, stamps.short_hash(basis, timed)
+    earlier = tasks.read(InTurnTask, task.home / "task.json")
+    version = earlier.versions[IN_TURN] if earlier else ""
+    record = tasks.read(ChainResult, earlier.record(IN_TURN)) if earlier else None
+    if not version.startswith(prefix) or timings.is_unreliable(IN_TURN, record):
+        version = prefix + stamps.short_hash(version, digits=4)
+    task.versions = {IN_TURN: version}
+
+
+def _hashes(settings: JobSettings, names: Sequence[str]) -> dict[str, str]:
     values = settings.model_dump(mode="json")
+    return {name: stamps.short_hash(values[name], digits=12) for name in names}
+
+
+def _basis(stage: str, task: ModelTask, site: Site) -> Basis:
+    settings, is_first = settings_for(stage, task), stage == task.stages[0]
     files = [*(task.found.files if is_first else ()), *named_files(settings)]
     return Basis(
         source=stamps.short_hash(task.found, digits=12) if is_first else "",
-        settings={
-            name: stamps.short_hash(values[name], digits=12)
-            for name in settings_read_by(stage, task.found)
-        },
+        settings=_hashes(settings, settings_read_by(stage, task.found)),
         files={str(path): stamps.stamp(path) for path in files},
         libraries=versions(settings),
+        node=site.node(stage, settings) if stage in REUSING else "",
     )
 
 
-def _outdated(task: ModelTask, earlier: ModelTask) -> dict[str, str]:
+def _outdated(task: ModelTask, earlier: ModelTask, fresh: ModelTask | None) -> dict[str, str]:
     """Why stages need a new version. Each cause is given once, at the first stage that it hits."""
     causes: dict[str, list[str]] = {stage: [] for stage in task.stages}
+    records = {stage: tasks.read(ModelResult, earlier.record(stage)) for stage in earlier.stages}
+    latest = next(filter(None, reversed(records.values())), None) or earlier.empty_result()
     for stage in task.stages:
         if stage not in earlier.stages:
             causes[stage].append(f"{stage} was turned on")
@@ -134,17 +162,21 @@ def _outdated(task: ModelTask, earlier: ModelTask) -> dict[str, str]:
         if (before := earlier.stage_before(stage)) and before not in task.stages:
             causes[stage].append(f"{before} was turned off")
         causes[stage] += _differences(earlier.bases[stage], task.bases[stage])
-        causes[stage] += _damage(stage, earlier)
+        causes[stage] += _damage(stage, earlier, records[stage])
+        if stage in REUSING and timings.is_unreliable(stage, records[stage]):
+            causes[stage].append("the last timings were unreliable")
+    if fresh and "drift" in causes and _may_precede(fresh, latest):
+        causes["drift"].append(f"{fresh.found.name}, which comes before it, is new or changed")
     # Only a job finds out which data files a model has.
-    for path, stamp in earlier.latest()[0].source.stamps.items():
+    for path, stamp in latest.source.stamps.items():
         if stamps.stamp(Path(path)) != stamp:
             causes[task.stages[0]].append(f"{path} changed")
     if not publishing.is_intact(earlier):
         causes["publish"].append(f"the published file {task.published} was changed or deleted")
-    elif _is_withdrawn(earlier):
+    elif (last := records["publish"]) and last.published and not publishing.holds(earlier, last):
         # A failure in the benchmark stands for as long as the benchmark's record does.
         stands = "benchmark" in causes and not causes["benchmark"]
-        if not stands or earlier.latest()[0].status == "pass":
+        if not stands or latest.status == "pass":
             causes["publish"].append(f"the published file {task.published} was withdrawn")
     reasons, told = {}, set[str]()
     for stage, own in causes.items():
@@ -162,22 +194,26 @@ def _differences(before: Basis, now: Basis) -> Iterator[str]:
     yield from (f"the setting {name} changed" for name in _changed(before.settings, now.settings))
     for name in _changed(before.libraries, now.libraries):
         yield f"the version of {name} changed"
+    if before.node != now.node and before.settings == now.settings:
+        yield f"the last timings are of another kind of node ({before.node})"
+
+
+def _may_precede(other: ModelTask, result: ModelResult) -> bool:
+    """Whether an earlier model is no further back than the one that the drift was measured from."""
+    if result.drift is None:
+        return True
+    return listing.natural(other.found.location) >= listing.natural(result.drift.location)
 
 
 def _changed(before: dict[str, str], now: dict[str, str]) -> list[str]:
     return [name for name in before | now if before.get(name) != now.get(name)]
 
 
-def _damage(stage: str, task: ModelTask) -> Iterator[str]:
+def _damage(stage: str, task: ModelTask, record: ModelResult | None) -> Iterator[str]:
     """What is gone from a stage's folder. A stage that merely did not finish keeps its version."""
-    record, model = tasks.read(ModelResult, task.record(stage)), task.model_written_by(stage)
+    model = task.model_written_by(stage)
     if record is None:
         if any(task.record(later).exists() for later in task.stages[task.stages.index(stage) :]):
             yield f"{task.record(stage)} is missing or damaged"
     elif record.status == "pass" and stage in _WRITE_A_MODEL and not model.exists():
         yield f"{model} is missing"
-
-
-def _is_withdrawn(task: ModelTask) -> bool:
-    record = tasks.read(ModelResult, task.record("publish"))
-    return bool(record and record.published) and not publishing.is_recorded(task)

@@ -17,8 +17,8 @@ from typing import Any
 from rebatch.pipeline import changes, summary, tasks
 from rebatch.pipeline.dry_run import DryRun
 from rebatch.pipeline.handover import VERBOSE_VARIABLE, Handover
-from rebatch.pipeline.plan import Plan
-from rebatch.pipeline.session import exit_on_error
+from rebatch.pipeline.nodes import Site
+from rebatch.pipeline.session import Run, exit_on_error
 from rebatch.pipeline.tasks import ModelTask, Task
 from rebatch.pipeline.waiting import Waits
 from rebatch.report import live, outcome
@@ -40,10 +40,11 @@ _SCRIPT_ENDED = re.compile(r"returned non-zero exit status \d+|died with <Signal
 
 
 class Watcher(logging.Filter):
-    def __init__(self, plan: Plan, workflow: Any) -> None:
+    def __init__(self, run: Run, site: Site, workflow: Any) -> None:
         super().__init__()
+        plan = run.plan
         self._plan, self._workflow = plan, workflow
-        self._tasks: dict[str, Task] = {t.key: t for t in (*plan.models, *plan.in_turn)}
+        self._tasks: dict[str, Task] = {task.key: task for task in plan.tasks}
         self._before = changes.published_stamps(plan)
         self._handover = Handover.received()
         settings = workflow.output_settings
@@ -51,7 +52,7 @@ class Watcher(logging.Filter):
             settings.verbose or settings.debug_dag or os.environ.get(VERBOSE_VARIABLE)
         )
         self._quiet = bool(settings.quiet)
-        self._dry_run = DryRun(plan, workflow) if settings.dryrun else None
+        self._dry_run = DryRun(run, site, workflow) if settings.dryrun else None
         self._executing = self._listed = self._job_failed = False
         self._progress = live.Lines({})
         self._waits = Waits(lambda line: self._progress.say(one_line(line)))
@@ -92,7 +93,7 @@ class Watcher(logging.Filter):
         elif (submitted := _SUBMITTED.match(message)) and int(submitted[1]) in self._jobs:
             task, stage = self._jobs[int(submitted[1])]
             if not self._quiet:
-                self._say(one_line(f"{changes.label_of(task)}: {stage} {submitted[2]}"))
+                self._say(one_line(f"{task.label}: {stage} {submitted[2]}"))
         elif message.startswith(_WORTH_SAYING) and not self._quiet:
             self._say(message)
         return self._verbose
@@ -125,13 +126,20 @@ class Watcher(logging.Filter):
         self._listed = True
         if self._dry_run:
             with exit_on_error():
-                self._dry_run.show()
+                self._dry_run.show(self._handover)
             return
         due = {(job.wildcards.get("key"), job.name) for job in self._workflow.dag.needrun_jobs()}
         stages = {}
         for key, task in self._tasks.items():
-            if to_run := [stage for stage in task.stages if (key, stage) in due]:
-                stages[changes.label_of(task)] = to_run
+            to_run = [
+                stage
+                for stage in task.stages
+                if {(key, stage), (key, tasks.REUSING.get(stage))} & due
+                # Snakemake learns late which rule does such a stage.
+                or (isinstance(task, ModelTask) and not task.record(stage).exists())
+            ]
+            if to_run:
+                stages[task.label] = to_run
         # Under a plain `snakemake` the jobs write to the terminal too, and would tear a board.
         may_redraw = bool(stages and self._handover) and not (self._verbose or self._quiet)
         self._progress = live.open_progress(stages, may_redraw)
@@ -140,20 +148,22 @@ class Watcher(logging.Filter):
     def _job_begins(self, job: dict[str, Any]) -> None:
         if (task := self._tasks.get(job["wildcards"].get("key"))) is None:
             return
-        stage, label = job["rule_name"], changes.label_of(task)
-        self._jobs[job["jobid"]] = task, stage
-        line: str | None = f"{label}: {stage}" if self._handover else f"rule {stage} for {label}"
-        is_brief = stage == "publish" or not _has_passed_so_far(task)
+        rule, label = job["rule_name"], task.label
+        stage = task.stage_of(rule)
+        self._jobs[job["jobid"]] = task, rule
+        line: str | None = f"{label}: {rule}" if self._handover else f"rule {rule} for {label}"
+        is_brief = stage in ("publish", tasks.IDENTIFY) or not _has_passed_so_far(task)
         if self._quiet or self._verbose or (self._handover and is_brief):
             line = None
         self._progress.begin(label, stage, line)
-        self._waits.begin(label, stage, task.log(stage))
+        self._waits.begin(label, rule, task.log(stage, rule))
 
     def _job_ends(self, number: int) -> None:
         if number in self._jobs:
-            task, stage = self._jobs.pop(number)
-            self._waits.end(task.log(stage))
-            self._progress.end(changes.label_of(task), stage, _has_passed_so_far(task))
+            task, rule = self._jobs.pop(number)
+            stage = task.stage_of(rule)
+            self._waits.end(task.log(stage, rule))
+            self._progress.end(task.label, stage, _has_passed_so_far(task))
 
     def _job_fails(self, job: dict[str, Any]) -> None:
         script_end = self._script_ends.pop(threading.get_ident(), None)
@@ -162,16 +172,17 @@ class Watcher(logging.Filter):
                 self._job_failed = True
                 self._say(f"The {job['rule_name']} job failed: {self._cause(job, script_end)}")
             return
-        task, stage = self._jobs.pop(job["jobid"])
-        self._waits.end(task.log(stage))
+        task, rule = self._jobs.pop(job["jobid"])
+        stage = task.stage_of(rule)
+        self._waits.end(path := task.log(stage, rule))
         self._job_failed = True
-        if (cause := summary.logged_cause(task.log(stage))) is None:
+        if (cause := summary.logged_cause(path)) is None:
             cause = self._cause(job, script_end)
-            with contextlib.suppress(OSError), task.log(stage).open("a", encoding="utf-8") as log:
+            with contextlib.suppress(OSError), path.open("a", encoding="utf-8") as log:
                 print(f"\n{tasks.CAUSE}{one_line(cause)}", file=log)  # for the report
-        label = changes.label_of(task)
+        label = task.label
         self._progress.end(label, stage, passed=False)
-        self._say(one_line(f"{label}: the {stage} job failed: {cause}"))
+        self._say(one_line(f"{label}: the {rule} job failed: {cause}"))
 
     def _cause(self, job: dict[str, Any], script_end: str | None) -> str:
         """Why a job failed that could not say so in its own log."""

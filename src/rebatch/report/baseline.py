@@ -35,25 +35,22 @@ def compare(
     earlier: Summary, models: Sequence[ModelResult], series: Sequence[Series]
 ) -> tuple[list[Change], list[NotCompared]]:
     """A timing that the models of a series share is compared once, under one of their names."""
-    timed = {(model.checkpoint, model.name): model for model in earlier.models if _rates(model)}
+    timed = {model.label: model for model in earlier.models if _rates(model)}
     namesakes = {model.name: model for model in timed.values()}
-    series_of = {(each.checkpoint, name): each.models for each in series for name in each.models}
+    series_of = {label: each.models for each in series for label in each.models}
     sharing: dict[object, list[ModelResult]] = {}
     for model in models:
-        members = series_of.get((model.checkpoint, model.name), [model.name])
-        key = model.checkpoint, members[0], tuple(_rates(model).items())
-        sharing.setdefault(key, []).append(model)
+        first = series_of.get(model.label, [model.label])[0]
+        sharing.setdefault((first, tuple(_rates(model).items())), []).append(model)
 
     changes: list[Change] = []
     not_compared: list[NotCompared] = []
     for group in sharing.values():
         model = next((each for each in group if each.timings_from is None), group[0])
-        relatives = reversed(series_of.get((model.checkpoint, model.name), []))
-        names = [model.name, *filter(None, [model.timings_from]), *relatives]
-        matches = [
-            *(timed.get((model.checkpoint, name)) for name in names),
-            *(namesakes.get(name) for name in names),
-        ]
+        source = [f"{model.checkpoint}/{model.timings_from}"] if model.timings_from else []
+        labels = [model.label, *source, *reversed(series_of.get(model.label, []))]
+        names = (label.rpartition("/")[2] for label in labels)
+        matches = [*map(timed.get, labels), *map(namesakes.get, names)]
         before = next(filter(None, matches), None)
         if reason := _why_not(before, model):
             not_compared += [

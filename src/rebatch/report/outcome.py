@@ -48,15 +48,15 @@ def _rows(section: Section, changes: Mapping[str, str], outdir: Path) -> Iterato
     first_with: dict[tuple[str, ...], str] = {}
     for model in section.models:
         advice = _advice(model)
-        first = first_with.setdefault(tuple(advice), model.name)
-        if any(advice) and first != model.name:
+        first = first_with.setdefault(tuple(advice), section.name(model))
+        if any(advice) and first != section.name(model):
             advice = [f"as {first}", ""]
         details = _cause(model)
         if model.last_good:
             details = f"{details.rstrip('.')}. {wording.last_good(model, outdir)}"
         elif model.published:
             details += f"{' Still published: ' * bool(details)}{outdir / model.published}"
-        name = label(model.checkpoint, model.name)
+        name = model.label
         yield [name, model.status, changes.get(name, ""), wording.drift(model), *advice, details]
 
 

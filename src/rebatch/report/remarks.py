@@ -28,20 +28,20 @@ def labels(models: Iterable[tuple[str, str]]) -> str:
 
 def in_section(
     section: Section, about: Callable[[ModelResult], Iterable[str]]
-) -> list[tuple[list[str], str]]:
-    """Each remark with the names of its models. Of those that differ in figures, the last."""
-    alike: dict[object, dict[str, str]] = {}
+) -> list[tuple[list[ModelResult], str]]:
+    """Each remark with its models. Of those that differ in figures, the last."""
+    alike: dict[object, list[tuple[ModelResult, str]]] = {}
     for model in section.models:
         shapes: list[str] = []
         for text in fold(filter(None, about(model))):
             shapes.append(shape := _FIGURE.sub("0", text))
-            alike.setdefault((shape, shapes.count(shape)), {})[model.name] = text
+            alike.setdefault((shape, shapes.count(shape)), []).append((model, text))
     found = []
-    for texts in alike.values():
-        *_, (last, text) = texts.items()
-        if len(set(texts.values())) > 1:
+    for said in alike.values():
+        last, text = section.name(said[-1][0]), said[-1][1]
+        if any(other != text for _, other in said):
             text += f" (The figures are those of {last}. summary.json has each model's.)"
-        found.append(([*texts], text))
+        found.append(([model for model, _ in said], text))
     return found
 
 
@@ -50,10 +50,10 @@ def in_run(
 ) -> list[tuple[str, str]]:
     """Each remark with the labels of its models."""
     return _by_text(
-        (section.checkpoint, name, text)
+        (model.checkpoint, model.name, text)
         for section in sections
-        for names, text in in_section(section, about)
-        for name in names
+        for models, text in in_section(section, about)
+        for model in models
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,14 +14,22 @@ from rebatch.results import ModelResult, NodeTimings, Summary, Tuning
 class Section:
     models: list[ModelResult]
     nodes: list[NodeTimings]
+    entry: str
 
-    @property
-    def checkpoint(self) -> str:
-        return self.models[0].checkpoint
+    def name(self, model: ModelResult) -> str:
+        """The models of `step_*/policy.onnx` differ only in their checkpoints."""
+        return model.name if self._names_differ else model.label
+
+    def names(self, models: Iterable[ModelResult]) -> list[str]:
+        return fold(map(self.name, models))
+
+    @cached_property
+    def _names_differ(self) -> bool:
+        return len({model.name for model in self.models}) == len(self.models)
 
     @property
     def title(self) -> str:
-        names = fold(model.name for model in self.models)
+        names = self.names(self.models)
         return ", ".join(names) if len(names) <= 3 else f"{names[0]} to {names[-1]}"
 
     @property
@@ -62,10 +71,13 @@ def _plan(tuning: Tuning) -> tuple[str, list[str]]:
 
 def sections(summary: Summary) -> list[Section]:
     """In the order of the summary's models. A series has the place of the first that it holds."""
-    by_name = {(model.checkpoint, model.name): model for model in summary.models}
+    by_label = {model.label: model for model in summary.models}
     section_of: dict[int, Section] = {}
     for series in summary.series:
-        members = [by_name[series.checkpoint, name] for name in series.models]
-        section_of |= dict.fromkeys(map(id, members), Section(members, series.nodes))
-    found = [section_of.get(id(model)) or Section([model], []) for model in summary.models]
+        members = [by_label[label] for label in series.models]
+        section_of |= dict.fromkeys(map(id, members), Section(members, series.nodes, series.entry))
+    found = [
+        section_of.get(id(model)) or Section([model], [], model.checkpoint)
+        for model in summary.models
+    ]
     return list({id(section): section for section in found}.values())

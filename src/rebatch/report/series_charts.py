@@ -9,14 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rebatch.report.charts import BLUE, RED, against_batch, as_url, caption, plain, styled
-from rebatch.results import ModelResult, NodeTimings
+from rebatch.report.sections import Section
+from rebatch.results import NodeTimings
 
 _MOST_TICKS = 8
 _DECADES = (-12, 12)  # an error beyond these lies on the edge of the axis
 _MARKERS = "osD^vP"
 
 
-def drift_chart(models: Sequence[ModelResult], max_drift: float | None) -> str | None:
+def drift_chart(section: Section, max_drift: float | None) -> str | None:
+    models = section.models
     errors = {place: model.drift.error for place, model in enumerate(models) if model.drift}
     if not errors:
         return None
@@ -37,7 +39,7 @@ def drift_chart(models: Sequence[ModelResult], max_drift: float | None) -> str |
                 bands, (0, 1), transform=whole_height, fc=RED, alpha=0.2, label="did not pass"
             )
         places = range(len(models) - 1, -1, -math.ceil(len(models) / _MOST_TICKS))
-        panel.set_xticks(places, [caption(models[place].name, 18) for place in places])
+        panel.set_xticks(places, [caption(section.name(models[place]), 18) for place in places])
         panel.set_xlim(-0.5, len(models) - 0.5)
         plain(panel)
         figure.legend(frameon=False, fontsize=8, ncols=3, loc="lower center")

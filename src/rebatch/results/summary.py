@@ -51,9 +51,10 @@ class Drift(Result):
     """How far a model's outputs are from its predecessor's, on the same rows."""
 
     predecessor: str = Field(alias="from")
+    location: str = ""  # of the predecessor, as the config gives it
     error: float  # measured as an error budget's is, in the output that moved most
     output: str = ""  # that output
-    flips: float | None = None  # the fraction of rows whose decision changed, if there is one
+    flips: float | None = None  # the largest fraction of a discrete output's values that changed
     rows: int = 0
     recorded: bool = False  # whether those are the user's recorded rows
 
@@ -98,6 +99,10 @@ class ModelResult(Result):
     jobs: list[Job] = []
 
     @property
+    def label(self) -> str:
+        return f"{self.checkpoint}/{self.name}"
+
+    @property
     def timing_job(self) -> Job | None:
         return self.timed_by or next((job for job in self.jobs if job.stage == "benchmark"), None)
 
@@ -117,8 +122,8 @@ class NodeTimings(Result):
 class Series(Result):
     """The models of one checkpoint entry that differ only in the values of their weights."""
 
-    checkpoint: str
-    models: list[str]  # in natural order
+    entry: str  # the name of the checkpoint, or the glob
+    models: list[str]  # the `label` of each, in natural order
     nodes: list[NodeTimings] = []  # this run's kind of node, and then those of earlier runs
 
 
