@@ -8,6 +8,8 @@ ignore-incomplete: true
 nolock: true
 # A record's path changes with all that it depends on, so Snakemake's own triggers add nothing.
 rerun-triggers: [mtime]
+# A solver would take CPU time from the jobs that are being timed.
+scheduler: greedy
 
 # A plain `snakemake` uses this machine's cores. With a scheduler that would cap each job's request.
 __use_yte__: true

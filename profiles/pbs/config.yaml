@@ -4,7 +4,6 @@ executor: pbs
 jobs: 100 # queued or running at once
 retries: 2 # each doubles the job's memory and walltime; a job that PBS refuses is not retried
 latency-wait: 60 # seconds that a job's files may take to show on the submit host
-scheduler: greedy # PBS assigns jobs to nodes, so Snakemake need not run a solver
 local-cores: 2 # for publishing and the report, which run on the submit host
 # Leave `cores` unset: it would cap the threads that a job asks for.
 
@@ -42,8 +41,9 @@ pbs-exclusive: "place=excl"
 pbs-poll-seconds: 15 # one qstat covers all jobs
 pbs-timeout-seconds: 120 # a qsub, qstat or qdel that takes longer counts as an outage
 
-# Resources by rule. The rules are source, convert, tune, optimize, verify, benchmark and chain,
-# which times a checkpoint's models in turn. Other jobs on a node disturb timings, so the rules
+# Resources by rule. The rules are source, convert, tune, reuse_plan, optimize, verify, drift,
+# benchmark, reuse_timings and chain, which times a checkpoint's models in turn.
+# Other jobs on a node disturb timings, so the rules
 # that measure ask for a whole node. Set 0 to wait less in the queue.
 set-resources:
   tune:

@@ -4,7 +4,6 @@ executor: slurm
 jobs: 100 # queued or running at once
 retries: 2 # each doubles the job's memory and walltime
 latency-wait: 60 # seconds that a job's files may take to show on the submit host
-scheduler: greedy # Slurm assigns jobs to nodes, so Snakemake need not run a solver
 local-cores: 2 # for publishing and the report, which run on the submit host
 # Leave `cores` unset: it would cap the threads that a job asks for.
 
@@ -14,8 +13,9 @@ local-cores: 2 # for publishing and the report, which run on the submit host
 #   slurm_account: PROJECT
 #   slurm_partition: compute
 
-# Resources by rule. The rules are source, convert, tune, optimize, verify, benchmark and chain,
-# which times a checkpoint's models in turn. Other jobs on a node disturb timings, so the rules
+# Resources by rule. The rules are source, convert, tune, reuse_plan, optimize, verify, drift,
+# benchmark, reuse_timings and chain, which times a checkpoint's models in turn.
+# Other jobs on a node disturb timings, so the rules
 # that measure ask for a whole node.
 set-resources:
   tune:

@@ -5,7 +5,16 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-from support import ROOT, assert_batches, by_name, files_under, policy, snakemake, summary
+from support import (
+    ROOT,
+    assert_batches,
+    by_name,
+    files_under,
+    policy,
+    snakemake,
+    summary,
+    write_model,
+)
 
 
 def test_a_dry_run_needs_no_checkpoint_and_writes_no_result(tmp_path):
@@ -48,7 +57,7 @@ def test_an_admins_day(tmp_path):
     assert "rule convert" not in done.stdout
     assert ElementTree.parse(out / "junit.xml").getroot().get("errors") == "1"
 
-    policy(broken, seed=1)
+    write_model(broken, "other (float[1, 4] x) => (float[1, 4] y) { y = Tanh(x) }")
     done = snakemake(tmp_path, checkpoints=folder, outdir=out)
     assert done.returncode == 0, done.stdout
     assert done.stdout.count("rule convert") == 1

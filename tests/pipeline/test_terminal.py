@@ -88,13 +88,17 @@ def test_a_run_ends_in_one_table_that_follows_the_checkpoints(tmp_path):
     screen = run_on_terminal(tmp_path)
     assert "jobs done" in screen and "[convert " in screen
     assert rows(re.sub(r"\x1b\[[\d;?]*[A-Za-z]|\r", "", screen))["second"] == ("error", "unchanged")
+    assert "earlier" in screen and by_name(out)["second"]["last_good"]
     assert f"  {out / by_name(out)['first']['published']}\r\n" in screen  # in one piece
 
     configure(tmp_path, checkpoints={"[red]first": str(files[0])}, threads=1)
     assert run(tmp_path).returncode == 0
     again = run(tmp_path, "--json")
     assert "Nothing to be done" in again.stderr
-    assert rows(again.stderr) == {"first": ("pass", "unchanged")}
+    assert rows(again.stderr) == {
+        "first": ("pass", "unchanged"),
+        "second": (None, "no longer listed"),
+    }
     assert again.stdout == (out / "summary.json").read_text()
 
     refused = run(tmp_path, "--json", "--", "--no-such-option")
@@ -108,7 +112,8 @@ def test_a_run_ends_in_one_table_that_follows_the_checkpoints(tmp_path):
 
     configure(tmp_path, checkpoints={"[red]broken": str(files[2])}, threads=1)
     done = run(tmp_path, "--verbose")
-    assert rows(done.stdout) == {"broken": ("error", None), "first": (None, "no longer listed")}
+    gone = dict.fromkeys(names[:2], (None, "no longer listed"))
+    assert rows(done.stdout) == {"broken": ("error", None)} | gone
     assert "Error in rule report" in done.stderr
 
 

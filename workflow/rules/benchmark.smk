@@ -2,7 +2,7 @@ checkpoint benchmark:
     """Time each batch size, and compare it with calling the original once per row."""
     input:
         RUN.inputs("benchmark"),
-        ancient(RUN.roster),
+        ancient(RUN.roster("benchmark")),
     output:
         RUN.record("benchmark"),
     log:

@@ -1,3 +1,6 @@
+import atexit
+import gc
+
 from rebatch.pipeline import invocation
 from rebatch.pipeline.config_layers import as_written
 from rebatch.pipeline.session import Run, exit_on_error
@@ -8,6 +11,7 @@ def wait(task, rule):
     getattr(checkpoints, rule).get(key=task.key, version=task.versions[rule])
 
 
+atexit.register(gc.freeze)  # collecting all that Snakemake has imported would delay its exit
 SITE = invocation.site() if workflow.is_main_process else None
 with exit_on_error():
     RUN = Run(as_written(config, workflow), SITE, None if workflow.output_settings.dryrun else wait)

@@ -20,7 +20,7 @@ rule drift:
     """Measure how far the model's outputs are from those of the one before it in its series."""
     input:
         RUN.inputs("drift"),
-        ancient(RUN.roster),
+        ancient(RUN.roster("drift")),
     output:
         RUN.record("drift"),
     log:
@@ -41,7 +41,7 @@ rule reuse_plan:
     """In place of `tune`: build the variant that was fastest for the model's series."""
     input:
         RUN.inputs("reuse_plan"),
-        ancient(RUN.roster),
+        ancient(RUN.roster("reuse_plan")),
     output:
         RUN.record("reuse_plan"),
     log:
@@ -64,7 +64,7 @@ rule reuse_timings:
     """In place of a timing: take that of the series, and verify the sizes that it recommends."""
     input:
         RUN.inputs("reuse_timings"),
-        ancient(RUN.roster),
+        ancient(RUN.roster("reuse_timings")),
     output:
         RUN.record("reuse_timings"),
     log:

@@ -2,7 +2,7 @@ checkpoint tune:
     """Time variants of the batched model, and keep the fastest."""
     input:
         RUN.inputs("tune"),
-        ancient(RUN.roster),
+        ancient(RUN.roster("tune")),
     output:
         RUN.record("tune"),
     log:

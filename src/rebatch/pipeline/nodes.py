@@ -40,7 +40,12 @@ class Site:
     def _request(self, rule: str) -> dict[str, Any]:
         defaults = {k: v for k, v in self.default_resources.items() if k not in _NOT_PLACING}
         own = defaults | self.resources.get(rule, {})
-        site = {name: getattr(self.plugin_settings, name, None) for name in _PLACING}
+        given, usual = self.plugin_settings, type(self.plugin_settings)
+        site = {
+            name: value or "none"
+            for name in _PLACING
+            if (value := getattr(given, name, None)) != getattr(usual, name, None)
+        }
         if queue := own.pop("pbs_queue", None):
             site |= {"queue": queue, "gpu_queue": None}
         return site | dict(sorted(own.items()))

@@ -27,7 +27,7 @@ from typing import NoReturn
 
 _ADDRESS = "REBATCH_PRELOADER"
 _JOBS = "rebatch.pipeline.jobs"
-_PRELOADED = (_JOBS, "rebatch.pipeline.stages", "rebatch.report.write")
+_PRELOADED = (_JOBS, "rebatch.pipeline.stages", "rebatch.report.write", "rebatch.report.page")
 _STREAMS = (1, 2)
 _ACCEPTED = b"+"
 _PACKAGE = Path(__file__).resolve().parent.parent

@@ -103,10 +103,21 @@ class Run:
 
         return find
 
-    def roster(self, wildcards: Any) -> list[str]:
-        task = self._tasks.get(wildcards.key)
-        entry = task and self._tasks.get(task.entry)
-        return self._records(entry, IDENTIFY) if entry else []
+    def roster(self, rule: str) -> Callable[[Any], list[str]]:
+        """The record of the entry's series, as an input that outdates no finished job.
+
+        Snakemake honours `ancient` only for a file that exists.
+        """
+
+        def find(wildcards: Any) -> list[str]:
+            if (task := self._tasks.get(wildcards.key)) is None:
+                return []
+            entry = self._tasks.get(task.entry)
+            is_due = not task.record(task.stage_of(rule)).exists()
+            is_needed = entry and (is_due or entry.record(IDENTIFY).exists())
+            return self._records(entry, IDENTIFY) if entry and is_needed else []
+
+        return find
 
     def needed(self, task: Task, stage: str, rule: str) -> Iterator[tuple[Task, str]]:
         """The stages that have to come before this one."""

@@ -92,11 +92,12 @@ def verify(task: ModelTask, result: ModelResult) -> None:
 
 
 def drift(task: ModelTask, result: ModelResult) -> None:
-    roster, locations = Roster.of(task), {}
+    if (roster := Roster.of(task)) is None:
+        raise SurroundingsError("The series of its checkpoint are not known yet.")
+    locations = {}
 
     def earlier() -> Iterator[tuple[str, Path]]:
-        for key in roster.before(task.key) if roster else ():
-            assert roster is not None
+        for key in roster.before(task.key):
             found, file = task.model(key).found, roster.root[key]
             if stamps.stamp(Path(file.path)) == file.stamp:
                 name = series.name_for(task, found.checkpoint, found.name)

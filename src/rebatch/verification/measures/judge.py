@@ -129,9 +129,19 @@ class Judge:
         worst: dict[int, Difference] = {}
         steps, compared = 0, outputs or case.pair.interface.outputs.keys() - case.random
 
+        judged: dict[int, tuple[Row, Gap]] = {}  # in this step, by the id of the original's result
+
+        def gap_of(got: Row, want: Row) -> Gap:
+            """A large batch repeats the rows of its pool, and mostly their results bit for bit."""
+            earlier = judged.get(id(want))
+            if not earlier or any(a.tobytes() != earlier[0][n].tobytes() for n, a in got.items()):
+                earlier = judged[id(want)] = got, self._tolerance.worst(got, want)
+            return earlier[1]
+
         def run(rows: list[Row], wanted: Results) -> list[Row]:
             nonlocal steps
             steps += 1
+            judged.clear()
             return self.run(rows, wanted)
 
         try:
@@ -142,7 +152,7 @@ class Judge:
                 if result is None or ratio > _DIVERGED_RATIO:
                     continue
                 got = {name: array for name, array in result.items() if name in compared}
-                if (gap := self._tolerance.worst(got, want)).tolerance_ratio > ratio:
+                if (gap := gap_of(got, want)).tolerance_ratio > ratio:
                     got = {name: array.copy() for name, array in got.items()}
                     worst[k] = Difference(trial, step, k, gap, batch, fed, want, got)
                     first.setdefault(k, worst[k])

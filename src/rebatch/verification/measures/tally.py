@@ -40,11 +40,9 @@ class Tally:
         if self._is_extreme:
             self._extreme[id(row)] = row
             return
-        size = self.sizes.setdefault(trial.size, SizeCheck(batch=trial.size))
-        _add_size(
-            size,
-            SizeCheck(batch=0, rows=1, max_abs_diff=gap.error, tolerance_used=gap.tolerance_ratio),
-        )
+        if trial.size not in self.sizes:
+            self.sizes[trial.size] = SizeCheck(batch=trial.size)
+        _add_rows(self.sizes[trial.size], 1, gap.error, gap.tolerance_ratio)
         for kind in _kinds(trial):
             self._compared[kind].add(id(row))
 
@@ -105,7 +103,8 @@ class Tally:
 
     def add(self, other: Tally) -> None:
         for batch, size in other.sizes.items():
-            _add_size(self.sizes.setdefault(batch, SizeCheck(batch=batch)), size)
+            total = self.sizes.setdefault(batch, SizeCheck(batch=batch))
+            _add_rows(total, size.rows, size.max_abs_diff, size.tolerance_used)
         self.unchecked |= other.unchecked
         self._extreme |= other._extreme
         self._uses += other._uses
@@ -148,7 +147,7 @@ def _kinds(trial: Trial) -> tuple[str, str]:
     return _ALL, f"rows {trial.purpose or f'at batch {trial.size}'}"
 
 
-def _add_size(total: SizeCheck, part: SizeCheck) -> None:
-    total.rows += part.rows
-    total.max_abs_diff = max(total.max_abs_diff, part.max_abs_diff)
-    total.tolerance_used = max(total.tolerance_used, part.tolerance_used)
+def _add_rows(total: SizeCheck, rows: int, error: float, tolerance_used: float) -> None:
+    total.rows += rows
+    total.max_abs_diff = max(total.max_abs_diff, error)
+    total.tolerance_used = max(total.tolerance_used, tolerance_used)
