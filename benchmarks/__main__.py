@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import cores, lengths, limit, memory, scaling, speed, stepping, streams
+from benchmarks import cores, lengths, limit, memory, scaling, series, speed, stepping, streams
 from rebatch import host
 
 BENCHMARKS = {
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "gpu": stepping.gpu,
     "nodes": scaling.nodes,
     "planning": scaling.planning,
+    "series": series.one_more_checkpoint,
     "large": scaling.large,
     "memory": memory.verification,
 }

@@ -1,6 +1,6 @@
 # For --sdm conda, when every provider is a CPU one.
-# A job imports the controller's rebatch, so this holds only what rebatch and Snakemake's script
-# preamble import. For PyTorch checkpoints, add torch, safetensors and the model's own packages.
+# A job imports the controller's rebatch, so this holds only what its stages
+# import. For PyTorch checkpoints, add torch, safetensors and the model's own packages.
 channels:
   - conda-forge
 dependencies:
@@ -23,5 +23,4 @@ dependencies:
       - pyyaml==6.0.5
       - rich==15.0.0
       - ruamel.yaml==0.19.1
-      - snakemake==9.27.2
       - threadpoolctl==3.8.0

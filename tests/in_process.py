@@ -4,7 +4,7 @@ import contextlib
 
 from support import QUICK, trust
 
-from rebatch.pipeline import jobs
+from rebatch.pipeline import preloading
 from rebatch.pipeline.nodes import Site
 from rebatch.pipeline.session import Run
 from rebatch.pipeline.summary import gather
@@ -43,7 +43,10 @@ class Execution:
         self.jobs.append((task.found.name if isinstance(task, ModelTask) else task.label, rule))
         task.folder(stage).mkdir(exist_ok=True)
         self._failed.append((task.key, stage))
-        jobs.run_stage(rule, task.record(stage, rule), threads=1)
+        if preloading.status_of(
+            "run_stage", task.log(stage, rule), rule, task.record(stage, rule), 1
+        ):
+            raise SystemExit
         self._failed.pop()
 
     def ran(self, *rules):

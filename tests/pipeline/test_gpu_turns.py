@@ -9,17 +9,18 @@ from support import QUICK, ROOT, policy
 
 # Each conversion waits for the other, so that both models' next jobs are ready at about one time.
 JOB = """
-import pathlib, time
+import pathlib, sys, time
+rule, output = sys.argv[3:5]
 def note(word):
     with open("turns.txt", "a") as file:
-        print(snakemake.rule, word, snakemake.resources.get("gpu", 0), file=file)
+        print(rule, word, file=file)
 note("starts")
 end = time.monotonic() + 60
 while pathlib.Path("turns.txt").read_text().count("convert starts") < 2 and time.monotonic() < end:
     time.sleep(0.05)
-time.sleep(1 if snakemake.rule == "convert" else 2)
+time.sleep(1 if rule == "convert" else 2)
 note("ends")
-pathlib.Path(snakemake.output[0]).write_text("{}")
+pathlib.Path(output).write_text("{}")
 """
 
 
@@ -27,8 +28,9 @@ def test_local_jobs_take_turns_on_the_gpu(tmp_path):
     for folder in ("workflow", "envs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "config.yaml", tmp_path)
-    (tmp_path / "workflow/scripts/stage.py").write_text(JOB)
-    hooks = "\n\nonsuccess:\n    pass\n"  # the jobs leave no results to report
+    (tmp_path / "job.py").write_text(JOB)
+    # The jobs leave no results to report.
+    hooks = "\n\nRUN.launcher = 'job.py'\n\nonsuccess:\n    pass\n"
     (tmp_path / "Snakefile").write_text((ROOT / "Snakefile").read_text() + hooks)
     for seed in range(2):
         policy(tmp_path / f"models/m{seed}.onnx", seed)
@@ -41,6 +43,6 @@ def test_local_jobs_take_turns_on_the_gpu(tmp_path):
     assert done.returncode == 0, done.stderr
 
     turns = [line.split() for line in (tmp_path / "turns.txt").read_text().splitlines()]
-    assert [word for rule, word, _ in turns if rule == "convert"][:2] == ["starts", "starts"]
-    on_gpu = [word for _, word, gpus in turns if gpus == "2"]
+    assert [word for rule, word in turns if rule == "convert"][:2] == ["starts", "starts"]
+    on_gpu = [word for rule, word in turns if rule == "verify"]
     assert len(on_gpu) >= 4 and on_gpu == ["starts", "ends"] * (len(on_gpu) // 2)

@@ -15,14 +15,15 @@ from rebatch.pipeline import preloading
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a preloader")
 
-# Prints whether the job had to import the pipeline itself.
+# Prints whether the job had to make a fork of its own.
 JOB = """if True:
-    import sys
+    import os, sys
+    forks = []
     from rebatch.pipeline.preloading import run_job
-    try:
-        run_job("run_stage", "convert", sys.argv[1], 1)
-    finally:
-        print("rebatch.pipeline.jobs" in sys.modules)
+    os.register_at_fork(after_in_parent=lambda: forks.append(1))
+    status = run_job("run_stage", "job.log", "convert", sys.argv[1], "1")
+    print(bool(forks))
+    sys.exit(status)
 """
 
 
@@ -68,8 +69,8 @@ def test_a_fork_stands_in_for_its_job(tmp_path, monkeypatch):
         assert end(start()) == (["False"], 0) and record.exists()
 
         outdated = task.home / "0" / record.name
-        (message, imported), status = end(start(outdated))
-        assert "earlier run" in message and (imported, status) == ("False", 1)
+        assert end(start(outdated)) == (["False"], 1)
+        assert "earlier run" in Path("job.log").read_text()
         assert "True" in end(start(outdated, LD_LIBRARY_PATH="another"))[0]
 
         log.unlink()

@@ -16,9 +16,9 @@ checkpoint benchmark:
         gpu=RUN.gpus,
         local_gpu=local_gpu,
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"
 
 
 checkpoint chain:
@@ -38,6 +38,6 @@ checkpoint chain:
         gpu=RUN.gpus,
         local_gpu=local_gpu,
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"

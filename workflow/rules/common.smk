@@ -1,5 +1,6 @@
 import atexit
 import gc
+import sys
 
 from rebatch.pipeline import invocation
 from rebatch.pipeline.config_layers import as_written
@@ -25,9 +26,10 @@ if workflow.is_main_process:
 ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"
 
 
-def library(wildcards):
+def launch(wildcards):
     """A function, since Snakemake would read braces in a plain path as wildcards."""
-    return RUN.library
+    python = "python" if workflow.deployment_settings.deployment_method else sys.executable
+    return [python, "-P", RUN.launcher]
 
 
 def local_gpu(wildcards):

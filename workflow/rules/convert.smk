@@ -13,6 +13,6 @@ rule convert:
         mem_mb=RUN.memory("convert"),
         runtime=RUN.minutes("convert"),
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"

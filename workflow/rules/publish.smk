@@ -11,6 +11,6 @@ checkpoint publish:
         ENVIRONMENT
     threads: 1
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"

@@ -12,6 +12,6 @@ rule report:
     conda:
         ENVIRONMENT
     params:
-        library=library,
-    script:
-        "../scripts/report.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_report {log:q} {output[0]:q}"

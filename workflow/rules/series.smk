@@ -11,9 +11,9 @@ checkpoint identify:
         ENVIRONMENT
     threads: 1
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"
 
 
 rule drift:
@@ -32,9 +32,9 @@ rule drift:
         mem_mb=RUN.memory("drift"),
         runtime=RUN.minutes("drift"),
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"
 
 
 rule reuse_plan:
@@ -55,9 +55,9 @@ rule reuse_plan:
         gpu=RUN.gpus,
         local_gpu=local_gpu,
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"
 
 
 rule reuse_timings:
@@ -78,6 +78,6 @@ rule reuse_timings:
         gpu=RUN.gpus,
         local_gpu=local_gpu,
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"

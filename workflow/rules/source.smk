@@ -13,9 +13,9 @@ rule source:
         mem_mb=RUN.memory("source"),
         runtime=RUN.minutes("source"),
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"
 
 
 rule fetch:
@@ -31,6 +31,6 @@ rule fetch:
         ENVIRONMENT
     threads: 1
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"

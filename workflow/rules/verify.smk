@@ -15,6 +15,6 @@ rule verify:
         gpu=RUN.gpus,
         local_gpu=local_gpu,
     params:
-        library=library,
-    script:
-        "../scripts/stage.py"
+        launch=launch,
+    shell:
+        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"

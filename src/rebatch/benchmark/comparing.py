@@ -22,6 +22,7 @@ from rebatch.runtime.session import OutOfMemoryError
 Key = TypeVar("Key")
 MOST_HELD_BYTES = 1 << 29  # sides that take more than this together are loaded anew for each turn
 _FEWEST_ROUNDS, _SETTLED_ROUNDS = 4, 8
+_ATTEMPTS = 3
 _STEADY = AGREEMENT / 2
 _LEAST_PART = 1 / 3  # of the time, since a side can stay slow for a while before it settles
 _SHORTEST_TURN, _LONGEST_TURN = 0.01, 0.25
@@ -89,13 +90,16 @@ def compare(
 ) -> Comparison[Key]:
     """Load the sides and let them take turns until all have settled, or for about `seconds`.
 
-    A comparison on a busy machine is made once more, and the less disturbed one stands.
+    A comparison that is in doubt is made again with twice the time, since more rounds steady its
+    medians. If all attempts are in doubt, the least disturbed one stands.
     """
-    turns = _Turns(sides, clock)
-    first = turns.until_settled(seconds)
-    if not doubts.busy(first):
-        return first
-    return min(first, turns.until_settled(seconds), key=lambda each: each.waiting)
+    turns, doubted = _Turns(sides, clock), []
+    for attempt in range(_ATTEMPTS):
+        found = turns.until_settled(seconds * 2**attempt)
+        if not found.doubt(next(iter(sides)), ""):
+            return found
+        doubted.append(found)
+    return min(doubted, key=lambda each: each.waiting)
 
 
 class _Turns(Generic[Key]):

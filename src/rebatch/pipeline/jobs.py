@@ -28,7 +28,7 @@ from rebatch.results import ChainResult, Job, ModelResult
 _log = logging.getLogger("rebatch")
 
 
-def run_stage(rule: str, output: str | Path, threads: int) -> None:
+def run_stage(rule: str, output: str | Path, threads: int | str) -> None:
     """`output` is the record to write. Its task is described in the folder above."""
     task = tasks.read_task(Path(output).parent.parent)
     stage = task.stage_of(rule)
@@ -38,7 +38,7 @@ def run_stage(rule: str, output: str | Path, threads: int) -> None:
         )
     if isinstance(task, ModelTask):
         task.settings = versioning.settings_for(stage, task)
-    task.settings = task.settings.model_copy(update={"threads": host.usable_threads(threads)})
+    task.settings = task.settings.model_copy(update={"threads": host.usable_threads(int(threads))})
     with _logged(task.log(stage, rule)):
         if isinstance(task, EntryTask):
             tasks.write(series.identify(task), task.record(stage))
@@ -146,7 +146,6 @@ def _run_and_record(
 
 @contextlib.contextmanager
 def _logged(path: Path) -> Iterator[None]:
-    """The report quotes the log's last line that starts with `CAUSE`."""
     with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         handler = logging.StreamHandler(file)
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
@@ -158,9 +157,7 @@ def _logged(path: Path) -> Iterator[None]:
         except Exception as error:
             _log.exception("The job failed.")
             kind = "" if isinstance(error, RebatchError) else f"{type(error).__name__}: "
-            message = f"{tasks.CAUSE}{kind}{' '.join(str(error).split())}"
-            print(message, file=file)
-            raise SystemExit(message) from None
+            raise SystemExit(f"{kind}{error}") from None
         finally:
             faulthandler.disable()
             _log.removeHandler(handler)

@@ -25,6 +25,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
+# Starts the line of a log that says why its job failed. The PBS plugin writes such lines too.
+CAUSE = "Cause: "
 _ADDRESS = "REBATCH_PRELOADER"
 _JOBS = "rebatch.pipeline.jobs"
 _PRELOADED = (_JOBS, "rebatch.pipeline.stages", "rebatch.report.write", "rebatch.report.page")
@@ -49,13 +51,37 @@ def forget() -> None:
     os.environ.pop(_ADDRESS, None)
 
 
-def run_job(function: str, *arguments: str | int) -> None:
-    """Call a function of `jobs.py`, in a fork of the preloader if there is one."""
-    status = _ask(function, arguments)
+def run_job(function: str, log: str, *arguments: str) -> int:
+    """Call a function of `jobs.py` in a fork, which is the preloader's if there is one.
+
+    A job that dies cannot say why, so this process writes that into its log.
+    """
+    job = [function, log, *arguments]
+    status = _ask(job)
     if status is None:
-        getattr(importlib.import_module(_JOBS), function)(*arguments)
-    elif status:
-        raise SystemExit(status)
+        status = _in_own_fork(job)
+    if status < 0:
+        hint = ", as happens when memory runs out" * (status == -signal.SIGKILL)
+        _log_cause(log, f"It was killed by signal {-status}{hint}.")
+    return int(status != 0)
+
+
+def _in_own_fork(job: list[str]) -> int:
+    ours, theirs = socket.socketpair()
+    if (child := os.fork()) == 0:
+        try:
+            ours.close()
+            _end_when_closed(theirs)
+            os._exit(status_of(*job))
+        finally:
+            os._exit(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the fork gets Ctrl-C too, and tidies up
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _log_cause(log: str, cause: str) -> None:
+    with Path(log).open("a", encoding="utf-8", errors="backslashreplace") as file:
+        print(f"\n{CAUSE}{' '.join(cause.split())}", file=file)
 
 
 def _start(stack: contextlib.ExitStack) -> None:
@@ -85,9 +111,9 @@ def _installation() -> list[str]:
     return [sys.prefix, str(_PACKAGE), *paths]
 
 
-def _ask(function: str, arguments: tuple[str | int, ...]) -> int | None:
+def _ask(job: list[str]) -> int | None:
     """The job's exit status, or None if no preloader took it."""
-    request = [_installation(), str(Path.cwd()), dict(os.environ), function, arguments]
+    request = [_installation(), str(Path.cwd()), dict(os.environ), job]
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             connection.connect(os.environ[_ADDRESS])
@@ -98,7 +124,9 @@ def _ask(function: str, arguments: tuple[str | int, ...]) -> int | None:
         except (KeyError, OSError):
             return None
         status = connection.recv(1)
-    return status[0] if status else 1  # a process that is killed sends none
+    if not status:
+        _log_cause(job[1], "It crashed or was killed, as happens when memory runs out.")
+    return status[0] if status else 1
 
 
 def serve() -> None:
@@ -126,7 +154,7 @@ def _work(connection: socket.socket) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         streams = socket.recv_fds(connection, 1, len(_STREAMS))[1]
         with connection.makefile("rb") as reader:
-            installation, folder, environment, function, arguments = json.loads(reader.readline())
+            installation, folder, environment, job = json.loads(reader.readline())
         if installation == _installation():
             for given, own in zip(streams, _STREAMS, strict=True):
                 os.dup2(given, own)
@@ -135,7 +163,7 @@ def _work(connection: socket.socket) -> NoReturn:
             tempfile.tempdir = None  # Snakemake gives each job its TMPDIR
             _end_when_closed(connection)
             connection.sendall(_ACCEPTED)
-            connection.sendall(bytes([_status_of(function, arguments)]))
+            connection.sendall(bytes([status_of(*job)]))
     finally:
         os._exit(0)
 
@@ -147,13 +175,15 @@ def _end_when_closed(connection: socket.socket) -> None:
     fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _status_of(function: str, arguments: list[str | int]) -> int:
+def status_of(function: str, log: str, *arguments: str) -> int:
     try:
-        getattr(sys.modules[_JOBS], function)(*arguments)
+        getattr(importlib.import_module(_JOBS), function)(*arguments)
     except SystemExit as error:
-        print(error.code, file=sys.stderr)
-    except Exception:
-        traceback.print_exc()
+        _log_cause(log, str(error.code))
+    except Exception as error:
+        with Path(log).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            traceback.print_exc(file=file)
+        _log_cause(log, f"{type(error).__name__}: {error}")
     else:
         return 0
     finally:

@@ -45,10 +45,8 @@ class Run:
         if site is None:
             preloading.forget()
         self._root = _link("out", self.config.outdir)
-        # Jobs put this folder on their path, so a conda environment gets the controller's rebatch.
-        self.library = str(
-            _link("rebatch", Path(rebatch.__file__).resolve().parent).parent.absolute()
-        )
+        package = _link("rebatch", Path(rebatch.__file__).resolve().parent).absolute()
+        self.launcher = str(package / "pipeline" / "launch.py")
         self.gpus = resources.gpus(self.config.providers)
         self._held = contextlib.ExitStack()
         self._tasks = {task.key: task for task in (self._plan.tasks if self._plan else ())}

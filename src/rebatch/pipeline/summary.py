@@ -9,6 +9,7 @@ from pathlib import Path
 from rebatch.pipeline import publishing, series, tasks, timings
 from rebatch.pipeline.discovery import FoundModel
 from rebatch.pipeline.plan import Plan
+from rebatch.pipeline.preloading import CAUSE
 from rebatch.pipeline.series import Roster
 from rebatch.pipeline.tasks import EntryTask, InTurnTask, ModelTask, Task
 from rebatch.report import baseline
@@ -103,8 +104,8 @@ def logged_cause(log: Path) -> str | None:
     """Why a job failed, as the job or its executor has written it into the job's log."""
     text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
     causes = [
-        line.removeprefix(tasks.CAUSE)
+        line.removeprefix(CAUSE)
         for line in text.splitlines()
-        if line.startswith((tasks.CAUSE, "Fatal Python error"))
+        if line.startswith((CAUSE, "Fatal Python error"))
     ]
     return causes[-1] if causes else None

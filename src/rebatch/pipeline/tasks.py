@@ -23,8 +23,6 @@ from rebatch.results import ModelResult, Source
 from rebatch.settings import JobSettings
 
 WORK = ".rebatch"
-# Starts the line of a log that says why its job failed. The PBS plugin writes such lines too.
-CAUSE = "Cause: "
 # The stage that times a checkpoint's models in turn. Users' profiles know its rule by this name.
 IN_TURN = "chain"
 IDENTIFY = "identify"

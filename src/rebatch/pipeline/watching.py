@@ -7,11 +7,11 @@ missing one. So this filters the handler that prints. Snakemake's log file still
 from __future__ import annotations
 
 import atexit
-import contextlib
 import logging
 import os
 import re
 import threading
+from pathlib import Path
 from typing import Any
 
 from rebatch.pipeline import changes, summary, tasks
@@ -36,7 +36,6 @@ _WORTH_SAYING = (
 )
 _SAID_BY_THE_TABLE = ("Exiting because a job execution failed", "At least one job did not complete")
 _SUBMITTED = re.compile(r"Job (\d+) (is PBS job [^,]+)")
-_SCRIPT_ENDED = re.compile(r"returned non-zero exit status \d+|died with <Signals\.\w+: \d+>")
 
 
 class Watcher(logging.Filter):
@@ -57,7 +56,6 @@ class Watcher(logging.Filter):
         self._progress = live.Lines({})
         self._waits = Waits(lambda line: self._progress.say(one_line(line)))
         self._jobs: dict[int, tuple[Task, str]] = {}
-        self._script_ends: dict[int, str] = {}  # by the thread that ran the script
         for handler in logging.getLogger("snakemake.logging").handlers:
             if handler.name == "DefaultStreamHandler":
                 handler.filters.insert(0, self)  # ahead of the filter of --quiet
@@ -82,11 +80,6 @@ class Watcher(logging.Filter):
             self._job_ends(vars(record)["job_id"])
         elif event == "JOB_ERROR":
             self._job_fails(vars(record))
-        elif record.levelno >= logging.ERROR and (ended := _SCRIPT_ENDED.search(message)):
-            if "CalledProcessError" in message:  # the job's own error follows from this thread
-                self._script_ends[threading.get_ident()] = ended[0]
-            else:
-                self._say(message)
         elif record.levelno >= logging.WARNING:
             if not any(text in message for text in _SAID_BY_THE_TABLE):
                 self._say(_without_frames(message))
@@ -100,6 +93,9 @@ class Watcher(logging.Filter):
 
     def conclude(self, result: Summary) -> None:
         self._progress.close()
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):  # Snakemake would wait for it before it exits
+                thread.cancel()
         if self._job_failed:
             for path in self._workflow.logger_manager.get_logfile():
                 self._say(f"Snakemake's log: {path}")
@@ -166,37 +162,19 @@ class Watcher(logging.Filter):
             self._progress.end(task.label, stage, _has_passed_so_far(task))
 
     def _job_fails(self, job: dict[str, Any]) -> None:
-        script_end = self._script_ends.pop(threading.get_ident(), None)
-        if job["jobid"] not in self._jobs:  # the report's job, which fails unless all models pass
-            if summary.gather(self._plan).passed:
-                self._job_failed = True
-                self._say(f"The {job['rule_name']} job failed: {self._cause(job, script_end)}")
+        logged = summary.logged_cause(Path(job["log"][0]))
+        cause = logged or job["rule_msg"] or "It was killed, or the run was stopped."
+        line = f"{job['rule_name']} job failed: {' '.join(cause.split())}"
+        if job["jobid"] in self._jobs:
+            task, rule = self._jobs.pop(job["jobid"])
+            self._waits.end(task.log(task.stage_of(rule), rule))
+            self._progress.end(task.label, task.stage_of(rule), passed=False)
+            self._say(one_line(f"{task.label}: the {line}"))
+        elif summary.gather(self._plan).passed:  # otherwise the report's job is meant to fail
+            self._say(one_line(f"The {line}"))
+        else:
             return
-        task, rule = self._jobs.pop(job["jobid"])
-        stage = task.stage_of(rule)
-        self._waits.end(path := task.log(stage, rule))
         self._job_failed = True
-        if (cause := summary.logged_cause(path)) is None:
-            cause = self._cause(job, script_end)
-            with contextlib.suppress(OSError), path.open("a", encoding="utf-8") as log:
-                print(f"\n{tasks.CAUSE}{one_line(cause)}", file=log)  # for the report
-        label = task.label
-        self._progress.end(label, stage, passed=False)
-        self._say(one_line(f"{label}: the {rule} job failed: {cause}"))
-
-    def _cause(self, job: dict[str, Any], script_end: str | None) -> str:
-        """Why a job failed that could not say so in its own log."""
-        if script_end is None:
-            return " ".join(str(job["rule_msg"] or "Snakemake gives no cause.").split())
-        number = int(re.findall(r"\d+", script_end)[-1])
-        if "died" in script_end or number > 128:
-            hint = ", as happens when memory runs out" if number % 128 == 9 else ""
-            return f"It was killed by signal {number % 128}{hint}."
-        cause = f"It exited with status {number}."
-        if self._handover:
-            lines = self._handover.read_stderr().splitlines()
-            cause += "".join(f" The last line on stderr: {line}" for line in lines[-1:])
-        return cause
 
 
 def _without_frames(message: str) -> str:
