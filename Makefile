@@ -17,7 +17,7 @@ $(VENV)/.installed: pyproject.toml envs/constraints.txt
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(PIP) --editable ".[dev,torch,hub,openvino,slurm]"
+	$(PIP) --editable ".[dev,data,torch,hub,openvino,slurm]"
 	touch $@
 
 install-cuda:

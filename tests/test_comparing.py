@@ -62,17 +62,17 @@ def test_a_loop_that_settles_late_counts_as_it_is_once_settled(machine, excess):
 
 def test_a_side_that_never_settles_is_doubted(machine):
     found = machine.compare(lambda t: 0.002, lambda t: 0.01 * 0.5**t)
-    assert "it did not settle" in found.doubt("loop", "it") and machine.now < 3.2
+    assert "it did not settle" in found.doubt("loop", "it") and machine.now < 3.1 * (1 + 2 + 4)
 
 
-def test_a_busy_machine_is_tried_twice_and_then_doubted(machine, monkeypatch):
+def test_a_busy_machine_is_tried_three_times_and_then_doubted(machine, monkeypatch):
     def read():
         return contention.Reading(machine.now, machine.now / 2, machine.now / 2, 2 * machine.now)
 
     monkeypatch.setattr(contention, "read", read)
     found = machine.compare(lambda t: 0.001, lambda t: 0.002)
     assert found.doubt("loop", "it").endswith("busy, and it waited for a CPU 50% of the time")
-    assert 2 <= machine.now < 2.2
+    assert 1 + 2 + 4 <= machine.now < 7.3
 
 
 def test_large_sides_are_never_loaded_together(machine, monkeypatch):

@@ -132,5 +132,5 @@ def test_the_conda_environments_pin_every_dependency_as_tested(kind, runtime):
     hatch = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]
     for required in map(Requirement, hatch["metadata"]["hooks"]["custom"]["dependencies"]):
         name = runtime if required.name == "onnxruntime" else canonicalize_name(required.name)
-        assert name in listed or name.startswith("snakemake-interface-")  # Snakemake brings these
+        assert name in listed or name.startswith("snakemake")  # a job does not import these
         assert name not in listed or PINS[name] in required.specifier

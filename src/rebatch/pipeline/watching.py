@@ -34,7 +34,11 @@ _WORTH_SAYING = (
     "Will exit after",
     "This was a dry-run",
 )
-_SAID_BY_THE_TABLE = ("Exiting because a job execution failed", "At least one job did not complete")
+_SAID_BY_THE_TABLE = (
+    "CalledProcessError",
+    "Exiting because a job execution failed",
+    "At least one job did not complete",
+)
 _SUBMITTED = re.compile(r"Job (\d+) (is PBS job [^,]+)")
 
 
