@@ -16,10 +16,15 @@ from rebatch.runner.libraries import Kind
 from rebatch.runner.model import BatchedModel
 from rebatch.runtime.arrays import Array
 from rebatch.runtime.dividing import Division
+from rebatch.runtime.faults import RunError
 from rebatch.runtime.opening import Opening
 from rebatch.settings import RuntimeSettings
 
 Tensor = Any  # a NumPy array or a backend's own; all have `shape`, a NumPy `dtype` and `copy`
+
+
+class StoppedError(RunError):
+    """Some row has stopped the backend, which cannot run any other."""
 
 
 @dataclass(frozen=True)

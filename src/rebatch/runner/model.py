@@ -21,6 +21,7 @@ from rebatch.runtime.arrays import Array
 from rebatch.runtime.shares import RowAxes
 from rebatch.settings import Axis
 from rebatch.signature import padding
+from rebatch.signature.axes import lengths_name
 from rebatch.signature.interface import Interface, TensorSpec
 from rebatch.signature.metadata import Signature
 from rebatch.signature.reading import declared_axes, fits_signature, ragged_outputs
@@ -79,6 +80,18 @@ class BatchedModel:
         """The outputs that a step returns: all but those that are nothing more than a state."""
         withheld = self.state.keys() - results_among(self.state, list(self.outputs))
         return {name: tensor for name, tensor in self.outputs.items() if name not in withheld}
+
+    @property
+    def row_outputs(self) -> dict[str, BatchedTensor]:
+        """The outputs that the original has: all but the lengths of the ragged ones."""
+        added = {lengths_name(name) for name in self.ragged}
+        return {name: tensor for name, tensor in self.outputs.items() if name not in added}
+
+    @property
+    def squeezed(self) -> dict[str, tuple[int, ...]]:
+        """The axes of each output that the original drops when their lengths are 1."""
+        stored = (self.signature and self.signature.squeezed) or {}
+        return {name: tuple(axes) for name, axes in stored.items()}
 
     @property
     def initial_state(self) -> dict[str, Array]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
-from rebatch.errors import UsageError, quoted
+from rebatch.errors import RebatchError, UsageError, quoted
 from rebatch.runner import libraries, recording, resets
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_names, count_rows
@@ -22,6 +22,8 @@ from rebatch.runner.model import BatchedModel
 from rebatch.runner.states import Saved, States
 from rebatch.runner.subsets import step_rows
 from rebatch.runtime.arrays import Array
+
+Rows = Iterable[Mapping[str, Any]]
 
 
 class Runner:
@@ -49,11 +51,16 @@ class Runner:
         self._kind = NUMPY
         self._accepted: list[object] | None = None  # the types and shapes of the last step
         self._lent: dict[str, Any] | None = None  # what `state` returned since the last step
-        self._mapper = Mapper(
+        self.mapper = Mapper(  # `rebatch.datasets` gives it whole columns
             RowReader(model, backend, self._states),
             Batches(model, backend, batch, self._states),
             batch,
         )
+
+    @property
+    def model(self) -> BatchedModel:
+        """What the file says about its inputs and outputs, for rebatch's own higher layers."""
+        return self._model
 
     @property
     def batch(self) -> int | None:
@@ -106,14 +113,25 @@ class Runner:
                 backend.order_caller(kind)
             return {n: backend.give(r, kind, self._reuse_outputs) for n, r in results.items()}
 
+    @overload
     def map(
-        self, rows: Iterable[Mapping[str, Any]], *, window: int = WINDOW_ROWS
-    ) -> Iterator[dict[str, Any]]:
+        self, rows: Rows, *, window: int = ..., errors: Literal["raise"] = ...
+    ) -> Iterator[dict[str, Any]]: ...
+
+    @overload
+    def map(
+        self, rows: Rows, *, window: int = ..., errors: Literal["return"]
+    ) -> Iterator[dict[str, Any] | RebatchError]: ...
+
+    def map(
+        self, rows: Rows, *, window: int = WINDOW_ROWS, errors: str = "raise"
+    ) -> Iterator[dict[str, Any] | RebatchError]:
         """Yield, in order, what the original returns for each row alone.
 
         A row is a dict of the original's inputs, and rows may differ in shape. At most `window`
         rows are read ahead. Rows are independent: a state that a row leaves out has its first
         value, the result includes the next states, and the runner's own states do not change.
+        With `errors="return"`, a bad row yields its error in place of a result.
         """
         if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
             raise UsageError(
@@ -122,7 +140,9 @@ class Runner:
             )
         if not isinstance(window, int | np.integer) or window < 1:
             raise UsageError(f"window must be a number of rows, 1 or more, and is {window!r}.")
-        return self._mapper.map(iter(rows), window)
+        if errors not in ("raise", "return"):
+            raise UsageError(f"errors must be 'raise' or 'return', and is {errors!r}.")
+        return self.mapper.map(iter(rows), window, errors == "return")
 
     def reset(self, which: Any = None, /, *, mask: Any = None, rows: Any = None) -> None:
         """Put rows back to their first state, by default all of them.

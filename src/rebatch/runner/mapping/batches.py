@@ -12,13 +12,16 @@ import numpy as np
 from rebatch.errors import ModelError
 from rebatch.results import Padding
 from rebatch.runner.backend import Backend
-from rebatch.runner.libraries import NUMPY
+from rebatch.runner.libraries import NUMPY, Kind
 from rebatch.runner.mapping.rows import Job, bytes_of, has_fixed_items
 from rebatch.runner.model import BatchedModel, BatchedTensor
 from rebatch.runner.states import States
 from rebatch.runtime.arrays import Array
 from rebatch.runtime.rows import join_padded, without_padding
 from rebatch.signature.axes import lengths_name
+
+# One output of some rows: an array of the shape [rows, *one row's shape], or else a list of rows.
+Column = Array | list[Any]
 
 
 class Batches:
@@ -32,9 +35,7 @@ class Batches:
         """`batch` and `states` are the runner's, whose CUDA graph is used if it has one."""
         self._model, self._backend, self._states = model, backend, states
         self._graph_rows = None if backend.no_cuda_graph else batch  # a graph takes no other number
-        self._squeezed = (model.signature and model.signature.squeezed) or {}
-        added = {lengths_name(name) for name in model.ragged}
-        self._outputs = {n: t for n, t in model.outputs.items() if n not in added}
+        self._outputs, self._squeezed = model.row_outputs, model.squeezed
         self._ragged_axes: dict[str, list[tuple[int, ...]]] = {}  # those that fit every batch yet
         self._is_even = not model.ragged and all(map(has_fixed_items, self._outputs.values()))
 
@@ -46,6 +47,8 @@ class Batches:
         results: list[dict[str, Any]] = [{} for _ in jobs]
         for name, output in self._outputs.items():
             column = self._column(output, whole, len(filled))
+            if isinstance(column, np.ndarray) and column.ndim == 1:  # its items would be scalars
+                column = [column[k, ...] for k in range(len(jobs))]
             is_tensor = isinstance(column[0], np.ndarray)
             if is_tensor and claim and (trims := claim.outputs.get(name)):
                 column = [
@@ -53,10 +56,26 @@ class Batches:
                     for job, row in zip(jobs, column, strict=False)
                 ]
             if is_tensor and (axes := self._squeezed.get(name)):
-                column = [_as_squeezed(row, tuple(axes)) for row in column]
+                column = [as_squeezed(row, axes) for row in column]
             for result, row in zip(results, column, strict=False):
                 result[name] = row.copy() if is_tensor else copy.deepcopy(row)
         return results
+
+    def run_stacked(self, like: Job, arrays: Mapping[str, Array], rows: slice) -> dict[str, Column]:
+        """Run `rows` of `arrays`, which all have the shapes and the shared inputs of `like`."""
+        count, feed = rows.stop - rows.start, like.feed.copy()
+        filled = max(count, self._graph_rows or 0)
+        for name, first in like.feed.items():
+            if (axis := self._model.inputs[name].batch_axis) is None:
+                continue
+            stack = (
+                arrays[name][rows].reshape(count, *first.shape) if name in arrays else first[None]
+            )
+            if len(stack) < filled:
+                stack = stack[np.minimum(np.arange(filled), len(stack) - 1)]
+            feed[name] = np.ascontiguousarray(np.swapaxes(stack, 0, axis + 1)[0])
+        whole = self._call(feed)
+        return {n: self._column(t, whole, filled)[:count] for n, t in self._outputs.items()}
 
     def result_bytes(self, jobs: Sequence[Job], results: Sequence[dict[str, Any]]) -> list[int]:
         """The memory that each result of one batch takes."""
@@ -64,9 +83,9 @@ class Batches:
             return [sum(map(bytes_of, results[0].values()))] * len(results)
         return [sum(map(bytes_of, result.values())) for result in results]
 
-    def hand_over(self, job: Job) -> dict[str, Any]:
+    def hand_over(self, result: dict[str, Any], kind: Kind) -> dict[str, Any]:
         """The row's result, as the kind of array that the row came as."""
-        backend, kind, result = self._backend, job.kind, job.result or {}
+        backend = self._backend
         if kind is NUMPY:
             return result
         if not kind.on_gpu:
@@ -97,21 +116,21 @@ class Batches:
             taken = {n: backend.take(n, v, None) if n in tensors else v for n, v in feed.items()}
             return {name: backend.download(value) for name, value in backend.run(taken).items()}
 
-    def _column(self, output: BatchedTensor, whole: Mapping[str, Any], count: int) -> list[Any]:
+    def _column(self, output: BatchedTensor, whole: Mapping[str, Any], count: int) -> Column:
         value, axis = whole[output.name], output.batch_axis
         if not isinstance(value, np.ndarray):  # a list, which has an item for each row
             if axis is None or count == 1:
                 return [value] * count
             _require_rows(output.name, (len(value),), 0, count)
             return [[item] for item in value]
-        if axis is None:
-            return [value] * count
-        if count == 1 and output.axis != "new":
-            return [value]
+        if axis is None or (count == 1 and output.axis != "new"):
+            return value[None] if count == 1 else np.broadcast_to(value, (count, *value.shape))
         _require_rows(output.name, value.shape, axis, count)
-        rows = list(np.swapaxes(value[None], 0, axis + 1))  # iterating is faster than slicing
-        if output.name in self._model.ragged and count > 1:
-            rows = self._trimmed(output, rows, whole[lengths_name(output.name)].reshape(count, -1))
+        stack = np.swapaxes(value[None], 0, axis + 1)
+        if output.name not in self._model.ragged or count == 1:
+            return value if output.axis == "new" else stack
+        lengths = whole[lengths_name(output.name)].reshape(count, -1)
+        rows = self._trimmed(output, list(stack), lengths)
         return [row[0, ...] for row in rows] if output.axis == "new" else rows
 
     def _trimmed(self, output: BatchedTensor, rows: list[Array], lengths: Array) -> list[Array]:
@@ -131,7 +150,7 @@ class Batches:
         return [without_padding(row, end) for row, end in zip(rows, ends, strict=True)]
 
 
-def _as_squeezed(row: Array, axes: tuple[int, ...]) -> Array:
+def as_squeezed(row: Array, axes: tuple[int, ...]) -> Array:
     """Drop the axes that the original drops when their lengths are 1."""
     return row.squeeze(axes) if all(row.shape[axis] == 1 for axis in axes) else row
 

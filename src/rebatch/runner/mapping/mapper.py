@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import time
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 from rebatch.errors import RebatchError
-from rebatch.runner.mapping.batches import Batches
+from rebatch.runner.libraries import NUMPY
+from rebatch.runner.mapping.batches import Batches, Column
+from rebatch.runner.mapping.halving import Halving, is_fault_of_row
 from rebatch.runner.mapping.pace import Pace
-from rebatch.runner.mapping.rows import Job, RowReader
+from rebatch.runner.mapping.rows import Job, RowReader, bytes_of
+from rebatch.runtime.arrays import Array
 
 WINDOW_ROWS = 1024
 WINDOW_BYTES = 128 << 20  # of the rows that have been read, and of the results that wait
@@ -24,14 +27,29 @@ class Mapper:
     def __init__(self, reader: RowReader, batches: Batches, most_rows: int | None) -> None:
         self._reader, self._batches, self._most_rows = reader, batches, most_rows
         self._pace = Pace()
+        self._halving = Halving(self._pace)
         self._growth: float | None = None  # the bytes of result for each input value, lately
 
-    def map(self, rows: Iterator[Any], window: int) -> Iterator[dict[str, Any]]:
+    def map(self, rows: Iterator[Any], window: int, returns_errors: bool) -> Iterator[Any]:
+        for number, outcome in enumerate(self.outcomes(rows, window, returns_errors)):
+            if isinstance(outcome, RebatchError):
+                error = type(outcome)(f"Row {number}: {outcome}")
+                error.__cause__ = outcome
+                if not returns_errors or not is_fault_of_row(outcome):
+                    raise error
+                yield error
+            else:
+                yield outcome
+
+    def outcomes(
+        self, rows: Iterator[Any], window: int, goes_on: bool = True
+    ) -> Iterator[dict[str, Any] | RebatchError]:
+        """Each row's result or error. Only if it `goes_on` are rows read beyond a refused one."""
         number, ended = 0, False
         while not ended:
             jobs: deque[Job] = deque()
             try:
-                ended, error = self._read(rows, number, window, jobs), None
+                ended, error = self._read(rows, number, window, jobs, goes_on), None
             except Exception as raised:  # the rows before it still get their results
                 error = raised
             number += len(jobs)
@@ -39,49 +57,80 @@ class Mapper:
             if error is not None:
                 raise error
 
-    def _read(self, rows: Iterator[Any], first: int, window: int, jobs: deque[Job]) -> bool:
+    def stacked(
+        self, arrays: Mapping[str, Array], count: int
+    ) -> Iterator[tuple[int, dict[str, Column] | RebatchError]]:
+        """Run `count` rows that agree in shapes and shared inputs, with no work for each row.
+
+        Each array is [count, *one row's shape]. This yields consecutive parts, as their number of
+        rows and their outputs or their error. The outputs keep the axes that are `squeezed`.
+        """
+        try:
+            like = self._reader.read(0, {name: array[0, ...] for name, array in arrays.items()})
+        except RebatchError as error:
+            yield count, error
+            return
+        start, run = 0, functools.partial(self._batches.run_stacked, like, arrays)
+        while start < count:
+            rows = slice(start, start := min(count, start + self._most_of(like.size)))
+            for part, outcome in self._halving.run(run, rows, like.size):
+                length = part.stop - part.start
+                if not isinstance(outcome, RebatchError):
+                    self._note_growth(sum(map(bytes_of, outcome.values())), length * like.size)
+                yield length, outcome
+
+    def _read(
+        self, rows: Iterator[Any], first: int, window: int, jobs: deque[Job], goes_on: bool
+    ) -> bool:
         """Fill `jobs` with the next window, and say whether the rows have ended."""
         nbytes, read, growth = 0.0, self._reader.read, self._growth
         # The very first row runs alone, which shows how large results are.
         last = first if growth is None else first + int(window) - 1
         for number, row in enumerate(rows, first):
             try:
-                jobs.append(job := read(number, row))
+                job = read(number, row)
             except RebatchError as error:
-                raise _of_row(number, error) from error
+                job = Job(number, {}, NUMPY, None, None, 0, 0, error)
+                last = last if goes_on else number
+            jobs.append(job)
             nbytes += job.nbytes + job.size * (growth or 0)
             if number == last or nbytes >= WINDOW_BYTES:
                 return False
         return True
 
-    def _results(self, jobs: deque[Job]) -> Iterator[dict[str, Any]]:
+    def _results(self, jobs: deque[Job]) -> Iterator[dict[str, Any] | RebatchError]:
         groups: dict[Hashable, list[Job]] = {}
         for key, alike in itertools.groupby(jobs, attrgetter("group")):
             groups.setdefault(key, []).extend(alike)
         for group in groups.values():
             if group[0].length is not None:
                 group.sort(key=lambda job: -(job.length or 0))
-        failures: dict[int, RebatchError] = {}
         waiting = 0  # the bytes of results that wait for an earlier row
         while jobs:
             job = jobs[0]
-            while job.result is None and job.number not in failures:
+            while job.result is None:
                 group = groups[job.group]
                 start = 0 if waiting < WINDOW_BYTES else group.index(job)
                 end = self._batch_size(group) if waiting < WINDOW_BYTES else start + 1
                 batch, group[start:end] = group[start:end], []
-                self._run(batch, failures)
+                self._run(batch)
                 waiting += sum(map(attrgetter("result_bytes"), batch))
-            if job.result is None:
-                raise _of_row(job.number, failures[job.number]) from failures[job.number]
-            waiting -= job.result_bytes
-            yield self._batches.hand_over(jobs.popleft())
+            waiting -= jobs.popleft().result_bytes
+            if isinstance(job.result, RebatchError):
+                yield job.result
+            else:
+                yield self._batches.hand_over(job.result, job.kind)
+
+    def _most_of(self, row_size: int) -> int:
+        """The number of rows of this size that the next batch should not exceed."""
+        largest = min(self._pace.largest_size(), WINDOW_BYTES / 2 / (self._growth or 1))
+        count = min(max(1, int(largest // row_size)), self._halving.most_rows())
+        return min(count, self._most_rows or count)
 
     def _batch_size(self, group: Sequence[Job]) -> int:
         """How many of a group's rows, which are sorted with the longest first, to run next."""
-        largest = min(self._pace.largest_size(), WINDOW_BYTES / 2 / (self._growth or 1))
         longest = group[0].size
-        count = min(max(1, int(largest // longest)), len(group), self._most_rows or len(group))
+        count = min(self._most_of(longest), len(group))
         if group[count - 1].size == longest:
             return count
         # Shorter rows join as long as all their padding costs less than another call would.
@@ -91,29 +140,20 @@ class Mapper:
                 return end
         return count
 
-    def _run(self, batch: Sequence[Job], failures: dict[int, RebatchError]) -> None:
-        """A batch that fails is halved, down to the first row that is at fault, if there is one."""
-        started, size = time.perf_counter(), len(batch) * max(map(attrgetter("size"), batch))
-        try:
-            results = self._batches.run(batch)
-        except RebatchError as error:
-            results = []
-            if len(batch) == 1:
-                failures[batch[0].number] = error
-                return
-        if results:
-            sizes = self._batches.result_bytes(batch, results)
-            for job, result, nbytes in zip(batch, results, sizes, strict=True):
+    def _run(self, batch: Sequence[Job]) -> None:
+        def run(rows: slice) -> None:
+            jobs = batch[rows]
+            results = self._batches.run(jobs)
+            sizes = self._batches.result_bytes(jobs, results)
+            for job, result, nbytes in zip(jobs, results, sizes, strict=True):
                 job.feed.clear()
                 job.result, job.result_bytes = result, nbytes
-            self._growth = max(sum(sizes) / size, 0.9 * (self._growth or 0))
-        else:
-            for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
-                if not failures or min(job.number for job in half) < min(failures):
-                    self._run(half, failures)
-        if not failures:  # with the time of its halves, a size that fails counts as slow
-            self._pace.record(size, time.perf_counter() - started)
+            self._note_growth(sum(sizes), len(jobs) * jobs[0].size)
 
+        for rows, error in self._halving.run(run, slice(0, len(batch)), batch[0].size):
+            if error is not None:
+                for job in batch[rows]:
+                    job.result = error
 
-def _of_row(number: int, error: RebatchError) -> RebatchError:
-    return type(error)(f"Row {number}: {error}")
+    def _note_growth(self, result_bytes: int, size: int) -> None:
+        self._growth = max(result_bytes / size, 0.9 * (self._growth or 0))

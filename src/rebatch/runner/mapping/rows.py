@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rebatch.errors import UsageError
+from rebatch.errors import RebatchError, UsageError
 from rebatch.runner import libraries
 from rebatch.runner.backend import Backend
 from rebatch.runner.checks import check_names, check_shape, check_type
@@ -31,7 +31,7 @@ class Job:
     length: int | None  # set if the row may be padded
     size: int  # the number of values that the row does not share, a measure of its work
     nbytes: int
-    result: dict[str, Any] | None = None
+    result: dict[str, Any] | RebatchError | None = None
     result_bytes: int = 0
 
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from rebatch.errors import ModelError, RebatchError, SurroundingsError, is_fault_of_machine
+from rebatch.runner.backend import StoppedError
 from rebatch.runtime.faults import OutOfMemoryError, RunError, is_gpu_failure, is_out_of_memory
 
 
@@ -27,7 +28,7 @@ def _translated(error: Exception, task: str) -> RebatchError:
     if is_out_of_memory(error):
         return OutOfMemoryError(f"Not enough memory to {task}.")
     if "device-side assert" in text:
-        return RunError(
+        return StoppedError(
             f"torch cannot {task}: a check on the GPU failed in this step or an earlier one, most "
             "likely for an index that is out of range. This process cannot use the GPU again. Run "
             "the same rows with the provider 'cpu' to see the cause."
