@@ -25,6 +25,7 @@ _FLOAT = r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,20})?([eE][-+]?[0-9]{1,2})?"
 # With a point or a comma filled in: a fraction, and what may as well be a number of thousands.
 _FRACTION = "[-+]?[0-9]*[{}][0-9]+([eE][-+]?[0-9]+)?"
 _THOUSANDS = "[-+]?[1-9][0-9]{{0,2}}[{}][0-9]{{3}}"
+_GROUPED_BY_POINTS = r"[-+]?[0-9]{1,3}(\.[0-9]{3})+(\.[0-9]{3}|,[0-9]+)"
 _SAVE_AS_UTF8 = 'its text is not UTF-8. Save it as "CSV UTF-8"'
 
 
@@ -41,9 +42,7 @@ def _lines(file: Path) -> Iterator[tuple[str, int, list[str]]]:
             if stated := re.fullmatch(r'"?sep=(.)"?[,;\s]*', "".join(head[:1])):
                 head[0] = "\n"
             separator = stated[1] if stated else max("\t;,", key=lambda one: _fit(head, one))
-            lines = csv.reader(
-                itertools.chain(head, text), delimiter=separator, skipinitialspace=True, strict=True
-            )
+            lines = csv.reader(itertools.chain(head, text), delimiter=separator, strict=True)
             for cells in lines:
                 yield separator, number, cells
                 number = lines.line_num + 1
@@ -54,11 +53,13 @@ def _lines(file: Path) -> Iterator[tuple[str, int, list[str]]]:
 
 
 def _fit(head: list[str], separator: str) -> tuple[bool, bool]:
-    """Whether a separator splits the header, and whether it splits the next line alike."""
+    """Whether a separator splits the header, and whether it splits the next line alike.
+
+    If none splits the header, the comma wins.
+    """
     widths = [len(cells) for cells in csv.reader(head, delimiter=separator) if any(cells)][:2]
     splits = bool(widths) and widths[0] > 1
-    # A single column is best not split at commas, which may be decimal.
-    return splits, splits and widths[0] == widths[-1]
+    return splits, widths[0] == widths[-1] if splits else separator == ","
 
 
 def _names(header: list[str]) -> list[str]:
@@ -91,8 +92,9 @@ def _texts(file: Path) -> tuple[str, list[str], Iterator[pa.RecordBatch]]:
                 continue
             if not width <= len(cells) <= len(header) or "".join(cells[width:]).strip():
                 raise ValueError(
-                    f"line {number} has {len(cells)} cells, but the header names {width}. Put "
-                    f"quotes around a cell that holds {separator!r}"
+                    f"line {number} has {len(cells)} cells, but the header names {width}. Remove "
+                    f"any title above the header, put quotes around a cell that holds "
+                    f"{separator!r}, or state another separator in a first line such as 'sep=;'"
                 )
             yield from itertools.repeat([""] * width, empty)
             empty = 0
@@ -128,7 +130,7 @@ class _Seen:
     """What the cells of a column have looked like so far."""
 
     def __init__(self) -> None:
-        self.filled = False
+        self.filled = self.grouped = False
         self.integers = self.floats = True
         self.decimal: set[str] = set()
         self.unclear: dict[str, str] = {}
@@ -141,6 +143,8 @@ class _Seen:
             self.floats &= not _matches(cells, "-?[0-9]{1,15}").false_count
             return
         self.floats = self.floats and not _matches(cells, _FLOAT.replace(r"\.", "[.,]")).false_count
+        if not self.floats:
+            self.grouped |= _matches(cells, _GROUPED_BY_POINTS).true_count > 0
         for mark in ".,":
             if mark not in self.decimal or mark not in self.unclear:
                 fractions = cells.filter(_matches(cells, _FRACTION.format(mark)))
@@ -163,7 +167,7 @@ def describe(root: Path, files: list[Path]) -> Contents:
     fields = []
     for name, column in seen.items():
         marks = column.decimal or in_file or set(".," if separator == ";" else ".")
-        if "." in column.unclear and "," in marks:
+        if "." in column.unclear and ("," in marks or column.grouped):
             raise ValueError(
                 f"{column.unclear['.']!r} in the column {name!r} may be a fraction or a number of "
                 "thousands. Save the file without thousands separators and with one decimal mark"
@@ -186,7 +190,7 @@ def describe(root: Path, files: list[Path]) -> Contents:
 
 def _typed(cells: pa.Array, field: pa.Field) -> pa.Array:
     if field.metadata and field.type != pa.int64():
-        numbers = _matches(cells, _FRACTION.format(",") + r"\s*")
+        numbers = _matches(cells, rf"\s*{_FRACTION.format(',')}\s*")
         cells = pc.if_else(numbers, pc.replace_substring(cells, ",", "."), cells)
     return cells if field.type == pa.string() else _filled(cells).cast(field.type)
 
