@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rebatch.datasets.cells import Cells, joined
+from rebatch.datasets.output_cells import Cells, joined
 from rebatch.errors import ModelError, RebatchError
 from rebatch.runner.mapping.batches import Column
 from rebatch.runner.mapping.halving import is_fault_of_row
@@ -36,7 +36,9 @@ class Scorer:
         failure = next(iter(feeds.errors.values()), "The data has no rows.")
         for _, outcome in self._outcomes(feeds):
             if not isinstance(outcome, RebatchError):
-                example = {n: c[0] if type(c) is list else c[0, ...] for n, c in outcome.items()}
+                example = {
+                    n: c[0] if isinstance(c, list) else c[0, ...] for n, c in outcome.items()
+                }
                 break
             failure = str(outcome)
         fields = [("row", pa.int64()), *map(sample.schema.field, self._matching.passed)]
