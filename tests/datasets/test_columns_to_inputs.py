@@ -97,6 +97,7 @@ def tensors(cells, shape, permutation=None):
 
 SIX, WIDE, TALL = [1, 2, 3, 4, 5, 6], [[1, 2, 3], [4, 5, 6]], [[1, 2], [3, 4], [5, 6]]
 VIEW = pa.ListViewArray.from_arrays([2, 0, 1], [2, 2, 1], pa.array([1, 2, 3, 4]))
+TEXT = pa.array(["[1]", ""], pa.string_view())
 SHAPES = [
     (tensor((N,)), [1, N], [[1], "'x' has no value"]),
     (tensor((N, 1)), [1], [[[1]]]),
@@ -124,7 +125,8 @@ SHAPES = [
     (tensor((N, N)), ["1,5", "[1", "[1,,2]", " ", N], ["'1,5'", "'[1'", ",,", "no v", "no v"]),
     (tensor((N, 2, 3)), [str(WIDE), str(TALL), str(SIX)], [[WIDE], "[3, 2]", [WIDE]]),
     (tensor((N, N), object), [["[a]", "é"], [N]], [[["[a]", "é"]], "a null"]),
-    (tensor((N,), object), pa.array(["[1]", ""], pa.string_view()), [["[1]"], [""]]),
+    (tensor((N,), object), TEXT, [["[1]"], [""]]),
+    (tensor((N,)), TEXT.dictionary_encode(), [[1], "no value"]),
 ]
 
 

@@ -112,7 +112,10 @@ def _unnested(array: pa.Array, errors: dict[int, str]) -> tuple[pa.Array, Array,
     level = 0
     while True:
         if pa.types.is_dictionary(array.type):
-            array = array.dictionary_decode()
+            entries = array.dictionary
+            if is_text(entries.type):  # Arrow cannot take from a string view
+                entries = entries.cast(pa.large_string())
+            array = entries.take(array.indices)
         if array.null_count:
             for row in _first_in_rows(array.is_null().to_numpy(zero_copy_only=False), bounds):
                 errors.setdefault(row, "has a null in its list" if level else "has no value")
@@ -129,7 +132,7 @@ def _unnested(array: pa.Array, errors: dict[int, str]) -> tuple[pa.Array, Array,
                 errors.setdefault(row, "holds lists of different lengths in one cell")
         bounds, array = _bounds(lengths)[bounds], lists.flatten()
         level += len(kind.shape) if is_tensor else 1
-        if is_tensor and kind.permutation:
+        if is_tensor and kind.permutation and kind.permutation != sorted(kind.permutation):
             order = np.arange(math.prod(kind.shape)).reshape(kind.shape).transpose(kind.permutation)
             array = array.take((np.arange(0, len(array), order.size)[:, None] + order.flat).ravel())
     firsts, numbers = distinct(sizes)

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -20,6 +19,7 @@ from rebatch import limits
 from rebatch.errors import UsageError, require_known
 from rebatch.graph.shapes import Shape, compatible, without_names
 from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.conversion import convert
 from rebatch.runtime.session import RunError, Session
 from rebatch.settings import Axis
 from rebatch.signature.interface import Interface
@@ -172,7 +172,7 @@ def describe_rejected(
 
 
 def _as_type(label: str, rows: Array, dtype: np.dtype[Any], first: int = 0) -> Array:
-    """Convert rows to their input's type. A float may be rounded, and no other value may change."""
+    """Convert rows to their input's type. A value that this would change is an error."""
     if dtype.kind == "O":
         if rows.dtype.kind not in "US":
             raise UsageError(f"{label} holds {rows.dtype} values, but the input takes strings.")
@@ -185,17 +185,7 @@ def _as_type(label: str, rows: Array, dtype: np.dtype[Any], first: int = 0) -> A
             f"{label} holds {rows.dtype} values, but the input takes {dtype}. Save plain numbers, "
             "and bfloat16 or float8 as float32."
         )
-    with np.errstate(all="ignore"):
-        converted = rows.astype(dtype)
-        if dtype.kind == "b":
-            changed = (rows != 0) & (rows != 1)
-        elif "int" in dtype.name:
-            # The upper bound is a power of two, which a float holds exactly.
-            bounds = ml_dtypes.iinfo(dtype)
-            wide = rows.astype(np.float64) if rows.dtype.kind in "bf" else rows
-            changed = (wide < bounds.min) | (wide >= bounds.max + 1) | (converted != rows)
-        else:
-            changed = np.isfinite(rows) & ~np.isfinite(converted)
+    converted, changed = convert(rows, dtype)
     if changed.any():
         place = tuple(np.argwhere(changed)[0])
         raise UsageError(
