@@ -38,6 +38,11 @@ def _reader(name: str) -> ModuleType:
     return importlib.import_module(f"rebatch.datasets.{name}")
 
 
+def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    columns = zip(*(batch.columns for batch in batches), strict=True)
+    return pa.record_batch(list(map(pa.concat_arrays, columns)), schema=batches[0].schema)
+
+
 class DataSet(BaseModel):
     """Where the rows are. It holds none of them, so it can be handed to a job as JSON."""
 
@@ -94,14 +99,14 @@ class DataSet(BaseModel):
                 held.append(batch)
                 if (size := size + batch.nbytes) * places >= _SAMPLE_BYTES:
                     break
-            rows = pa.concat_batches(held)
+            rows = _joined(held)
             share = count * stop // self.rows - sum(map(len, picked))
             share = max(1, min(share, count - sum(map(len, picked)) - (places - k - 1)))
             fitting = max(1, len(rows) * _SAMPLE_BYTES // max(size * places, 1))
             chosen = random.choice(len(rows), min(share, fitting, len(rows)), replace=False)
             # Joining slices copies them, so the rest is freed.
-            picked.append(pa.concat_batches([rows.slice(row, 1) for row in sorted(chosen)]))
-        return pa.concat_batches(picked)
+            picked.append(_joined([rows.slice(row, 1) for row in sorted(chosen)]))
+        return _joined(picked)
 
     def cuts(self, shard_rows: int, exact: bool) -> list[int]:
         """The first row of each shard, and the end.
