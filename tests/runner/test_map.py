@@ -9,8 +9,11 @@ from runner import models
 from runner.sentences import assert_as_original, encoder, sentences
 
 import rebatch
+from rebatch.runner.backend import StoppedError
 from rebatch.runner.mapping import mapper
+from rebatch.runner.mapping.batches import Batches
 from rebatch.runner.mapping.pace import Pace
+from rebatch.runtime.faults import OutOfMemoryError
 
 DOUBLE = "m (float[1, seq] x) => (float[1, seq] y) { y = Add(x, x) }"
 
@@ -167,6 +170,54 @@ def test_a_row_is_checked_after_many_that_are_alike(tmp_path, bad, message):
     assert_as_original(tmp_path / "m.onnx", rows, list(itertools.islice(results, 5)))
     with pytest.raises(rebatch.UsageError, match=f"Row 5: .*{message}"):
         next(results)
+
+
+@pytest.mark.parametrize("provider", ["cpu", "openvino"])
+def test_a_bad_row_can_return_its_error(tmp_path, batches, provider):
+    if provider == "openvino":
+        pytest.importorskip("openvino")
+    original, rows = encoder(tmp_path / "m.onnx"), sentences(40, longest=4)
+    rows[0]["ids"][:] = rows[20]["ids"][:] = 77
+    rows[7] = {"masks": 1}
+    runner = rebatch.load(models.converted(original), provider=provider)
+    results = list(runner.map(rows, errors="return"))
+    for k, kind in (20, rebatch.ModelError), (7, rebatch.UsageError), (0, rebatch.ModelError):
+        error, _ = results.pop(k), rows.pop(k)
+        assert isinstance(error, kind) and str(error).startswith(f"Row {k}: ")
+    assert_as_original(original, rows, results)
+
+
+@pytest.mark.parametrize(("share", "most_calls"), [(1, 1), (0.5, 1.15), (0.1, 1.15), (0.003, 0.25)])
+def test_bad_rows_cost_no_more_than_a_loop(tmp_path, batches, share, most_calls):
+    text = "m (int64[1] k) => (float[1] y) { y = Gather(table, k) }"
+    runner = rebatch.load(models.from_text(tmp_path, text, {"table": np.ones(1, np.float32)}))
+    is_bad = np.random.default_rng(0).random(1000) < share
+    results = runner.map(({"k": [int(bad)]} for bad in is_bad), errors="return")
+    assert [isinstance(result, rebatch.ModelError) for result in results] == is_bad.tolist()
+    assert len(batches) <= most_calls * 1000
+
+
+@pytest.mark.parametrize(
+    "kind", [rebatch.SurroundingsError, OutOfMemoryError, rebatch.MismatchError, StoppedError]
+)
+def test_a_fault_that_is_not_the_rows_is_raised(tmp_path, monkeypatch, kind):
+    def failing(self, feed):
+        raise kind("It broke.")
+
+    monkeypatch.setattr(Batches, "_call", failing)
+    runner = rebatch.load(models.from_text(tmp_path, DOUBLE))
+    with pytest.raises(kind, match="It broke"):
+        next(runner.map([{"x": [[1.0]]}] * 3, errors="return"))
+
+
+def test_a_batch_that_lacks_memory_is_halved(tmp_path, batches, monkeypatch):
+    def limited(self, feed, call=Batches._call):
+        if len(feed["x"]) > 3:
+            raise OutOfMemoryError("Not enough memory.")
+        return call(self, feed)
+
+    monkeypatch.setattr(Batches, "_call", limited)
+    mapped(tmp_path, DOUBLE, [{"x": x} for x in floats(20, 1, 2)])
 
 
 def test_rows_that_are_alike_gain_their_axis_and_own_their_results(tmp_path, batches):

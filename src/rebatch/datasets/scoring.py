@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rebatch.datasets.output_cells import Cells, joined
-from rebatch.errors import ModelError, RebatchError
+from rebatch.errors import ModelError, RebatchError, UsageError
 from rebatch.runner.mapping.batches import Column
 from rebatch.runner.mapping.halving import is_fault_of_row
 from rebatch.runner.mapping.rows import bytes_of
@@ -28,6 +28,11 @@ _WINDOW_ROWS = 8192  # the more rows of mixed length are sorted together, the le
 class Scorer:
     def __init__(self, runner: Runner, matching: Matching) -> None:
         self._mapper, self._matching, model = runner.mapper, matching, runner.model
+        if taken := {"row", "error"} & model.row_outputs.keys():
+            raise UsageError(
+                f"The model has an output named {min(taken)!r}, and the result needs that name for "
+                "a column of its own. Rename the output."
+            )
         self._cells = {n: Cells(t, model.squeezed.get(n, ())) for n, t in model.row_outputs.items()}
 
     def schema(self, sample: pa.RecordBatch) -> pa.Schema:
@@ -120,8 +125,16 @@ class Scorer:
             yield positions[done : (done := done + count)], outcome
 
 
-def write(path: Path, batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> None:
-    """Write one Parquet file, and hold no more than one of its row groups at a time."""
+def write(
+    path: Path,
+    batches: Iterable[pa.RecordBatch],
+    schema: pa.Schema,
+    metadata: Callable[[], dict[str, str]] = dict,
+) -> None:
+    """Write one Parquet file, and hold no more than one of its row groups at a time.
+
+    `metadata` is called after the last batch.
+    """
     # Dictionaries and statistics take most of a writer's time, and are of no use for scores.
     texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
     with pq.ParquetWriter(
@@ -139,3 +152,4 @@ def write(path: Path, batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> N
                 waiting, nbytes = [], 0
         if waiting:
             writer.write_table(pa.Table.from_batches(waiting))
+        writer.add_key_value_metadata(metadata())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import heapq
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,13 +66,7 @@ class Recording:
             return
         self._require_ours()
         with atomic.staging(self._path) as staged:
-            # `np.savez` would take an input that is named `file` for its own keyword.
-            with zipfile.ZipFile(staged, "w") as archive:
-                archive.comment = _MARK
-                for name in self._inputs:
-                    for key, array in _members(name, [row[name] for row in rows]).items():
-                        with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                            np.save(member, storable(array))
+            write_rows(staged, rows)
             atomic.move(staged, self._path)
 
     def _keep(self, new: _Kept) -> None:
@@ -97,6 +91,17 @@ class Recording:
         raise UsageError(
             f"{self._path} exists, and is not a runner's recording. Move it, or give another path."
         )
+
+
+def write_rows(path: Path, rows: Sequence[Row]) -> None:
+    """Save rows as the setting `inputs` reads them."""
+    # `np.savez` would take an input that is named `file` for its own keyword.
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.comment = _MARK
+        for name in rows[0]:
+            for key, array in _members(name, [row[name] for row in rows]).items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, storable(array))
 
 
 def _size(row: Row) -> int:

@@ -98,13 +98,7 @@ class Runner:
             if states.apart and chosen is None and not states.reunite():
                 chosen = np.arange(self.batch or 0)
             if chosen is None:
-                if states.declared:
-                    feed |= states.current()
-                if self._recording:
-                    self._recording.add(feed, (count_rows(feed, self._model.inputs) or ("", 1))[1])
-                results = backend.run(feed)
-                if states.declared:
-                    states.advance(results)
+                results = self._step_all(feed)
             elif len(chosen):
                 results = step_rows(self._model, backend, states, feed, chosen, self._recording)
             else:
@@ -205,6 +199,13 @@ class Runner:
             self._recording = None
             made.save()
 
+    def first_states(self) -> dict[str, Array]:
+        """What `map` gives a row for each state that it leaves out, in the original's shape."""
+        starts = {name: self._states.first_value(name) for name in self._states.declared}
+        return {
+            n: a[0, ...] if self._model.inputs[n].axis == "new" else a for n, a in starts.items()
+        }
+
     def synchronize(self) -> None:
         """Wait until the GPU has finished every step. Only a stopwatch needs this."""
         with self._backend.active():
@@ -234,6 +235,17 @@ class Runner:
                 "the chosen rows, in their order."
             )
         return chosen
+
+    def _step_all(self, feed: dict[str, Tensor]) -> dict[str, Tensor]:
+        states = self._states
+        if states.declared:
+            feed |= states.current()
+        if self._recording:
+            self._recording.add(feed, (count_rows(feed, self._model.inputs) or ("", 1))[1])
+        results = self._backend.run(feed)
+        if states.declared:
+            states.advance(results)
+        return results
 
     def _step_no_rows(self, feed: Mapping[str, Tensor], kind: Kind) -> dict[str, Any]:
         if not self._backend.no_cuda_graph:
