@@ -98,7 +98,13 @@ class Runner:
             if states.apart and chosen is None and not states.reunite():
                 chosen = np.arange(self.batch or 0)
             if chosen is None:
-                results = self._step_all(feed)
+                if states.declared:
+                    feed |= states.current()
+                if self._recording:
+                    self._recording.add(feed, (count_rows(feed, self._model.inputs) or ("", 1))[1])
+                results = backend.run(feed)
+                if states.declared:
+                    states.advance(results)
             elif len(chosen):
                 results = step_rows(self._model, backend, states, feed, chosen, self._recording)
             else:
@@ -235,17 +241,6 @@ class Runner:
                 "the chosen rows, in their order."
             )
         return chosen
-
-    def _step_all(self, feed: dict[str, Tensor]) -> dict[str, Tensor]:
-        states = self._states
-        if states.declared:
-            feed |= states.current()
-        if self._recording:
-            self._recording.add(feed, (count_rows(feed, self._model.inputs) or ("", 1))[1])
-        results = self._backend.run(feed)
-        if states.declared:
-            states.advance(results)
-        return results
 
     def _step_no_rows(self, feed: Mapping[str, Tensor], kind: Kind) -> dict[str, Any]:
         if not self._backend.no_cuda_graph:
