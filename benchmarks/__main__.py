@@ -4,7 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import cores, lengths, limit, memory, scaling, series, speed, stepping, streams
+from benchmarks import (
+    applying,
+    cores,
+    lengths,
+    limit,
+    memory,
+    scaling,
+    series,
+    speed,
+    stepping,
+    streams,
+)
 from rebatch import host
 
 BENCHMARKS = {
@@ -20,6 +31,7 @@ BENCHMARKS = {
     "nodes": scaling.nodes,
     "planning": scaling.planning,
     "series": series.one_more_checkpoint,
+    "apply": applying.memory_and_speed,
     "large": scaling.large,
     "memory": memory.verification,
 }

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rebatch.api.to_torch import to_torch
     from rebatch.api.tune import tune
     from rebatch.api.verify import verify
+    from rebatch.pipeline.applying.controller import apply
 
 __version__ = "0.3.0"
 
@@ -34,6 +35,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Importing onnx takes seconds on a shared file system, and neither planning a pipeline nor
 # `rebatch --help` needs it, so these names load on first use.
 _MODULES = {
+    "apply": "rebatch.pipeline.applying.controller",
     "bench": "rebatch.api.bench",
     "chain": "rebatch.api.chain",
     "convert": "rebatch.api.convert",
@@ -53,6 +55,7 @@ __all__ = [
     "RebatchError",
     "SurroundingsError",
     "UsageError",
+    "apply",
     "bench",
     "chain",
     "convert",

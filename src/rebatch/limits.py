@@ -8,5 +8,6 @@ MAX_NESTING = 16  # how deeply If, Loop and Scan bodies may be nested in an orig
 MAX_FILE_NESTING = 28
 MAX_NODES = 2_000_000  # counted after the model's local functions are inlined
 MAX_PADDED_LENGTH = 1 << 24  # of a row that a signature may allow to be padded
+MAX_SHARDS = 20_000  # of one data set, each of which is a job and a file
 MAX_THREADS = 4096
 MAX_EFFORT = 100

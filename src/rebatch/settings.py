@@ -348,6 +348,13 @@ class JobSettings(BenchSettings, TuneSettings, OptimizeSettings, CheckpointSetti
         return self
 
 
+class ApplySettings(VerifySettings):
+    columns: dict[str, Annotated[list[str], BeforeValidator(listed), Field(min_length=1)]] = {}
+    shard_rows: Annotated[int, _Number, Field(ge=1)] | None = None
+    original: UserPath | None = None
+    cores: Threads | None = None
+
+
 class Factory(Settings):
     """A function that returns a PyTorch module and its example inputs for one row."""
 

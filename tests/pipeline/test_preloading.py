@@ -21,7 +21,7 @@ JOB = """if True:
     forks = []
     from rebatch.pipeline.preloading import run_job
     os.register_at_fork(after_in_parent=lambda: forks.append(1))
-    status = run_job("run_stage", "job.log", "convert", sys.argv[1], "1")
+    status = run_job("rebatch.pipeline.jobs:run_stage", "job.log", "convert", sys.argv[1], "1")
     print(bool(forks))
     sys.exit(status)
 """
@@ -64,7 +64,7 @@ def test_a_fork_stands_in_for_its_job(tmp_path, monkeypatch):
         return job.communicate(timeout=60)[0].splitlines(), job.returncode
 
     others = psutil.Process().children()
-    with preloading.serving():
+    with preloading.serving(["rebatch.pipeline.stages"]):
         [preloader] = set(psutil.Process().children()) - set(others)
         assert end(start()) == (["False"], 0) and record.exists()
 

@@ -18,7 +18,7 @@ checkpoint benchmark:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
 
 
 checkpoint chain:
@@ -40,4 +40,4 @@ checkpoint chain:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"

@@ -14,4 +14,4 @@ rule report:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} run_report {log:q} {output[0]:q}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_report {log:q} {output[0]:q}"

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(command_line: list[str]) -> int:
-    forwards_options = command_line[:1] == ["run"] and "--" in command_line
+    forwards_options = command_line[:1] in (["run"], ["apply"]) and "--" in command_line
     separator = command_line.index("--") if forwards_options else len(command_line)
     with _exit_at_once_on_interrupt():
         import logging

@@ -52,13 +52,7 @@ def add_verification_options(parser: argparse.ArgumentParser, sizes_help: str) -
         metavar="ROWS.npz",
         help="use the input rows recorded in this file instead of generated ones",
     )
-    add(
-        "--state",
-        action="append",
-        default=[],
-        metavar="OUTPUT=INPUT",
-        help="declare a state: OUTPUT is fed back as INPUT at the next step; may be repeated",
-    )
+    add_state_option(parser)
     add(
         "--rtol",
         metavar="X",
@@ -74,6 +68,26 @@ def add_verification_options(parser: argparse.ArgumentParser, sizes_help: str) -
         help="save the rows that fail verification in this folder (default: a temporary folder)",
     )
     add_runtime_options(parser, "all cores that this process may use")
+
+
+def add_state_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--state",
+        action="append",
+        default=[],
+        metavar="OUTPUT=INPUT",
+        help="declare a state: OUTPUT is fed back as INPUT at the next step; may be repeated",
+    )
+
+
+def add_cluster_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--profile",
+        metavar="NAME",
+        help="submit the jobs to a cluster: pbs, slurm, or the folder of a Snakemake profile",
+    )
+    add("-c", "--cores", metavar="N", help="use at most N local cores (default: all)")
 
 
 def add_budget_options(parser: argparse.ArgumentParser) -> None:

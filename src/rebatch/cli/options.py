@@ -27,7 +27,7 @@ def given_options(arguments: Namespace, names: Any) -> dict[str, Any]:
     return found
 
 
-def _parse_assignments(option: str, texts: list[str]) -> dict[str, str]:
+def parse_assignments(option: str, texts: list[str]) -> dict[str, str]:
     for text in texts:
         if not text.rpartition("=")[0]:
             raise UsageError(
@@ -62,9 +62,9 @@ def settings_for_each(arguments: Namespace, models: Sequence[Path]) -> list[JobS
 
 def _overridden(base: JobSettings, arguments: Namespace) -> JobSettings:
     changes = given_options(arguments, JobSettings.model_fields)
-    changes["axes"] = base.axes | _parse_assignments("--axis", arguments.axis)
-    changes["state"] = base.state | _parse_assignments("--state", getattr(arguments, "state", []))
-    claims = _parse_assignments("--operator", getattr(arguments, "operator", []))
+    changes["axes"] = base.axes | parse_assignments("--axis", arguments.axis)
+    changes["state"] = base.state | parse_assignments("--state", getattr(arguments, "state", []))
+    claims = parse_assignments("--operator", getattr(arguments, "operator", []))
     changes["operators"] = base.operators | claims
     changes["benchmark"] = base.benchmark.model_dump() | given_options(
         arguments, ("seconds", "thread_sweep")

@@ -8,10 +8,12 @@ import rebatch
 from rebatch.cli.option_groups import (
     SEED_HELP,
     add_budget_options,
+    add_cluster_options,
     add_conversion_options,
     add_model_options,
     add_output_options,
     add_runtime_options,
+    add_state_option,
     add_verification_options,
     user_path,
 )
@@ -182,11 +184,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="read settings from this file (default: ./config.yaml if no CHECKPOINT is given)",
     )
-    run.add_argument(
-        "--profile",
-        metavar="NAME",
-        help="submit the jobs to a cluster: pbs, slurm, or the folder of a Snakemake profile",
-    )
+    add_cluster_options(run)
     run.add_argument(
         "-n", "--dry-run", action="store_true", help="list what would be done, and why"
     )
@@ -197,7 +195,6 @@ def build_parser() -> argparse.ArgumentParser:
         help="do a dry run that also opens each ONNX file, and fails if one is unreadable",
     )
     run.add_argument("-v", "--verbose", action="store_true", help="show Snakemake's own log")
-    run.add_argument("-c", "--cores", metavar="N", help="use at most N local cores (default: all)")
     run.add_argument("--batch-sizes", metavar="N,N", help="batch sizes to verify and time")
     run.add_argument("--deadline-ms", metavar="MS", help=_DEADLINE_HELP)
     run.add_argument(
@@ -245,8 +242,39 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add_runtime_options(run, "the config's `threads`, or 8")
 
+    _add_apply(command("apply", "applying", "run a model over a data set, in shards"))
+
     init = command("init", "pipeline", "write a config and cluster profiles to edit")
     init.add_argument(
         "folder", type=user_path, metavar="DIR", help="the folder to write the files to"
     )
     return parser
+
+
+def _add_apply(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=user_path, metavar="MODEL", help="a converted file, or an original")
+    add("data", type=user_path, metavar="DATA", help="a Parquet file or folder, .npy, .npz or CSV")
+    add("out", type=user_path, metavar="OUT", help="the folder of Parquet files to write")
+    add(
+        "--column",
+        action="append",
+        default=[],
+        metavar="INPUT=COLUMN[,COLUMN...]",
+        help="feed INPUT from this column, or from several that are joined into one vector; "
+        "a glob such as 'x*' works too; may be repeated",
+    )
+    add("--shard-rows", metavar="N", help="rows in each job and file (default: by the speed)")
+    add(
+        "--original",
+        type=user_path,
+        metavar="FILE",
+        help="check a few rows of each shard against this original of a converted MODEL "
+        "(default: the one beside it)",
+    )
+    add("--force", action="store_true", help="delete results of another model or other data")
+    add("-n", "--dry-run", action="store_true", help="list the shards, and what each job asks for")
+    add_cluster_options(parser)
+    add_model_options(parser)
+    add_state_option(parser)
+    add_runtime_options(parser, "8 on a cluster; here, a small model has a job for each core")

@@ -6,22 +6,21 @@ import contextlib
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-import rebatch
 from rebatch.cli.options import given_options, warn
-from rebatch.errors import UsageError, quoted
+from rebatch.errors import UsageError
 from rebatch.files import atomic
 from rebatch.pipeline import config, preloading, tasks
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.handover import Handover
 from rebatch.pipeline.nodes import Site
-from rebatch.pipeline.plan import make_plan
+from rebatch.pipeline.plan import PRELOADED, make_plan
+from rebatch.pipeline.starting import snakemake_command, wait, workflow_folder
 from rebatch.report.wording import printable
 
 _INITIAL_FILES = ("config.yaml", "profiles/pbs/config.yaml", "profiles/slurm/config.yaml")
@@ -30,17 +29,6 @@ _ROUTINE = (
     "Using workflow",
     *(f"warning: {key}: " for key in Config.model_fields),
 )
-
-
-def workflow_folder() -> Path:
-    """The folder of the Snakefile: beside the installed package, or the root of a checkout."""
-    packages = Path(rebatch.__file__).resolve().parent.parent
-    checkout = packages.parent
-    return (
-        checkout
-        if packages.name == "src" and (checkout / "Snakefile").exists()
-        else packages / "rebatch_workflow"
-    )
 
 
 def run(arguments: Namespace) -> int:
@@ -53,15 +41,7 @@ def run(arguments: Namespace) -> int:
         )
     warn(() if arguments.verbose else plan.warnings)
     dry_run = arguments.dry_run or arguments.open_models is True
-    command = [
-        sys.executable,
-        "-m",
-        "snakemake",
-        "--snakefile",
-        str(workflow_folder() / "Snakefile"),
-    ]
-    command += ["--profile", str(_profile(arguments.profile))] if arguments.profile else []
-    command += ["--cores", arguments.cores] if arguments.cores else []
+    command = snakemake_command("Snakefile", arguments.profile, arguments.cores)
     command += ["--dry-run"] * dry_run + arguments.snakemake_options
     with contextlib.ExitStack() as stack:
         # Snakemake writes its state into its working directory, so it does not run in the user's.
@@ -73,7 +53,9 @@ def run(arguments: Namespace) -> int:
                 folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(tasks.locked(folder / "lock", plan.outdir))
             if plan.suits_a_preloader and not (arguments.profile or arguments.snakemake_options):
-                stack.enter_context(preloading.serving())  # it imports while Snakemake starts
+                stack.enter_context(
+                    preloading.serving(PRELOADED)
+                )  # it imports while Snakemake starts
         atomic.write_text(
             folder / "config.yaml", settings.model_dump_json(indent=1, exclude_unset=True)
         )
@@ -87,9 +69,9 @@ def _run_snakemake(command: list[str], folder: Path, arguments: Namespace) -> in
     environment = handover.begin(verbose)
     with contextlib.nullcontext() if verbose else handover.stderr.open("ab") as stderr:
         stdout = sys.stderr if arguments.json else None
-        status = _wait(
+        status = wait(
             subprocess.Popen(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr),
-            handover,
+            handover.stopping.exists,
         )
     if not handover.summary.exists():
         for line in _worth_showing(handover.read_stderr()):
@@ -113,19 +95,6 @@ def _tell(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
 
 
-def _wait(snakemake: subprocess.Popen[bytes], handover: Handover) -> int:
-    """Wait for Snakemake to exit, even after Ctrl-C, so that it can delete its cluster jobs."""
-    try:
-        return snakemake.wait()
-    except (KeyboardInterrupt, SystemExit):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            snakemake.wait(1)  # a terminal has already sent it the same signal
-        if not handover.stopping.exists():  # a second signal would cost the report
-            snakemake.send_signal(signal.SIGINT)
-        snakemake.wait()
-        raise
-
-
 def _config(arguments: Namespace) -> Config:
     path = arguments.config
     if path is None and not arguments.checkpoints:
@@ -136,17 +105,6 @@ def _config(arguments: Namespace) -> Config:
             )
     content = config.read(path) if path else {}
     return Config.of(content | given_options(arguments, Config.model_fields)).anchored()
-
-
-def _profile(name: str) -> Path:
-    shipped = workflow_folder() / "profiles"
-    for folder in (Path(name).expanduser(), Path("profiles", name), shipped / name):
-        if (folder / "config.yaml").is_file():
-            return folder.absolute()
-    known = sorted({folder.name for folder in shipped.iterdir()} - {"default"})
-    raise UsageError(
-        f"--profile {name!r} is neither a folder with a config.yaml nor one of {quoted(known)}."
-    )
 
 
 def init(arguments: Namespace) -> int:

@@ -14,6 +14,7 @@ from rebatch.datasets.output_cells import Cells, joined
 from rebatch.errors import ModelError, RebatchError, UsageError
 from rebatch.runner.mapping.batches import Column
 from rebatch.runner.mapping.halving import is_fault_of_row
+from rebatch.runner.mapping.mapper import WINDOW_ROWS
 from rebatch.runner.mapping.rows import bytes_of
 from rebatch.runner.runner import Runner
 from rebatch.runtime.arrays import Array
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from rebatch.datasets.columns import Feeds, Matching
 
 PIECE_BYTES = 16 << 20  # a piece of the result, or a row group of its file, ends once it has these
-_WINDOW_ROWS = 8192  # the more rows of mixed length are sorted together, the less they are padded
 
 
 class Scorer:
@@ -117,7 +117,7 @@ class Scorer:
             )
             parts = (
                 (1, got if isinstance(got, RebatchError) else {n: [v] for n, v in got.items()})
-                for got in self._mapper.outcomes(rows, _WINDOW_ROWS)
+                for got in self._mapper.outcomes(rows, WINDOW_ROWS)
             )
         for count, outcome in parts:
             if isinstance(outcome, RebatchError) and not is_fault_of_row(outcome):

@@ -43,7 +43,11 @@ class ModelFile:
 
 def outline(path: Path) -> ir.Model:
     """A model to look at or to make a passing copy of. A large one's weights stay in its file."""
-    return load(path, _parse_without_weights).model
+    return without_weights(path).model
+
+
+def without_weights(path: Path) -> ModelFile:
+    return load(path, _parse_without_weights)
 
 
 def load(path: Path, parse: Callable[[Path], onnx.ModelProto] | None = None) -> ModelFile:

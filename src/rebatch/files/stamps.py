@@ -21,6 +21,11 @@ def stamp(path: Path) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
+def is_alike(first: str, second: str) -> bool:
+    """Whether two stamps agree in size and modification time, which every host sees alike."""
+    return first.split(":")[:2] == second.split(":")[:2]
+
+
 def unchanged(stamps: dict[str, str]) -> bool:
     return all(stamp(Path(path)) == before for path, before in stamps.items())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -116,19 +115,9 @@ class DryRun:
             if (task.key, stage) in self._roles.in_doubt:
                 job.may_not_be_needed = _UNLESS[stage]
             if self._site.executor and rule not in tasks.ON_SUBMIT_HOST:
-                job.request = self._request(jobs[rule])
+                job.request = self._site.submission(jobs[rule])
             otherwise = f"after {rule}"
         return work
-
-    def _request(self, job: Any) -> str:
-        if (executor := self._site.executor) != "pbs":
-            memory, minutes = (job.resources.get(name) for name in ("mem_mb", "runtime"))
-            return f"asks {executor} for {job.threads} CPUs, {memory} MB and {minutes} min"
-        from snakemake_executor_plugin_pbs import jobs, request
-
-        name = request.job_name(job.name, "XXXXXXXX")  # a submission draws these digits
-        asked = request.qsub_arguments(self._site.plugin_settings, jobs.request_of(job), name)
-        return shlex.join(asked)
 
     def _open_models(self) -> None:
         from rebatch.files.load import load  # imports onnx, which planning otherwise does not

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,13 @@ from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 from rebatch.pipeline.nodes import Site
 
 
-def site() -> Site:
+def site(arguments: Sequence[str] | None = None) -> Site:
     """Snakemake tells a Snakefile neither its executor nor that one's settings, so its options and
     profiles are parsed once more. A program that calls Snakemake's API has none."""
-    if "snakemake" not in Path(sys.argv[0]).parts[-2:]:
+    if arguments is None and "snakemake" not in Path(sys.argv[0]).parts[-2:]:
         return Site()
     with contextlib.redirect_stderr(io.StringIO()):  # it names the profiles again
-        options = parse_args(sys.argv[1:])[1]
+        options = parse_args(sys.argv[1:] if arguments is None else list(arguments))[1]
     plugin = ExecutorPluginRegistry().get_plugin(options.executor or "local")
     threads = {rule: n.raw for rule, n in options.set_threads.items() if isinstance(n.raw, int)}
     if plugin.common_settings.local_exec:

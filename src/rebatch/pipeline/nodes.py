@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from rebatch import host
@@ -36,6 +38,27 @@ class Site:
             where = [self.executor, *(f"{name}={value}" for name, value in asked if value)]
         used = f"{threads} thread{'s' * (threads > 1)} on {' or '.join(settings.providers)}"
         return f"{' '.join(where)}, {used}"
+
+    def foreseen(self, rule: str, threads: int, resources: dict[str, int]) -> str:
+        """The `submission` for a rule's own amounts, with those that the options give instead."""
+        given = self.default_resources | resources | self.resources.get(rule, {})
+        numbers = {name: int(value) for name, value in given.items() if str(value).isdecimal()}
+        threads = self.threads.get(rule, threads)
+        if self.executor is None:
+            return f"runs on this machine, with {threads} thread{'s' * (threads > 1)}"
+        return self.submission(
+            SimpleNamespace(name=rule, threads=threads, resources=given | numbers)
+        )
+
+    def submission(self, job: Any) -> str:
+        """What the scheduler is asked, for a job with a `name`, `threads` and `resources`."""
+        if self.executor != "pbs":
+            memory, minutes = (job.resources.get(name) for name in ("mem_mb", "runtime"))
+            return f"asks {self.executor} for {job.threads} CPUs, {memory} MB and {minutes} min"
+        from snakemake_executor_plugin_pbs import jobs, request  # it imports Snakemake
+
+        name = request.job_name(job.name, "XXXXXXXX")  # a submission draws these digits
+        return shlex.join(request.qsub_arguments(self.plugin_settings, jobs.request_of(job), name))
 
     def _request(self, rule: str) -> dict[str, Any]:
         defaults = {k: v for k, v in self.default_resources.items() if k not in _NOT_PLACING}

@@ -24,6 +24,9 @@ from rebatch.report.remarks import label
 from rebatch.results import Summary
 from rebatch.settings import JobSettings
 
+# What the jobs import.
+PRELOADED = ("rebatch.pipeline.jobs", "rebatch.pipeline.stages", "rebatch.report.page")
+
 
 class Plan(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")  # as in `Settings`

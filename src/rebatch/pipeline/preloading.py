@@ -14,6 +14,7 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import select
 import signal
 import socket
@@ -21,28 +22,32 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 # Starts the line of a log that says why its job failed. The PBS plugin writes such lines too.
 CAUSE = "Cause: "
 _ADDRESS = "REBATCH_PRELOADER"
-_JOBS = "rebatch.pipeline.jobs"
-_PRELOADED = (_JOBS, "rebatch.pipeline.stages", "rebatch.report.write", "rebatch.report.page")
+# A process that is forked must have no other threads, which these libraries would start.
+_WITHOUT_THREADS = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+}
 _STREAMS = (1, 2)
 _ACCEPTED = b"+"
 _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 @contextlib.contextmanager
-def serving() -> Iterator[None]:
+def serving(modules: Sequence[str]) -> Iterator[None]:
     """Keep a preloader for the processes that this one starts, unless they have one already."""
     with contextlib.ExitStack() as stack:
         # Elsewhere, the system's libraries do not survive a fork.
         if sys.platform == "linux" and _ADDRESS not in os.environ:
             with contextlib.suppress(OSError):  # such as a folder too deep for a socket
-                _start(stack)
+                _start(stack, modules)
         yield
 
 
@@ -52,7 +57,7 @@ def forget() -> None:
 
 
 def run_job(function: str, log: str, *arguments: str) -> int:
-    """Call a function of `jobs.py` in a fork, which is the preloader's if there is one.
+    """Call `module:function` in a fork, which is the preloader's if there is one.
 
     A job that dies cannot say why, so this process writes that into its log.
     """
@@ -79,12 +84,23 @@ def _in_own_fork(job: list[str]) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
+def logged_cause(log: Path) -> str | None:
+    """Why a job failed, as the job or its executor has written it into the job's log."""
+    text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+    causes = [
+        line.removeprefix(CAUSE)
+        for line in text.splitlines()
+        if line.startswith((CAUSE, "Fatal Python error"))
+    ]
+    return causes[-1] if causes else None
+
+
 def _log_cause(log: str, cause: str) -> None:
     with Path(log).open("a", encoding="utf-8", errors="backslashreplace") as file:
         print(f"\n{CAUSE}{' '.join(cause.split())}", file=file)
 
 
-def _start(stack: contextlib.ExitStack) -> None:
+def _start(stack: contextlib.ExitStack, modules: Sequence[str]) -> None:
     # Only this user can enter the folder, and so reach the socket.
     address = str(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rebatch-")), "jobs"))
     code = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as m; m.serve()"
@@ -92,12 +108,12 @@ def _start(stack: contextlib.ExitStack) -> None:
         listener.bind(address)
         listener.listen(socket.SOMAXCONN)  # jobs wait here until the imports are done
         preloader = subprocess.Popen(
-            [sys.executable, "-P", "-c", code, _PACKAGE.parent, str(listener.fileno())],
+            [sys.executable, "-P", "-c", code, _PACKAGE.parent, str(listener.fileno()), *modules],
             pass_fds=[listener.fileno()],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,  # a job meets the same error again, and logs it
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | _WITHOUT_THREADS,
         )
     stack.enter_context(preloader)
     stack.callback(preloader.kill)
@@ -135,7 +151,7 @@ def serve() -> None:
     listener = socket.socket(fileno=int(sys.argv[2]))
     listener.set_inheritable(False)
     gc.disable()
-    for name in _PRELOADED:
+    for name in sys.argv[3:]:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
@@ -177,7 +193,7 @@ def _end_when_closed(connection: socket.socket) -> None:
 
 def status_of(function: str, log: str, *arguments: str) -> int:
     try:
-        getattr(importlib.import_module(_JOBS), function)(*arguments)
+        pkgutil.resolve_name(function)(*arguments)
     except SystemExit as error:
         _log_cause(log, str(error.code))
     except Exception as error:

@@ -16,7 +16,7 @@ from rebatch.pipeline import preloading, resources, tasks
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.nodes import Site
 from rebatch.pipeline.ownership import Ledger
-from rebatch.pipeline.plan import Plan, make_plan
+from rebatch.pipeline.plan import PRELOADED, Plan, make_plan
 from rebatch.pipeline.reusing import Roles, Wait
 from rebatch.pipeline.summary import gather
 from rebatch.pipeline.tasks import IDENTIFY, EntryTask, InTurnTask, ModelTask, Task
@@ -178,7 +178,7 @@ class Run:
     def preload(self) -> None:
         """For a run whose jobs all run on this machine, in this Python environment."""
         if self.plan.suits_a_preloader:
-            self._held.enter_context(preloading.serving())
+            self._held.enter_context(preloading.serving(PRELOADED))
 
     def release(self) -> None:
         self._held.close()

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from rebatch.pipeline import publishing, series, tasks, timings
 from rebatch.pipeline.discovery import FoundModel
 from rebatch.pipeline.plan import Plan
-from rebatch.pipeline.preloading import CAUSE
+from rebatch.pipeline.preloading import logged_cause
 from rebatch.pipeline.series import Roster
 from rebatch.pipeline.tasks import EntryTask, InTurnTask, ModelTask, Task
 from rebatch.report import baseline
@@ -98,14 +97,3 @@ def _why_unfinished(task: Task, stage: str) -> str:
         f"The {log.stem} job did not finish: {cause.rstrip('.')}. "
         f"The next run tries again. Its log is {log}."
     )
-
-
-def logged_cause(log: Path) -> str | None:
-    """Why a job failed, as the job or its executor has written it into the job's log."""
-    text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
-    causes = [
-        line.removeprefix(CAUSE)
-        for line in text.splitlines()
-        if line.startswith((CAUSE, "Fatal Python error"))
-    ]
-    return causes[-1] if causes else None

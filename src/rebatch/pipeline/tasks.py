@@ -45,8 +45,11 @@ def write(record: BaseModel, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, outdir: Path) -> Iterator[None]:
-    """Unlike Snakemake's own lock, this one is released when the controller is killed."""
+def locked(path: Path, outdir: Path) -> Iterator[int]:
+    """Unlike Snakemake's own lock, this one is released when the controller is killed.
+
+    A process that inherits the yielded file descriptor holds the lock too.
+    """
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,7 +60,7 @@ def locked(path: Path, outdir: Path) -> Iterator[None]:
         except OSError as error:  # Lustre may be mounted without locks
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-        yield
+        yield file.fileno()
 
 
 class Basis(BaseModel):

@@ -18,6 +18,7 @@ from rebatch.pipeline import changes, summary, tasks
 from rebatch.pipeline.dry_run import DryRun
 from rebatch.pipeline.handover import VERBOSE_VARIABLE, Handover
 from rebatch.pipeline.nodes import Site
+from rebatch.pipeline.preloading import logged_cause
 from rebatch.pipeline.session import Run, exit_on_error
 from rebatch.pipeline.tasks import ModelTask, Task
 from rebatch.pipeline.waiting import Waits
@@ -166,7 +167,7 @@ class Watcher(logging.Filter):
             self._progress.end(task.label, stage, _has_passed_so_far(task))
 
     def _job_fails(self, job: dict[str, Any]) -> None:
-        logged = summary.logged_cause(Path(job["log"][0]))
+        logged = logged_cause(Path(job["log"][0]))
         cause = logged or job["rule_msg"] or "It was killed, or the run was stopped."
         line = f"{job['rule_name']} job failed: {' '.join(cause.split())}"
         if job["jobid"] in self._jobs:

@@ -1,5 +1,6 @@
 """What each stage returns. These are saved as JSON, and the report reads nothing else."""
 
+from rebatch.results.applying import Applied, Shard
 from rebatch.results.base import Result
 from rebatch.results.conversion import AxisChoice, Conversion, LoopCause, LoopedNode, loop_causes
 from rebatch.results.summary import (
@@ -53,6 +54,7 @@ from rebatch.results.verification import (
 
 __all__ = [
     "Accepted",
+    "Applied",
     "AxisChoice",
     "Benchmark",
     "BudgetCheck",
@@ -84,6 +86,7 @@ __all__ = [
     "Recommendation",
     "Result",
     "Series",
+    "Shard",
     "SizeCheck",
     "Source",
     "Status",
