@@ -44,7 +44,11 @@ class Execution:
         task.folder(stage).mkdir(exist_ok=True)
         self._failed.append((task.key, stage))
         if preloading.status_of(
-            "rebatch.pipeline.jobs:run_stage", task.log(stage, rule), rule, task.record(stage, rule), 1
+            "rebatch.pipeline.jobs:run_stage",
+            task.log(stage, rule),
+            rule,
+            task.record(stage, rule),
+            1,
         ):
             raise SystemExit
         self._failed.pop()

@@ -14,9 +14,12 @@ from support import files_under, policy, run_model, weights, write_model
 
 import rebatch
 from rebatch import MismatchError, SurroundingsError, UsageError
+from rebatch.api.dataset_model import describe
 from rebatch.cli import main
+from rebatch.files import load
 from rebatch.pipeline import preloading
 from rebatch.pipeline.applying import controller
+from rebatch.settings import ApplySettings
 
 ROWS = np.random.default_rng(0).normal(size=(30, 4, 8))
 
@@ -145,6 +148,14 @@ def test_a_converted_file_is_checked_against_its_original(jobs, source):
         apply("b.onnx", original=source, force=True)
     assert not list(Path("out").glob("*.parquet"))
     assert "no original beside it" in apply("b.onnx").notes[0]
+
+
+def test_a_large_original_is_found_beside_its_conversion(source, monkeypatch):
+    monkeypatch.setattr(load, "_LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr(load, "_LARGE_TENSOR_BYTES", 1024)
+    rebatch.convert(source, converted := source.with_name("b.onnx"), verify=False)
+    found = describe(converted, ["obs"], ApplySettings())
+    assert (found.files, found.original) == ([converted], source)
 
 
 def test_it_stops_early_if_every_row_fails_and_takes_the_corrected_data(jobs):

@@ -12,10 +12,16 @@ def wait(task, rule):
     getattr(checkpoints, rule).get(key=task.key, version=task.versions[rule])
 
 
-atexit.register(gc.freeze)  # collecting all that Snakemake has imported would delay its exit
+atexit.register(
+    gc.freeze
+)  # collecting all that Snakemake has imported would delay its exit
 SITE = invocation.site() if workflow.is_main_process else None
 with exit_on_error():
-    RUN = Run(as_written(config, workflow), SITE, None if workflow.output_settings.dryrun else wait)
+    RUN = Run(
+        as_written(config, workflow),
+        SITE,
+        None if workflow.output_settings.dryrun else wait,
+    )
 
 if workflow.is_main_process:
     from rebatch.pipeline.watching import Watcher
@@ -28,7 +34,9 @@ ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"
 
 def launch(wildcards):
     """A function, since Snakemake would read braces in a plain path as wildcards."""
-    python = "python" if workflow.deployment_settings.deployment_method else sys.executable
+    python = (
+        "python" if workflow.deployment_settings.deployment_method else sys.executable
+    )
     return [python, "-P", RUN.launcher]
 
 

@@ -34,11 +34,6 @@ def describe(model: Path, columns: Sequence[str], settings: ApplySettings) -> De
     """Also refuses columns that do not fit the model, as far as their names show."""
     file = without_weights(model)
     interface = Interface.of(file.model)
-    if taken := {"row", "error"} & interface.outputs.keys():
-        raise UsageError(
-            f"{model} has an output named {taken.pop()!r}, as a column of the results is. "
-            "Rename that output."
-        )
     # An original's states are settled only by its conversion, so all that may be one are optional.
     states = [state.input for state in find_states(file.model, lambda *_: True).values()]
     source = marks.source(model, marks.CONVERTED)

@@ -13,7 +13,7 @@ from rich.console import Console
 from rebatch.cli.options import given_options, parse_assignments, settings_for
 from rebatch.pipeline.applying import controller
 from rebatch.report.terminal import say
-from rebatch.report.wording import one_line
+from rebatch.report.wording import number, one_line
 from rebatch.results import Applied
 from rebatch.settings import VerifySettings
 
@@ -78,7 +78,7 @@ def _summed_up(applied: Applied) -> Iterator[str]:
         yield f"The column 'error' says why each row failed. {first}"
     if checked := sum(shard.checked for shard in applied.shards):
         yield f"{checked:,} rows were compared with the original, and agree."
-    speed = f"{applied.rows_per_s:,.0f} rows/s" if applied.new_rows else "nothing left to do"
+    speed = f"{number(applied.rows_per_s)} rows/s" if applied.new_rows else "nothing left to do"
     earlier = applied.rows - applied.new_rows
     counts = f"{applied.rows:,} rows" + f" ({earlier:,} from an earlier run)" * bool(earlier)
     yield f"{counts}, {applied.failed:,} failed, {speed}. Results: {applied.folder}"

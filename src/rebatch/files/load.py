@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +47,9 @@ def outline(path: Path) -> ir.Model:
 
 
 def without_weights(path: Path) -> ModelFile:
-    return load(path, _parse_without_weights)
+    file = load(path, _parse_without_weights)
+    # The weights that stay in the model's own file look like external data.
+    return replace(file, data_files=[data for data in file.data_files if not data.samefile(path)])
 
 
 def load(path: Path, parse: Callable[[Path], onnx.ModelProto] | None = None) -> ModelFile:
