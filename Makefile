@@ -32,6 +32,7 @@ dry-run: install
 	snakemake --dry-run --quiet rules
 
 test: install-dev
+	python -m compileall -q src  # with PYTHONDONTWRITEBYTECODE, each process would compile it
 	pytest --numprocesses 2 --dist worksteal
 
 test-cluster: install-dev

@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from pbs.server import AWKWARD, PATIENCE, ROOT, wait_for
-from pbs.tiny import write_project
+from executor_plugin.server import AWKWARD, PATIENCE, ROOT, wait_for
+from executor_plugin.tiny import write_project
 from support import run_model
 
 # Slurm gives % and backslashes a meaning in a job's output path, which starts with the folder's.

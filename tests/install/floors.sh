@@ -13,4 +13,4 @@ test -x "$environment/bin/python" || micromamba create --yes --quiet --prefix "$
 export PATH="$environment/bin:$PATH"
 python -m pip install --quiet --editable ".[torch]" "numpy==$numpy.*" "torch==$torch.*" \
   hypothesis pytest pytest-xdist
-pytest --numprocesses 2 --dist worksteal tests/lowering tests/torch_provider tests/runner/test_states.py
+pytest --numprocesses 2 --dist worksteal tests/lowering tests/runner/torch tests/runner/test_states.py

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 import pytest
-from in_process import execute, planned, published
+from pipeline.in_process import execute, planned, published
 from support import policy, with_data_file
 
 from rebatch.pipeline import jobs, stages

@@ -6,7 +6,7 @@ import sys
 
 import onnx
 import pytest
-from in_process import execute, planned, published
+from pipeline.in_process import execute, planned, published
 from support import constant_output, policy, snakemake
 
 from rebatch import SurroundingsError, UsageError

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from in_process import execute, planned, published
+from pipeline.in_process import execute, planned, published
 from support import (
     assert_batches,
     constant_output,

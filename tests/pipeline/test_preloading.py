@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from in_process import planned
+from pipeline.in_process import planned
 from support import policy
 
 from rebatch.pipeline import preloading

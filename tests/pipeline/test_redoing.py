@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from in_process import execute, planned, published
+from pipeline.in_process import execute, planned, published
 from support import QUICK, policy
 
 from rebatch.engine import registry

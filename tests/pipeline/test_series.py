@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from in_process import Execution, planned, published
+from pipeline.in_process import Execution, planned, published
 from support import weights, write_model
 
 from rebatch.errors import MismatchError

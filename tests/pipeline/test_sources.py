@@ -2,12 +2,12 @@
 
 import os
 
-import fake_hub
 import pytest
 import torch
 import yaml
-from fake_hub import COMMIT
 from safetensors.torch import save_file
+from sources import fake_hub
+from sources.fake_hub import COMMIT
 from support import (
     ROOT,
     assert_batches,

@@ -11,7 +11,7 @@ import sys
 import termios
 
 import pytest
-from pbs.server import Server, wait_for
+from executor_plugin.server import Server, wait_for
 from support import QUICK, by_name, policy, trust
 
 from rebatch.cli.options import settings_for

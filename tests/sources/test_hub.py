@@ -2,10 +2,10 @@
 
 import shutil
 
-import fake_hub
 import pytest
-from fake_hub import COMMIT
 from huggingface_hub import constants
+from sources import fake_hub
+from sources.fake_hub import COMMIT
 
 from rebatch.errors import ModelError, SurroundingsError
 from rebatch.sources.hub import fetch, resolve

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from fake_comparison import comparing
 from support import weights, write_model
+from tuning.fake_comparison import comparing
 
 from rebatch.api.tune import retune_file, tune_file
 from rebatch.benchmark import exclusive

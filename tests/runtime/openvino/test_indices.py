@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from openvino_provider.signing import converted
+from runtime.openvino.signing import converted
 from support import weights, write_model
 
 import rebatch

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from fake_comparison import comparing
 from support import (
     assert_batches,
     constant_output,
@@ -17,6 +16,7 @@ from support import (
     weights,
     write_model,
 )
+from tuning.fake_comparison import comparing
 
 import rebatch
 from rebatch import demo, host

@@ -4,7 +4,7 @@ import onnx.reference
 import onnx_ir as ir
 import pytest
 from engine.oracle import NEWEST, Case, F, W, operators, session, table
-from precision.lowered import Lowered, analysed, draw
+from transforms.precision.lowered import Lowered, analysed, draw
 
 from rebatch.engine.transform import Transform
 from rebatch.errors import ModelError

@@ -1,7 +1,7 @@
 import json
 
-from pbs.server import ROOT
-from pbs.tiny import write_project
+from executor_plugin.server import ROOT
+from executor_plugin.tiny import write_project
 from support import by_name, policy, trust
 
 

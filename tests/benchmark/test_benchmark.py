@@ -11,8 +11,8 @@ from unittest import mock
 import numpy as np
 import psutil
 import pytest
-from fake_comparison import comparing
 from support import policy
+from tuning.fake_comparison import comparing
 
 import rebatch
 from rebatch import host

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from fake_comparison import comparing
-from openvino_provider.signing import converted
+from runtime.openvino.signing import converted
 from support import policy, snakemake, summary, write_model
+from tuning.fake_comparison import comparing
 
 import rebatch
 from rebatch.cli import main

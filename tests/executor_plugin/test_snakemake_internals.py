@@ -8,7 +8,7 @@ import subprocess
 from unittest import mock
 
 import pytest
-from pbs.server import AWKWARD
+from executor_plugin.server import AWKWARD
 from snakemake.api import Workflow  # importing snakemake.workflow first is a circular import
 from snakemake.jobs import GroupJob, Job
 from snakemake.scheduling.job_scheduler import JobScheduler

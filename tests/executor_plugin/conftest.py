@@ -1,5 +1,5 @@
 import pytest
-from pbs.server import Server
+from executor_plugin.server import Server
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from openvino_provider.signing import converted
 from runner.models import RowByRow, assert_close, lstm, observations
+from runtime.openvino.signing import converted
 from support import policy, run_model, weights, write_model
 
 import rebatch

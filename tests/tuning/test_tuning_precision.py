@@ -6,8 +6,8 @@ import json
 
 import numpy as np
 import pytest
-from fake_comparison import comparing
 from support import run_model, weights, write_model
+from tuning.fake_comparison import comparing
 
 import rebatch
 from rebatch import demo

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 import yaml
-from pbs.server import AWKWARD, ROOT
+from executor_plugin.server import AWKWARD, ROOT
 from snakemake_interface_common.exceptions import WorkflowError
 
 from snakemake_executor_plugin_pbs import ExecutorSettings as Site

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from openvino_provider.signing import converted
+from runtime.openvino.signing import converted
 from support import policy, weights, write_model
 
 import rebatch

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from engine.oracle import Case, F, W, convert, session
-from precision.lowered import Lowered
+from transforms.precision.lowered import Lowered
 
 from rebatch.transforms.precision import rounding
 

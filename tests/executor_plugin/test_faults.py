@@ -7,7 +7,7 @@ import re
 import signal
 
 import pytest
-from pbs.server import AWKWARD, PATIENCE, Server, wait_for
+from executor_plugin.server import AWKWARD, PATIENCE, Server, wait_for
 
 RULE = """
 rule {name}:
