@@ -21,7 +21,7 @@ from rebatch import host
 BENCHMARKS = {
     "sonic": speed.sonic,
     "families": speed.families,
-    "limit": limit.shares_of_the_limit,
+    "limit": limit.fractions_of_the_limit,
     "reported": speed.reported,
     "overhead": stepping.overhead,
     "lengths": lengths.sentences,

@@ -2,7 +2,7 @@
 
 A MODEL is an ONNX file, or `model_encoder` or `model_decoder` of the demo. Each gets one row of a
 Markdown table. Speeds are against the plain conversion on the same provider, and the figure in
-brackets is the error of 99 % of fresh rows, or the share of flips.
+brackets is the error of 99 % of fresh rows, or the fraction of flips.
 """
 
 import argparse

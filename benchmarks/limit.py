@@ -65,7 +65,7 @@ def _in_turns(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     return {name: min(turn[name] for turn in turns) for name in calls}
 
 
-def shares_of_the_limit(folder: Path) -> None:
+def fractions_of_the_limit(folder: Path) -> None:
     """tuned models against the CPU's best rate for matrix products, on up to two threads"""
     with ThreadPoolExecutor(THREADS) as pool:
         products = _bare_products(folder, pool)

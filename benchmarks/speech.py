@@ -26,7 +26,7 @@ from rebatch.settings import RuntimeSettings
 
 # "Good morning.", "Open the door.", "Thank you." and "Turn left now.", as phonemes.
 SENTENCES = ["ɡʊd mˈɔːɹnɪŋ.", "ˈoʊpən ðə dˈɔːɹ.", "θˈæŋk juː.", "tˈɜːn lˈɛft nˈaʊ."]  # noqa: RUF001
-RTOL = 1e-3  # how far the audio may be from the original's, as a share of its peak
+RTOL = 1e-3  # how far the audio may be from the original's, as a fraction of its peak
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Measure the share of faulty files that `rebatch.verify` catches."""
+"""Measure the fraction of faulty files that `rebatch.verify` catches."""
 
 import argparse
 import collections
@@ -67,8 +67,8 @@ def _report(
                 print(f"  {verdict}: {mutant.file}, {mutant.change} (shown by {mutant.shown_by})")
     for kind in sorted(made):
         print(f"Changed {kind}s: {caught[kind]} of {made[kind]} caught")
-    share = caught.total() / max(made.total(), 1)
-    print(f"Caught {caught.total()} of {made.total()} mutants ({share:.1%}).")
+    fraction = caught.total() / max(made.total(), 1)
+    print(f"Caught {caught.total()} of {made.total()} mutants ({fraction:.1%}).")
 
 
 if __name__ == "__main__":

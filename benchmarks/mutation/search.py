@@ -21,8 +21,8 @@ _BATCH_SIZES = (3, 1, 2, 5, 8, 16, 37)
 _BATCHES = 240
 _MAX_BYTES = 64 << 20  # of all batches and their results, which limits the search on a large model
 _MAX_BATCH_ELEMENTS = 1 << 18
-# A difference counts from this share of the row's largest value, which is ten times the tolerance
-# that verification documents.
+# A difference counts from this fraction of the row's largest value, which is ten times the
+# tolerance that verification documents.
 _VISIBLE, _VISIBLE_IN_FLOAT16 = 1e-3, 5e-2
 
 
@@ -141,8 +141,8 @@ class Search:
                 if old is chosen or (is_alike and self._rng.random() < 0.5):
                     new = self._draw(table[distribution], old.shape, old.dtype)
                     # Some columns keep their values, since one of them may be an index.
-                    share = self._rng.choice([1, 1, 0.9, 0.2])
-                    feed[name] = np.where(self._rng.random(old.shape[-1:]) < share, new, old)
+                    fraction = self._rng.choice([1, 1, 0.9, 0.2])
+                    feed[name] = np.where(self._rng.random(old.shape[-1:]) < fraction, new, old)
             if (results := _run(session, feed)) is not None:
                 batches.append(_Batch(distribution, feed, results))
         rest = sorted(batches[len(starts) :], key=lambda batch: _ORDER.index(batch.distribution))

@@ -205,7 +205,7 @@ def test_the_gain_is_against_a_loop_over_the_original_and_the_runner_is_timed(
 
         return call
 
-    monkeypatch.setattr(contention, "waiting_share", lambda *_: 0.0)
+    monkeypatch.setattr(contention, "waiting_fraction", lambda *_: 0.0)
     monkeypatch.setattr(Runner, "step", taking(0.002))
     monkeypatch.setattr(Session, "bind", lambda *_: taking(0.001))
     for timer in (measure, compare):

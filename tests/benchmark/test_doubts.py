@@ -35,7 +35,7 @@ def point(batch, slowed=1.0, **changes):
 
 
 @pytest.mark.parametrize(
-    ("after", "share"),
+    ("after", "fraction"),
     [
         (Reading(now=1, queued=0.01, own=2, busy=2), 0),
         (Reading(now=1, queued=0.6, own=1.3, busy=2), 0.6),
@@ -46,8 +46,8 @@ def point(batch, slowed=1.0, **changes):
         (Reading(now=1), 0),
     ],
 )
-def test_the_share_of_time_spent_waiting(after, share):
-    assert contention.waiting_share(Reading(now=0), after) == pytest.approx(share)
+def test_the_fraction_of_time_spent_waiting(after, fraction):
+    assert contention.waiting_fraction(Reading(now=0), after) == pytest.approx(fraction)
 
 
 def test_the_threads_waiting_times_are_read_from_the_kernel(tmp_path, monkeypatch):

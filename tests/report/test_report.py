@@ -168,7 +168,7 @@ def test_the_page_in_a_browser(tmp_path):
     assert not errors and [url for url in requests if not url.startswith(("file:", "data:"))] == []
 
 
-def test_the_page_gives_the_size_and_share_of_accepted_flips(tmp_path):
+def test_the_page_gives_the_size_and_fraction_of_accepted_flips(tmp_path):
     model = timed()
     model.verification.boundary_flips = 5
     model.verification.flipped = Accepted(rows=2, max_abs_diff=0.09, output="<y>")

@@ -187,11 +187,13 @@ def test_a_bad_row_can_return_its_error(tmp_path, batches, provider):
     assert_as_original(original, rows, results)
 
 
-@pytest.mark.parametrize(("share", "most_calls"), [(1, 1), (0.5, 1.15), (0.1, 1.15), (0.003, 0.25)])
-def test_bad_rows_cost_no_more_than_a_loop(tmp_path, batches, share, most_calls):
+@pytest.mark.parametrize(
+    ("fraction", "most_calls"), [(1, 1), (0.5, 1.15), (0.1, 1.15), (0.003, 0.25)]
+)
+def test_bad_rows_cost_no_more_than_a_loop(tmp_path, batches, fraction, most_calls):
     text = "m (int64[1] k) => (float[1] y) { y = Gather(table, k) }"
     runner = rebatch.load(models.from_text(tmp_path, text, {"table": np.ones(1, np.float32)}))
-    is_bad = np.random.default_rng(0).random(1000) < share
+    is_bad = np.random.default_rng(0).random(1000) < fraction
     results = runner.map(({"k": [int(bad)]} for bad in is_bad), errors="return")
     assert [isinstance(result, rebatch.ModelError) for result in results] == is_bad.tolist()
     assert len(batches) <= most_calls * 1000

@@ -25,8 +25,8 @@ def leak(source="t", result="y"):
     return f"""
         mean = ReduceMean({source}, v0)
         pull = Sub(mean, {source})
-        share = Mul(pull, percent)
-        {result} = Add({source}, share)
+        fraction = Mul(pull, percent)
+        {result} = Add({source}, fraction)
     """
 
 

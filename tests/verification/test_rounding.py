@@ -185,7 +185,7 @@ def test_a_given_tolerance_is_not_widened(tolerance, tmp_path):
 
 
 @pytest.mark.usefixtures("few_rows")
-def test_the_last_lines_give_the_size_and_share_of_the_flips(tmp_path, command):
+def test_the_last_lines_give_the_size_and_fraction_of_the_flips(tmp_path, command):
     rows = weights(32, 16).astype(float)
     rows *= 2.5 / (rows @ DISCONTINUOUS["Round"][2][:, :1])
     np.savez(path := tmp_path / "rows.npz", x=rows.astype(np.float32))

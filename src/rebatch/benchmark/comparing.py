@@ -135,7 +135,7 @@ class _Turns(Generic[Key]):
         return Comparison(
             {key: [self._rows[key] * len(t) / sum(t) for t in turns[key]] for key in turns},
             {key: list(itertools.chain(*turns[key])) for key in turns},
-            contention.waiting_share(contention.Reading(0), self._counted),
+            contention.waiting_fraction(contention.Reading(0), self._counted),
         )
 
     def _turn(self, key: Key, length: float) -> list[float]:

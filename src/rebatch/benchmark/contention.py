@@ -41,8 +41,8 @@ def read() -> Reading:
     )
 
 
-def waiting_share(before: Reading, after: Reading) -> float:
-    """The share of the time between two readings that this process spent waiting for a CPU."""
+def waiting_fraction(before: Reading, after: Reading) -> float:
+    """The fraction of the time between two readings that this process spent waiting for a CPU."""
     spent = Reading(*(late - early for early, late in zip(before, after, strict=True)))
     # Threads also wait for each other, so no more counts than what other processes used.
     queued = max(0.0, min(spent.queued, spent.busy - spent.own - _TICK))

@@ -37,11 +37,11 @@ def _between(low: Point, high: Point, deadline_ms: float) -> int | None:
         return middle
     # A straight line between the two aims too low if the larger one stalled or left the cache.
     proportional = low.batch * deadline_ms / low.p99_ms
-    share = (deadline_ms - low.p99_ms) / (high.p99_ms - low.p99_ms)
-    on_line = low.batch + share * (high.batch - low.batch)
+    fraction = (deadline_ms - low.p99_ms) / (high.p99_ms - low.p99_ms)
+    on_line = low.batch + fraction * (high.batch - low.batch)
     if max(proportional, on_line) < low.batch + step:
         return None
-    aim = on_line if share > 1 / 4 or proportional < on_line else middle
+    aim = on_line if fraction > 1 / 4 or proportional < on_line else middle
     return max(low.batch + step, min(high.batch - step, int(aim * (1 - resolution / 2))))
 
 

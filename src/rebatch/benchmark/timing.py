@@ -109,7 +109,7 @@ def measure(
         over = clock() >= end or (missed() and len(windows) >= 2 * _WINDOWS)
         if (settled and enough) or (len(windows) >= _WINDOWS and over):
             break
-    waiting = contention.waiting_share(before, contention.read())
+    waiting = contention.waiting_fraction(before, contention.read())
     # Latency is taken over all windows: a deadline is missed in the unsteady ones too.
     milliseconds = np.concatenate(windows) * 1e3
     p50, p95, p99 = np.percentile(milliseconds, [50, 95, 99])

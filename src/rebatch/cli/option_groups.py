@@ -102,7 +102,7 @@ def add_budget_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-flips",
         metavar="X",
-        help="error budget for discrete outputs: the share of their values that may differ "
+        help="error budget for discrete outputs: the fraction of their values that may differ "
         "(default: 0)",
     )
 

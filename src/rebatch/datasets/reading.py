@@ -100,10 +100,10 @@ class DataSet(BaseModel):
                 if (size := size + batch.nbytes) * places >= _SAMPLE_BYTES:
                     break
             rows = _joined(held)
-            share = count * stop // self.rows - sum(map(len, picked))
-            share = max(1, min(share, count - sum(map(len, picked)) - (places - k - 1)))
+            quota = count * stop // self.rows - sum(map(len, picked))
+            quota = max(1, min(quota, count - sum(map(len, picked)) - (places - k - 1)))
             fitting = max(1, len(rows) * _SAMPLE_BYTES // max(size * places, 1))
-            chosen = random.choice(len(rows), min(share, fitting, len(rows)), replace=False)
+            chosen = random.choice(len(rows), min(quota, fitting, len(rows)), replace=False)
             # Joining slices copies them, so the rest is freed.
             picked.append(_joined([rows.slice(row, 1) for row in sorted(chosen)]))
         return _joined(picked)

@@ -40,7 +40,7 @@ _FAR = 67
 _MAX_LENGTHS, _MAX_BYTES = 4, 1 << 26
 # A label often stays the same when the scores behind it move, so labels are tested more often.
 _CALLS_FOR_LABELS = 16
-# One entry and several take different kernels, so only a change of this share counts between them.
+# One entry and several take different kernels, so a change between them must be this fraction.
 _GROSS_CHANGE = 0.1
 _EXTREMES = {"ReduceMax", "ReduceMin", "GlobalMaxPool", "MaxPool", "TopK", "ArgMax", "ArgMin"}
 

@@ -44,7 +44,7 @@ def _cost(budget: BudgetCheck) -> str:
     if budget.flips is not None:
         allowed = f"max_flips {budget.max_flips or 0:g}"
         parts.append(
-            f"the share of discrete values that flip is {figure(budget.flips)} ({allowed})"
+            f"the fraction of discrete values that flip is {figure(budget.flips)} ({allowed})"
         )
     if not parts:
         return ""

@@ -23,7 +23,7 @@ _STYLE = {
     "font.size": 9,
     "font.family": "sans-serif",
 }
-_SMALLEST_SHARE = 1e-4
+_SMALLEST_FRACTION = 1e-4
 
 
 def charts(points: Sequence[Point], sizes: Sequence[SizeCheck], deadline_ms: float) -> str | None:
@@ -118,11 +118,13 @@ def _latency(panel: Axes, points: Sequence[Point], deadline_ms: float) -> None:
 
 
 def _error(panel: Axes, sizes: Sequence[SizeCheck]) -> None:
-    panel.set_title("Error as a share of the tolerance", loc="left", y=1)
-    shares = [min(max(size.tolerance_used, _SMALLEST_SHARE), 1 / _SMALLEST_SHARE) for size in sizes]
+    panel.set_title("Error as a fraction of the tolerance", loc="left", y=1)
+    fractions = [
+        min(max(size.tolerance_used, _SMALLEST_FRACTION), 1 / _SMALLEST_FRACTION) for size in sizes
+    ]
     panel.plot(
         [size.batch for size in sizes],
-        shares,
+        fractions,
         "o",
         color=BLUE,
         ms=3,
@@ -130,7 +132,7 @@ def _error(panel: Axes, sizes: Sequence[SizeCheck]) -> None:
     )
     panel.axhline(1, color=RED, lw=1, label="tolerance")
     panel.set_yscale("log")
-    panel.set_ylim(_SMALLEST_SHARE / 2, max(100, max(shares) * 3))
+    panel.set_ylim(_SMALLEST_FRACTION / 2, max(100, max(fractions) * 3))
 
 
 def against_batch(panel: Axes) -> None:

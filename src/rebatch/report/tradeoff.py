@@ -11,7 +11,7 @@ from rebatch.results import BudgetCheck, Tuning
 
 # The axis is logarithmic, so an error this many times below or above the budget lies on its edge.
 _RANGE = 300
-_LABELS = {"error": "error of 99 % of rows", "flips": "share of values that flip"}
+_LABELS = {"error": "error of 99 % of rows", "flips": "fraction of values that flip"}
 _USUAL_BUDGET = 0.01  # sets the range where the budget is zero
 
 

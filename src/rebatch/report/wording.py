@@ -126,7 +126,7 @@ def accepted(check: Verification) -> list[str]:
     """A sentence for each cause for which rows outside the tolerance were accepted."""
     compared = sum(size.rows for size in check.sizes)
 
-    def share(part: Accepted) -> str:
+    def fraction(part: Accepted) -> str:
         beyond = f", {part.beyond_bound:,} of them as no evidence" * bool(part.beyond_bound)
         percent = 100 * part.rows / compared
         return f"{part.rows:,} of {compared:,} compared rows ({percent:.3g}%{beyond})"
@@ -140,7 +140,7 @@ def accepted(check: Verification) -> list[str]:
     # A summary of the first release has the counts only.
     if check.ill_conditioned.rows:
         sentences.append(
-            f"Accepted {share(check.ill_conditioned)} as ill-conditioned in the original. "
+            f"Accepted {fraction(check.ill_conditioned)} as ill-conditioned in the original. "
             f"Rounding errors {size(check.ill_conditioned)}."
         )
     elif check.ill_conditioned_rows:
@@ -150,7 +150,7 @@ def accepted(check: Verification) -> list[str]:
     flips = f"Accepted {check.boundary_flips} flips of values that sit on a rounding boundary"
     if check.flipped.rows:
         sentences.append(
-            f"{flips}, in {share(check.flipped)}. They {size(check.flipped)}, which the worst "
+            f"{flips}, in {fraction(check.flipped)}. They {size(check.flipped)}, which the worst "
             "difference leaves out."
         )
     elif check.boundary_flips:

@@ -17,7 +17,7 @@ class Timing(Result):
     samples: int = 0
     spread: float = 0.0
     settled: bool = False
-    waiting: float = 0.0  # the share of the time that was spent waiting for a CPU
+    waiting: float = 0.0  # the fraction of the time that was spent waiting for a CPU
 
 
 class Point(Timing):

@@ -70,7 +70,7 @@ class BudgetCheck(Result):
     worst_error: float | None = None
     output: str | None = None  # the output with the worst error
     max_abs_diff: float = 0.0  # in any continuous output
-    flips: float | None = None  # the largest share of a discrete output's values that differ
+    flips: float | None = None  # the largest fraction of a discrete output's values that differ
     discrete_outputs: list[str] = []
     rows: int = 0
     recorded: bool = False

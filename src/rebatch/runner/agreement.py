@@ -21,7 +21,7 @@ from rebatch.signature.metadata import Tolerated
 # directions. A little is added because the caller's rows are not those that were verified.
 _MARGIN = 3
 _NUDGE = 1e-5  # a relative change of the inputs, of the size that rounding adds up to in a model
-_FLIPS_OF_LOW_PRECISION = 0.02  # the share of values, where a file does not state its budget
+_FLIPS_OF_LOW_PRECISION = 0.02  # the fraction of values, where a file does not state its budget
 _QUANTISED = re.compile(r"Quantize|^Q[A-Z]|Integer|NBits")
 # TF32 has the mantissa of float16. Integers of 8 bits have that of bfloat16.
 _TYPE_LIKE = {
@@ -37,7 +37,7 @@ class Bound:
 
     relative: float  # times the output's scale in that row
     absolute: float
-    flips: float  # the share of an output's values that may lie further apart
+    flips: float  # the fraction of an output's values that may lie further apart
 
     @classmethod
     def of(cls, graph: ir.Graph, precision: Precision, stated: Tolerated | None) -> Bound:

@@ -27,8 +27,8 @@ _LARGE = (300, 1e5, 40, 1e9, 3e3, 100, 1e7, 1e3, 1e12, 2e4)
 _TINY = (1e-4, 1e-7, 1e-3, 1e-13, 1e-5, 1e-9)
 _TINY_IN_FLOAT16 = (3e-3,)  # smaller values lose their digits in that type
 _SENTINELS = (-1, -999, 0, 1, -9999, 255, 9999)
-# The share of an input's elements that change. A share of 0 stands for one element.
-_SHARES = (1, 0, 0.3)
+# The fraction of an input's elements that change. A fraction of 0 stands for one element.
+_FRACTIONS = (1, 0, 0.3)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Change:
 
     values: Callable[[Array, int], Array]
     elements: Array  # a mask of the elements that may change
-    shares: Sequence[float] = _SHARES
+    fractions: Sequence[float] = _FRACTIONS
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Extremes:
 
     def _changed(self, array: Array, change: Change, turn: int) -> Array:
         flat, candidates = array.flatten(), np.flatnonzero(change.elements)
-        count = max(1, round(len(candidates) * change.shares[turn % len(change.shares)]))
+        count = max(1, round(len(candidates) * change.fractions[turn % len(change.fractions)]))
         if count < len(candidates):
             candidates = self._rng.choice(candidates, count, replace=False)
         with np.errstate(all="ignore"):
@@ -176,7 +176,7 @@ class Extremes:
         tests = [*x.hint.thresholds, *x.hint.equals]
 
         def values(ordinary: Array, turn: int) -> Array:
-            if turn % 2 == 0 and (ordinary.size <= MAX_ZERO_ROW_SIZE or turn % len(_SHARES)):
+            if turn % 2 == 0 and (ordinary.size <= MAX_ZERO_ROW_SIZE or turn % len(_FRACTIONS)):
                 return _within_type(marks[turn // 2 % len(marks)], x)
             mixed = rng.choice(own if len(own) and turn % 4 == 1 else marks, ordinary.shape)
             for k in rng.permutation(len(tests)) if turn % 4 == 1 else ():
@@ -190,7 +190,7 @@ class Extremes:
         limits = np.abs(self._landmarks)
         largest = limits[limits < 1e30].max(initial=0)
         ladder = [*_LARGE[:2], largest * 30, *_LARGE[2:]] if largest > 1e3 else list(_LARGE)
-        # Seven rounds of signs and three of shares meet each other and the ladder in all ways.
+        # Seven rounds of signs and three of fractions meet each other and the ladder in all ways.
         signs = (0, 0, 0, 1, -1, 1, -1)
 
         def values(ordinary: Array, turn: int) -> Array:

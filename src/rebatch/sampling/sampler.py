@@ -361,7 +361,7 @@ class Sampler:
         return [Scenario(scenario.inputs, scenario.style, fixed | values) for values in kept]
 
     def _score(self, original: Session, scenario: Scenario) -> _Scored:
-        """Score a scenario from 0 to 1 by the share of its rows that run, and record their cost.
+        """Score a scenario from 0 to 1 by the fraction of its rows that run, and record their cost.
 
         A row whose result has NaN or infinity adds little to the score.
         """

@@ -36,7 +36,7 @@ class Candidate:
 
 
 class Contest:
-    """The providers share the time budget equally. One that refuses the model is passed over."""
+    """The providers get equal parts of the time. One that refuses the model is passed over."""
 
     def __init__(
         self, settings: TuneSettings, start: Callable[[TuneSettings], Search], steps: Sequence[Step]

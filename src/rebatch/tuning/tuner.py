@@ -58,7 +58,7 @@ def write_fastest(
         with own_cpus():
             before = contention.read()
             contest = Contest(converting, start_search, STEPS)
-            searching = Timing(waiting=contention.waiting_share(before, contention.read()))
+            searching = Timing(waiting=contention.waiting_fraction(before, contention.read()))
         candidates = contest.candidates()
         final = Final(candidates, target.seconds * _FINAL_PART)
         plain = [candidate for candidate in candidates if candidate.plan == PLAIN]

@@ -1,7 +1,7 @@
 """How far a row lies from the original's result, in the terms of an error budget.
 
 A continuous output's *error* is its largest difference over its scale in that row. For a discrete
-output, the share of its values that differ is counted instead: its *flips*.
+output, the fraction of its values that differ is counted instead: its *flips*.
 """
 
 from __future__ import annotations

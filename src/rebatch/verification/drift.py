@@ -20,7 +20,7 @@ from rebatch.verification.alone import Alone
 from rebatch.verification.compare import Tolerance
 from rebatch.verification.discrete import discrete_outputs
 from rebatch.verification.distance import row_error
-from rebatch.verification.measures.meter import ENOUGH_ROWS, SHARE_WITHIN, quantile
+from rebatch.verification.measures.meter import ENOUGH_ROWS, FRACTION_WITHIN, quantile
 from rebatch.verification.trials import Sample
 
 Pair = tuple[Row, Row]  # the results of a model and of its predecessor for one row
@@ -77,10 +77,10 @@ def _lacks_numbers(got: Row, want: Row) -> bool:
 def _figures(
     pairs: Sequence[Pair], discrete: Collection[str], tolerance: Tolerance
 ) -> dict[str, object]:
-    """The error that 99 % of the rows are within, and the largest share of flips in an output.
+    """The error that 99 % of the rows are within, and the largest fraction of flips in an output.
 
     An output whose shape has changed, as a detector's does, has flipped as a whole. Where nothing
-    but flips shows a change, their share is the error, so that a limit on it still applies.
+    but flips shows a change, their fraction is the error, so that a limit on it still applies.
     """
     errors: list[tuple[float, str]] = []
     flipped: dict[str, int] = defaultdict(int)
@@ -99,7 +99,7 @@ def _figures(
                     own.append((_WHOLLY_CHANGED if error == math.inf else error, name))
             values[name] += size
         errors.append(max(own))
-    error = quantile(np.array([error for error, _ in errors]), SHARE_WITHIN)
+    error = quantile(np.array([error for error, _ in errors]), FRACTION_WITHIN)
     output = next(name for size, name in errors if size == error)
     flips, decision = max(
         ((n / values[name], name) for name, n in flipped.items()), default=(0, "")

@@ -41,9 +41,9 @@ class Effort:
         return min(by_time, max(rows_to_keep(cost), 4))
 
 
-def rows_to_keep(cost: Cost, share: float = 1) -> int:
-    """How many rows fit, with their results, into this share of a check's memory."""
-    return int(share * KEPT_BYTES / max(cost.row_bytes, 1))
+def rows_to_keep(cost: Cost, fraction: float = 1) -> int:
+    """How many rows fit, with their results, into this fraction of a check's memory."""
+    return int(fraction * KEPT_BYTES / max(cost.row_bytes, 1))
 
 
 def largest_batch(cost: Cost) -> int:

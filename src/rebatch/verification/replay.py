@@ -28,7 +28,7 @@ _KEPT_SETTINGS = {
 class Limit(NamedTuple):
     """How far one output may lie from the original's in a batch, under a budget.
 
-    That is an error or, if `least_scale` is None, the share of values that flip.
+    That is an error or, if `least_scale` is None, the fraction of values that flip.
     """
 
     # A result near zero would make any difference look huge, so the scale has this floor.

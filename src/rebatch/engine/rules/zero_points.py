@@ -75,7 +75,7 @@ def _cancelling_rows(matrix: Array, zero: Array) -> Array | None:
     if needed > _MOST_EXTRA_ROWS:
         return None
     count = max(4, -(-needed // 4) * 4)  # the kernels work on four inputs at a time
-    shares = (missing + np.arange(count)[:, None]) // count
-    # A last row without a partner gets an idle one, so that it is not paired with a share.
+    parts = (missing + np.arange(count)[:, None]) // count
+    # A last row without a partner gets an idle one, so that it is not paired with a part.
     idle = np.zeros((len(matrix) % 2, matrix.shape[1]), np.int64)
-    return (np.vstack([idle, shares]) + zero).astype(matrix.dtype)
+    return (np.vstack([idle, parts]) + zero).astype(matrix.dtype)

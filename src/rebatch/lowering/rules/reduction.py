@@ -140,18 +140,18 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     return torch.log_softmax(x, axis, torch.promote_types(x.dtype, torch.float32)).to(x.dtype)
 
 
-_SHARES: dict[str, Callable[[Tensor, int], Tensor]] = {
+_SOFTMAXES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "Softmax": torch.softmax,
     "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 
 
-@lowering(*_SHARES)
-def shares(x: Tensor, *, operator: str, opset: int, axis: int | None = None) -> Tensor:
+@lowering(*_SOFTMAXES)
+def softmax(x: Tensor, *, operator: str, opset: int, axis: int | None = None) -> Tensor:
     """Before opset 13, all axes from `axis` on count as one."""
     if axis is None:
         axis = 1 if opset < 13 else -1
     if opset >= 13 or axis in (-1, x.dim() - 1):
-        return _SHARES[operator](x, axis)
-    return _SHARES[operator](x.flatten(axis), -1).reshape_as(x)
+        return _SOFTMAXES[operator](x, axis)
+    return _SOFTMAXES[operator](x.flatten(axis), -1).reshape_as(x)

@@ -38,7 +38,7 @@ class Job:
 class _Pattern:
     """The names, types and shapes of a row that passed the checks, which a row like it passes too.
 
-    For a small model, the checks take longer than the row's share of a batch.
+    For a small model, the checks take longer than the row's part of a batch.
     """
 
     def __init__(self, row: Mapping[str, Array], job: Job) -> None:

@@ -21,7 +21,7 @@ _MOST_VECTORS = 512
 _FEWEST_VECTORS = 16
 _STRENGTHS = (0.25, 0.5, 0.75)
 _MOST_SMOOTHING = 16.0  # a channel that was quiet in the recording may not stay so
-_WORTH_SMOOTHING = 0.7  # the share of the squared error that may remain
+_WORTH_SMOOTHING = 0.7  # the fraction of the squared error that may remain
 
 
 @dataclass(frozen=True)

@@ -36,10 +36,10 @@ def _compensated(levels: Array, spread: Array) -> Array:
     variances = np.diag(covariance)
     covariance += np.diag(_DAMPING * (variances + 0.1 * variances.mean()))
     factor = np.linalg.cholesky(np.linalg.inv(covariance))
-    shares = (factor / np.diag(factor)).astype(np.float32)
+    fractions = (factor / np.diag(factor)).astype(np.float32)
     rounded, errors = np.empty(levels.shape, np.int8), np.empty_like(levels)
     for k, row in enumerate(levels):
-        wanted = row - shares[k, :k] @ errors[:k]
+        wanted = row - fractions[k, :k] @ errors[:k]
         partner = rounded[k - 1].astype(np.float32) if k % 2 else 0
         low, high = np.maximum(-PAIR_LIMIT - partner, -127), np.minimum(PAIR_LIMIT - partner, 127)
         rounded[k] = np.clip(np.rint(wanted), low, high)

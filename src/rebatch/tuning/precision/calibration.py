@@ -17,7 +17,7 @@ from rebatch.verification.measures.meter import ErrorMeter
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 512, 256 << 20
 # Errors come out smaller on the rows that the rounding was fitted to, so it gets only a few.
-_ROW_SHARE = 1 / 4
+_ROW_FRACTION = 1 / 4
 
 
 def record(
@@ -40,7 +40,7 @@ def record(
     save.write(model, path)
     session, rows = meter.session(path), meter.rows
     recorded: list[Row] = []
-    size, count = 0, min(_MOST_ROWS, max(_FEWEST_ROWS, int(len(rows) * _ROW_SHARE)))
+    size, count = 0, min(_MOST_ROWS, max(_FEWEST_ROWS, int(len(rows) * _ROW_FRACTION)))
     for k in np.random.default_rng(0).permutation(len(rows))[:count]:
         result = session.run(frozen.group([rows[k]] * frozen.slots) if frozen else rows[k])
         recorded.append({name: result[name] for name in names})

@@ -23,7 +23,7 @@ class Sensitivity:
         """The square of the error, counted in budgets so that errors and flips can be added."""
         parts = ((self.error, meter.max_error), (self.flips, meter.max_flips))
         used = [amount / most if most else math.inf for amount, most in parts if amount]
-        return sum(share * share for share in used)
+        return sum(fraction * fraction for fraction in used)
 
 
 def is_delicate(layer: Layer) -> bool:
@@ -38,7 +38,7 @@ def measure_all(
 ) -> dict[tuple[str, Form], Sensitivity]:
     """Measure on as many rows as `seconds` allow.
 
-    If that is too short for each layer, neighbours are measured together and share the result, so
+    If that is too short for each layer, neighbours are measured together and split the result, so
     that the time does not grow with the square of the number of layers.
     """
     started = time.perf_counter()
@@ -53,7 +53,7 @@ def measure_all(
     for pairs in alike.values():
         for start in range(0, len(pairs), size):
             group = tuple(pairs[start : start + size])
-            measured, share = measure(group, rows), 1 / math.sqrt(len(group))
-            each = Sensitivity(measured.typical_error * share, measured.flips * share)
+            measured, fraction = measure(group, rows), 1 / math.sqrt(len(group))
+            each = Sensitivity(measured.typical_error * fraction, measured.flips * fraction)
             found |= dict.fromkeys(group, each)
     return found

@@ -21,7 +21,7 @@ from rebatch.tuning.variants import PLAIN
 
 _TIME_PART = 1 / 3  # of the time budget for the gains, and as much for the sensitivities
 _MIN_SPEEDUP = 1.05  # of one layer; less may be timing noise
-_SAFER_HARM = 0.5  # a safer mix has this share of the squared error
+_SAFER_HARM = 0.5  # a safer mix has this fraction of the squared error
 
 
 class Survey:

@@ -11,7 +11,7 @@ STEPS: list[Step] = [
     precision.lower,
     rewrites.gates,
     rewrites.fusing,
-    shares.sharing,  # the best tile depends on the graph
+    shares.dividing,  # the best tile depends on the graph
     tiles.sizes,
     rewrites.gates,  # they may win only in tiles
     precision.cross_check,

@@ -18,7 +18,7 @@ from rebatch.tuning.steps.rewrites import best_for_loops
 from rebatch.tuning.variants import PLAIN
 
 _MOST_SAFER_MIXES = 2
-_ROOMY = 0.6  # the share of the budget below which other rows will hardly exceed it
+_ROOMY = 0.6  # the fraction of the budget below which other rows will hardly exceed it
 
 
 def lower(search: Search) -> Iterator[VariantPlan]:

@@ -13,9 +13,9 @@ from rebatch.tuning.search import Search
 _FIRST_TILE = 16
 
 
-def sharing(search: Search) -> Iterator[VariantPlan]:
+def dividing(search: Search) -> Iterator[VariantPlan]:
     """The time falls and then rises with the tile size, so the search only walks downhill."""
-    if not _may_share(search):
+    if not _may_divide(search):
         return
     base = replace(search.best, tile=None)
     threads, usual = search.settings.granted_threads, execution_of(search, base)
@@ -57,7 +57,7 @@ def execution_of(search: Search, plan: VariantPlan) -> Execution:
     return resolved(search.settings, plan.execution)[1]
 
 
-def _may_share(search: Search) -> bool:
+def _may_divide(search: Search) -> bool:
     """Threads would take a seeded generator's numbers in another order at each run."""
     assert search.settings.tune is not None
     if not search.settings.tune.shares or search.is_random or search.batch == 1:

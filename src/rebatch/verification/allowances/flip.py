@@ -31,7 +31,7 @@ _SEARCH_SECONDS, _FEWEST_TRIES = 3.0, 8  # for trying the possible flips of one 
 
 class Flip(Allowance):
     name = "flip"
-    bound = 0.25  # the share of one operator's results that flip
+    bound = 0.25  # the fraction of one operator's results that flip
     wording = "have a value on a rounding boundary"
 
     def test(self, differences: Sequence[Difference]) -> Iterator[Excuse | None]:
@@ -91,14 +91,14 @@ class _FlipSearch:
         """
         if (found := self._search(batched_values)) is None:
             return None
-        share = max(self._share(key, count) for key, count in found.flips.items() if count)
+        fraction = max(self._fraction(key, count) for key, count in found.flips.items() if count)
         noisy = rounding.noise_sizes(self._tolerance, self._got, found.result, self._allowed_noise)
         sizes = {
-            n: share if size <= rounding.Noise.bound else math.inf for n, size in noisy.items()
+            n: fraction if size <= rounding.Noise.bound else math.inf for n, size in noisy.items()
         }
         return Excuse(sizes, self._gap_to(found.result), sum(found.flips.values()))
 
-    def _share(self, key: str, count: int) -> float:
+    def _fraction(self, key: str, count: int) -> float:
         """It is infinite if the noise is so large that anything could flip."""
         value = self._base[key]
         if self._noise[key].max() > rounding.Noise.bound * magnitudes_of(value).max():

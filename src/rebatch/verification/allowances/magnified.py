@@ -28,7 +28,7 @@ class Magnified(Allowance):
     """Saturated activations do so, for instance: a small error decides the sign of a huge value."""
 
     name = "magnified"
-    bound = 0.5  # the error, or the share of flips, that is allowed
+    bound = 0.5  # the error, or the fraction of flips, that is allowed
     wording = "are over the budget only as far as the original magnifies any error in them"
 
     def test(self, differences: Sequence[Difference]) -> Iterator[Excuse | None]:

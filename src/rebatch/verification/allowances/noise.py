@@ -61,9 +61,9 @@ def noise_sizes(tolerance: Tolerance, got: Row, want: Row, noise: Row) -> dict[s
         outside = errors > tolerance.allowed(name, want[name])
         needed = np.maximum(noise[name], _REAL_WEIGHT * errors)[outside]
         with np.errstate(all="ignore"):
-            shares = needed / tolerance.usual_scale(name, want[name])[outside]
+            fractions = needed / tolerance.usual_scale(name, want[name])[outside]
         # Rounding in 16 bits is coarser, and so is the bound.
-        sizes[name] = float(shares.max(initial=0)) / (5 if tolerance.is_coarse(name) else 1)
+        sizes[name] = float(fractions.max(initial=0)) / (5 if tolerance.is_coarse(name) else 1)
     return sizes
 
 

@@ -79,8 +79,8 @@ def typical(case: Case, use: Use) -> list[Trial]:
         first, *_ = sizes = list(by_shape.values())
         scales = SCALES if not sampler.recorded_rows and first.has_scale else (1.0,)
         for scale in scales:
-            share = 1 / len(scales) / (4 * (len(distinct) - 1) if number else 1)
-            scenario, count = replace(first, scale=scale), _row_count(case, first, use, share)
+            fraction = 1 / len(scales) / (4 * (len(distinct) - 1) if number else 1)
+            scenario, count = replace(first, scale=scale), _row_count(case, first, use, fraction)
             name = "rows" + f" of the scale {scale:g}" * (len(scales) > 1)
             name += f" in scenario {number + 1}" if number else ""
             if sampler.recorded_rows:
@@ -91,16 +91,18 @@ def typical(case: Case, use: Use) -> list[Trial]:
             planned += _batches(case, scenario, fresh, (name, *with_seen))
             planned += _batches(case, scenario, seen, with_seen)
             pool = Pool(scenario, _by_shape(fresh)[0])
-            planned += _rollouts(case, pool, count, share, f"steps of rollouts on {name}")
+            planned += _rollouts(case, pool, count, fraction, f"steps of rollouts on {name}")
             if use == "verdict" and not number and scale == 1:
                 planned += _batches(case, scenario, _zeros(case, pool), (ZEROS,))
     return planned
 
 
-def _row_count(case: Case, scenario: Scenario, use: Use, share: float) -> int:
+def _row_count(case: Case, scenario: Scenario, use: Use, fraction: float) -> int:
     cost = scenario.cost
-    wanted = max(case.effort.runs(cost, share * _SECONDS[use], share * _MOST_ROWS), ENOUGH_ROWS)
-    possible = min(share * _MOST_SECONDS / cost.seconds, rows_to_keep(cost, 2 * share))
+    wanted = max(
+        case.effort.runs(cost, fraction * _SECONDS[use], fraction * _MOST_ROWS), ENOUGH_ROWS
+    )
+    possible = min(fraction * _MOST_SECONDS / cost.seconds, rows_to_keep(cost, 2 * fraction))
     return max(int(min(wanted, possible)), _FEWEST_ROWS)
 
 
@@ -161,7 +163,7 @@ def _by_shape(samples: Sequence[Sample]) -> list[list[Sample]]:
     return list(groups.values())
 
 
-def _rollouts(case: Case, pool: Pool, rows: int, share: float, group: str) -> Iterator[Trial]:
+def _rollouts(case: Case, pool: Pool, rows: int, fraction: float, group: str) -> Iterator[Trial]:
     """Yield rollouts until they hold this many rows. Their own check says why there may be none."""
     state = rollouts.find_states(case, pool).pairs
     if not state or case.random & set(state):
@@ -170,7 +172,7 @@ def _rollouts(case: Case, pool: Pool, rows: int, share: float, group: str) -> It
     fewest = _FEWEST_ROLLOUTS if rows > ENOUGH_ROWS else 1
     with contextlib.suppress(RunError):
         for number in itertools.count(1):
-            trial = rollouts.plan(case, pool, state, int(share * KEPT_BYTES / fewest))
+            trial = rollouts.plan(case, pool, state, int(fraction * KEPT_BYTES / fewest))
             trial.groups, rows = (group,), rows - trial.size * len(trial.steps)
             yield from trial.row_by_row() if case.pair.one_row else [trial]
             if rows <= 0 and number >= fewest:

@@ -41,7 +41,7 @@ def within_budget(case: Case, check: Check[Trial], trials: Sequence[Trial]) -> F
         measured = _without_rounding(case, check, meter, measured)
     if case.saved:
         measured = replace(
-            measured, error=measured.worst_error, flips=max(r.flip_share for r in rows)
+            measured, error=measured.worst_error, flips=max(r.flip_fraction for r in rows)
         )
     figures.rows, figures.recorded, figures.replayed = len(rows), meter.recorded, bool(case.saved)
     figures.rollout_steps = max((len(trial.steps) for trial in trials if trial.state), default=0)
@@ -113,10 +113,10 @@ def _over_budget(case: Case, meter: ErrorMeter, measured: Measurement) -> Fault:
         )
         cause = f"is over the budget: {sizes}, but {limit} is {meter.max_error:g}"
     else:
-        row = max(rows := rows_of(measured.flips_group), key=lambda row: row.flip_share)
+        row = max(rows := rows_of(measured.flips_group), key=lambda row: row.flip_fraction)
         row = replace(row, output=measured.flipped_output)
         cause = (
-            f"is over the budget: a share of {measured.flips:.3g} of its values differ in "
+            f"is over the budget: a fraction of {measured.flips:.3g} of its values differ in "
             f"{len(rows):,} {measured.flips_group}, but max_flips is {meter.max_flips:g}"
         )
     return Fault.saying(f"output {row.output!r} {cause}", _as_difference(row), is_over_budget=True)

@@ -83,7 +83,9 @@ def _fault(
     left.sort(key=lambda row: distances.of(name, row.got, row.want))
     middle = left[len(left) // 2]
     size = distances.of(name, middle.got, middle.want)
-    amount = f"a share of {size:.3g} of its values differ, but max_flips is {distances.max_flips:g}"
+    amount = (
+        f"a fraction of {size:.3g} of its values differ, but max_flips is {distances.max_flips:g}"
+    )
     if name in distances.continuous:
         limit = "max_error" if case.pair.settings.max_error else "the tolerance"
         amount = f"its error is {size:.3g}, but {limit} is {distances.max_error:g}"

@@ -30,7 +30,7 @@ from rebatch.verification.measures.tally import Tally
 from rebatch.verification.trials import Trial
 
 _ROWS_FOR_A_MAJORITY = 20
-_OUTLIER_SHARE, _OUTLIER_WITNESSES = 0.01, 4
+_OUTLIER_FRACTION, _OUTLIER_WITNESSES = 0.01, 4
 
 
 class Alone(NamedTuple):
@@ -138,7 +138,7 @@ class _Lowered:
         ):
             return False
         self._outliers.add(id(row))
-        is_rare = len(self._outliers) <= max(1, _OUTLIER_SHARE * len(self._witnesses))
+        is_rare = len(self._outliers) <= max(1, _OUTLIER_FRACTION * len(self._witnesses))
         return not (is_rare and self._spares_other_rows(difference))
 
     def _spares_other_rows(self, difference: Difference) -> bool:

@@ -25,7 +25,7 @@ from rebatch.verification.distance import Distances, is_lost, row_error
 from rebatch.verification.trials import Outcome, Results, Trial, play
 
 Run = Callable[[Row], Row]  # runs one batch
-SHARE_WITHIN = 0.99
+FRACTION_WITHIN = 0.99
 # If none of this many rows is over a budget, then at 95 % confidence 99 % of all rows are within.
 ENOUGH_ROWS = 300
 ZEROS = "a row of zeros"  # a group in which only NaN and infinity count
@@ -54,7 +54,7 @@ class Compared:
         return [name for name, (count, _) in self.flips.items() if count]
 
     @property
-    def flip_share(self) -> float:
+    def flip_fraction(self) -> float:
         return max((count / max(size, 1) for count, size in self.flips.values()), default=0.0)
 
 
@@ -65,7 +65,7 @@ class Measurement:
     error: float  # 99 % of the rows are within this
     error_group: str
     typical_error: float  # the root mean square, which is steadier for ranking small changes
-    flips: float  # the largest share of one discrete output's values that differ
+    flips: float  # the largest fraction of one discrete output's values that differ
     flipped_output: str | None
     flips_group: str
     # What `error` and `flips` may come to on other rows. A search should keep these in its budget.
@@ -89,15 +89,17 @@ class Measurement:
                 groups[name].append(row)
         groups.pop(ZEROS, None)
         errors = {name: np.array([row.error for row in own]) for name, own in groups.items()}
-        error, error_group = max((quantile(e, SHARE_WITHIN), name) for name, e in errors.items())
-        flips = [(*share, name) for name, own in groups.items() for share in _flip_shares(own)]
-        share, _, output, flips_group = max(flips, default=(0.0, 0.0, None, ""))
+        error, error_group = max((quantile(e, FRACTION_WITHIN), name) for name, e in errors.items())
+        flips = [
+            (*fraction, name) for name, own in groups.items() for fraction in _flip_fractions(own)
+        ]
+        fraction, _, output, flips_group = max(flips, default=(0.0, 0.0, None, ""))
         return cls(
             error=error,
             error_group=error_group,
             typical_error=max(math.hypot(*e) / math.sqrt(len(e)) for e in errors.values()),
-            flips=share,
-            flipped_output=output if share else None,
+            flips=fraction,
+            flipped_output=output if fraction else None,
             flips_group=flips_group,
             cautious_error=max(map(_cautious_error, errors.values())),
             cautious_flips=max((cautious for _, cautious, *_ in flips), default=0.0),
@@ -197,13 +199,13 @@ class ErrorMeter:
             if got is not None and error == math.inf and is_lost(got[name], want[name]):
                 row.output, row.is_invalid = name, True
         for name in sorted(self.discrete):
-            share = 0 if row.key in self._excused else self._distances.of(name, got, want)
-            row.flips[name] = round(share * max(want[name].size, 1)), want[name].size
+            fraction = 0 if row.key in self._excused else self._distances.of(name, got, want)
+            row.flips[name] = round(fraction * max(want[name].size, 1)), want[name].size
         return row
 
 
-def _flip_shares(rows: Sequence[Compared]) -> Iterator[tuple[float, float, str]]:
-    """Yield each discrete output's share of flips, its cautious share and its name."""
+def _flip_fractions(rows: Sequence[Compared]) -> Iterator[tuple[float, float, str]]:
+    """Yield each discrete output's fraction of flips, its cautious fraction and its name."""
     for name in rows[0].flips:
         counts, sizes = zip(*(row.flips[name] for row in rows), strict=True)
         # The flips of one row come together, so the rows are what varies independently.
@@ -211,9 +213,9 @@ def _flip_shares(rows: Sequence[Compared]) -> Iterator[tuple[float, float, str]]
         yield sum(counts) / values, min((sum(counts) + margin) / values, 1.0), name
 
 
-def quantile(errors: Array, share: float) -> float:
-    """The smallest error that this share of the rows is within."""
-    return float(np.sort(errors)[math.ceil(round(share * len(errors), 6)) - 1])
+def quantile(errors: Array, fraction: float) -> float:
+    """The smallest error that this fraction of the rows is within."""
+    return float(np.sort(errors)[math.ceil(round(fraction * len(errors), 6)) - 1])
 
 
 def _cautious_error(errors: Array) -> float:
@@ -221,8 +223,8 @@ def _cautious_error(errors: Array) -> float:
 
     The tail is taken to fall off exponentially, at the rate that it does after the 90th percentile.
     """
-    error = quantile(errors, SHARE_WITHIN)
+    error = quantile(errors, FRACTION_WITHIN)
     if error == math.inf:
         return error
     decay = (error - quantile(errors, 0.9)) / math.log(10)
-    return error + _STANDARD_ERRORS * decay / math.sqrt(len(errors) * (1 - SHARE_WITHIN))
+    return error + _STANDARD_ERRORS * decay / math.sqrt(len(errors) * (1 - FRACTION_WITHIN))

@@ -13,9 +13,9 @@ from rebatch.verification.compare import Gap
 from rebatch.verification.faults import Difference, Fault
 from rebatch.verification.trials import Trial
 
-# An output is unchecked if more than this share of the ordinary rows are no evidence for it, or
+# An output is unchecked if more than this fraction of the ordinary rows are no evidence for it, or
 # most rows of one kind are. A kind with only a few rows does not count by itself.
-_SHARE_WITHOUT_EVIDENCE, _ROWS_OF_A_KIND = 0.25, 8
+_FRACTION_WITHOUT_EVIDENCE, _ROWS_OF_A_KIND = 0.25, 8
 _ALL = "ordinary rows"
 
 
@@ -80,7 +80,7 @@ class Tally:
 
     def is_hopeless(self, rows: int) -> bool:
         """Whether an output will lack evidence, even if all the rest of these rows are right."""
-        most = _SHARE_WITHOUT_EVIDENCE * (rows + len(self._case.kept(Tally)._compared[_ALL]))
+        most = _FRACTION_WITHOUT_EVIDENCE * (rows + len(self._case.kept(Tally)._compared[_ALL]))
         return any(len(own) > most for (_, kind), own in self._unsupported.items() if kind == _ALL)
 
     def lack_of_evidence(self) -> Fault | None:
@@ -89,8 +89,8 @@ class Tally:
         for (output, kind), own in self._unsupported.items():
             count = len(own.keys() | earlier._unsupported.get((output, kind), {}).keys())
             total = len(self._compared[kind] | earlier._compared.get(kind, set()))
-            share = _SHARE_WITHOUT_EVIDENCE if kind == _ALL else 0.5
-            if count > share * total and (kind == _ALL or total >= _ROWS_OF_A_KIND):
+            fraction = _FRACTION_WITHOUT_EVIDENCE if kind == _ALL else 0.5
+            if count > fraction * total and (kind == _ALL or total >= _ROWS_OF_A_KIND):
                 worst = max(own.values(), key=lambda difference: difference.gap.error)
                 reason = self.unchecked[output] = (
                     f"differs by up to {worst.gap.error:.1e} in {count:,} of {total:,} {kind}, "
