@@ -1,6 +1,6 @@
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -22,10 +22,10 @@ def test_rules_may_share_an_operator_but_not_an_opset():
         registry.rule("Op", since=12, until=14)(sum)
 
 
-def test_the_documented_table_is_current():
-    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
-    documented = page.partition("<!-- coverage:start -->")[2].partition("<!-- coverage:end -->")[0]
-    assert documented.strip() == coverage.table(), "Paste in `python -m rebatch.engine.coverage`."
+def test_the_coverage_tables_tell_operators_with_a_rule_from_those_without():
+    ruled, unruled = (set(re.findall(r"\w+", part)) for part in coverage.table().split("\n\n"))
+    assert {"Conv", "Relu"} <= ruled - unruled
+    assert {"NonMaxSuppression", "Unique"} <= unruled - ruled
 
 
 def test_importing_the_transform_registers_the_rules():

@@ -1,4 +1,4 @@
-"""Print which operators have a batching rule, as the Markdown of the manual's table."""
+"""Print which operators have a batching rule, as tables in Markdown."""
 
 from __future__ import annotations
 

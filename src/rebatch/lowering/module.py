@@ -1,4 +1,8 @@
-"""The torch module, whose `forward` is generated Python code."""
+"""The torch module, whose `forward` is generated Python code.
+
+It is not a `torch.fx.GraphModule`, which is traced again when it is unpickled, and has no place for
+the nested functions of `If` and `Loop`.
+"""
 
 from __future__ import annotations
 

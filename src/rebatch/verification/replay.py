@@ -39,7 +39,11 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class Saved:
-    """The content of a file of failing rows, whose format docs/verification.md describes."""
+    """The content of a file of failing rows, which is a NumPy archive without pickles.
+
+    `input_<k>` is `[steps, batch, *row shape]`, and has only the first step of a state. `about` is
+    JSON with the rest. A row that is not `compared` is there only as a neighbour of the others.
+    """
 
     purpose: str
     steps: list[list[Row]]

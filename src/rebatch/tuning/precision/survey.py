@@ -119,6 +119,7 @@ class Survey:
         return self._admitted[choice]
 
     def _is_protected(self, layer: Layer) -> bool:
+        """No number of rows could show that a value never flips."""
         return layer.before_discontinuity and self._judge.forbids_flips
 
     def _speedup(self, layer: str, form: Form) -> float:
