@@ -3,12 +3,14 @@ import functools
 import sys
 from pathlib import Path
 
-from rebatch.pipeline import launch, preloading
+from rebatch.pipeline import launch, preloading, snakemake_internals, starting
 from rebatch.pipeline.applying.plan import Plan
 
 PLAN = Plan.model_validate_json(Path("plan.json").read_bytes())
 prepared = functools.cache(PLAN.prepared)
-if not workflow.is_main_process:
+if snakemake_internals.is_controller(workflow):
+    starting.as_controller()
+else:
     preloading.forget()
 
 

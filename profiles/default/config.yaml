@@ -1,5 +1,7 @@
 # Snakemake applies this profile to every run of the workflow, beside the one named by --profile.
 
+# rebatch's logger plugin shows progress by model, and ends with a table.
+logger: rebatch
 # If one model's job is killed, the other models go on.
 keep-going: true
 # Records are written whole or not at all, so none is incomplete. rebatch locks the output folder

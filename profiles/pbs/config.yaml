@@ -42,7 +42,7 @@ pbs-poll-seconds: 15 # one qstat covers all jobs
 pbs-timeout-seconds: 120 # a qsub, qstat or qdel that takes longer counts as an outage
 
 # Resources by rule. The rules are source, convert, tune, reuse_plan, optimize, verify, drift,
-# benchmark, reuse_timings and chain, which times a checkpoint's models in turn.
+# benchmark, reuse_timings and time_in_turn, and for `rebatch apply` prepare and shard.
 # Other jobs on a node disturb timings, so the rules
 # that measure ask for a whole node. Set 0 to wait less in the queue.
 set-resources:
@@ -51,6 +51,6 @@ set-resources:
   benchmark:
     pbs_exclusive: 1
     # pbs_queue: bench
-  chain:
+  time_in_turn:
     pbs_exclusive: 1
     # pbs_queue: bench

@@ -14,7 +14,7 @@ local-cores: 2 # for publishing and the report, which run on the submit host
 #   slurm_partition: compute
 
 # Resources by rule. The rules are source, convert, tune, reuse_plan, optimize, verify, drift,
-# benchmark, reuse_timings and chain, which times a checkpoint's models in turn.
+# benchmark, reuse_timings and time_in_turn, and for `rebatch apply` prepare and shard.
 # Other jobs on a node disturb timings, so the rules
 # that measure ask for a whole node.
 set-resources:
@@ -23,6 +23,6 @@ set-resources:
   benchmark:
     slurm_extra: "'--exclusive'"
     # slurm_partition: bench
-  chain:
+  time_in_turn:
     slurm_extra: "'--exclusive'"
     # slurm_partition: bench

@@ -98,7 +98,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             self._adoptable = self._recover()
         fingerprint = jobs.fingerprint(job)
         if ticket := self._adoptable.pop(fingerprint, None):
-            self.logger.info(f"Job {job.jobid} is PBS job {ticket.job_id} of an earlier run.")
+            self._log_id(job, ticket, " of an earlier run.")
         else:
             ticket = self._new_ticket(job, fingerprint)
             for log in job.log:  # an earlier attempt's cause could be mistaken for this one's
@@ -109,6 +109,11 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         self.report_job_submission(info)
         self._entries.append(_TrackedJob(info, jobs.request_of(job), command, ticket))
         self._wake_poller.set()
+
+    def _log_id(self, job: Any, ticket: Ticket, rest: str) -> None:
+        """The fields are for logger plugins."""
+        fields = {"jobid": job.jobid, "pbs_job": ticket.job_id}
+        self.logger.info(f"Job {job.jobid} is PBS job {ticket.job_id}{rest}", extra=fields)
 
     def _new_ticket(self, job: Any, fingerprint: str) -> Ticket:
         name = request.job_name(job.name, secrets.token_hex(4))
@@ -183,7 +188,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             ticket.job_id = entry.info.external_jobid = job_id
             ticket.save()
             del self._queue_backoffs[queue]
-            self.logger.info(f"Job {job.jobid} is PBS job {job_id}, output {ticket.file('out')}")
+            self._log_id(job, ticket, f", output {ticket.file('out')}")
             return
         if reply.status == 0 or reply.server_down:  # the server may have taken the job after all
             ticket.cancel()

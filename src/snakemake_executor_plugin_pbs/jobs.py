@@ -61,7 +61,7 @@ def shell_quoting() -> Iterator[None]:
     Snakemake quotes them with `repr`, which puts text that has an apostrophe in double quotes,
     where a shell expands `$(...)`. An executor can add arguments but cannot change how Snakemake's
     own are quoted, and the finished command cannot be split reliably, so this patches
-    `format_cli_value`. tests/executor_plugin/test_snakemake_internals.py fails if the patch stops working.
+    `format_cli_value`. A test fails if the patch stops working.
     """
     original = utils.format_cli_value
 

@@ -90,8 +90,10 @@ def test_the_summary_is_the_record_of_an_unsigned_model_even_after_a_killed_run(
     killed.release()
     assert path.exists() and not (results / "summary.json").exists()
     constant_output(source)
-    assert execute(CHECKPOINTS, **UNTIMED)[1]["m"].status == "fail"
-    assert not path.exists()
+    assert execute(CHECKPOINTS, **UNTIMED)[1]["m"].last_good.path == "walk/m_batch.onnx"
+    unsigned = path.read_bytes()
+    policy(source)
+    assert execute(CHECKPOINTS, **UNTIMED)[1]["m"].published and path.read_bytes() != unsigned
 
 
 def test_an_own_file_for_one_provider_is_neither_withdrawn_nor_replaced(tmp_path, source):

@@ -27,6 +27,11 @@ JOB = """if True:
 """
 
 
+@pytest.fixture(scope="module")
+def warm_start():
+    """These tests look at the processes of a preloader, so they need a real one."""
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 60
     while not (found := condition()):
@@ -71,16 +76,19 @@ def test_a_fork_stands_in_for_its_job(tmp_path, monkeypatch):
         outdated = task.home / "0" / record.name
         assert end(start(outdated)) == (["False"], 1)
         assert "earlier run" in Path("job.log").read_text()
-        assert "True" in end(start(outdated, LD_LIBRARY_PATH="another"))[0]
 
         log.unlink()
         os.mkfifo(log)  # nobody reads it, so a job hangs
         wait_for(lambda: not preloader.children())
         for kills_fork in (True, False):
             job = start()
-            [fork] = wait_for(preloader.children)
+            [fork] = wait_for(lambda: [f for c in preloader.children() for f in c.children()])
             wait_for(lambda fork=fork: is_at_work(fork))
             (fork if kills_fork else job).kill()
             assert end(job)[1] != 0
+            assert "killed by signal 9" in preloading.logged_cause(Path("job.log"))
             wait_for(lambda: not preloader.children())
     assert not preloader.is_running()
+    assert end(start(outdated)) == (["True"], 1)
+    assert end(start(REBATCH_PRELOADER="gone")) == (["False"], 1)
+    assert "was killed" in preloading.logged_cause(Path("job.log"))

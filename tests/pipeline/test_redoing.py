@@ -168,11 +168,14 @@ def test_a_results_folder_of_the_first_release_is_taken_over(tmp_path, source):
     publication = {"source": origin, "identity": "", "sizes": {"m_batch.onnx": task.size}}
     (task.home / "published.json").write_text(json.dumps(publication))
     record = task.empty_result()
+    record.source.sha256 = origin["sha256"]
     record.published = f"{task.found.checkpoint}/m_batch.onnx"
     record.batched_sha256 = stamps.sha256([task.published])
     (old / "publish.json").write_text(record.model_dump_json())
 
     assert redone()["convert"] == "rebatch was upgraded"
+    other = planned({"other": policy(tmp_path / "n.onnx")}).plan.outlooks
+    assert [(one.name, one.state) for one in other] == [("n", "new"), ("m", "no longer listed")]
     assert execute("ckpt", providers="cuda:99")[1]["m"].published
     result = execute("ckpt", **UNTIMED)[1]["m"]
     assert result.status == "pass" and not old.exists()

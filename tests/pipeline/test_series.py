@@ -14,7 +14,7 @@ from rebatch.errors import MismatchError
 from rebatch.pipeline import stages
 from rebatch.pipeline.nodes import Site
 
-MEASURING = ("tune", "benchmark", "chain")
+MEASURING = ("tune", "benchmark", "time_in_turn")
 TUNED = {"tune": {"seconds": 0.05, "batch": 4}}
 QUICKLY = {"effort": 0.1}
 UNTIMED = {"benchmark": False}
@@ -133,6 +133,12 @@ def test_timings_belong_to_a_kind_of_node():
     assert series.nodes[1].points == on_a.models["step_2"].benchmark
     back = run(site=queue("a"))
     assert not back.ran(*MEASURING) and back.models["step_1"].timings_from is None
+
+
+def test_resources_for_a_rule_that_does_not_exist_get_a_warning():
+    checkpoint("step_1")
+    [warning] = planned("ckpt", Site("pbs", resources={"chain": {}, "shard": {}})).plan.warnings
+    assert "no rule 'chain'" in warning and "time_in_turn" in warning
 
 
 def test_unreliable_timings_are_redone():

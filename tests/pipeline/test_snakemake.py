@@ -30,7 +30,7 @@ def test_a_dry_run_needs_no_checkpoint_and_writes_no_result(tmp_path):
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "(all in turn)\n  chain " in done.stdout
+    assert "(all in turn)\n  time_in_turn " in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == [".snakemake"]
 
 

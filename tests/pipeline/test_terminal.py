@@ -172,7 +172,7 @@ def test_a_job_that_dies_without_a_word_is_explained(tmp_path):
     (tmp_path / "fatal" / "onnx").mkdir(parents=True)
     path = os.pathsep.join([str(tmp_path / "fatal"), os.environ.get("PYTHONPATH", "")])
     for death, cause in [
-        ("import os; os.kill(os.getpid(), 9)", "killed by signal 9"),
+        ("import os; os.kill(os.getpid(), 9)", "was killed"),
         ("raise ImportError('libfoo.so is missing')", "libfoo.so is missing"),
     ]:
         (tmp_path / "fatal" / "onnx" / "__init__.py").write_text(death)

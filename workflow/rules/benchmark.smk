@@ -14,29 +14,29 @@ checkpoint benchmark:
         mem_mb=RUN.memory("benchmark"),
         runtime=RUN.minutes("benchmark"),
         gpu=RUN.gpus,
-        local_gpu=local_gpu,
+        local_gpu=LOCAL_GPU,
     params:
         launch=launch,
     shell:
         "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
 
 
-checkpoint chain:
-    """Time a checkpoint's models in turn. Profiles refer to this rule by its name."""
+checkpoint time_in_turn:
+    """Time a checkpoint's models one after another, as one call."""
     input:
-        RUN.inputs("chain"),
+        RUN.inputs("time_in_turn"),
     output:
-        RUN.record("chain"),
+        RUN.record("time_in_turn"),
     log:
-        RUN.log("chain"),
+        RUN.log("time_in_turn"),
     conda:
         ENVIRONMENT
     threads: RUN.config.threads
     resources:
-        mem_mb=RUN.memory("chain"),
-        runtime=RUN.minutes("chain"),
+        mem_mb=RUN.memory("time_in_turn"),
+        runtime=RUN.minutes("time_in_turn"),
         gpu=RUN.gpus,
-        local_gpu=local_gpu,
+        local_gpu=LOCAL_GPU,
     params:
         launch=launch,
     shell:

@@ -1,8 +1,6 @@
-import atexit
-import gc
 import sys
 
-from rebatch.pipeline import invocation
+from rebatch.pipeline import dry_run, preloading, snakemake_internals, starting
 from rebatch.pipeline.config_layers import as_written
 from rebatch.pipeline.session import Run, exit_on_error
 
@@ -12,41 +10,37 @@ def wait(task, rule):
     getattr(checkpoints, rule).get(key=task.key, version=task.versions[rule])
 
 
-atexit.register(
-    gc.freeze
-)  # collecting all that Snakemake has imported would delay its exit
-SITE = invocation.site() if workflow.is_main_process else None
+IS_DRY_RUN = snakemake_internals.is_dry_run(workflow)
+DEPLOYS = snakemake_internals.deploys_software(workflow)
+SITE = (
+    snakemake_internals.site() if snakemake_internals.is_controller(workflow) else None
+)
+IS_LOCAL = SITE is not None and SITE.executor is None
 with exit_on_error():
-    RUN = Run(
-        as_written(config, workflow),
-        SITE,
-        None if workflow.output_settings.dryrun else wait,
-    )
+    RUN = Run(as_written(config, workflow), SITE, None if IS_DRY_RUN else wait)
+    if IS_DRY_RUN and RUN.config.open_models:
+        dry_run.open_models(RUN.plan)
 
-if workflow.is_main_process:
+if SITE:
     from rebatch.pipeline.watching import Watcher
 
-    WATCHER = Watcher(RUN, SITE, workflow)
-    workflow.register_resource("local_gpu", 1)
+    WATCHER = Watcher(RUN)
+    starting.as_controller()
+    if IS_DRY_RUN and SITE.executor and not SITE.cores:
+        snakemake_internals.lift_cap_on_threads(workflow)
+if DEPLOYS or not IS_LOCAL:
+    preloading.forget()
 
+# Local jobs take turns on the GPU, so that none disturbs a timing or finds the GPU taken. A total
+# for `gpu` would also limit a cluster's jobs, which each get their own.
+snakemake_internals.set_total(workflow, "local_gpu", 1)
+LOCAL_GPU = int(bool(RUN.gpus) and IS_LOCAL)
 ENVIRONMENT = "../../envs/gpu.yaml" if RUN.gpus else "../../envs/cpu.yaml"
 
 
 def launch(wildcards):
     """A function, since Snakemake would read braces in a plain path as wildcards."""
-    python = (
-        "python" if workflow.deployment_settings.deployment_method else sys.executable
-    )
-    return [python, "-P", RUN.launcher]
-
-
-def local_gpu(wildcards):
-    """Local jobs take turns on the GPU, so that none disturbs a timing or finds the GPU taken.
-
-    A total for `gpu` would also limit a cluster's jobs, which each get their own. This is a
-    function because the executor is not yet known while the Snakefile is read.
-    """
-    return int(bool(RUN.gpus) and workflow.local_exec)
+    return ["python" if DEPLOYS else sys.executable, "-P", RUN.launcher]
 
 
 wildcard_constraints:
@@ -57,7 +51,7 @@ wildcard_constraints:
 onstart:
     with exit_on_error():
         RUN.start()
-    if workflow.local_exec and not workflow.deployment_settings.deployment_method:
+    if IS_LOCAL and not DEPLOYS:
         RUN.preload()
 
 
@@ -66,4 +60,4 @@ onsuccess:
 
 
 onerror:
-    WATCHER.conclude(RUN.finish())
+    WATCHER.conclude(RUN.finish(), log)

@@ -13,7 +13,7 @@ rule optimize:
         mem_mb=RUN.memory("optimize"),
         runtime=RUN.minutes("optimize"),
         gpu=RUN.gpus,
-        local_gpu=local_gpu,
+        local_gpu=LOCAL_GPU,
     params:
         launch=launch,
     shell:

@@ -53,7 +53,7 @@ rule reuse_plan:
         mem_mb=RUN.memory("reuse_plan"),
         runtime=RUN.minutes("reuse_plan"),
         gpu=RUN.gpus,
-        local_gpu=local_gpu,
+        local_gpu=LOCAL_GPU,
     params:
         launch=launch,
     shell:
@@ -76,7 +76,7 @@ rule reuse_timings:
         mem_mb=RUN.memory("reuse_timings"),
         runtime=RUN.minutes("reuse_timings"),
         gpu=RUN.gpus,
-        local_gpu=local_gpu,
+        local_gpu=LOCAL_GPU,
     params:
         launch=launch,
     shell:

@@ -14,7 +14,7 @@ checkpoint tune:
         mem_mb=RUN.memory("tune"),
         runtime=RUN.minutes("tune"),
         gpu=RUN.gpus,
-        local_gpu=local_gpu,
+        local_gpu=LOCAL_GPU,
     params:
         launch=launch,
     shell:

@@ -13,7 +13,7 @@ rule verify:
         mem_mb=RUN.memory("verify"),
         runtime=RUN.minutes("verify"),
         gpu=RUN.gpus,
-        local_gpu=local_gpu,
+        local_gpu=LOCAL_GPU,
     params:
         launch=launch,
     shell:

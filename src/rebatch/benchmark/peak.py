@@ -1,8 +1,6 @@
 """Peak memory at one batch size.
 
-On the CPU it comes from a fresh process, since the runtime's arena never shrinks. Importing the
-libraries takes longer than the rest, so one process does that once and then forks for each
-measurement. It never opens a model itself.
+On the CPU it comes from a fresh process, since the runtime's arena never shrinks.
 
 On a GPU it comes from this process, because a GPU in exclusive mode admits no second one.
 """
@@ -12,22 +10,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import os
 import pickle
 import re
 import resource
 import signal
-import subprocess
 import sys
-import traceback
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
-import rebatch
+from rebatch import forking
 from rebatch.benchmark.stepping import Stepper
 from rebatch.errors import SurroundingsError
 from rebatch.runtime import cuda
@@ -36,7 +32,6 @@ from rebatch.runtime.session import OutOfMemoryError
 from rebatch.settings import Axis, RuntimeSettings
 
 _OUT_OF_MEMORY = 12
-_ENDED = "The measurement ended with status"
 
 Step = Callable[[], object]
 
@@ -52,7 +47,8 @@ class PeakMeter:
     """Starts its process at the first measurement on the CPU, and ends it in `close`."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._stack = contextlib.ExitStack()
+        self._server: forking.Server | None = None
 
     def measure(
         self, model: Path, settings: RuntimeSettings, row: Row, axes: Mapping[str, Axis], batch: int
@@ -63,90 +59,47 @@ class PeakMeter:
         )
         if (number := settings.provider.gpu) is not None:
             return _on_gpu(cuda.gpu(number), start)
-        status, printed = self._ask(pickle.dumps(start))
+        self._server = self._server or self._stack.enter_context(forking.serving([__name__]))
+        with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
+            (file := Path(folder, "peak")).write_bytes(pickle.dumps(start))
+            address, pid = self._server
+            status = forking.call(address, f"{__name__}:measure_here", str(file), str(pid))
+            answer = file.read_text(errors="replace") if status >= 0 else f"signal {-status}"
         if status in (_OUT_OF_MEMORY, -signal.SIGKILL):
             raise OutOfMemoryError(f"A batch of {batch} does not fit in memory.")
-        last = printed.decode(errors="replace").strip().rpartition("\n")[2]
         if status:
-            raise SurroundingsError(
-                f"Measuring memory at batch {batch} ended with status {status}: {last}"
-            )
-        return Peak(int(last))
+            raise SurroundingsError(f"Measuring memory at batch {batch} failed: {answer}")
+        return Peak(int(answer))
 
     def close(self) -> None:
-        if (process := self._process) is not None:
-            self._process = None
-            with contextlib.suppress(psutil.Error):  # after an interrupt, a fork is still at work
-                for fork in psutil.Process(process.pid).children():
-                    fork.kill()
-            process.kill()
-            process.communicate()
-
-    def _ask(self, job: bytes) -> tuple[int, bytes]:
-        """The exit status of the fork that did the job, and what it printed."""
-        # The child must import this very copy of rebatch, which may not be installed where it runs.
-        library = str(Path(rebatch.__file__).parent.parent)
-        start = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as p; p.main()"
-        self._process = process = self._process or subprocess.Popen(
-            [sys.executable, "-P", "-c", start, library],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        assert process.stdin is not None and process.stdout is not None
-        with contextlib.suppress(BrokenPipeError):
-            pickle.dump(job, process.stdin)
-            process.stdin.flush()
-        printed = b""
-        for line in process.stdout:
-            if line.startswith(_ENDED.encode()):
-                return int(line.split()[-1]), printed
-            printed += line
-        process.communicate()
-        self._process = None
-        return process.returncode, printed
+        self._server = None
+        self._stack.close()
 
 
-def main() -> None:
-    libraries = _resident_files()
-    while True:
-        try:
-            job = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            return
-        if not (fork := os.fork()):
-            _in_fork(job, libraries)
-        print(f"\n{_ENDED} {os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])}", flush=True)
-
-
-def _resident_files() -> dict[str, int]:
-    """The resident bytes of each mapped file."""
-    maps = psutil.Process().memory_maps() if sys.platform == "linux" else []
-    return {each.path: each.rss for each in maps if each.path.startswith("/")}
-
-
-def _in_fork(job: bytes, libraries: Mapping[str, int]) -> NoReturn:
-    status = 1
+def measure_here(path: str, server: str) -> int:
+    """In a fork of the `server`: run the step in the file, and put the peak in its place."""
+    file = Path(path)
+    with contextlib.suppress(OSError):  # if the kernel has to kill something, let it be this
+        Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        with contextlib.suppress(OSError):  # if the kernel has to kill something, let it be this
-            Path("/proc/self/oom_score_adj").write_text("1000")
-        _print_peak(libraries, pickle.loads(job))
-        status = 0
+        step = pickle.loads(file.read_bytes())()
+        step()
     except (OutOfMemoryError, MemoryError):
-        status = _OUT_OF_MEMORY
-    except Exception:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
-
-
-def _print_peak(libraries: Mapping[str, int], start: Callable[[], Step]) -> None:
-    step = start()
-    step()
-    peak, touched = own_peak(), _resident_files()
+        return _OUT_OF_MEMORY
+    except Exception as error:
+        file.write_text(ascii(error))
+        return 1
+    peak, touched, imported = own_peak(), _resident_files(), _resident_files(int(server))
     # A fork is not charged for the pages of libraries that only the imports read.
-    peak += sum(max(0, size - touched.get(path, 0)) for path, size in libraries.items())
-    print(f"\n{peak}", flush=True)
+    peak += sum(max(0, size - touched.get(name, 0)) for name, size in imported.items())
+    file.write_text(str(peak))
+    return 0
+
+
+def _resident_files(process: int | None = None) -> dict[str, int]:
+    """The resident bytes of each mapped file."""
+    maps = psutil.Process(process).memory_maps()
+    return {each.path: each.rss for each in maps if each.path.startswith("/")}
 
 
 def _first_step(

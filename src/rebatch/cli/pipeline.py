@@ -53,9 +53,8 @@ def run(arguments: Namespace) -> int:
                 folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(tasks.locked(folder / "lock", plan.outdir))
             if plan.suits_a_preloader and not (arguments.profile or arguments.snakemake_options):
-                stack.enter_context(
-                    preloading.serving(PRELOADED)
-                )  # it imports while Snakemake starts
+                # It makes its imports while Snakemake starts.
+                stack.enter_context(preloading.serving(PRELOADED))
         atomic.write_text(
             folder / "config.yaml", settings.model_dump_json(indent=1, exclude_unset=True)
         )
@@ -71,10 +70,9 @@ def _run_snakemake(command: list[str], folder: Path, arguments: Namespace) -> in
         stdout = sys.stderr if arguments.json else None
         status = wait(
             subprocess.Popen(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr),
-            handover.stopping.exists,
         )
-    if not handover.summary.exists():
-        for line in _worth_showing(handover.read_stderr()):
+    for line in _worth_showing(handover.read_stderr()):
+        if not handover.summary.exists() or line.startswith("warning: "):
             _tell(line)
     for result in (handover.summary, handover.planned):
         if arguments.json and result.exists():

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import collections
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rebatch.errors import ModelError
 from rebatch.pipeline import changes, tasks
 from rebatch.pipeline.handover import Handover
-from rebatch.pipeline.nodes import Site
+from rebatch.pipeline.plan import Plan
 from rebatch.pipeline.session import Run
 from rebatch.pipeline.tasks import IDENTIFY, IN_TURN, InTurnTask, ModelTask, Task
 from rebatch.report.remarks import label
@@ -56,85 +55,79 @@ class PlannedRun(Result):
     warnings: list[str]
 
 
-class DryRun:
-    def __init__(self, run: Run, site: Site, workflow: Any) -> None:
-        """Call this while the Snakefile is read, before Snakemake has worked out any job."""
-        self._plan, self._roles, self._site, self._workflow = run.plan, run.roles, site, workflow
-        # Only a dry run takes an unset `cores` for 1, and caps every job at it.
-        if site.executor and site.cores is None:
-            workflow.register_resource("_cores", sys.maxsize)
+def show(run: Run, jobs: Sequence[Any], handover: Handover | None) -> None:
+    """Each job has the `key` of its task, the `name` of its rule, `threads` and `resources`."""
+    plan = run.plan
+    planned = PlannedRun(outdir=str(plan.outdir), work=[*_work(run, jobs)], warnings=plan.warnings)
+    for work in planned.work:
+        for line in _lines(work):
+            say(one_line(line))
+    say("This was a dry run.")
+    if handover:
+        tasks.write(planned, handover.planned)
 
-    def show(self, handover: Handover | None) -> None:
-        planned = PlannedRun(
-            outdir=str(self._plan.outdir), work=list(self._work()), warnings=self._plan.warnings
+
+def _work(run: Run, jobs: Sequence[Any]) -> Iterator[PlannedWork]:
+    by_key: dict[str | None, dict[str, Any]] = collections.defaultdict(dict)
+    for job in jobs:
+        by_key[job.key][job.name] = job
+    for task in run.plan.tasks:
+        is_timed_in_turn = isinstance(task, InTurnTask) and run.roles.rule(task, IN_TURN)
+        if by_key[task.key] or isinstance(task, ModelTask) or is_timed_in_turn:
+            yield _describe(run, task, by_key[task.key])
+    for found in run.plan.missing:
+        yield PlannedWork(
+            label=label(found.checkpoint, found.name),
+            checkpoint=found.checkpoint,
+            name=found.name,
+            state="missing",
+            problem=found.problem,
         )
-        for work in planned.work:
-            for line in _lines(work):
-                say(one_line(line))
-        if handover:
-            tasks.write(planned, handover.planned)
-        if self._plan.config.open_models:
-            self._open_models()
+    for name, path in changes.unlisted(run.plan).items():
+        yield PlannedWork(label=name, state="no longer listed", published=str(path))
 
-    def _work(self) -> Iterator[PlannedWork]:
-        jobs: dict[str | None, dict[str, Any]] = collections.defaultdict(dict)
-        for job in self._workflow.dag.needrun_jobs():
-            jobs[job.wildcards.get("key")][job.name] = job
-        for task in self._plan.tasks:
-            is_timed_in_turn = isinstance(task, InTurnTask) and self._roles.rule(task, IN_TURN)
-            if jobs[task.key] or isinstance(task, ModelTask) or is_timed_in_turn:
-                yield self._describe(task, jobs[task.key])
-        for found in self._plan.missing:
-            yield PlannedWork(
-                label=label(found.checkpoint, found.name),
-                checkpoint=found.checkpoint,
-                name=found.name,
-                state="missing",
-                problem=found.problem,
-            )
-        for name, path in changes.unlisted(self._plan).items():
-            yield PlannedWork(label=name, state="no longer listed", published=str(path))
 
-    def _describe(self, task: Task, jobs: dict[str, Any]) -> PlannedWork:
-        work = PlannedWork(label=task.label)
-        reasons: dict[str, str | None] = {**_REASONS}
-        if isinstance(task, ModelTask):
-            outlook = self._plan.outlook(task)
-            work.checkpoint, work.name, work.state = outlook.checkpoint, outlook.name, outlook.state
-            work.sources = [part.location for part in task.found.parts]
-            work.published = str(outlook.published) if outlook.published else None
-            reasons = {redo.stage: redo.reason for redo in outlook.redo}
-            if (result := task.latest()[0]).status != "pass":
-                work.problem = f"The last verdict stands. {result.status}: {result.cause}"
-        otherwise = "because Snakemake asks for it"  # it has reasons of its own, such as --forceall
-        for stage in task.stages:
-            if (rule := self._roles.rule(task, stage)) not in jobs or rule is None:
-                continue
-            reason = f"because {reasons[stage]}" if reasons.get(stage) else otherwise
-            work.jobs.append(job := PlannedJob(rule=rule, reason=reason))
-            if (task.key, stage) in self._roles.in_doubt:
-                job.may_not_be_needed = _UNLESS[stage]
-            if self._site.executor and rule not in tasks.ON_SUBMIT_HOST:
-                job.request = self._site.submission(jobs[rule])
-            otherwise = f"after {rule}"
-        return work
+def _describe(run: Run, task: Task, jobs: dict[str, Any]) -> PlannedWork:
+    work = PlannedWork(label=task.label)
+    reasons: dict[str, str | None] = {**_REASONS}
+    if isinstance(task, ModelTask):
+        outlook = run.plan.outlook(task)
+        work.checkpoint, work.name, work.state = outlook.checkpoint, outlook.name, outlook.state
+        work.sources = [part.location for part in task.found.parts]
+        work.published = str(outlook.published) if outlook.published else None
+        reasons = {redo.stage: redo.reason for redo in outlook.redo}
+        if (result := task.latest()[0]).status != "pass":
+            work.problem = f"The last verdict stands. {result.status}: {result.cause}"
+    otherwise = "because Snakemake asks for it"  # it has reasons of its own, such as --forceall
+    for stage in task.stages:
+        if (rule := run.roles.rule(task, stage)) is None or rule not in jobs:
+            continue
+        reason = f"because {reasons[stage]}" if reasons.get(stage) else otherwise
+        work.jobs.append(job := PlannedJob(rule=rule, reason=reason))
+        if (task.key, stage) in run.roles.in_doubt:
+            job.may_not_be_needed = _UNLESS[stage]
+        if run.site and run.site.executor and rule not in tasks.ON_SUBMIT_HOST:
+            job.request = run.site.submission(jobs[rule])
+        otherwise = f"after {rule}"
+    return work
 
-    def _open_models(self) -> None:
-        from rebatch.files.load import load  # imports onnx, which planning otherwise does not
 
-        parts = [part for task in self._plan.models for part in task.found.parts]
-        paths = dict.fromkeys(Path(part.location) for part in parts if part.kind == "file")
-        problems = [found.problem or "" for found in self._plan.missing]
-        for path in paths:
-            try:
-                load(path)
-            except ModelError as error:
-                problems.append(str(error))
-        if problems:
-            raise ModelError("\n  ".join(["Not every model opens.", *map(one_line, problems)]))
-        others = sum(part.kind != "file" for part in parts)
-        unopened = f" {others} more exist only once a job has fetched or built them."
-        say(f"Every ONNX file opens ({len(paths)}).{unopened if others else ''}")
+def open_models(plan: Plan) -> None:
+    from rebatch.files.load import load  # imports onnx, which planning otherwise does not
+
+    parts = [part for task in plan.models for part in task.found.parts]
+    paths = dict.fromkeys(Path(part.location) for part in parts if part.kind == "file")
+    problems = [found.problem or "" for found in plan.missing]
+    for path in paths:
+        try:
+            load(path)
+        except ModelError as error:
+            problems.append(str(error))
+    if problems:
+        raise ModelError("\n  ".join(["Not every model opens.", *map(one_line, problems)]))
+    others = sum(part.kind != "file" for part in parts)
+    unopened = f" {others} more exist only once a job has fetched or built them."
+    say(f"Every ONNX file opens ({len(paths)}).{unopened if others else ''}")
 
 
 def _lines(work: PlannedWork) -> Iterator[str]:
@@ -150,8 +143,8 @@ def _lines(work: PlannedWork) -> Iterator[str]:
     if not work.jobs:
         yield "  Up to date."
     for job in work.jobs:
-        yield f"  {job.rule:<10} {job.reason}"
+        yield f"  {job.rule:<13} {job.reason}"
         if job.may_not_be_needed:
-            yield f"  {'':<10} It may not be needed: {job.may_not_be_needed}."
+            yield f"  {'':<13} It may not be needed: {job.may_not_be_needed}."
         if job.request:
-            yield f"  {'':<10} {job.request}"
+            yield f"  {'':<13} {job.request}"

@@ -18,7 +18,6 @@ class Handover:
         self.stderr = folder / "stderr.log"  # of the controller and its local jobs
         self.summary = folder / "concluded.json"  # exists once this run has a summary
         self.planned = folder / "planned.json"  # what a dry run would do
-        self.stopping = folder / "stopping"  # exists once the controller has noticed Ctrl-C
 
     @staticmethod
     def received() -> Handover | None:
@@ -28,7 +27,7 @@ class Handover:
 
     def begin(self, verbose: bool) -> dict[str, str]:
         """Forget the last run, and return the controller's environment."""
-        for earlier in (self.stderr, self.summary, self.stopping):
+        for earlier in (self.stderr, self.summary):
             earlier.unlink(missing_ok=True)
         own = {_FOLDER_VARIABLE: str(self._folder)} | ({VERBOSE_VARIABLE: "1"} if verbose else {})
         return os.environ | own

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from rebatch.files import layout
-from rebatch.pipeline import tasks
+from rebatch.pipeline.ownership import Ledger
 from rebatch.pipeline.versioning import Redo
 
 
@@ -21,25 +21,12 @@ class Outlook(BaseModel):
     published: Path | None = None  # the published file that was there before the run
 
 
-class _Names(BaseModel):
-    checkpoint: str
-    name: str
-
-
-class _AnyTask(BaseModel):
-    """The part of a model's task that every version of rebatch has written."""
-
-    found: _Names
-
-
 def no_longer_listed(outdir: Path, listed: Collection[tuple[str, str]]) -> Iterator[Outlook]:
     """The models that earlier runs have published, and whose files stay although they are gone
     from the config. `listed` holds the checkpoint and the name of each model that is in it."""
-    for path in sorted((outdir / tasks.WORK).glob("*/task.json")):
-        if task := tasks.read(_AnyTask, path):
-            checkpoint, name = task.found.checkpoint, task.found.name
-            published = outdir / checkpoint / layout.batched_name(name)
-            if (checkpoint, name) not in listed and published.exists():
-                yield Outlook(
-                    checkpoint=checkpoint, name=name, state="no longer listed", published=published
-                )
+    for checkpoint, name in sorted((one.checkpoint, one.name) for one in Ledger(outdir).all()):
+        published = outdir / checkpoint / layout.batched_name(name)
+        if (checkpoint, name) not in listed and published.exists():
+            yield Outlook(
+                checkpoint=checkpoint, name=name, state="no longer listed", published=published
+            )

@@ -5,48 +5,54 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from pydantic import RootModel
-
-from rebatch.files import atomic, layout, marks
-from rebatch.pipeline import tasks
-from rebatch.results import ModelResult, Summary
-
-_Hashes = RootModel[dict[str, str]]  # of each published model, by its path in the results folder
+from rebatch.files import atomic, layout, marks, stamps
+from rebatch.pipeline import migrations, tasks
+from rebatch.pipeline.tasks import Publication
 
 
 class Ledger:
-    """A model is rebatch's if its metadata says so. The first release wrote no metadata, so its
-    models are known by their hashes in summary.json and in the records of their jobs."""
+    """A model is rebatch's if its metadata says so, or a record here has its hash."""
 
     def __init__(self, outdir: Path) -> None:
-        self._outdir, self._saved = outdir, outdir / tasks.WORK / "hashes.json"
+        self._outdir, self._folder = outdir, outdir / tasks.WORK / "published"
+
+    def _path(self, checkpoint: str, name: str) -> Path:
+        return self._folder / f"{stamps.short_hash(checkpoint, name, digits=16)}.json"
 
     @functools.cached_property
-    def _hashes(self) -> dict[str, str]:
-        saved = tasks.read(_Hashes, self._saved)
-        hashes = saved.root if saved else {}
-        summary = tasks.read(Summary, self._outdir / "summary.json")
-        # The summary is gone if its run was killed, and leaves out what is no longer listed.
-        records = self._saved.parent.glob("*/*/publish.json")
-        jobs = filter(None, (tasks.read(ModelResult, record) for record in records))
-        for model in (*jobs, *(summary.models if summary else ())):
-            if model.published and model.batched_sha256:
-                hashes[model.published] = model.batched_sha256
-                if (made := model.optimization) and made.tied_file and made.tied_sha256:
-                    tied = Path(model.published).parent / made.tied_file
-                    hashes[tied.as_posix()] = made.tied_sha256
-        return hashes
+    def _migrated(self) -> dict[Path, Publication]:
+        """Planning writes nothing, so these are held here until a run starts."""
+        found = () if self._folder.exists() else migrations.publications(self._outdir)
+        return {self._path(one.checkpoint, one.name): one for one in found}
 
-    def save(self) -> None:
-        """Keep the hashes, before a run deletes the files that hold them."""
-        tasks.write(_Hashes(self._hashes), self._saved)
+    def save_migrated(self) -> None:
+        if not self._folder.exists():
+            with atomic.staging(self._folder) as staged:
+                staged.mkdir()
+                for path, publication in self._migrated.items():
+                    tasks.write(publication, staged / path.name)
+                staged.rename(self._folder)
+
+    def all(self) -> list[Publication]:
+        stored = (tasks.read(Publication, path) for path in self._folder.glob("*.json"))
+        return [*self._migrated.values(), *filter(None, stored)]
+
+    def get(self, checkpoint: str, name: str) -> Publication | None:
+        path = self._path(checkpoint, name)
+        return self._migrated.get(path) or tasks.read(Publication, path)
+
+    def put(self, publication: Publication) -> None:
+        tasks.write(publication, self._path(publication.checkpoint, publication.name))
+
+    def remove(self, checkpoint: str, name: str) -> None:
+        self._path(checkpoint, name).unlink(missing_ok=True)
 
     def lists(self, model: Path) -> bool:
         """Whether a run published these bytes at this path."""
-        if not (model.is_relative_to(self._outdir) and model.is_file()):
+        if model.parent.parent != self._outdir or not model.is_file():
             return False
-        recorded = self._hashes.get(model.relative_to(self._outdir).as_posix())
-        return recorded is not None and recorded == layout.digest(model)
+        publication = self.get(model.parent.name, layout.source_stem(model) or "")
+        return bool(publication and publication.sha256.get(model.name, "") == layout.digest(model))
 
     def owns(self, model: Path) -> bool:
         return marks.is_marked(model) or self.lists(model)

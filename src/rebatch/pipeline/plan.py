@@ -92,6 +92,12 @@ def make_plan(config: Config, site: Site) -> Plan:
     groups = [members for members in checkpoints.values() if len(members) > 1]
     timed, listed = config.benchmark.enabled, {(model.checkpoint, model.name) for model in found}
     warnings = [*left_out, *config.unmatched(model.name for model in found)]
+    warnings += [
+        f"set-resources: there is no rule {rule!r}, so its resources go unused. "
+        f"The rules are {quoted(tasks.RULES)}."
+        for rule in site.resources
+        if rule not in tasks.RULES
+    ]
     if config.baseline is not None and not timed:
         warnings.append("baseline: nothing is compared with it, since the benchmark is turned off.")
     return Plan(

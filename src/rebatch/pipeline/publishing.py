@@ -10,27 +10,16 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from rebatch.errors import SurroundingsError
 from rebatch.files import install, layout, marks, stamps
 from rebatch.pipeline import blame, tasks
 from rebatch.pipeline.ownership import Ledger
-from rebatch.pipeline.tasks import ModelTask
+from rebatch.pipeline.tasks import ModelTask, Publication
 from rebatch.results import LastGood, ModelResult, Source
 
 
-class Publication(BaseModel):
-    source: Source
-    identity: str
-    sizes: dict[str, int]  # of the published files, by their path in the checkpoint's folder
-    # The first release recorded only the sizes.
-    stamps: dict[str, str] = {}
-    sha256: dict[str, str] = {}  # of each published model with its data files, by its name
-
-
-def _record_path(task: ModelTask) -> Path:
-    return task.home / "published.json"
+def _publication(task: ModelTask) -> Publication | None:
+    return Ledger(task.outdir).get(task.found.checkpoint, task.found.name)
 
 
 def publish(task: ModelTask, result: ModelResult) -> None:
@@ -59,15 +48,17 @@ def publish(task: ModelTask, result: ModelResult) -> None:
 
 
 def _record(task: ModelTask, source: Source, identity: str, digests: dict[str, str]) -> None:
-    files = _files(task, digests)
+    folder = task.published.parent
+    files = (file for name in digests for file in layout.written_files(folder / name))
     publication = Publication(
+        checkpoint=task.found.checkpoint,
+        name=task.found.name,
         source=source,
         identity=identity,
-        sizes={name: file.stat().st_size for name, file in files.items()},
-        stamps={name: stamps.stamp(file) for name, file in files.items()},
         sha256=digests,
+        stamps={str(file.relative_to(folder)): stamps.stamp(file) for file in files},
     )
-    tasks.write(publication, _record_path(task))
+    Ledger(task.outdir).put(publication)
 
 
 def _aside(task: ModelTask) -> Path:
@@ -76,7 +67,7 @@ def _aside(task: ModelTask) -> Path:
 
 def _set_aside(task: ModelTask, source: Source) -> None:
     """Keep an earlier source's file, since this one may yet fail at the recommended sizes."""
-    publication = tasks.read(Publication, _record_path(task))
+    publication = _publication(task)
     if publication and publication.source.sha256 != source.sha256 and is_intact(task):
         for name in publication.sha256:
             install.copy(task.published.with_name(name), _aside(task) / name)
@@ -93,22 +84,15 @@ def _remove_own(task: ModelTask, models: Iterable[Path]) -> None:
         layout.remove_model(model)
 
 
-def _files(task: ModelTask, models: Iterable[str]) -> dict[str, Path]:
-    folder = task.published.parent
-    files = (file for name in models for file in layout.written_files(folder / name))
-    return {str(file.relative_to(folder)): file for file in files}
-
-
 def is_intact(task: ModelTask) -> bool:
     """False if a published file is gone or holds something else. Only one whose stamp has changed
     is read."""
-    if (publication := tasks.read(Publication, _record_path(task))) is None:
+    if (publication := _publication(task)) is None:
         return True
     folder = task.published.parent
-    for name, size in publication.sizes.items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            return False
-    if all(stamps.stamp(folder / name) == stamp for name, stamp in publication.stamps.items()):
+    if publication.stamps and stamps.unchanged(
+        {str(folder / name): stamp for name, stamp in publication.stamps.items()}
+    ):
         return True
     return all(
         layout.digest(folder / name) == digest for name, digest in publication.sha256.items()
@@ -117,14 +101,14 @@ def is_intact(task: ModelTask) -> bool:
 
 def holds(task: ModelTask, result: ModelResult) -> bool:
     """Whether the published file is that of this result's source, as far as it is known."""
-    publication = tasks.read(Publication, _record_path(task))
+    publication = _publication(task)
     if publication is None or blame.replaced_file(result.source):
         return False
     return _is_of(publication, task, result.source)
 
 
 def last_good(task: ModelTask) -> LastGood | None:
-    publication = tasks.read(Publication, _record_path(task))
+    publication = _publication(task)
     if publication is None or not is_intact(task):
         return None
     path = task.published.relative_to(task.outdir).as_posix()
@@ -133,16 +117,17 @@ def last_good(task: ModelTask) -> LastGood | None:
 
 def withdraw(task: ModelTask, source: Source) -> None:
     """`source` has not passed. Remove the published file if it was made from that one."""
-    if (publication := tasks.read(Publication, _record_path(task))) is None:
+    ledger, names = Ledger(task.outdir), (task.found.checkpoint, task.found.name)
+    if (publication := _publication(task)) is None:
         origin = marks.source(task.published, marks.CONVERTED)
         if origin and origin[1] != source.sha256:
             return
     elif not _is_of(publication, task, source):
         if not is_intact(task):
-            _record_path(task).unlink()
+            ledger.remove(*names)
         return
     _remove_own(task, task.published_models)
-    _record_path(task).unlink(missing_ok=True)
+    ledger.remove(*names)
     earlier = tasks.read(Publication, _aside(task) / "published.json")
     if earlier and not any(task.published.with_name(name).exists() for name in earlier.sha256):
         for name in earlier.sha256:

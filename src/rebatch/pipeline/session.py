@@ -42,8 +42,7 @@ class Run:
         """A cluster job parses the Snakefile again, but has no `site`, and does not plan."""
         self.config = Config.of(dict(config)).anchored()
         self._plan = make_plan(self.config, site) if site else None
-        if site is None:
-            preloading.forget()
+        self.site = site
         self._root = _link("out", self.config.outdir)
         package = _link("rebatch", Path(rebatch.__file__).resolve().parent).absolute()
         self.launcher = str(package / "pipeline" / "launch.py")
@@ -162,7 +161,7 @@ class Run:
             ) from error
         for stale in work.glob("passed-*"):
             stale.unlink(missing_ok=True)
-        Ledger(self.plan.outdir).save()
+        Ledger(self.plan.outdir).save_migrated()
         for path in filter(recognising.is_report, (self.plan.outdir / n for n in REPORT_FILES)):
             with contextlib.suppress(OSError):  # reported at the end, when it cannot be written
                 path.unlink()

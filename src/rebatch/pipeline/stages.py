@@ -9,10 +9,9 @@ from pathlib import Path
 from rebatch.api.bench import time_eager, time_models
 from rebatch.api.convert import UNSPENT_BUDGET
 from rebatch.api.converter import Converter
-from rebatch.api.drift import measure_drift
 from rebatch.api.finish import Draft, Rewritten, finish
-from rebatch.api.health import require_healthy
 from rebatch.api.outpaced import mark_outpaced
+from rebatch.api.screening import measure_drift, require_healthy
 from rebatch.api.tune import retune_file, tune_file
 from rebatch.api.verify import verify_file, verify_points
 from rebatch.errors import MismatchError, SurroundingsError

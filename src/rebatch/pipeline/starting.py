@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
+import math
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import rebatch
 from rebatch.errors import UsageError, quoted
+
+_ECHO_SECONDS = 2
 
 
 def workflow_folder() -> Path:
@@ -42,7 +48,6 @@ def _profile(name: str) -> Path:
 
 def wait(
     snakemake: subprocess.Popen[bytes],
-    is_stopping: Callable[[], bool] = lambda: False,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> int:
     """Wait for Snakemake to exit, even after Ctrl-C, so that it can delete its cluster jobs."""
@@ -52,9 +57,25 @@ def wait(
                 return snakemake.wait(0.5)
             meanwhile()
     except BaseException:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            snakemake.wait(1)  # a terminal has already sent it the same signal
-        if not is_stopping():  # a second signal would cost the report
-            snakemake.send_signal(signal.SIGINT)
+        snakemake.send_signal(signal.SIGINT)
         snakemake.wait()
         raise
+
+
+def as_controller() -> None:
+    """Called by a Snakefile in Snakemake's main process.
+
+    That process gets Ctrl-C from the terminal and again from `wait`. A second interrupt would cost
+    the report, so one that follows at once is ignored.
+    """
+    last = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > _ECHO_SECONDS:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    atexit.register(gc.freeze)  # collecting all that Snakemake has imported would delay its exit

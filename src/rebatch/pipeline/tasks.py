@@ -23,12 +23,16 @@ from rebatch.results import ModelResult, Source
 from rebatch.settings import JobSettings
 
 WORK = ".rebatch"
-# The stage that times a checkpoint's models in turn. Users' profiles know its rule by this name.
-IN_TURN = "chain"
+IN_TURN = "time_in_turn"
 IDENTIFY = "identify"
 # For each stage that measures, the rule that takes the results of its series in its place.
 REUSING = {"tune": "reuse_plan", "benchmark": "reuse_timings", IN_TURN: "reuse_timings"}
 ON_SUBMIT_HOST = ("fetch", IDENTIFY, "publish")
+RULES = (
+    *("source", "convert", "tune", "reuse_plan", "optimize", "verify", "drift", "benchmark"),
+    *("reuse_timings", IN_TURN, *ON_SUBMIT_HOST, "report"),
+    *("prepare", "shard"),  # of `rebatch apply`, which takes the same profiles
+)
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -61,6 +65,17 @@ def locked(path: Path, outdir: Path) -> Iterator[int]:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
         yield file.fileno()
+
+
+class Publication(BaseModel):
+    """What is published of one model, and from which source."""
+
+    checkpoint: str
+    name: str
+    source: Source
+    identity: str  # as in `ModelTask`
+    sha256: dict[str, str]  # of each published model with its data files, by its name
+    stamps: dict[str, str]  # of all those files, by their path in the checkpoint's folder
 
 
 class Basis(BaseModel):

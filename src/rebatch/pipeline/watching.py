@@ -1,193 +1,156 @@
-"""Turn the controller's log into progress by model and stage, and end it with the table.
+"""Turn Snakemake's events into progress by model and stage, and end them with the table.
 
-Snakemake finds a logger plugin only as a package of its own, and refuses a profile that names a
-missing one. So this filters the handler that prints. Snakemake's log file still gets everything.
+Our logger plugin hands them over. Snakemake's log file still gets everything.
 """
 
 from __future__ import annotations
 
-import atexit
 import logging
 import os
-import re
-import threading
+from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from rebatch.pipeline import changes, summary, tasks
-from rebatch.pipeline.dry_run import DryRun
+from snakemake_interface_logger_plugins.common import LogEvent
+
+from rebatch.pipeline import changes, dry_run, snakemake_internals, summary, tasks
 from rebatch.pipeline.handover import VERBOSE_VARIABLE, Handover
-from rebatch.pipeline.nodes import Site
 from rebatch.pipeline.preloading import logged_cause
-from rebatch.pipeline.session import Run, exit_on_error
+from rebatch.pipeline.session import Run
 from rebatch.pipeline.tasks import ModelTask, Task
 from rebatch.pipeline.waiting import Waits
 from rebatch.report import live, outcome
 from rebatch.report.wording import one_line
-from rebatch.results import ModelResult, Summary
-
-_NOTHING_TO_DO = "Nothing to be done"
-_STOPPING = "Terminating processes"
-_WORTH_SAYING = (
-    "Creating conda environment",
-    _STOPPING,
-    "Trying to restart",
-    "Will exit after",
-    "This was a dry-run",
-)
-_SAID_BY_THE_TABLE = (
-    "CalledProcessError",
-    "Exiting because a job execution failed",
-    "At least one job did not complete",
-)
-_SUBMITTED = re.compile(r"Job (\d+) (is PBS job [^,]+)")
+from rebatch.results import Summary
+from snakemake_logger_plugin_rebatch import LogHandler
 
 
-class Watcher(logging.Filter):
-    def __init__(self, run: Run, site: Site, workflow: Any) -> None:
-        super().__init__()
-        plan = run.plan
-        self._plan, self._workflow = plan, workflow
-        self._tasks: dict[str, Task] = {task.key: task for task in plan.tasks}
-        self._before = changes.published_stamps(plan)
+class Watcher:
+    def __init__(self, run: Run) -> None:
+        self._run, self._plan = run, run.plan
+        self._tasks = {task.key: task for task in run.plan.tasks}
+        self._before = changes.published_stamps(run.plan)
         self._handover = Handover.received()
-        settings = workflow.output_settings
-        self._verbose = bool(
-            settings.verbose or settings.debug_dag or os.environ.get(VERBOSE_VARIABLE)
-        )
-        self._quiet = bool(settings.quiet)
-        self._dry_run = DryRun(run, site, workflow) if settings.dryrun else None
-        self._executing = self._listed = self._job_failed = False
+        self._has_started = self._has_jobs = self._a_job_failed = False
+        self._held: list[logging.LogRecord] = []  # shown at the end, if nothing else explains it
         self._progress = live.Lines({})
         self._waits = Waits(lambda line: self._progress.say(one_line(line)))
-        self._jobs: dict[int, tuple[Task, str]] = {}
-        for handler in logging.getLogger("snakemake.logging").handlers:
-            if handler.name == "DefaultStreamHandler":
-                handler.filters.insert(0, self)  # ahead of the filter of --quiet
+        self._jobs: dict[int, tuple[Task, str]] = {}  # that are running, with their rules
+        self._foreseen: list[Any] = []  # the jobs of a dry run
+        self._result: Summary | None = None
+        self._logs: Sequence[str] = ()
+        self._handler = LogHandler.current
+        if self._handler:
+            settings = self._handler.common_settings
+            self._is_dry, self._is_quiet = settings.dryrun, bool(settings.quiet)
+            self._is_verbose = settings.verbose or VERBOSE_VARIABLE in os.environ
+            self._handler.listener = self
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        """Show what the record means, and return whether Snakemake should print it as well."""
-        event = getattr(getattr(record, "event", None), "name", "")
-        self._executing |= event == "WORKFLOW_STARTED"
-        message = str(record.msg)
-        if not self._executing:  # `--list-rules`, `--lint` and the like answer through the log
-            return self._verbose or not message.startswith("Assuming unrestricted")
-        if message.startswith(_NOTHING_TO_DO):
-            self._nothing_to_do(message)
-            return False
-        if message.startswith(_STOPPING) and self._handover:
-            self._handover.stopping.touch()
-        if event == "RUN_INFO":
+    def hear(self, record: logging.LogRecord) -> bool:
+        event, fields = getattr(record, "event", None), vars(record)
+        if event == LogEvent.WORKFLOW_STARTED:
+            self._has_started, self._held = True, []
+        elif not self._has_started:  # `--list-rules`, `--lint` and the like answer through the log
+            self._held.append(record)
+        elif event == LogEvent.RUN_INFO:
             self._jobs_are_known()
-        elif event == "JOB_INFO" and not self._dry_run:
-            self._job_begins(vars(record))
-        elif event == "JOB_FINISHED":
-            self._job_ends(vars(record)["job_id"])
-        elif event == "JOB_ERROR":
-            self._job_fails(vars(record))
+        elif event == LogEvent.JOB_INFO:
+            self._job_begins(fields)
+        elif event == LogEvent.JOB_FINISHED:
+            self._job_ends(fields["job_id"])
+        elif event == LogEvent.JOB_ERROR:
+            self._job_fails(fields)
+        elif record.levelno >= logging.ERROR:
+            self._held.append(record)
         elif record.levelno >= logging.WARNING:
-            if not any(text in message for text in _SAID_BY_THE_TABLE):
-                self._say(_without_frames(message))
-        elif (submitted := _SUBMITTED.match(message)) and int(submitted[1]) in self._jobs:
-            task, stage = self._jobs[int(submitted[1])]
-            if not self._quiet:
-                self._say(one_line(f"{task.label}: {stage} {submitted[2]}"))
-        elif message.startswith(_WORTH_SAYING) and not self._quiet:
-            self._say(message)
-        return self._verbose
+            self._say(record.getMessage())
+        elif "pbs_job" in fields and fields["jobid"] in self._jobs and not self._is_quiet:
+            task, rule = self._jobs[fields["jobid"]]
+            self._say(one_line(f"{task.label}: {rule} is PBS job {fields['pbs_job']}"))
+        return bool(self._is_verbose)
 
-    def conclude(self, result: Summary) -> None:
+    def conclude(self, result: Summary, logs: Sequence[str] = ()) -> None:
+        """The table waits for the events that are still on their way."""
+        self._result, self._logs = result, logs
+        if self._handler is None:
+            self._show_table(result)
+
+    def close(self) -> None:
+        snakemake_internals.cancel_timers()
         self._progress.close()
-        for thread in threading.enumerate():
-            if isinstance(thread, threading.Timer):  # Snakemake would wait for it before it exits
-                thread.cancel()
-        if self._job_failed:
-            for path in self._workflow.logger_manager.get_logfile():
-                self._say(f"Snakemake's log: {path}")
+        if self._a_job_failed:
+            self._say(f"Snakemake's log: {', '.join(self._logs)}")
+        elif self._result is None:
+            for record in self._held:
+                is_error = record.levelno >= logging.ERROR
+                self._say("error: " * is_error + record.getMessage())
+        if self._has_started and not self._held:
+            if self._is_dry and (self._foreseen or not self._has_jobs):  # `--quiet` lists no job
+                dry_run.show(self._run, self._foreseen, self._handover)
+            if not self._has_jobs:
+                self._progress.say("Nothing to be done.")
+                # The user may have named a target other than the report.
+                if not self._is_dry and Path(self._run.marker).exists():
+                    self._result = summary.gather(self._plan)
+        if self._result:
+            self._show_table(self._result)
+
+    def _show_table(self, result: Summary) -> None:
         if self._handover:
             self._handover.conclude(result, self._plan.outdir / "summary.json")
         changed = changes.compare(self._before, changes.published_stamps(self._plan))
         outcome.show_outcome(result, self._plan.outdir, changed, changes.unlisted(self._plan))
 
     def _say(self, text: str) -> None:
-        if not self._verbose:
+        if not self._is_verbose:
             self._progress.say(text.rstrip())
 
-    def _nothing_to_do(self, message: str) -> None:
-        if self._dry_run:
-            self._jobs_are_known()
-        self._progress.say(message)
-        # The user may have named a target other than the report.
-        if not self._dry_run and any(job.name == "report" for job in self._workflow.dag.jobs):
-            self.conclude(summary.gather(self._plan))
-
     def _jobs_are_known(self) -> None:
-        if self._listed:
-            return
-        self._listed = True
-        if self._dry_run:
-            with exit_on_error():
-                self._dry_run.show(self._handover)
-            return
-        due = {(job.wildcards.get("key"), job.name) for job in self._workflow.dag.needrun_jobs()}
-        stages = {}
-        for key, task in self._tasks.items():
-            to_run = [
-                stage
-                for stage in task.stages
-                if {(key, stage), (key, tasks.REUSING.get(stage))} & due
-                # Snakemake learns late which rule does such a stage.
-                or (isinstance(task, ModelTask) and not task.record(stage).exists())
-            ]
-            if to_run:
-                stages[task.label] = to_run
-        # Under a plain `snakemake` the jobs write to the terminal too, and would tear a board.
-        may_redraw = bool(stages and self._handover) and not (self._verbose or self._quiet)
-        self._progress = live.open_progress(stages, may_redraw)
-        atexit.register(self._progress.close)
+        if not (self._has_jobs or self._is_dry):
+            due = {
+                task.label: [redo.stage for redo in redone]
+                for task in self._plan.models
+                if (redone := self._plan.outlook(task).redo)
+            }
+            # Under a plain `snakemake` the jobs write to the terminal too, and would tear a board.
+            may_redraw = bool(self._handover) and not (self._is_verbose or self._is_quiet)
+            self._progress = live.open_progress(due, may_redraw)
+        self._has_jobs = True
 
     def _job_begins(self, job: dict[str, Any]) -> None:
-        if (task := self._tasks.get(job["wildcards"].get("key"))) is None:
-            return
-        rule, label = job["rule_name"], task.label
-        stage = task.stage_of(rule)
-        self._jobs[job["jobid"]] = task, rule
-        line: str | None = f"{label}: {rule}" if self._handover else f"rule {rule} for {label}"
-        is_brief = stage in ("publish", tasks.IDENTIFY) or not _has_passed_so_far(task)
-        if self._quiet or self._verbose or (self._handover and is_brief):
-            line = None
-        self._progress.begin(label, stage, line)
-        self._waits.begin(label, rule, task.log(stage, rule))
+        key, rule = job["wildcards"].get("key"), job["rule_name"]
+        if self._is_dry:
+            asked = {"threads": job["threads"], "resources": job["resources"]}
+            self._foreseen.append(SimpleNamespace(key=key, name=rule, **asked))
+        elif task := self._tasks.get(key):
+            self._jobs[job["jobid"]], stage = (task, rule), task.stage_of(rule)
+            line = f"{task.label}: {rule}" if self._handover else f"rule {rule} for {task.label}"
+            is_brief = stage in ("publish", tasks.IDENTIFY) or not _has_passed_so_far(task)
+            is_silent = self._is_quiet or self._is_verbose or (self._handover and is_brief)
+            self._progress.begin(task.label, stage, None if is_silent else line)
+            self._waits.begin(task.label, rule, task.log(stage, rule))
 
-    def _job_ends(self, number: int) -> None:
+    def _job_ends(self, number: int, has_failed: bool = False) -> None:
         if number in self._jobs:
             task, rule = self._jobs.pop(number)
             stage = task.stage_of(rule)
             self._waits.end(task.log(stage, rule))
-            self._progress.end(task.label, stage, _has_passed_so_far(task))
+            self._progress.end(task.label, stage, not has_failed and _has_passed_so_far(task))
 
     def _job_fails(self, job: dict[str, Any]) -> None:
         logged = logged_cause(Path(job["log"][0]))
         cause = logged or job["rule_msg"] or "It was killed, or the run was stopped."
         line = f"{job['rule_name']} job failed: {' '.join(cause.split())}"
         if job["jobid"] in self._jobs:
-            task, rule = self._jobs.pop(job["jobid"])
-            self._waits.end(task.log(task.stage_of(rule), rule))
-            self._progress.end(task.label, task.stage_of(rule), passed=False)
-            self._say(one_line(f"{task.label}: the {line}"))
+            self._say(one_line(f"{self._jobs[job['jobid']][0].label}: the {line}"))
+            self._job_ends(job["jobid"], has_failed=True)
         elif summary.gather(self._plan).passed:  # otherwise the report's job is meant to fail
             self._say(one_line(f"The {line}"))
         else:
             return
-        self._job_failed = True
-
-
-def _without_frames(message: str) -> str:
-    """Snakemake puts the name of its exception before a message, and lines of code after it."""
-    message = re.sub(r"\AWorkflowError:\n", "error: ", message)
-    return re.sub(r'\n  File ".*", line \d+, in .*', "", message)
+        self._a_job_failed = True
 
 
 def _has_passed_so_far(task: Task) -> bool:
-    result: ModelResult | None = task.latest()[0] if isinstance(task, ModelTask) else None
-    return result is None or result.status == "pass"
+    return not isinstance(task, ModelTask) or task.latest()[0].status == "pass"

@@ -20,15 +20,20 @@ class Lines:
 
     def __init__(self, stages: Mapping[str, Sequence[str]]) -> None:
         """`stages` holds the stages that are to run, by the label of their model."""
-        self._stages = stages
-        self._total = sum(map(len, stages.values()))
+        self._stages = {label: list(own) for label, own in stages.items()}
         self._begun: dict[tuple[str, str], float] = {}
         self._ended: dict[tuple[str, str], bool] = {}
         self._lock = threading.RLock()
 
+    @property
+    def _total(self) -> int:
+        return sum(map(len, self._stages.values()))
+
     def begin(self, label: str, stage: str, line: str | None) -> None:
         """A job without a `line` is counted, but not announced."""
         with self._lock:
+            if stage not in self._stages.setdefault(label, []):  # it was not foreseen
+                self._stages[label].append(stage)
             self._begun[label, stage] = time.monotonic()
             self._ended.pop((label, stage), None)  # a retry
             if line is not None:

@@ -134,7 +134,7 @@ def _foreseen(
     plan: Plan, done: Mapping[int, Shard], command: list[str], notes: list[str]
 ) -> Applied:
     from rebatch.datasets.reading import DataSet
-    from rebatch.pipeline import invocation
+    from rebatch.pipeline import snakemake_internals
 
     if prepared := plan.prepared():
         cuts = prepared.cuts
@@ -146,7 +146,7 @@ def _foreseen(
             f"{'' if is_given else ' and size'} by it."
         )
     shards = [done.get(shard.number, shard) for shard in plan.shards(cuts)]
-    site, requests = invocation.site(command[command.index("--snakefile") :]), {}
+    site, requests = snakemake_internals.site(command[command.index("--snakefile") :]), {}
     for rule in ["prepare"] * (prepared is None) + ["shard"] * (len(done) < len(shards)):
         asked = {"mem_mb": plan.memory_mib(), "runtime": plan.minutes(prepared), "gpu": plan.gpus}
         threads = plan.prepare_threads if rule == "prepare" else plan.shard_threads
