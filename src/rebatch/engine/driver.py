@@ -24,7 +24,6 @@ from rebatch.graph.shapes import dims_of
 
 Rule = Callable[["Context", Call], Value | Sequence[Value]]
 
-NO_RULE = "the operator has no batching rule"
 _FOLDED_SIZE = 1024  # a larger constant is left to the runtime to compute, to keep the file small
 
 
@@ -197,7 +196,7 @@ class Context:
             node.domain, node.op_type, self.builder.opsets.get(node.domain, 1)
         )
         if rule is None:
-            raise Decline(NO_RULE)
+            raise Decline("the operator has no batching rule")
         results = rule(self, call)
         results = [results] if isinstance(results, Value) else results
         if any(value.name != "" for value in node.outputs[len(results) :]):
@@ -214,7 +213,7 @@ class Context:
         for original, value in zip(call.node.outputs, outputs, strict=False):
             if original.name in self.job.stored_shapes and original.type is not None:
                 value.type, value.shape = original.type, self.job.stored_shapes[original.name]
-        for axis, size in self.job.analysis.assumed.get(call.node, {}).items():
+        for axis, size in self.job.analysis.assumed_sizes(call.node).items():
             outputs = [self.builder.assert_axis_size(outputs[0], axis, size)]
         return [call.shared_result(value, index) for index, value in enumerate(outputs)]
 

@@ -26,7 +26,7 @@ from rebatch.engine.values import Batched
 from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.graph import prepare, queries
 from rebatch.graph.custom import CustomOperators
-from rebatch.graph.moving_windows import find_windows
+from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.prepare import take_defaults
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.selections import find_selections
@@ -34,7 +34,7 @@ from rebatch.graph.shapes import declared_shape, without_names
 from rebatch.results import AxisChoice, Conversion, loop_causes
 from rebatch.settings import ConvertSettings
 from rebatch.signature.axes import row_shape
-from rebatch.signature.choice import analysis_for, choose_inputs, choose_outputs
+from rebatch.signature.choice import choose_inputs, choose_outputs
 from rebatch.signature.declaring import output_sizes
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.states import as_text
@@ -145,26 +145,15 @@ class Transform:
             self.inputs = choose_inputs(self.model, self._declared, given)
         batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
         _check_inputs(self.inputs, batched)
-        self.analysis = analysis_for(self.model, self._declared, given)
+        self.analysis = ShapeAnalysis(self.model.opset_imports)
         self.analysis.custom = self._custom
-        self._annotate(batched)
+        shapes = {v: row_shape(self._declared[v], c.axis) for v, c in self.inputs.items()}
+        self._raggedness = self.analysis.annotate_rows(
+            graph, shapes, batched, self._declared, self.settings.pad_ragged
+        )
         axes = given | {name: choice.axis for name, choice in self._kept.items()}
         settings = self.settings.model_copy(update={"axes": axes})
         self._outputs = Outputs(graph, self._declared, self.inputs, self._raggedness, settings)
-
-    def _annotate(self, batched: list[ir.Value]) -> None:
-        """Infer shapes and raggedness, and again whenever that shows a window not to be ragged."""
-        graph, analysis = self.model.graph, self.analysis
-        shapes = {v: row_shape(self._declared[v], c.axis) for v, c in self.inputs.items()}
-        shared = [value for value in graph.inputs if value not in batched]
-        while True:
-            analysis.annotate_for(graph, shapes)
-            self._raggedness = Raggedness(batched, shared, analysis.windows)
-            self._raggedness.visit(graph)
-            pads = self.settings.pad_ragged
-            if not (found := find_windows(graph, self._raggedness, analysis.content, pads)):
-                return
-            analysis.windows |= found
 
     def run(
         self, tile: int | None = None, suspects: Suspects = NO_SUSPECTS
@@ -250,6 +239,7 @@ class Transform:
             outputs=outputs,
             state=self._outputs.state,
             initial_state={name: as_text(value) for name, value in self._defaults.items()},
+            ragged=[value.name or "" for value in self._outputs.ragged],
             squeezed=self._outputs.squeezed,
             looped=assembly.looped,
             grouped=assembly.grouped,

@@ -8,7 +8,7 @@ structure is left alone, which lets a loop body be annotated again under wider a
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -19,9 +19,10 @@ from rebatch.graph.custom import CustomOperators, is_custom
 from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RESHAPING
 from rebatch.graph.queries import attribute, operator
-from rebatch.graph.shapes import Dims, Shape, Size, dims_of, fixed_shape_of, shape_of
+from rebatch.graph.ragged import Raggedness
+from rebatch.graph.shapes import Shape, Size, dims_of, fixed_shape_of, shape_of
 from rebatch.graph.symbols import Symbols, broadcast_shape
-from rebatch.graph.windows import Window, assumed_sizes, proven_sizes
+from rebatch.graph.windows import Window, find_windows, proven_sizes
 from rebatch.runtime.arrays import Array
 
 # The operators of shape and index arithmetic. DequantizeLinear is left out on purpose: folding it
@@ -39,19 +40,9 @@ _CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float":
 
 
 class ShapeAnalysis:
-    def __init__(
-        self,
-        opsets: Mapping[str, int],
-        declared: Mapping[ir.Value, Dims] | None = None,
-        per_row_inputs: Collection[ir.Value] = (),
-    ) -> None:
-        """`declared` has the shapes that the file declares for its outputs, and `per_row_inputs`
-        the inputs whose content differs between rows."""
-        self.opsets, self._declared, self._per_row_inputs = opsets, declared or {}, per_row_inputs
-        # Sizes, by axis, that were taken as fixed without proof. The batched graph checks them.
-        self.assumed: dict[ir.Node, dict[int, int]] = {}
-        # What an earlier pass has found out about windows. The batched graph checks it too.
-        self.windows: dict[ir.Node, Window] = {}
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self.opsets = opsets
+        self.windows: dict[ir.Node, Window] = {}  # those that `annotate_rows` has found
         # Whether a Squeeze without axes drops the open axes. With None its rank is unknown.
         self.squeezes_open_axes: bool | None = None
         self.custom: CustomOperators | None = None  # without it, their results have no shapes
@@ -74,6 +65,28 @@ class ShapeAnalysis:
     def content(self, value: ir.Value | None) -> Shape | None:
         """The elements of a short tensor of sizes, as far as they are known."""
         return self._symbols.content(value)
+
+    def assumed_sizes(self, node: ir.Node) -> dict[int, int]:
+        """The sizes of a node's result, by axis, that are taken as fixed without proof."""
+        return self.windows[node].sizes if node in self.windows else {}
+
+    def annotate_rows(
+        self,
+        graph: ir.Graph,
+        shapes: Mapping[ir.Value, Sequence[Size] | None],
+        batched: list[ir.Value],
+        declared: Mapping[ir.Value, Shape | None],
+        pad_ragged: bool = False,
+    ) -> Raggedness:
+        """Infer shapes and raggedness, and again whenever that shows a window not to be ragged."""
+        shared = [value for value in graph.inputs if value not in batched]
+        while True:
+            self.annotate_for(graph, shapes)
+            raggedness = Raggedness(batched, shared, self.windows)
+            raggedness.visit(graph)
+            if not (found := find_windows(graph, raggedness, self.content, declared, pad_ragged)):
+                return raggedness
+            self.windows |= found
 
     def annotate_for(
         self, graph: ir.Graph, shapes: Mapping[ir.Value, Sequence[Size] | None]
@@ -164,7 +177,6 @@ class ShapeAnalysis:
 
     def _correct_shapes(self, node: ir.Node) -> None:
         output = node.outputs[0]
-        self.assumed.pop(node, None)
         if _kernel_may_differ(node):
             probed = self._evaluator.probe_shapes(node)
             for k, value in enumerate(v for v in node.outputs if v.name != ""):
@@ -181,7 +193,7 @@ class ShapeAnalysis:
                 shape = [size for size in shape if isinstance(size, int)]
             self.set_sizes(output, None if shape is None else [size for size in shape if size != 1])
         elif node.op_type == "Range" and node in self.windows:
-            self.set_sizes(output, [self.windows[node].sizes.get(0)])
+            self.set_sizes(output, [self.assumed_sizes(node).get(0)])
         elif _slices_backwards_to_the_end(node):
             self.set_sizes(output, _untouched_sizes(node))
         elif node.op_type == "STFT" and node.inputs[0] is not None:
@@ -192,10 +204,7 @@ class ShapeAnalysis:
         elif fixed_shape_of(output) is None:
             better = self._symbols.output_sizes(node) or _untouched_sizes(node)
             if better is not None:
-                assumed = assumed_sizes(node, self._declared, self._per_row_inputs)
-                if assumed := assumed | self.windows.get(node, Window({})).sizes:
-                    self.assumed[node] = assumed
-                for axis, size in (assumed | proven_sizes(node)).items():
+                for axis, size in (self.assumed_sizes(node) | proven_sizes(node)).items():
                     better[axis] = size
                 self.set_sizes(output, _most_specific(better, shape_of(output)))
 

@@ -95,6 +95,11 @@ class Raggedness:
             if not inputs or before == (len(self._differing), len(self.causes)):
                 return list(body.outputs)
 
+    def may_cause(self, node: ir.Node) -> bool:
+        """Whether a node's result is ragged, and might be so even if its inputs were not."""
+        is_ragged = any(value in self.causes for value in node.outputs)
+        return is_ragged and node not in self._windows and has_per_row_shape(node, self.differs)
+
     def differs(self, value: ir.Value) -> bool:
         return value in self._differing
 

@@ -143,7 +143,7 @@ class _Proof:
                 if not shape or not isinstance(shape[0], str):
                     return False
                 self._counts.add(shape[0])
-        return node not in self._analysis.assumed
+        return not self._analysis.assumed_sizes(node)
 
     def _role_of_sizes(self, node: ir.Node, roles: list[Role]) -> Role | None:
         if set(roles) == {Role.COMMON}:

@@ -9,26 +9,12 @@ import onnx_ir as ir
 from rebatch.errors import UsageError
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
-from rebatch.graph.shapes import Dims, Shape, without_names
+from rebatch.graph.shapes import Dims, Shape
 from rebatch.results import AxisChoice
 from rebatch.settings import Axis
 from rebatch.signature import traced
 from rebatch.signature.axes import batch_candidates, given_axis, is_batch_name, row_shape
 from rebatch.signature.trace import Trace
-
-
-def analysis_for(
-    model: ir.Model, declared: Mapping[ir.Value, Shape | None], given: Mapping[str, Axis]
-) -> ShapeAnalysis:
-    """A shape analysis that knows what the file declares and which inputs the user shares."""
-    graph = model.graph
-    promised = {
-        value: without_names(shape)
-        for value in graph.outputs
-        if (shape := declared.get(value)) is not None and queries.is_tensor(value)
-    }
-    per_row = {value for value in graph.inputs if given.get(value.name or "") != "shared"}
-    return ShapeAnalysis(model.opset_imports, promised, per_row)
 
 
 def choose_inputs(
@@ -60,11 +46,12 @@ def choose_inputs(
     )
     if options or (in_doubt and any(choice.axis == 0 for choice in chosen.values())):
         rows = dict(declared) | {v: row_shape(declared[v], c.axis) for v, c in chosen.items()}
-        analysis_for(model, declared, given).annotate_for(graph, rows)
+        batched = [value for value in graph.inputs if given.get(value.name or "") != "shared"]
+        ShapeAnalysis(model.opset_imports).annotate_rows(graph, rows, batched, declared)
         chosen |= _by_consumers(graph, declared, options, chosen)
         axes = {value: c.axis for value, c in chosen.items() if isinstance(c.axis, int)}
         if in_doubt and axes and traced.units_are_no_batch(graph, declared, axes):
-            chosen |= {value: AxisChoice(axis="new", reason=traced.REASON) for value in axes}
+            chosen |= dict.fromkeys(axes, traced.NEW_AXIS)
     return {value: chosen[value] for value in graph.inputs}
 
 
@@ -182,7 +169,7 @@ def choose_outputs(
         if value not in batched and has_shared_input and value.const_value is None:
             return AxisChoice(axis="shared", reason="it depends on shared inputs only")
         if traced.has_no_batch_axis(value, inputs):
-            return AxisChoice(axis="new", reason=traced.REASON)
+            return traced.NEW_AXIS
         arrivals = [k for k in sorted(trace.arrivals.get(value, {})) if k < len(shape)]
         if arrivals := [k for k in arrivals if shape[k] == 1]:
             return AxisChoice(axis=arrivals[0], reason="the inputs' batch axis ends up there")

@@ -12,7 +12,6 @@ from rebatch.engine.registry import rule
 from rebatch.engine.rules.common import batch_first_input, layout_avoiding, reshape, select
 from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
 from rebatch.graph import queries
-from rebatch.graph.moving_windows import is_broadcast_at_once
 from rebatch.graph.windows import Window
 
 _TO_THE_END = 2**31 - 1
@@ -84,23 +83,12 @@ def _slice_each_row(context: Context, call: Call, axes: list[int]) -> Value:
         count = _count(context, start, end, step)
         length, offsets = _offsets(context, count, fixed_length, step)
         fits = apply("Equal", count, length)
-        if _repeats(context, call, axis):
+        if window and axis in window.repeats:
             single = _equal(context, count, 1)
             fits, offsets = apply("Or", fits, single), _select(context, single, 0, offsets)
         start = apply("Add", start, _zero_if(context, fits, _cut_short(call, window)))
         x = apply("Gather", x, apply("Add", start, offsets), axis=axis)
     return x
-
-
-def _repeats(context: Context, call: Call, axis: int) -> bool:
-    """Whether the original broadcasts a window that is cut short to one element."""
-    analysis = context.job.analysis
-    if (window := analysis.windows.get(call.node)) is not None:
-        return axis in window.repeats
-    windows = {node.outputs[0] for node in (*analysis.assumed, *analysis.windows)}
-    return call.node in analysis.assumed and is_broadcast_at_once(
-        call.node.outputs[0], axis, windows
-    )
 
 
 def _cut_short(call: Call, window: Window | None) -> str:
