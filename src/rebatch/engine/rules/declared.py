@@ -11,7 +11,7 @@ import onnx_ir as ir
 from rebatch.engine import registry
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
-from rebatch.engine.driver import NO_RULE, Context, Rule
+from rebatch.engine.driver import Context, Rule
 from rebatch.engine.rules.common import broadcast
 from rebatch.engine.values import Batched
 from rebatch.errors import suggestion
@@ -53,17 +53,19 @@ def on_axis(context: Context, call: Call, axis: int) -> list[Batched]:
 def notes(model: ir.Model, claimed: Iterable[str], looped: Sequence[LoopedNode]) -> list[str]:
     """Report the claims that have no effect, and the custom operators that could use one."""
     nodes = {(node.domain, node.op_type): node for node in queries.nested(model.graph)}
-    found = []
+    without_rule = {k for k in nodes if not registry.find(*k, model.opset_imports.get(k[0], 1))}
+    found, unclaimed = [], set(without_rule)
     for name in claimed:
-        meant = [key for key in nodes if name in spellings(*key)]
+        meant = {key for key in nodes if name in spellings(*key)}
+        unclaimed -= meant
         if not meant:
             similar = suggestion(name, (name for key in nodes for name in spellings(*key)))
             found.append(f"`operators` names {name!r}, which this model does not use.{similar}")
-        elif all(registry.find(*key, model.opset_imports.get(key[0], 1)) for key in meant):
+        elif meant.isdisjoint(without_rule):
             found.append(f"`operators` names {name!r}, which has a rule and needs no claim.")
-    without_rule = {entry.operator for entry in looped if entry.reason == NO_RULE}
+    in_loops = {entry.operator for entry in looped}
     for key, node in nodes.items():
-        if is_custom(node) and node.op_type in without_rule:
+        if key in unclaimed and is_custom(node) and node.op_type in in_loops:
             name = spellings(*key)[0]
             found.append(
                 f"The custom operator {name} runs in a per-row loop. If it works on each element "
