@@ -238,7 +238,7 @@ def test_layers_of_one_shape_are_timed_once(tmp_path, monkeypatch):
 
 
 def test_many_layers_are_measured_in_groups_when_time_is_short():
-    layers = [Layer(f"{k}", "MatMul", "x", ("int8",), 1, 1, k < 3, False, False) for k in range(99)]
+    layers = [Layer(f"{k}", "MatMul", "x", ("int8",), 1, k < 3, False, False) for k in range(99)]
     measured = []
 
     class Result:

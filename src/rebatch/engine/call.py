@@ -55,10 +55,7 @@ class Call:
         return queries.attribute(self.node, name, default)
 
     def integers(self, name: str, index: int) -> list[int]:
-        """A list that the opset makes an attribute or a constant input. Empty if omitted."""
-        if (found := queries.integers(self.node, name, index)) is None:
-            raise Decline(f"its `{name}` is computed at run time")
-        return found
+        return required_integers(self.node, name, index)
 
     def row(self, index: int = 0) -> Value:
         """The shape and type that an output has for one row."""
@@ -88,3 +85,10 @@ class Call:
     def shared_result(self, value: ir.Value, index: int = 0) -> Shared:
         row = self.row(index)
         return Shared(row.shape, row.dtype, value, self.node.outputs[index].const_value)
+
+
+def required_integers(node: ir.Node, name: str, index: int) -> list[int]:
+    """A list that the opset makes an attribute or a constant input. Empty if omitted."""
+    if (found := queries.integers(node, name, index)) is None:
+        raise Decline(f"its `{name}` is computed at run time")
+    return found

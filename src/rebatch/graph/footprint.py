@@ -34,11 +34,9 @@ def may_divide(model: ir.Model) -> bool:
     Threads would take a seeded generator's numbers in another order at each run, and a custom
     operator may not bear being called by several.
     """
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
     return sum(tensor.nbytes for tensor in stored_tensors(model)) <= _MOST_BYTES and not any(
         _needs_one_caller(node) and node.op_identifier() not in model.functions
-        for graph in graphs
-        for node in queries.nested(graph)
+        for node in queries.all_nodes(model)
     )
 
 

@@ -27,6 +27,8 @@ _RANDOM = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("Multinomial", "Bernoulli"),
 }
+# Marks an `If` whose rows are routed only if one of them does not take the first branch.
+USUALLY_TRUE = "rebatch.usually_true"
 
 
 def is_random(node: ir.Node) -> bool:

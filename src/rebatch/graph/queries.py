@@ -98,8 +98,13 @@ def label(node: ir.Node) -> str:
     return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    """The nodes of the main graph and of the functions, with those of their subgraphs."""
+    return [node for body in (model.graph, *model.functions.values()) for node in nested(body)]
+
+
 def count_nodes(model: ir.Model) -> int:
-    return sum(1 for body in (model.graph, *model.functions.values()) for _ in nested(body))
+    return len(all_nodes(model))
 
 
 def squeezes_every_unit_axis(node: ir.Node) -> bool:

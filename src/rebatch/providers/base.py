@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 
     from rebatch.results import Precision
     from rebatch.runner.backend import Backend, Stepping
+    from rebatch.runtime.any_session import AnySession
     from rebatch.runtime.arrays import Array
-    from rebatch.runtime.opening import AnySession, Opening
+    from rebatch.runtime.opening import Opening
     from rebatch.settings import RuntimeSettings
     from rebatch.transforms.precision import Form
 

@@ -9,8 +9,9 @@ from rebatch.providers.base import Provider
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from rebatch.runtime.any_session import AnySession
     from rebatch.runtime.arrays import Array
-    from rebatch.runtime.opening import AnySession, Opening
+    from rebatch.runtime.opening import Opening
     from rebatch.settings import RuntimeSettings
 
 

@@ -7,7 +7,6 @@ model for which any of those changes would give stale results without an error, 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -49,7 +48,7 @@ def obstacle(model: BatchedModel, batch: int | None) -> str | None:
         if name in model.outputs:
             return f"the input {name!r} is an output too"
     file = load(model.path).model
-    for node in queries.nested(itertools.chain(file.graph, *file.functions.values())):
+    for node in queries.all_nodes(file):
         if why := _READ_BACK.get((node.domain, node.op_type)):
             return why
         if node.op_type == "Reshape" and (node.name or "").startswith(CHECK):

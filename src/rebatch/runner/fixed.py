@@ -12,14 +12,14 @@ from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.backends import open_backend
 from rebatch.runner.libraries import NUMPY
 from rebatch.runner.model import BatchedModel
-from rebatch.runtime import values
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.any_session import AnySession
+from rebatch.runtime.arrays import Array
 from rebatch.settings import RuntimeSettings
 
 _OPEN_SIZES = 2  # a batch, and the single rows with which it is compared
 
 
-class FixedBatches:
+class FixedBatches(AnySession):
     """A session that reaches what only a backend has, such as the replay of a CUDA graph."""
 
     def __init__(self, model: BatchedModel, settings: RuntimeSettings) -> None:
@@ -36,9 +36,6 @@ class FixedBatches:
                 turned = {name: np.roll(feed[name], 1, k) for name, k in self._axes.items()}
                 _step(backend, {**feed, **turned})
             return {name: backend.give(r, NUMPY) for name, r in _step(backend, feed).items()}
-
-    def run(self, feed: Mapping[str, Array]) -> Row:
-        return {name: values.as_array(result) for name, result in self.call(feed).items()}
 
 
 def _step(backend: Backend, feed: Mapping[str, Array]) -> dict[str, Tensor]:

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from rebatch.errors import ModelError, UsageError, require_known
 from rebatch.files.load import load
 from rebatch.graph import feedback, queries
 from rebatch.graph.footprint import may_divide
 from rebatch.graph.operators import is_random
-from rebatch.graph.shapes import Dims, compatible, without_names
+from rebatch.graph.shapes import Dims, compatible, fully_fixed, without_names
 from rebatch.results import Execution, Padding
 from rebatch.runtime.arrays import Array
 from rebatch.runtime.shares import RowAxes
@@ -50,8 +49,7 @@ class BatchedTensor:
 
     def shape_at(self, batch: int) -> tuple[int, ...] | None:
         """None if another size than the batch is open."""
-        dims = self.dims_at(batch)
-        return None if dims is None or None in dims else tuple(size or 0 for size in dims)
+        return fully_fixed(self.dims_at(batch))
 
     @property
     def row_dims(self) -> Dims | None:
@@ -161,7 +159,7 @@ class BatchedModel:
             outputs,
             pairs,
             signature,
-            is_random=any(map(is_random, _nodes(file.model))),
+            is_random=any(map(is_random, queries.all_nodes(file.model))),
             execution=signature.execution if signature else None,
             ragged=frozenset(ragged_outputs(file.model.graph, signature)),
             padding=claim if claim and padding.fits(claim, interface, input_axes) else None,
@@ -170,11 +168,6 @@ class BatchedModel:
                 v.name or "" for v in file.model.graph.inputs if feedback.is_extended(v)
             ),
         )
-
-
-def _nodes(model: ir.Model) -> list[ir.Node]:
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    return [node for graph in graphs for node in queries.nested(graph)]
 
 
 def _described(name: str, spec: TensorSpec, axis: Axis, is_tensor: bool) -> BatchedTensor:

@@ -16,7 +16,7 @@ from rebatch.files import atomic
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.moving import picked
-from rebatch.runtime.arrays import Array, Row, storable
+from rebatch.runtime.arrays import Array, Row, row_bytes, storable
 from rebatch.signature.rows import split
 
 ROWS = 4096
@@ -73,10 +73,10 @@ class Recording:
         if new.lot <= self._highest_dropped:
             return
         heapq.heappush(self._kept, new)
-        self._bytes += _size(new.row)
+        self._bytes += row_bytes(new.row)
         while len(self._kept) > (self._limit if self._bytes <= _MOST_BYTES else 1):
             dropped = heapq.heappop(self._kept)
-            self._bytes, self._highest_dropped = self._bytes - _size(dropped.row), dropped.lot
+            self._bytes, self._highest_dropped = self._bytes - row_bytes(dropped.row), dropped.lot
 
     def _require_ours(self) -> None:
         if not atomic.would_destroy(self._path):
@@ -102,10 +102,6 @@ def write_rows(path: Path, rows: Sequence[Row]) -> None:
             for key, array in _members(name, [row[name] for row in rows]).items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                     np.save(member, storable(array))
-
-
-def _size(row: Row) -> int:
-    return sum(array.nbytes for array in row.values())
 
 
 def _members(name: str, column: list[Array]) -> dict[str, Array]:

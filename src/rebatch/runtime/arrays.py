@@ -11,6 +11,10 @@ Array = np.ndarray[Any, np.dtype[Any]]
 Row = dict[str, Array]
 
 
+def row_bytes(row: Row) -> int:
+    return sum(array.nbytes for array in row.values())
+
+
 def storable(array: Array) -> Array:
     """Convert what an .npz cannot hold without pickling: objects, bfloat16 and float8."""
     if array.dtype.kind == "O":

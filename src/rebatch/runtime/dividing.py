@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rebatch.runtime import values
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.any_session import AnySession
+from rebatch.runtime.arrays import Array
 from rebatch.runtime.session import Session
 from rebatch.runtime.shares import RowAxes, Shares
 
@@ -68,7 +68,7 @@ class Division:
         return math.ceil(seconds / max(self.footprint.row_seconds * scale, 1e-9))
 
 
-class PoolOrShares:
+class PoolOrShares(AnySession):
     """Runs small batches in `pool`, and large ones in shares on `single`, which has one thread."""
 
     def __init__(self, pool: Session, single: Session, division: Division) -> None:
@@ -87,6 +87,3 @@ class PoolOrShares:
             if rows >= self._division.fewest_rows(scale):
                 return self._shares.in_tiles(feed, self._division.tile(scale))
         return self._pool(feed)
-
-    def run(self, feed: Mapping[str, Array]) -> Row:
-        return {name: values.as_array(result) for name, result in self.call(feed).items()}

@@ -5,23 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 from rebatch.results import Execution, Precision
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.any_session import AnySession
 from rebatch.runtime.dividing import Division
 from rebatch.runtime.shares import RowAxes
 from rebatch.settings import RuntimeSettings
 
 S = TypeVar("S", bound=RuntimeSettings)
-
-
-class AnySession(Protocol):
-    """What the sessions of all providers have in common."""
-
-    def run(self, feed: Mapping[str, Array]) -> Row: ...
-
-    def call(self, feed: Mapping[str, Array]) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,6 @@ def take_rows(whole: Array, axis: int, rows: slice) -> Array:
     return whole[(*[slice(None)] * axis, rows)]
 
 
-def single_rows(whole: Array, axis: int) -> list[Array]:
-    """A view of each row, as a batch of one. This is several times as fast as `np.split`."""
-    before = (slice(None),) * axis
-    return [whole[(*before, slice(k, k + 1))] for k in range(whole.shape[axis])]
-
-
 def join_padded(parts: Sequence[Array], axis: int, fill: int = 0) -> Array:
     """Join batches, with `fill` after the end of each that is shorter than another."""
     shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]

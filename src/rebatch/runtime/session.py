@@ -15,7 +15,8 @@ from rebatch import providers
 from rebatch.errors import RebatchError, SurroundingsError, UsageError
 from rebatch.results import Precision
 from rebatch.runtime import links, values
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.any_session import AnySession
+from rebatch.runtime.arrays import Array
 from rebatch.runtime.faults import OutOfMemoryError, RunError, translated
 from rebatch.settings import RuntimeSettings
 
@@ -43,7 +44,7 @@ class Saving:
     inline_functions: bool = True
 
 
-class Session:
+class Session(AnySession):
     def __init__(
         self,
         model: Path | bytes,
@@ -114,10 +115,6 @@ class Session:
             re.search(r"bfloat16|float8", value.type)
             for value in (*self.raw.get_inputs(), *self.outputs)
         )
-
-    def run(self, feed: Mapping[str, Array]) -> Row:
-        """Every output as an array, including those that are lists."""
-        return {name: values.as_array(result) for name, result in self.call(feed).items()}
 
     def call(self, feed: Mapping[str, Array]) -> dict[str, Any]:
         """Every output as onnxruntime returns it."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rebatch.runtime import values
+from rebatch.runtime.any_session import AnySession
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.faults import RunError
 from rebatch.runtime.rows import join_padded, take_rows
@@ -25,7 +25,7 @@ class RowAxes:
     uneven: Container[str] = ()  # the outputs that are lists, or padded to their longest row
 
 
-class Shares:
+class Shares(AnySession):
     """Runs a batch through `call`, which takes one thread and may be called from several at once.
 
     With `tile`, no call gets more rows than that, so that activations stay in a core's cache.
@@ -67,9 +67,6 @@ class Shares:
 
         self._workers.run(run_part, len(bounds) - 1)
         return first | {name: output.whole() for name, output in outputs.items()}
-
-    def run(self, feed: Mapping[str, Array]) -> Row:
-        return {name: values.as_array(result) for name, result in self.call(feed).items()}
 
     def bounds(self, rows: int) -> list[int]:
         """Where each part starts, and the end. All threads get equally many, of similar sizes."""

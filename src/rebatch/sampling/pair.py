@@ -16,7 +16,8 @@ from rebatch.graph.prepare import prepare
 from rebatch.graph.shapes import declared_shape
 from rebatch.providers import Provider
 from rebatch.results import Execution
-from rebatch.runtime.opening import AnySession, open_session, resolved
+from rebatch.runtime.any_session import AnySession
+from rebatch.runtime.opening import open_session, resolved
 from rebatch.runtime.shares import RowAxes
 from rebatch.sampling.sampler import Sampler
 from rebatch.settings import Axis, VerifySettings

@@ -16,7 +16,7 @@ from rebatch import limits
 from rebatch.errors import ModelError, UsageError, require_known
 from rebatch.graph.cost import SLOW_SECONDS, Cost
 from rebatch.graph.shapes import Shape, Size, compatible, without_names
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.arrays import Array, Row, row_bytes
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling import asking, recorded, sizes
 from rebatch.sampling.analysis import Analysis
@@ -370,7 +370,7 @@ class Sampler:
         for row in self.draw(scenario, count):
             if (result := self._run(original, row)) is not None:
                 seen_results.add(tuple(map(_digest, result.values())))
-                scenario.output_bytes = sum(array.nbytes for array in result.values())
+                scenario.output_bytes = row_bytes(result)
                 numbers = [a.astype(float) for a in result.values() if a.dtype.kind not in "iubO"]
                 score += (
                     0.01
@@ -378,8 +378,8 @@ class Sampler:
                 )
         scenario.varies = len(seen_results) > 1
         seen = scenario.row_bytes + scenario.output_bytes  # the data may decide an output's size
-        seconds, peak_bytes, row_bytes = scenario.cost
-        scenario.cost = Cost(seconds, max(peak_bytes, seen), max(row_bytes, seen))
+        cost = scenario.cost
+        scenario.cost = Cost(cost.seconds, max(cost.peak_bytes, seen), max(cost.row_bytes, seen))
         return score / count, scenario
 
     def _run(self, original: Session, row: Row) -> Row | None:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.engine.rules.branches import USUALLY_TRUE
 from rebatch.graph import queries
 from rebatch.graph.editor import Editor
+from rebatch.graph.operators import USUALLY_TRUE
 from rebatch.graph.shapes import fixed_shape_of
 from rebatch.runtime.arrays import Array
 

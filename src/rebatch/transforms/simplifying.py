@@ -120,7 +120,7 @@ def _random_operators_hidden(model: ir.Model) -> Iterator[None]:
     """
     bodies = [model.graph, *(function.graph for function in model.functions.values())]
     opset = model.opset_imports.get("", 1)
-    nodes = [node for body in bodies for node in queries.nested(body)]
+    nodes = queries.all_nodes(model)
 
     def draws(node: ir.Node) -> bool:
         called = model.functions.get(node.op_identifier())
@@ -145,7 +145,6 @@ def _random_operators_hidden(model: ir.Model) -> Iterator[None]:
 
 def _drop_unused_opsets(model: ir.Model) -> None:
     """onnxruntime imports all of its domains, which another runtime would refuse."""
-    bodies = [model.graph, *model.functions.values()]
-    used = {"", *(node.domain for body in bodies for node in queries.nested(body))}
+    used = {"", *(node.domain for node in queries.all_nodes(model))}
     for domain in set(model.opset_imports) - used:
         del model.opset_imports[domain]

@@ -14,8 +14,8 @@ from rebatch.graph.tolerances import default_rtols
 from rebatch.results import BudgetCheck, Verification
 from rebatch.runner.fixed import FixedBatches
 from rebatch.runner.model import BatchedModel
+from rebatch.runtime.any_session import AnySession
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.opening import AnySession
 from rebatch.runtime.session import Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario

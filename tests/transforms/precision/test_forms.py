@@ -218,7 +218,7 @@ def test_layers_say_what_they_cost_and_what_follows_them():
         ("c", "h", False, True),
         ("y2", "y1", False, False),
     ]
-    assert {(x.multiply_adds, x.weight_bytes) for x in layers} == {(3 * 64, 4 * 64)}
+    assert {x.multiply_adds for x in layers} == {3 * 64}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import math
 
 import onnx_ir as ir
 
+from rebatch.engine.call import required_integers
 from rebatch.engine.decline import Decline
 from rebatch.engine.lengths.pairing import to_fixed_size
 from rebatch.engine.lengths.writer import INT64, Full, Length, Writer
@@ -17,19 +18,13 @@ from rebatch.graph.shapes import Shape, Size
 _TO_THE_END = 2**31 - 1
 
 
-def _integers(node: ir.Node, name: str, index: int) -> list[int]:
-    if (found := queries.integers(node, name, index)) is None:
-        raise Decline(f"its `{name}` is computed at run time")
-    return found
-
-
 def slice_(w: Writer, node: ir.Node, x: Full, *_: Full | None) -> list[Full]:
     bounds = [value for value in node.inputs[1:3] if value is not None]
     starts, ends = (w.sums.of(queries.optional_input(node, k)) for k in (1, 2))
     if starts is None or ends is None:
         raise Decline("the number of its bounds is not known")
-    axes = _integers(node, "axes", 3) or range(len(starts))
-    steps = _integers(node, "steps", 4) or [1] * len(starts)
+    axes = required_integers(node, "axes", 3) or range(len(starts))
+    steps = required_integers(node, "steps", 4) or [1] * len(starts)
     for k, (signed, step, *totals) in enumerate(zip(axes, steps, starts, ends, strict=True)):
         axis, known = signed % x.rank, [sums.constant_value(total) for total in totals]
         if (known[0], step) == (0, 1) and (known[1] or 0) >= _TO_THE_END:
@@ -106,7 +101,7 @@ def transpose(w: Writer, node: ir.Node, x: Full) -> list[Full]:
 
 
 def unsqueeze(w: Writer, node: ir.Node, x: Full, *_: Full | None) -> list[Full]:
-    axes = _integers(node, "axes", 1)
+    axes = required_integers(node, "axes", 1)
     rank = x.rank + len(axes)
     kept = [k for k in range(rank) if k not in axes and k - rank not in axes]
     value = w.like(node, x.value, *node.inputs[1:])[0]
@@ -114,7 +109,7 @@ def unsqueeze(w: Writer, node: ir.Node, x: Full, *_: Full | None) -> list[Full]:
 
 
 def squeeze(w: Writer, node: ir.Node, x: Full, *_: Full | None) -> list[Full]:
-    if not (axes := [axis % x.rank for axis in _integers(node, "axes", 1)]):
+    if not (axes := [axis % x.rank for axis in required_integers(node, "axes", 1)]):
         raise Decline("its rank depends on a length")
     x = Full(x.value, dict(x.lengths))
     for axis in sorted(x.lengths.keys() & axes):

@@ -13,12 +13,11 @@ from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
 from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
+from rebatch.graph.operators import USUALLY_TRUE
 
 Branch = Callable[[Context], Sequence[Value]]
 Placement = Layout | Literal["shared"]  # how a value enters or leaves a subgraph
 SHARED: Final = "shared"
-# Marks an `If` whose rows are routed only if one of them does not take the first branch.
-USUALLY_TRUE = "rebatch.usually_true"
 
 
 def placement_for(batched: bool, layout: Layout) -> Placement:

@@ -14,14 +14,14 @@ from rebatch.lowering import lower, tensors
 from rebatch.results import Precision
 from rebatch.runner.torch.faults import translating
 from rebatch.runner.torch.switches import switched
-from rebatch.runtime import values
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.any_session import AnySession
+from rebatch.runtime.arrays import Array
 from rebatch.settings import RuntimeSettings
 
 _HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-class TorchSession:
+class TorchSession(AnySession):
     def __init__(
         self, path: Path, settings: RuntimeSettings, device: str, precision: Precision
     ) -> None:
@@ -50,9 +50,6 @@ class TorchSession:
     def call(self, feed: Mapping[str, Array]) -> dict[str, Any]:
         results = self.compute({name: self.upload(array) for name, array in feed.items()})
         return {name: self.download(result) for name, result in results.items()}
-
-    def run(self, feed: Mapping[str, Array]) -> Row:
-        return {name: values.as_array(result) for name, result in self.call(feed).items()}
 
     def upload(self, value: Any) -> Any:
         """What torch cannot hold, such as strings and maps, stays as it is."""

@@ -31,7 +31,6 @@ class Layer:
     input: str  # the name of the value to record for calibration
     forms: tuple[Form, ...]
     multiply_adds: int  # for one row, with an open size counted as 1
-    weight_bytes: int
     before_discontinuity: bool  # its result reaches an operator such as Round or ArgMax
     recurrent: bool  # its error comes back to it, through a state or in a loop
     nested: bool  # it is inside a branch or a loop, where its input cannot be recorded
@@ -61,7 +60,6 @@ def find_layers(model: ir.Model, state: Mapping[str, str] | None = None) -> list
                     input=product.x.name or "",
                     forms=forms,
                     multiply_adds=_multiply_adds(product),
-                    weight_bytes=product.weights.nbytes,
                     before_discontinuity=outer in before_jump,
                     recurrent=fed_back or in_loop,
                     nested=node is not outer,

@@ -18,13 +18,14 @@ import numpy as np
 from rebatch.graph import instrument, queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.tolerances import is_float
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.case import Case
 from rebatch.verification.compare import Gap, Tolerance
 from rebatch.verification.faults import Difference
+from rebatch.verification.probes.crossings import same_values
 from rebatch.verification.trials import Results
 
 _MIXES = "depends on the other rows"
@@ -102,7 +103,7 @@ class Batching(Allowance):
                     got = self._run([*rows[:k], changed, *rows[k + 1 :]], wanted)[
                         difference.row or 0
                     ]
-                    if all(_same(got[name], array) for name, array in difference.got.items()):
+                    if all(same_values(got[name], array) for name, array in difference.got.items()):
                         rows[k] = changed
                         break
             else:
@@ -120,7 +121,8 @@ class Batching(Allowance):
                     moved = array * (1 + _NUDGE * pair.sampler.rng.standard_normal(array.shape))
                     is_switch = (array == np.round(array)) & (np.abs(array) < 256)
                     changed[name] = np.where(is_switch, donor[name], moved).astype(array.dtype)
-        return None if all(_same(changed[name], array) for name, array in row.items()) else changed
+        is_same = all(same_values(changed[name], array) for name, array in row.items())
+        return None if is_same else changed
 
 
 def _selects_rows(case: Case) -> bool:
@@ -131,10 +133,6 @@ def _selects_rows(case: Case) -> bool:
 
 def _alike(first: Row, second: Row) -> bool:
     return all(array.shape == second[name].shape for name, array in first.items())
-
-
-def _same(first: Array, second: Array) -> bool:
-    return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
 
 
 def _subsets(size: int, first: int) -> Iterator[set[int]]:

@@ -14,7 +14,7 @@ import numpy as np
 from rebatch.discovery.states import States, fits, observe_states
 from rebatch.errors import UsageError, quoted
 from rebatch.graph.tolerances import is_finite, is_float
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.arrays import Array, Row, row_bytes
 from rebatch.runtime.session import RunError
 from rebatch.signature.states import Evidence, given_states
 from rebatch.verification.case import Case, Pool
@@ -108,7 +108,7 @@ def plan(case: Case, pool: Pool, state: Mapping[str, str], kept_bytes: int) -> T
         trial = starting_with(starts if pair.one_row else [r | shared for r in starts], length)
         steps, size = 0, 0
         for steps, (_, results) in enumerate(_run(case, trial), 1):
-            size += sum(array.nbytes for one in results for array in (one or {}).values())
+            size += sum(row_bytes(one or {}) for one in results)
             trial.results += [results] if steps == 1 or size <= kept_bytes else []
         return replace(trial, steps=trial.steps[:steps])
 

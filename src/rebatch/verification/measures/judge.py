@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 
-from rebatch.runtime.arrays import Row
+from rebatch.runtime.arrays import Row, row_bytes
 from rebatch.runtime.session import OutOfMemoryError, RunError
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.allowances.base import Allowance, Excuse
@@ -185,9 +185,7 @@ def _in_groups(differences: Iterable[Difference]) -> Iterator[list[Difference]]:
     size, most = 0, _FIRST_GROUP
     for difference in differences:
         group.append(difference)
-        size += sum(
-            array.nbytes for row in (difference.got, difference.want) for array in row.values()
-        )
+        size += row_bytes(difference.got) + row_bytes(difference.want)
         if difference.row is None or len(group) >= most or size > KEPT_BYTES // 2:
             yield group
             group, size, most = [], 0, min(4 * most, _LARGEST_GROUP)

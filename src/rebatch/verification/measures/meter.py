@@ -14,8 +14,9 @@ import numpy as np
 from rebatch.files.load import outline
 from rebatch.graph import draws
 from rebatch.results import Execution
+from rebatch.runtime.any_session import AnySession
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.opening import AnySession, open_session
+from rebatch.runtime.opening import open_session
 from rebatch.signature.reading import asked_execution
 from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
