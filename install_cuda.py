@@ -1,13 +1,12 @@
 """Install rebatch for CUDA into the environment of the Python that runs this file.
 
-onnxruntime-gpu replaces any other onnxruntime. An installed torch and its NVIDIA libraries are
-left as they are. Other options, such as --constraint FILE or --quiet, go to `pip install`.
+The files of onnxruntime-gpu replace those of any other onnxruntime. An installed torch and its
+NVIDIA libraries are left as they are. Other options, such as --constraint FILE, go to pip.
 """
 
 import argparse
 import importlib.metadata
 import importlib.util
-import os
 import runpy
 import shlex
 import subprocess
@@ -71,10 +70,8 @@ def refuse_other_cuda(torch_cuda: str | None) -> None:
 
 
 def run_python(*arguments: str) -> None:
-    # hatch_build.py reads this variable, and makes rebatch require the distribution that it names.
-    environment = {**os.environ, "REBATCH_ONNXRUNTIME": RUNTIME}
     command = [sys.executable, *arguments]
-    if subprocess.run(command, env=environment, check=False).returncode:
+    if subprocess.run(command, check=False).returncode:
         sys.exit(
             f"This command failed: {shlex.join(command)}\n"
             "Correct the cause shown above and run install_cuda.py again."
@@ -86,18 +83,18 @@ def install(editable: bool, pip_options: list[str]) -> None:
     refuse_other_cuda(torch_cuda)
     pip_install = ["-m", "pip", "install", *pip_options]
     version = pinned_version()
-    earlier_runtimes = owners_of("onnxruntime/__init__.py")
-
     # A torch built for CUDA brings every NVIDIA library that onnxruntime loads.
     libraries = "" if torch_cuda else "[cuda,cudnn]"
+    # rebatch requires the CPU build. It stays on pip's list, or the next `pip install` would bring
+    # it back and overwrite the GPU build.
+    runtimes = [f"onnxruntime=={version}", f"{RUNTIME}{libraries}=={version}"]
+
     # This comes before any removal, so that a failed download leaves a working environment.
-    run_python(*pip_install, f"{RUNTIME}{libraries}=={version}")
-    if others := [name for name in earlier_runtimes if name != RUNTIME]:
-        run_python("-m", "pip", "uninstall", "--yes", *others)
-    if earlier_runtimes:
-        # Installing or removing another onnxruntime, now or earlier, damages the shared folder.
-        run_python(*pip_install, "--force-reinstall", "--no-deps", f"{RUNTIME}=={version}")
-    run_python(*pip_install, *(["--editable"] if editable else []), str(ROOT))
+    run_python(*pip_install, *runtimes, *(["--editable"] if editable else []), str(ROOT))
+    if others := set(owners_of("onnxruntime/__init__.py")) - {"onnxruntime", RUNTIME}:
+        run_python("-m", "pip", "uninstall", "--yes", *sorted(others))
+    # Every build installs into one folder, so the one that is written last is the one that runs.
+    run_python(*pip_install, "--force-reinstall", "--no-deps", f"{RUNTIME}=={version}")
     run_python("-c", _CHECK_RUNTIME)
 
     print(f"Installed rebatch with {RUNTIME} {version}. docs/gpu.md lists the drivers and GPUs.")

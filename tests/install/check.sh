@@ -37,22 +37,3 @@ python -m pip uninstall --quiet --yes onnx-rebatch
 install "git+file://$root"
 main_job from-git
 echo "Both installs ran the main job."
-
-# Where onnxruntime-gpu is installed, pip must build a rebatch that asks for no other onnxruntime.
-# The build reads only the distribution's metadata, so a stand-in saves a large download.
-python - "$root" <<'PYTHON'
-import json
-import subprocess
-import sys
-import sysconfig
-from pathlib import Path
-
-stand_in = Path(sysconfig.get_path("purelib"), "onnxruntime_gpu-99.dist-info")
-stand_in.mkdir()
-(stand_in / "METADATA").write_text("Metadata-Version: 2.1\nName: onnxruntime-gpu\nVersion: 99\n")
-pip = [sys.executable, "-m", "pip", "install", "--quiet", "--dry-run", "--no-deps", "--report", "-"]
-(rebatch,) = json.loads(subprocess.check_output([*pip, sys.argv[1]]))["install"]
-runtimes = [line for line in rebatch["metadata"]["requires_dist"] if "onnxruntime" in line]
-assert [line.partition(">")[0] for line in runtimes] == ["onnxruntime-gpu"], runtimes
-PYTHON
-echo "An install beside onnxruntime-gpu keeps it."

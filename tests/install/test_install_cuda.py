@@ -19,8 +19,9 @@ PINS = {
     for name, version in [line.split("==")]
 }
 WHEEL = f"onnxruntime-gpu=={PINS['onnxruntime-gpu']}"
-WHEEL_AND_LIBRARIES = WHEEL.replace("==", "[cuda,cudnn]==")
-REPAIR = f"install --force-reinstall --no-deps {WHEEL}"
+BUILDS = f"onnxruntime=={PINS['onnxruntime']} {WHEEL}"
+BUILDS_AND_LIBRARIES = BUILDS.replace("-gpu", "-gpu[cuda,cudnn]")
+GPU_LAST = f"install --force-reinstall --no-deps {WHEEL}"
 RUNTIME_FILE = "onnxruntime/__init__.py"
 CUDNN_FILE = "nvidia/cudnn/lib/libcudnn.so.9"
 
@@ -33,8 +34,7 @@ def install(tmp_path, monkeypatch):
     spec.loader.exec_module(script)
 
     def run(*arguments, packages=None, torch=None, status=0):
-        def record(command, env, check):
-            assert env["REBATCH_ONNXRUNTIME"] == "onnxruntime-gpu"
+        def record(command, check):
             if command[:3] == [sys.executable, "-m", "pip"]:
                 run.commands.append(" ".join(command[3:]))
             return SimpleNamespace(returncode=status)
@@ -67,33 +67,31 @@ def _is_standard_library(folder):
 
 def test_an_empty_environment_gets_the_nvidia_libraries_and_pip_gets_the_options(install):
     assert install("--editable", "--constraint", "pins.txt") == [
-        f"install --constraint pins.txt {WHEEL_AND_LIBRARIES}",
-        f"install --constraint pins.txt --editable {ROOT}",
+        f"install --constraint pins.txt {BUILDS_AND_LIBRARIES} --editable {ROOT}",
+        GPU_LAST.replace("install ", "install --constraint pins.txt ", 1),
     ]
 
 
-@pytest.mark.parametrize("other", ["onnxruntime", "onnxruntime-openvino"])
-def test_another_onnxruntime_is_removed_and_the_shared_folder_is_restored(install, other):
-    packages = {other: RUNTIME_FILE, "onnxruntime-extensions": "onnxruntime_extensions/__init__.py"}
-    assert install(packages=packages) == [
-        f"install {WHEEL_AND_LIBRARIES}",
-        f"uninstall --yes {other}",
-        REPAIR,
-        f"install {ROOT}",
-    ]
+def test_a_third_build_is_removed_and_the_shared_folder_is_restored(install):
+    packages = {
+        "onnxruntime-openvino": RUNTIME_FILE,
+        "onnxruntime-extensions": "onnxruntime_extensions/__init__.py",
+    }
+    assert install(packages=packages)[1:] == ["uninstall --yes onnxruntime-openvino", GPU_LAST]
 
 
-def test_a_second_run_repairs_the_gpu_wheel(install):
-    assert install(packages={"onnxruntime-gpu": RUNTIME_FILE})[1:] == [REPAIR, f"install {ROOT}"]
+@pytest.mark.parametrize("builds", [["onnxruntime"], ["onnxruntime", "onnxruntime-gpu"]])
+def test_the_cpu_build_stays_listed_and_the_gpu_build_is_written_over_it(install, builds):
+    assert install(packages=dict.fromkeys(builds, RUNTIME_FILE))[1:] == [GPU_LAST]
 
 
 def test_a_torch_for_the_same_cuda_supplies_the_libraries(install):
     commands = install(torch="13.2", packages={"nvidia-cudnn-cu13": CUDNN_FILE})
-    assert commands == [f"install {WHEEL}", f"install {ROOT}"]
+    assert commands == [f"install {BUILDS} {ROOT}", GPU_LAST]
 
 
 def test_a_cpu_torch_is_kept_and_mentioned(install, capsys):
-    assert install(torch="cpu") == [f"install {WHEEL_AND_LIBRARIES}", f"install {ROOT}"]
+    assert install(torch="cpu") == [f"install {BUILDS_AND_LIBRARIES} {ROOT}", GPU_LAST]
     assert "torch is not built for CUDA" in capsys.readouterr().out
 
 
@@ -112,8 +110,8 @@ def test_another_cuda_is_refused_before_anything_changes(install, installed, mes
 
 def test_a_failed_download_removes_nothing(install):
     with pytest.raises(SystemExit, match=r"run install_cuda\.py again"):
-        install(packages={"onnxruntime": RUNTIME_FILE}, status=1)
-    assert install.commands == [f"install {WHEEL_AND_LIBRARIES}"]
+        install(packages={"onnxruntime-openvino": RUNTIME_FILE}, status=1)
+    assert install.commands == [f"install {BUILDS_AND_LIBRARIES} {ROOT}"]
 
 
 def test_a_dry_run_removes_nothing(install):
@@ -129,8 +127,8 @@ def test_the_conda_environments_pin_every_dependency_as_tested(kind, runtime):
     listed = {canonicalize_name(r.name): str(r.specifier) for r in map(Requirement, lines)}
     assert listed == {name: f"=={PINS[name]}" for name in listed}
     assert [name for name in listed if name.startswith("onnxruntime")] == [runtime]
-    hatch = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]
-    for required in map(Requirement, hatch["metadata"]["hooks"]["custom"]["dependencies"]):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for required in map(Requirement, project["dependencies"]):
         name = runtime if required.name == "onnxruntime" else canonicalize_name(required.name)
         assert name in listed or name.startswith("snakemake")  # a job does not import these
         assert name not in listed or PINS[name] in required.specifier

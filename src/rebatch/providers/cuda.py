@@ -34,8 +34,8 @@ class Cuda(InOnnxruntime):
         if _NAME not in ort.get_available_providers():
             raise SurroundingsError(
                 f"The provider {str(self)!r} is missing: this onnxruntime has only "
-                f"{quoted(ort.get_available_providers())}. Install rebatch for CUDA, which brings "
-                "onnxruntime-gpu (see docs/gpu.md), or use 'cpu'."
+                f"{quoted(ort.get_available_providers())}. Run install_cuda.py, which puts "
+                "onnxruntime-gpu in its place (see docs/gpu.md), or use 'cpu'."
             )
         cuda.check_device(self.gpu or 0, ort.cuda_version)
         _load_libraries()
