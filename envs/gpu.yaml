@@ -22,5 +22,4 @@ dependencies:
       - pydantic==2.14.4
       - pyyaml==6.0.5
       - rich==15.0.0
-      - ruamel.yaml==0.19.1
       - threadpoolctl==3.8.0

@@ -53,6 +53,14 @@ def test_a_factorys_arguments_keep_their_types_in_the_hand_over():
         assert one.checkpoints[0].arguments == {"e": 1e-7, "b": False, "y": "n", "s": "1"}
 
 
+@pytest.mark.parametrize(
+    ("word", "value"),
+    [("08", 8), ("0o17", 15), ("-.5", -0.5), ("16:9", "16:9"), ("2024-13-01", "2024-13-01")],
+)
+def test_a_word_that_pyyaml_would_misread(word, value):
+    assert config_text.parse(f"a: {word}".encode(), "c.yaml") == {"a": value}
+
+
 def test_an_infinite_argument_reaches_the_job():
     settings = parse("checkpoints: {factory: 'a:b', arguments: {top: .inf}}").anchored()
     task = make_plan(parse(settings.model_dump_json(exclude_unset=True)), Site()).models[0]
@@ -72,8 +80,11 @@ def test_an_infinite_argument_reaches_the_job():
         ("batch_sizes: 1, 8, 1,024", "1024 without"),
         ("models: {m: {inputs: {x: {shape: [1,000]}}}}", "Write 1000"),
         ("seed: 010", "10 or the octal number 8"),
-        ("seed: !!int x", "seed"),
-        ("{[1]: 2}", "not a setting"),
+        ("seed: !!int x", "not valid YAML.*'x'"),
+        ("{[1]: 2}", "line 1: a key must be a word"),
+        ("models: {m: {<<: 1}}", "`<<` must be followed by a mapping"),
+        ("seed: 12:30", "seed.*'12:30'"),
+        ("models: &a {m: *a}", "not valid YAML"),
     ],
 )
 def test_what_can_be_read_in_two_ways_is_refused(text, phrase):

@@ -1,89 +1,26 @@
 """Turn a config's text into values, without losing anything that the user wrote.
 
-YAML guesses a type from the spelling, which makes a number of the name `001` and a switch of the
-name `no`. Here each such word keeps its spelling until its place in the config says what it is.
+`yaml.safe_load` would keep only the last of two equal keys, and would make a number of the name
+`001` and a switch of the name `no`. So the values are taken from the parsed document's nodes, in
+which each word still has its spelling.
 """
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
-from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
+import yaml
 
 from rebatch.errors import UsageError
 
 PATH_KEYS = ("checkpoints", "outdir", "baseline", "custom_op_libraries")
 _TAG = "tag:yaml.org,2002:"
-# YAML 1.2 dropped these, but Snakemake's configs have them.
-_SWITCHES = {
-    spelling: word in ("yes", "on")
-    for word in ("yes", "no", "on", "off")
-    for spelling in (word, word.title(), word.upper())
-}
-
-
-class _Word(str):
-    """A word without quotes, with the `value` that it has where no name is expected."""
-
-    value: Any
-    doubt: str | None
-
-
-class _Constructor(SafeConstructor):
-    def construct_word(self, node: ScalarNode) -> Any:
-        construct = SafeConstructor.yaml_constructors[str(node.tag)]
-        if node.style:
-            return construct(self, node)
-        word = _Word(node.value)
-        word.doubt = _doubt(node)
-        try:
-            word.value = _SWITCHES[word] if word in _SWITCHES else construct(self, node)
-        except ValueError:  # only shaped like a number or a date, as 2024-13-01 is
-            word.value = node.value
-        return word
-
-    def flatten_mapping(self, node: MappingNode) -> None:
-        """ruamel.yaml looks for no repeated keys beside a merge key, and allows only one `<<`."""
-        if node.merge is None:
-            own = [pair for pair in node.value if pair[0].tag != f"{_TAG}merge"]
-            seen: dict[str, None] = {}
-            for key in (key for key, _ in own if isinstance(key, ScalarNode)):
-                if key.value in seen:
-                    raise DuplicateKeyError(problem=key.value, problem_mark=key.start_mark)
-                seen[key.value] = None
-            if merges := [pair for pair in node.value if pair[0].tag == f"{_TAG}merge"]:
-                sources = [
-                    source
-                    for _, value in reversed(merges)
-                    for source in (value.value if isinstance(value, SequenceNode) else [value])
-                ]
-                node.value = [(merges[0][0], SequenceNode(f"{_TAG}seq", sources)), *own]
-        super().flatten_mapping(node)
-
-
-for _kind in ("str", "bool", "int", "float", "timestamp"):
-    _Constructor.add_constructor(_TAG + _kind, _Constructor.construct_word)
-
-
-def _doubt(node: ScalarNode) -> str | None:
-    """Why a word cannot be trusted as a number, if it cannot."""
-    text, mark = node.value, node.start_mark
-    before = mark.buffer[max(mark.pointer - 4, 0) : mark.pointer]
-    if re.fullmatch(r"0\d\d", text) and (thousands := re.search(r"\d+,$", before)):
-        return (
-            f"line {mark.line + 1}: {thousands[0]}{text} would be read as two numbers. "
-            f"Write {thousands[0][:-1]}{text} without the comma."
-        )
-    if re.fullmatch(r"[-+]?0[0-7]+", text) and int(text, 8) != int(text):
-        return (
-            f"line {mark.line + 1}: {text} may mean {int(text)} or the octal number "
-            f"{int(text, 8)}. Write it without the leading zero, or in quotes if it is text."
-        )
-    return None
+# PyYAML takes these numbers for text, such as `1e-4` and `-.5`, and `08` and `0o17`.
+_OTHER_FLOATS = r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+|[-+]\.\d+"
+_OTHER_INTEGERS = r"[-+]?0(\d+|o[0-7]+)"
 
 
 def parse(content: bytes, origin: str) -> Any:
@@ -92,58 +29,91 @@ def parse(content: bytes, origin: str) -> Any:
         try:
             return json.loads(content, object_pairs_hook=_without_repeats)
         except (json.JSONDecodeError, UnicodeDecodeError):
-            yaml = YAML(typ="safe", pure=True)
-            yaml.Constructor = _Constructor
-            return _settled(yaml.load(content), (), is_name=False)
-    except DuplicateKeyError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(
-            f"{origin}{line}: the key {error.problem!r} is repeated, which would erase its first "
-            "value. Put both under one key, or remove one."
-        ) from error
+            document = yaml.compose(content, yaml.SafeLoader)
+            return document and _value(document, ())
     except UsageError as error:
         raise UsageError(f"{origin}, {error}") from None
-    except (YAMLError, RecursionError, KeyError, TypeError) as error:
+    except (yaml.YAMLError, RecursionError, KeyError, ValueError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "in ").split())
         raise UsageError(f"{origin} is not valid YAML: {cause}. Correct that line.") from error
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """A key is a node in YAML, and text in JSON."""
     mapping = {}
     for key, value in pairs:
-        if key in mapping:
-            raise DuplicateKeyError(problem=key)
-        mapping[key] = value
+        name, line = (key, "") if isinstance(key, str) else (str(key.value), _line(key))
+        if name in mapping:
+            raise UsageError(
+                f"{line}the key {name!r} is repeated, which would erase its first value. "
+                "Put both under one key, or remove one."
+            )
+        mapping[name] = value
     return mapping
 
 
-def _settled(value: Any, place: tuple[str, ...], is_name: bool) -> Any:
-    """`value` with each word made a name or a typed value. `place` holds the keys above it."""
-    if isinstance(value, list):
-        return [_settled(item, place, is_name) for item in value]
-    if isinstance(value, dict):
-        has_numbers_as_keys = len(place) > 2 and (
-            place[-1] == "columns" and len(place) == 5 if place[0] == "models" else not is_name
-        )
-        settled = {}
-        for key, item in value.items():
-            below = (*place, str(key))
-            is_for_pytorch = "factory" in value and key in ("arguments", "export")
-            holds_names = not is_for_pytorch and (is_name or _holds_names(below, item))
-            keeps_spelling = not has_numbers_as_keys or isinstance(getattr(key, "value", 0), bool)
-            settled[_settled(key, place, keeps_spelling)] = _settled(item, below, holds_names)
-        return settled
-    if not isinstance(value, _Word):
-        return value
-    if value.doubt and not is_name:
-        raise UsageError(value.doubt)
-    return str(value) if is_name else value.value
+def _entries(node: yaml.Node) -> dict[str, yaml.Node]:
+    """A mapping's own entries, on top of those that it takes from others with `<<`."""
+    if not isinstance(node, yaml.MappingNode):
+        raise UsageError(f"{_line(node)}`<<` must be followed by a mapping, or a list of them.")
+    taken: dict[str, yaml.Node] = {}
+    for key, item in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise UsageError(f"{_line(key)}a key must be a word. Put it in quotes.")
+        if key.value == "<<":
+            for other in reversed(item.value if isinstance(item, yaml.SequenceNode) else [item]):
+                taken |= _entries(other)
+    return taken | _without_repeats(pair for pair in node.value if pair[0].value != "<<")
 
 
-def _holds_names(place: tuple[str, ...], value: Any) -> bool:
+def _value(node: yaml.Node, place: tuple[str, ...]) -> Any:
+    """`place` holds the keys above the node. Keys always stay text."""
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if _holds_a_name(place) and node.tag != f"{_TAG}null" else _typed(node)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, place) for item in node.value]
+    entries = _entries(node)
+    # These go to the user's own Python code, so they hold no names of ours.
+    for_python = ("arguments", "export") if "factory" in entries else ()
+    return {
+        key: _value(item, (key,) if key in for_python else (*place, key))
+        for key, item in entries.items()
+    }
+
+
+def _holds_a_name(place: tuple[str, ...]) -> bool:
     match place:
-        case ("models", _, "state"):
+        case ("models", _, "state", _) | ("models", _, "inputs"):
             return True
-        case ("models", _, "inputs"):
-            return not isinstance(value, dict)
-    return len(place) == 1 and place[0] in PATH_KEYS
+    return bool(place) and place[0] in PATH_KEYS
+
+
+def _typed(node: yaml.ScalarNode) -> Any:
+    if not node.style:  # it has no quotes
+        _refuse_a_doubtful_number(node)
+        if re.fullmatch(_OTHER_FLOATS, node.value):
+            return float(node.value)
+        if re.fullmatch(_OTHER_INTEGERS, node.value):
+            return int(node.value, 8 if "o" in node.value else 10)
+        if ":" in node.value or node.tag == f"{_TAG}timestamp":  # PyYAML reads `16:9` in base 60
+            return node.value
+    return yaml.SafeLoader("").construct_document(node)
+
+
+def _refuse_a_doubtful_number(node: yaml.ScalarNode) -> None:
+    text, mark = node.value, node.start_mark
+    before = (mark.buffer or "")[max(mark.pointer - 4, 0) : mark.pointer]
+    if re.fullmatch(r"0\d\d", text) and (thousands := re.search(r"\d+,$", before)):
+        raise UsageError(
+            f"{_line(node)}{thousands[0]}{text} would be read as two numbers. "
+            f"Write {thousands[0][:-1]}{text} without the comma."
+        )
+    if re.fullmatch(r"[-+]?0[0-7]+", text) and int(text, 8) != int(text):
+        raise UsageError(
+            f"{_line(node)}{text} may mean {int(text)} or the octal number {int(text, 8)}. "
+            "Write it without the leading zero, or in quotes if it is text."
+        )
+
+
+def _line(node: yaml.Node) -> str:
+    return f"line {node.start_mark.line + 1}: "
