@@ -14,6 +14,7 @@ from rebatch.report.outcome import show_outcome
 from rebatch.report.page import as_html
 from rebatch.report.tables import as_csv, as_junit
 from rebatch.results import (
+    Accepted,
     AxisChoice,
     ChainResult,
     Conversion,
@@ -84,12 +85,13 @@ def test_a_series_has_one_section_and_each_warning_once(tmp_path, capsys):
     for k, model in enumerate(summary.models):
         model.recommendation.unreliable = "the machine was busy"
         model.verification.boundary_flips = k + 1
+        model.verification.flipped = Accepted(rows=1, max_abs_diff=0.1, output="y")
     summary.models[6].verification.padding_warning = "Do not pad."
     page, table = page_and_table(summary, tmp_path, capsys)
     assert page.count('<details class="model"') == page.count("its only axis of size 1") == 1
     assert len(pictures(page)) == 2
     for text in (page, table):
-        assert text.count("the machine was busy") == text.count("rounding boundary.") == 1
+        assert text.count("the machine was busy") == text.count("rounding boundary,") == 1
         assert "Accepted 50 flips" in text and "The figures are those of step_50" in text
         assert re.search(r"step_7:\S* Do not pad", text) and "run/step_{1-50}:" in text
     assert re.search(r"run/step_50 +pass +0.05 from step_49 +as step_1 ", table)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import weights, write_model
 
-from rebatch.api.drift import measure_drift
+from rebatch.api.screening import measure_drift
 from rebatch.settings import VerifySettings
 
 W = weights(4, 4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import weights, write_model
 
-from rebatch.api.health import require_healthy
+from rebatch.api.screening import require_healthy
 from rebatch.errors import MismatchError
 from rebatch.settings import VerifySettings
 from rebatch.verification import alone

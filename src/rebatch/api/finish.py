@@ -67,7 +67,8 @@ def finish(draft: Draft) -> Finished:
     conversion, check = draft.conversion, draft.verify()
     retried = kept = None
     if draft.may_convert_again() and not claims.blame(converter, path, check, settings):
-        retried = retry.convert_again(converter, path, check, settings, draft.progress)
+        looped = len(conversion.looped)
+        retried = retry.convert_again(converter, path, looped, check, settings, draft.progress)
     if retried:
         conversion, check = draft.go_on_from(retried)
         conversion.notes.append(retried.note)

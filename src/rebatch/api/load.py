@@ -77,12 +77,11 @@ def load(
         _log.info("%s runs without a CUDA graph, because %s.", path, backend.no_cuda_graph)
     backend = compared_at_first(backend, model, settings)
     files = HeldFiles({model.path.name: model.path, **model.data_files})
-    options = {
-        **{"batch": batch, "provider": provider, "threads": threads, "shares": shares},
-        **{"state": None if state is None else dict(state), "axes": dict(settings.axes)},
-        **{"reuse_outputs": reuse_outputs, "cuda_graph": cuda_graph, "spin": spin},
-        "custom_op_libraries": [library.absolute() for library in settings.custom_op_libraries],
-    }
+    # A pickle may be opened in another directory, and after the caller has changed its `state`.
+    libraries = [library.absolute() for library in settings.custom_op_libraries]
+    options = settings.model_dump(exclude={"providers"}) | {"custom_op_libraries": libraries}
+    options |= {"provider": provider, "state": None if state is None else dict(state)}
+    options |= {"reuse_outputs": reuse_outputs, "cuda_graph": cuda_graph, "spin": spin}
 
     def recipe() -> tuple[Callable[..., Runner], tuple[Any, ...]]:
         return from_contents, (files.read(), options)

@@ -37,17 +37,18 @@ class Retried:
 def convert_again(
     converter: Converter,
     path: Path,
+    looped: int,
     check: Verification,
     settings: VerifySettings,
     progress: Progress,
 ) -> Retried | None:
     """If the plain conversion at `path` is at fault, replace it with one that passes.
 
-    If there is none, the model and the failure's saved rows stay as they are, and `check` gets a
-    note on what was tried.
+    `looped` counts the nodes that it loops already. If none passes, the model and the failure's
+    saved rows stay as they are, and `check` gets a note on what was tried.
     """
     if not settings.has_budget:
-        return _with_loops(converter, path, check, settings, progress, may_loop_all=True)
+        return _with_loops(converter, path, looped, check, settings, progress, may_loop_all=True)
     if check.budget is None or check.budget.exact:
         return None
     # The budget is for a lower precision, so a faulty rule is looped even if its error would fit.
@@ -56,7 +57,7 @@ def convert_again(
     with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
         failed = verifier.run(converter.source, path, exactly, Path(folder, "rows.npz"))
         known = len(failed.notes)
-        retried = _with_loops(converter, path, failed, exactly, progress, not check.passed)
+        retried = _with_loops(converter, path, looped, failed, exactly, progress, not check.passed)
     if retried is None:
         check.notes += failed.notes[known:]
         if check.mismatch and failed.mismatch:
@@ -70,6 +71,7 @@ def convert_again(
 def _with_loops(
     converter: Converter,
     path: Path,
+    looped: int,
     failed: Verification,
     settings: VerifySettings,
     progress: Progress,
@@ -77,7 +79,7 @@ def _with_loops(
 ) -> Retried | None:
     if (first := failed.mismatch) is None or settings.loop_all:
         return None
-    failures, tried, looped = [first], NO_SUSPECTS, len(converter.inspect().looped)
+    failures, tried = [first], NO_SUSPECTS
     with atomic.staging(path) as staged:
         for suspects in _suspects(failures, may_loop_all):
             if settings.forbid_loops:

@@ -22,8 +22,6 @@ from rebatch.settings import Axis, TuneSettings
 from rebatch.tuning.taking import with_timings_of, write_planned
 from rebatch.tuning.tuner import with_tuned_batch, write_fastest
 
-_ORIGINAL = "the original's own graph"
-
 
 def tune(
     src: str | Path,
@@ -76,7 +74,7 @@ def tune_file(
     progress: Progress = silent,
 ) -> Tuned:
     """Write the fastest variant that passes to `path`, or the plain conversion if none does."""
-    return _finished(write_fastest, source, path, settings, save_rows, progress)
+    return _finished(write_fastest, source, path, settings, save_rows, progress)[0]
 
 
 def retune_file(
@@ -91,9 +89,10 @@ def retune_file(
 
     If that variant does not suit this model, a simpler one is written, and `kept` differs.
     """
-    tuned = _finished(partial(write_planned, tuning), source, path, settings, save_rows, progress)
+    write = partial(write_planned, tuning)
+    tuned, is_original = _finished(write, source, path, settings, save_rows, progress)
     own = tuned.tuning
-    if own.kept == _ORIGINAL and own.execution != tuning.execution:
+    if is_original and own.execution != tuning.execution:
         own.kept += ", run in another way"
     if own.kept != tuning.kept:
         own.notes.append(f"It keeps '{own.kept}' in place of the plan's '{tuning.kept}'.")
@@ -109,8 +108,11 @@ def _finished(
     settings: TuneSettings,
     save_rows: Path | None,
     progress: Progress,
-) -> Tuned:
-    """`write` takes the arguments of `write_fastest`, and is called again if loops are needed."""
+) -> tuple[Tuned, bool]:
+    """The result, and whether the file holds the original's own graph.
+
+    `write` takes the arguments of `write_fastest`, and is called again if loops are needed.
+    """
     path.parent.mkdir(exist_ok=True)
     converter = Converter(source, settings, settings.external_data)
 
@@ -126,10 +128,11 @@ def _finished(
     draft = _Fastest(converter, path, first.conversion, checked, save_rows, progress, first, search)
     done, tuning = finish(draft), draft.tuned.tuning
     if done.is_original:
-        tuning.kept = _ORIGINAL
+        tuning.kept = "the original's own graph"
         # That graph was not timed, so the gains are another file's.
         tuning.gain_over_plain, tuning.gain_over_providers = None, {}
-    return Tuned(conversion=done.conversion, tuning=tuning, verification=done.verification)
+    tuned = Tuned(conversion=done.conversion, tuning=tuning, verification=done.verification)
+    return tuned, done.is_original
 
 
 @dataclass

@@ -28,7 +28,7 @@ _FOLDED_SIZE = 1024  # a larger constant is left to the runtime to compute, to k
 
 
 @dataclass
-class Job:
+class Facts:
     """The facts that the main graph and the subgraphs of one conversion have in common."""
 
     analysis: ShapeAnalysis
@@ -52,16 +52,16 @@ class Context:
 
     def __init__(
         self,
-        job: Job,
+        facts: Facts,
         builder: Builder,
         parent: Context | None = None,
         select_rows: Callable[[Batched], Value] | None = None,
         single_row: bool = False,
     ) -> None:
-        self.job, self.builder = job, builder
+        self.facts, self.builder = facts, builder
         self._parent, self._select_rows, self._single_row = parent, select_rows, single_row
         self._values: dict[ir.Value, Value] = {}
-        self.loop = RowLoop(self, job.ragged)
+        self.loop = RowLoop(self, facts.ragged)
 
     def child(
         self,
@@ -70,7 +70,7 @@ class Context:
         single_row: bool = False,
     ) -> Context:
         """A subgraph's context. If it runs on some rows only, `select_rows` picks them."""
-        return Context(self.job, builder, self, select_rows, single_row or self._single_row)
+        return Context(self.facts, builder, self, select_rows, single_row or self._single_row)
 
     @property
     def sees_batch(self) -> bool:
@@ -82,7 +82,7 @@ class Context:
         waiting: dict[ir.Value, Batched],
         aliases: dict[ir.Value, ir.Value],
     ) -> None:
-        self.job.run_in_groups(self, nodes, waiting, aliases)
+        self.facts.run_in_groups(self, nodes, waiting, aliases)
 
     def bind(self, originals: Iterable[ir.Value], values: Iterable[Value]) -> None:
         self._values.update(zip(originals, values, strict=False))
@@ -134,7 +134,7 @@ class Context:
 
     def dispatch(self, node: ir.Node) -> None:
         """Batch one node without a loop, or raise `Decline`."""
-        if all(_is_stored_as_constant(node, value, self.job.folds) for value in node.outputs):
+        if all(_is_stored_as_constant(node, value, self.facts.folds) for value in node.outputs):
             self.bind(node.outputs, map(self._weight, node.outputs))
             return
         inputs = [None if value is None else self.lookup(value) for value in node.inputs]
@@ -169,14 +169,14 @@ class Context:
         operands = [None if value is None else self.placeholder(value) for value in inputs]
         listed = ir.convenience.convert_attributes(attributes)
         node = ir.Node("", op_type, operands, listed, num_outputs=outputs)
-        self.job.analysis.annotate([node])
+        self.facts.analysis.annotate([node])
         self.dispatch(node)
         return [self.lookup(value) for value in node.outputs]
 
     def placeholder(self, value: Value, original: ir.Value | None = None) -> ir.Value:
         """A value for a one-row node to read, which this context maps to `value`."""
         original = typed(original or ir.Value(), value.dtype, None)
-        self.job.analysis.set_sizes(original, value.shape)
+        self.facts.analysis.set_sizes(original, value.shape)
         original.const_value = value.tensor if isinstance(value, Shared) else None
         self.bind([original], [value])
         return original
@@ -190,9 +190,9 @@ class Context:
 
     def _apply_rule(self, call: Call) -> Sequence[Value]:
         node = call.node
-        if node in self.job.suspects:
+        if node in self.facts.suspects:
             raise Decline("its rule gave other results than the original")
-        rule = self.job.find_rule(
+        rule = self.facts.find_rule(
             node.domain, node.op_type, self.builder.opsets.get(node.domain, 1)
         )
         if rule is None:
@@ -211,9 +211,9 @@ class Context:
         }
         outputs = call.emit(call.shared_from(0), **bodies)
         for original, value in zip(call.node.outputs, outputs, strict=False):
-            if original.name in self.job.stored_shapes and original.type is not None:
-                value.type, value.shape = original.type, self.job.stored_shapes[original.name]
-        for axis, size in self.job.analysis.assumed_sizes(call.node).items():
+            if original.name in self.facts.stored_shapes and original.type is not None:
+                value.type, value.shape = original.type, self.facts.stored_shapes[original.name]
+        for axis, size in self.facts.analysis.assumed_sizes(call.node).items():
             outputs = [self.builder.assert_axis_size(outputs[0], axis, size)]
         return [call.shared_result(value, index) for index, value in enumerate(outputs)]
 
@@ -236,11 +236,11 @@ class Context:
     def _weight(self, original: ir.Value) -> Shared:
         tensor = original.const_value
         assert tensor is not None
-        known = self.job.weights.get(original)
+        known = self.facts.weights.get(original)
         if known is None or known.tensor is not tensor:
             value = ir.Value(name=original.name, const_value=tensor)
             known = Shared(tuple(tensor.shape.numpy()), tensor.dtype, value, tensor)
-            self.job.weights[original] = known
+            self.facts.weights[original] = known
         return known
 
     def _keep_names(self, node: ir.Node, results: Sequence[Value], emitted: int) -> None:

@@ -19,7 +19,7 @@ from rebatch.graph.squeezes import squeeze_behind, usual_ranks
 from rebatch.results import AxisChoice
 from rebatch.runtime.faults import CHECK, STACKING
 from rebatch.settings import Axis, ConvertSettings
-from rebatch.signature.axes import lengths_name, lengths_reason
+from rebatch.signature.axes import lengths_name
 from rebatch.signature.choice import choose_outputs
 from rebatch.signature.declaring import declare, output_sizes
 
@@ -172,7 +172,7 @@ class Outputs:
             lengths = ir.val(lengths_name(name), ir.DataType.INT64)
             shape: Shape = [len(pad.axes)] if len(pad.axes) > 1 else []
             declare(interface.add_output(builder, pad.lengths, produced), lengths, shape, "new")
-            result[lengths.name or ""] = AxisChoice(axis="new", reason=lengths_reason(name))
+            result[lengths.name or ""] = AxisChoice(axis="new", reason=f"the lengths of {name!r}")
         return result
 
     def _pad(

@@ -13,13 +13,13 @@ from rebatch.engine import interface, padding, registry, rules  # noqa: F401 (fi
 from rebatch.engine.assemble import Assembly
 from rebatch.engine.builder import Builder
 from rebatch.engine.decline import Decline
-from rebatch.engine.driver import Context, Job
+from rebatch.engine.driver import Context, Facts
 from rebatch.engine.groups import run_in_groups
 from rebatch.engine.lengths.rewrite import FullExtents
 from rebatch.engine.outputs import Outputs
 from rebatch.engine.rules import declared, elementwise
 from rebatch.engine.selections import join_selections
-from rebatch.engine.slots import GROUPS_OPSET, Groups, declare_slots, engine_axes
+from rebatch.engine.slots import GROUPS_OPSET, SlotGroups, declare_slots, engine_axes
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.tiles import Tiles
 from rebatch.engine.values import Batched
@@ -191,10 +191,10 @@ class Transform:
         find_rule = functools.partial(declared.find_rule, self._custom)
         builder = Builder(self.model.opset_imports)
         ragged = self._raggedness.causes
-        job = Job(self.analysis, ragged, find_rule, suspects, run_in_groups)
-        context = Context(job, builder)
+        facts = Facts(self.analysis, ragged, find_rule, suspects, run_in_groups)
+        context = Context(facts, builder)
         shapes = {value: self._declared[value] for value in self.inputs}
-        groups = Groups(builder, self._frozen, shapes) if self._frozen else None
+        groups = SlotGroups(builder, self._frozen, shapes) if self._frozen else None
         if groups:
             inputs, tile = groups.inputs, tile and groups.holding(tile)
         else:
@@ -211,7 +211,7 @@ class Transform:
         context = tiles.context if tiles else context
         reshaped: list[ir.Value] = []
         if self.settings.loop_all or suspects.everything:
-            context.job.folds, context.job.stored_shapes = False, self._stored_shapes
+            context.facts.folds, context.facts.stored_shapes = False, self._stored_shapes
             context.loop_all(graph, _LOOP_ALL if self.settings.loop_all else _LAST_RESORT)
         else:
             selections = find_selections(graph, self.analysis, ragged, self._is_elementwise)

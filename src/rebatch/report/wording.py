@@ -137,24 +137,21 @@ def accepted(check: Verification) -> list[str]:
         return f"give {part.output!r} another string, NaN or infinity"
 
     sentences = []
-    # A summary of the first release has the counts only.
     if check.ill_conditioned.rows:
         sentences.append(
             f"Accepted {fraction(check.ill_conditioned)} as ill-conditioned in the original. "
             f"Rounding errors {size(check.ill_conditioned)}."
         )
-    elif check.ill_conditioned_rows:
+    elif check.ill_conditioned_rows:  # the steps after a flip are not among the compared rows
         sentences.append(
             f"Accepted {check.ill_conditioned_rows} rows as ill-conditioned in the original."
         )
-    flips = f"Accepted {check.boundary_flips} flips of values that sit on a rounding boundary"
     if check.flipped.rows:
         sentences.append(
-            f"{flips}, in {fraction(check.flipped)}. They {size(check.flipped)}, which the worst "
-            "difference leaves out."
+            f"Accepted {check.boundary_flips} flips of values that sit on a rounding boundary, in "
+            f"{fraction(check.flipped)}. They {size(check.flipped)}, which the worst difference "
+            "leaves out."
         )
-    elif check.boundary_flips:
-        sentences.append(f"{flips}.")
     return sentences
 
 

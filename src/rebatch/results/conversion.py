@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -15,6 +15,10 @@ from rebatch.settings import Axis
 class AxisChoice(Result):
     axis: Axis
     reason: str
+    # What the choice rests on. "traced" is a model that was traced at a batch above 1.
+    basis: Literal["given", "traced", "inferred"] = Field(
+        default="inferred", exclude=True, repr=False
+    )
 
 
 class LoopedNode(Result):
@@ -57,6 +61,8 @@ class Conversion(Result):
     state_reasons: dict[str, str] = {}  # what shows that each of those outputs is a state
     # The default values of states, on their way to the signature.
     initial_state: dict[str, str] = Field({}, exclude=True, repr=False)
+    # The padded outputs, which have their lengths added. They go to the signature too.
+    ragged: list[str] = Field(default=[], exclude=True, repr=False)
     # Of a padded output, the axes that the original lacks for a row where their lengths are 1.
     squeezed: dict[str, list[int]] = {}
     looped: list[LoopedNode] = []

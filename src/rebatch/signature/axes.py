@@ -18,7 +18,6 @@ _OTHER_NAME = re.compile(
 )
 # An exporter makes these from the tensor's own name, so their words say nothing about the axis.
 _GENERATED = re.compile(r"(?<!^batch)_(dynamic_axes|dim)_?\d+$")
-_GIVEN = "given"
 
 
 def is_batch_name(size: Size) -> bool:
@@ -51,7 +50,7 @@ def batch_candidates(shape: Shape, ruled_out: Container[int] = ()) -> list[int]:
 def given_axis(name: str, axis: Axis, shape: Shape | Dims | None) -> AxisChoice:
     """Check an axis that the user gave, and make it non-negative."""
     if isinstance(axis, str):
-        return AxisChoice(axis=axis, reason=_GIVEN)
+        return AxisChoice(axis=axis, reason="given", basis="given")
     if shape is None:
         raise UsageError(f"The rank of {name!r} is not known, so its axis can only be 'new'.")
     if not -len(shape) <= axis < len(shape):
@@ -64,16 +63,11 @@ def given_axis(name: str, axis: Axis, shape: Shape | Dims | None) -> AxisChoice:
             f"Axis {axis} of {name!r} has the size {size}, and a batch axis has the size 1 in a "
             f"row. Use 'new' to batch whole rows of the shape {list(shape)}."
         )
-    return AxisChoice(axis=axis % len(shape), reason=_GIVEN)
+    return AxisChoice(axis=axis % len(shape), reason="given", basis="given")
 
 
 def lengths_name(output: str) -> str:
     return f"{output}_lengths"
-
-
-def lengths_reason(output: str) -> str:
-    """What a conversion says of the lengths that it added, and of no output of the original."""
-    return f"the lengths of {output!r}"
 
 
 def row_shape(shape: Shape | None, axis: Axis | None) -> Shape | None:

@@ -15,7 +15,6 @@ from rebatch.errors import ModelError
 from rebatch.files import marks
 from rebatch.results import Conversion, Execution, Padding
 from rebatch.settings import Axis
-from rebatch.signature.axes import lengths_name, lengths_reason
 
 KEY = marks.CONVERTED
 # The newest format, raised only for a change that an older reader must not ignore. A file gets the
@@ -67,12 +66,7 @@ class Signature(_Versioned):
             state=conversion.state,
             initial_state=conversion.initial_state or None,
             squeezed=conversion.squeezed or None,
-            ragged=[
-                name
-                for name in conversion.outputs
-                if (added := conversion.outputs.get(lengths_name(name)))
-                and added.reason == lengths_reason(name)
-            ],
+            ragged=conversion.ragged,
         )
 
     @classmethod

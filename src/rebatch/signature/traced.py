@@ -12,7 +12,7 @@ from rebatch.graph.shapes import Shape, dims_of
 from rebatch.results import AxisChoice
 from rebatch.signature.trace import RECURRENT, Trace, batch_axes
 
-REASON = "the model was traced at a batch above 1"
+NEW_AXIS = AxisChoice(axis="new", reason="the model was traced at a batch above 1", basis="traced")
 _IMAGE_RANK = 4
 # These also multiply the tokens of one row, so their batch axis says nothing about the model's.
 _NOT_ONLY_ROWS = ("Gemm", "NonMaxSuppression")
@@ -80,7 +80,7 @@ def traced_batch(
     shapes = {
         value: shape
         for value, choice in inputs.items()
-        if choice.axis == "new" and choice.reason != "given" and (shape := declared[value])
+        if choice.axis == "new" and choice.basis != "given" and (shape := declared[value])
     }
     first = next((value for value, shape in shapes.items() if len(shape) > 1), None)
     if first is None:
@@ -100,7 +100,7 @@ def traced_batch(
 
 def has_no_batch_axis(output: ir.Value, inputs: Mapping[ir.Value, AxisChoice]) -> bool:
     """Whether an output's axes of size 1 are known to be channels or directions."""
-    if any(choice.reason == REASON for choice in inputs.values()):
+    if any(choice.basis == "traced" for choice in inputs.values()):
         return True
     node = output.producer()
     if node is None or any(isinstance(choice.axis, int) for choice in inputs.values()):

@@ -116,8 +116,8 @@ def _describe_run(pair: ModelPair, result: Verification) -> None:
     if not pair.provider.in_onnxruntime:
         title = pair.provider.title
         result.notes.append(f"The file ran on {title}, and the original on onnxruntime.")
-        if result.mismatch is not None and title not in result.mismatch.cause:
-            result.mismatch.cause += f", on {title}"
+        if result.mismatch is not None:
+            result.mismatch.cause = f"on {title}, {result.mismatch.cause}"
     if len(pair.settings.alternatives) > 1:
         result.notes.append(f"Of the providers allowed, only '{execution.provider}' was checked.")
     if result.mismatch and execution.precision != "float32" and not pair.settings.has_budget:
