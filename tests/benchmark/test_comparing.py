@@ -61,7 +61,7 @@ def test_a_loop_that_settles_late_counts_as_it_is_once_settled(machine, excess):
 
 
 def test_a_side_that_never_settles_is_doubted(machine):
-    found = machine.compare(lambda t: 0.002, lambda t: 0.01 * 0.5**t)
+    found = machine.compare(lambda t: 0.002, lambda t: 0.01 * 0.75**t)
     assert "it did not settle" in found.doubt("loop", "it") and machine.now < 3.1 * (1 + 2 + 4)
 
 
