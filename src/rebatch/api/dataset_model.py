@@ -79,12 +79,17 @@ def convert_on(sample: pa.RecordBatch, source: Path, path: Path, settings: Apply
                 for k in range(len(group.positions))
             ],
         )
-        converted = convert_verified(source, path, settings.model_copy(update={"inputs": rows}))
-    evidence.require_pass(source, converted.verification)
+        check = convert_verified(
+            source, path, settings.model_copy(update={"inputs": rows})
+        ).verification
+    if check.outputs and all(output.status == "unchecked" for output in check.outputs):
+        # Rows that all give one result are no evidence, so generated ones have to be.
+        check = convert_verified(source, path, settings).verification
+    evidence.require_pass(source, check)
 
 
 def every_row_fails(count: int, first_error: str) -> UsageError:
     return UsageError(
-        f"Every one of {count} rows from all over the data fails, so the rest was not run. "
+        f"Every row of a sample of {count} from all over the data fails, so the rest was not run. "
         f"The first error: {first_error}"
     )

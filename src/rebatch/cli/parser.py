@@ -102,6 +102,7 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("model", type=user_path, metavar="MODEL", help="the ONNX model to inspect")
     add_conversion_options(inspect)
     add_model_options(inspect)
+    add_state_option(inspect)
 
     bench = command(
         "bench", "measuring", "compare batched throughput and latency with one call per row"

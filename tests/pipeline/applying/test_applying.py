@@ -163,11 +163,16 @@ def test_it_stops_early_if_every_row_fails_and_takes_the_corrected_data(jobs):
     write_model(Path("ids.onnx"), text, table=weights(9, 3))
     ids = np.arange(60).reshape(30, 2) % 9
     np.save("rows.npy", ids + 0.5)
-    with pytest.raises(UsageError, match=r"Every one of 30 rows .* 0\.5"):
+    with pytest.raises(UsageError, match=r"Every row of a sample of 30 .* 0\.5"):
         apply("ids.onnx")
     assert jobs == ["prepared"]
     np.save("rows.npy", ids)
     assert apply("ids.onnx").failed == 0
+
+
+def test_a_single_row_is_enough(jobs):
+    np.save("rows.npy", ROWS[:1])
+    assert (apply().rows, pq.read_table("out")["error"].to_pylist()) == (1, [None])
 
 
 def test_a_model_with_a_state_says_that_rows_are_independent(jobs):
