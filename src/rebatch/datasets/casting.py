@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rebatch.runtime.arrays import Array
-from rebatch.runtime.conversion import convert, is_integer
+from rebatch.runtime.casting import cast_checked, is_integer
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,9})?|inf|infinity|nan)$"
 _WHOLE = r"^-?\d{1,38}$"  # as many digits as a decimal holds
@@ -36,7 +36,7 @@ def cast(values: pa.Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         return _parsed(values.cast(pa.large_string()).fill_null("0"), dtype)
     if values.null_count and not pa.types.is_floating(kind):
         values = values.fill_null(pa.scalar(0).cast(kind))  # NumPy would get floats or objects
-    return convert(_numpy(values), dtype)
+    return cast_checked(_numpy(values), dtype)
 
 
 def _parsed(text: pa.Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
@@ -47,7 +47,7 @@ def _parsed(text: pa.Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         text = pc.replace_substring_regex(text, pattern, replacement)
     is_number = _matches(text, _NUMBER)
     floats = _numpy(pc.if_else(is_number, text, "0").cast(pa.float64()))
-    values, unfit = convert(floats, dtype)
+    values, unfit = cast_checked(floats, dtype)
     unfit |= ~is_number | (np.isinf(floats) & _matches(text, r"\d"))
     if is_integer(dtype):
         unfit |= abs(floats) >= 2**53  # from here on, a float may have lost a digit
@@ -60,7 +60,7 @@ def _parsed(text: pa.Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         inside = inside & _numpy(pc.less(whole, pa.scalar(high, exact)))
         integers = _numpy(whole.filter(inside).cast(kind))
         values = np.require(values, requirements="W")
-        values[places[inside]], unfit[places[inside]] = convert(integers, dtype)
+        values[places[inside]], unfit[places[inside]] = cast_checked(integers, dtype)
     return values, unfit
 
 

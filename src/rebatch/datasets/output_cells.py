@@ -14,7 +14,7 @@ from rebatch.runner.model import BatchedTensor
 from rebatch.runtime.arrays import Array
 
 
-class Cells:
+class OutputCells:
     """A cell holds one row's value without its batch axis, as lists nested once for each axis.
 
     The lists have no fixed size, because pyarrow cannot read a null of such a type from Parquet.
@@ -70,7 +70,7 @@ class Cells:
 
 
 def joined(parts: Sequence[Any], type: pa.DataType) -> pa.Array:
-    """One array of the cells in `parts`, which come from `Cells.parts`."""
+    """One array of the cells in `parts`, which come from `OutputCells.parts`."""
     if not parts or not isinstance(parts[0], np.ndarray):
         return pa.array(parts, type)
     values = np.concatenate(parts, axis=None)

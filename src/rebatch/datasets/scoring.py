@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rebatch.datasets.output_cells import Cells, joined
+from rebatch.datasets.output_cells import OutputCells, joined
 from rebatch.errors import ModelError, RebatchError, UsageError
 from rebatch.runner.mapping.batches import Column
 from rebatch.runner.mapping.halving import is_fault_of_row
@@ -33,7 +33,9 @@ class Scorer:
                 f"The model has an output named {min(taken)!r}, and the result needs that name for "
                 "a column of its own. Rename the output."
             )
-        self._cells = {n: Cells(t, model.squeezed.get(n, ())) for n, t in model.row_outputs.items()}
+        self._cells = {
+            n: OutputCells(t, model.squeezed.get(n, ())) for n, t in model.row_outputs.items()
+        }
 
     def schema(self, sample: pa.RecordBatch) -> pa.Schema:
         """The result's columns. The first good row is run, since a declared rank may be wrong."""

@@ -35,7 +35,7 @@ def run_in_groups(
     levels: int = _MAX_LEVELS,
 ) -> None:
     """Compute the `waiting` results of `nodes`, or raise `Decline` if groups do not help."""
-    ragged, builder = context.job.ragged, context.builder
+    ragged, builder = context.facts.ragged, context.builder
     branches = [
         node
         for node in nodes
@@ -64,12 +64,12 @@ def run_in_groups(
     members = body.op("Equal", keys, body.op("Gather", distinct, group))
     numbers = body.squeeze(body.op("NonZero", members), 0)
     body.batch = body.op("Shape", numbers)
-    job = dataclasses.replace(
-        context.job,
+    facts = dataclasses.replace(
+        context.facts,
         ragged=_ragged_in_group(context, nodes, conditions, set(waiting) - set(aliases)),
         run_in_groups=functools.partial(run_in_groups, levels=levels - 1),
     )
-    inner = Context(job, body, context, functools.partial(views.some_rows, body, numbers=numbers))
+    inner = Context(facts, body, context, functools.partial(views.some_rows, body, numbers=numbers))
     first = body.op("Gather", numbers, 0)
     for condition in conditions:
         rows = context.lookup(condition)
@@ -116,9 +116,9 @@ def _ragged_in_group(
     given = {value for node in nodes for value in queries.operands(node)} - computed
     batched = {value for value in given if isinstance(context.lookup(value), Batched)}
     batched -= set(conditions)
-    raggedness = Raggedness(list(batched), list(given - batched), context.job.analysis.windows)
+    raggedness = Raggedness(list(batched), list(given - batched), context.facts.analysis.windows)
     raggedness.visit(nodes)
-    return {v: cause for v, cause in raggedness.causes.items() if v in context.job.ragged}
+    return {v: cause for v, cause in raggedness.causes.items() if v in context.facts.ragged}
 
 
 def _in_order(builder: Builder, loop: Draft, rows: Sequence[Batched]) -> list[ir.Value]:

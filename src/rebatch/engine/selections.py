@@ -40,7 +40,7 @@ def join_selections(context: Context, graph: ir.Graph, found: Selections) -> Ite
 def _can_join(context: Context, nodes: list[ir.Node], found: Selections) -> bool:
     masked = []
     for node in nodes:
-        if node in context.job.suspects:
+        if node in context.facts.suspects:
             return False
         for k, value in enumerate(node.inputs):
             if value is None or value.producer() in found.nodes:

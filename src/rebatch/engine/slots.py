@@ -36,7 +36,7 @@ def declare_slots(graph: ir.Graph, frozen: Frozen) -> None:
             value.shape = ir.Shape(shape)
 
 
-class Groups:
+class SlotGroups:
     """Adds the inputs to `builder`, whose `batch` then counts groups. `inputs` are those groups."""
 
     def __init__(

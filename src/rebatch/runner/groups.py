@@ -25,7 +25,7 @@ class _Group:
     members: int
 
 
-class Groups:
+class StateGroups:
     """Each row's states lie at one place of one group. No state may be shared by the rows.
 
     Rows that leave a group leave a gap, so that the work is in proportion to the rows that move.

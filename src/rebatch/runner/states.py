@@ -11,7 +11,7 @@ from rebatch.errors import ModelError, UsageError, quoted, require_known
 from rebatch.graph.shapes import compatible
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_shape, check_type
-from rebatch.runner.groups import Groups, Values
+from rebatch.runner.groups import StateGroups, Values
 from rebatch.runner.model import BatchedModel, BatchedTensor
 from rebatch.runner.moving import picked, row_shape
 from rebatch.runtime.arrays import Array
@@ -37,7 +37,7 @@ class States:
             _check_pair(source, self.declared[name])
         self._returned = model.returned
         self._values: dict[str, Tensor] = {}  # those that are absent are at their start
-        self.apart: Groups | None = None  # takes the place of the values once rows move alone
+        self.apart: StateGroups | None = None  # takes the place of the values once rows move alone
         # The first value of each state, as a batch of one.
         self._starts: dict[str, Tensor] = {
             name: self._upload(np.zeros(shape, state.dtype))
@@ -192,7 +192,7 @@ class States:
         axis = self.declared[name].batch_axis
         return axis is not None and row_shape(self._values[name], axis) == self._start(name).shape
 
-    def _groups(self, action: str) -> Groups:
+    def _groups(self, action: str) -> StateGroups:
         if self.apart is None:
             for name in (n for n, state in self.declared.items() if state.batch_axis is None):
                 raise UsageError(
@@ -202,7 +202,10 @@ class States:
                 )
             if not self._backend.no_cuda_graph:
                 self.detach()
-            self.apart, self._values = Groups(self.declared, self.batch or 0, self.current()), {}
+            self.apart, self._values = (
+                StateGroups(self.declared, self.batch or 0, self.current()),
+                {},
+            )
         return self.apart
 
     def _start(self, name: str) -> Tensor:

@@ -19,7 +19,7 @@ from rebatch import limits
 from rebatch.errors import UsageError, require_known
 from rebatch.graph.shapes import Shape, compatible, without_names
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.conversion import convert
+from rebatch.runtime.casting import cast_checked
 from rebatch.runtime.session import RunError, Session
 from rebatch.settings import Axis
 from rebatch.signature.interface import Interface
@@ -185,7 +185,7 @@ def _as_type(label: str, rows: Array, dtype: np.dtype[Any], first: int = 0) -> A
             f"{label} holds {rows.dtype} values, but the input takes {dtype}. Save plain numbers, "
             "and bfloat16 or float8 as float32."
         )
-    converted, changed = convert(rows, dtype)
+    converted, changed = cast_checked(rows, dtype)
     if changed.any():
         place = tuple(np.argwhere(changed)[0])
         raise UsageError(

@@ -6,7 +6,7 @@ from engine.oracle import session
 
 from rebatch.engine.transform import Transform
 from rebatch.settings import ConvertSettings
-from rebatch.transforms.precision import OPSET, find_layers, lower
+from rebatch.transforms.precision import OPSET, apply_forms, find_layers
 
 
 def analysed(model):
@@ -19,7 +19,7 @@ class Lowered:
     def __init__(self, model, form, calibration=None):
         self.original, transform = session(model), analysed(model)
         self.layers = find_layers(transform.model)
-        assert lower(transform.model, [(x.name, form) for x in self.layers], calibration)
+        assert apply_forms(transform.model, [(x.name, form) for x in self.layers], calibration)
         transform.analyse_again()
         self.one_row = ir.to_proto(transform.model)
         batched, conversion = transform.run()

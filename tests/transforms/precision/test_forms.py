@@ -10,7 +10,7 @@ from rebatch.engine.transform import Transform
 from rebatch.errors import ModelError
 from rebatch.files.load import load
 from rebatch.settings import ConvertSettings
-from rebatch.transforms.precision import OPSET, find_layers, lower
+from rebatch.transforms.precision import OPSET, apply_forms, find_layers
 
 INTEGER_FORMS = ["int8", "int8_blocks"]
 MLP = Case(
@@ -167,7 +167,7 @@ def test_shared_weights_are_stored_once(form):
 def test_a_layer_that_is_not_chosen_keeps_a_shared_weight_in_float32():
     case = Case("y = MatMul(x, w); y1 = MatMul(x, w)", x=F(1, 32), w=W(32, 32))
     transform, row = analysed(case.model()), case.rows(1, {})[0]
-    lower(transform.model, [("y", "int8")])
+    apply_forms(transform.model, [("y", "int8")])
     rounded, kept = session(ir.to_proto(transform.model)).run(None, row)
     assert np.array_equal(kept, session(case.model()).run(None, row)[1])
     assert not np.array_equal(rounded, kept)
@@ -176,7 +176,7 @@ def test_a_layer_that_is_not_chosen_keeps_a_shared_weight_in_float32():
 def test_weights_in_a_data_file_are_lowered(tmp_path):
     onnx.save(MLP.model(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
     transform = Transform(load(tmp_path / "m.onnx").model, ConvertSettings(), OPSET)
-    lower(transform.model, [("h", "int8"), ("y", "int8")])
+    apply_forms(transform.model, [("h", "int8"), ("y", "int8")])
     row = MLP.rows(1, {})[0]
     found = session(ir.to_proto(transform.model)).run(None, row)[0]
     assert np.array_equal(found, Lowered(MLP.model(), "int8").run(row["x"][None])[0])
@@ -239,6 +239,6 @@ def test_only_forms_that_can_hold_a_layer_are_offered(case, forms):
 
 def test_a_wrong_choice_or_recording_is_named():
     with pytest.raises(ModelError, match="no layer 'r' that can be computed in int8"):
-        lower(analysed(MLP.model()).model, [("h", "int8"), ("r", "int8")])
+        apply_forms(analysed(MLP.model()).model, [("h", "int8"), ("r", "int8")])
     with pytest.raises(ModelError, match="'h' takes 70 channels"):
-        lower(analysed(MLP.model()).model, [("h", "int8")], {"h": W(20, 9)})
+        apply_forms(analysed(MLP.model()).model, [("h", "int8")], {"h": W(20, 9)})

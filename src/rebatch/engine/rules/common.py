@@ -133,7 +133,7 @@ def batch_function_body(context: Context, call: Call) -> list[Value]:
         if value is not None:
             context.placeholder(value, formal)
     for inner in function:
-        context.job.analysis.annotate([inner])
+        context.facts.analysis.annotate([inner])
         context.dispatch(inner)
     return [context.lookup(value) for value in function.outputs]
 

@@ -60,7 +60,7 @@ def _emit_body(
     extra: Sequence[Placement] = (),
 ) -> tuple[Context, list[Placement], list[Value]]:
     """Emit a body whose inputs are `fixed` shared ones, the carried values, and `extra` ones."""
-    originals, known = graph.inputs[fixed:], context.job.batched_in_loops
+    originals, known = graph.inputs[fixed:], context.facts.batched_in_loops
     batched = [isinstance(v, Batched) or o in known for v, o in zip(start, originals, strict=False)]
     while True:
         inner = context.child(context.builder.subgraph())
@@ -90,7 +90,7 @@ def _add_scan_outputs(inner: Context, scanned: Sequence[Value]) -> list[Placemen
 def loop(context: Context, call: Call) -> Sequence[Value]:
     builder, graph = context.builder, call.attribute("body")
     start = [call[k] for k in range(2, len(call.inputs))]
-    condition, known = graph.inputs[1], context.job.batched_in_loops
+    condition, known = graph.inputs[1], context.facts.batched_in_loops
     if call.is_batched(0, 1) or condition in known:
         return _until_all_stop(context, call, start)
     inner, carried, (keep_going, *results) = _emit_body(context, graph, start, fixed=2)

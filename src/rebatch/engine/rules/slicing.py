@@ -70,7 +70,7 @@ def _slice_each_row(context: Context, call: Call, axes: list[int]) -> Value:
     """A window that has one length for all rows is a Gather at its start plus 0, 1, ..."""
     apply, number = context.apply, context.constant
     x, steps = call[0], call.integers("steps", 4) or [1] * len(axes)
-    window = context.job.analysis.windows.get(call.node)
+    window = context.facts.analysis.windows.get(call.node)
     for k, (axis, step) in enumerate(zip(map(x.axis, axes), steps, strict=True)):
         fixed_size, fixed_length = x.dims[axis], call.row().dims[axis]
         if step < 1 or (fixed_length is None and window is None):
@@ -136,7 +136,7 @@ def _equal(context: Context, x: Value, number: int) -> Value:
 
 @rule("Range")
 def range_(context: Context, call: Call) -> Value:
-    if call.node not in context.job.analysis.windows:
+    if call.node not in context.facts.analysis.windows:
         raise Decline("its length may differ between rows")
     apply, (step,) = context.apply, call.integers("delta", 2)
     start, end = (apply("Cast", call[k], to=int(ir.DataType.INT64)) for k in (0, 1))

@@ -55,7 +55,7 @@ def _extended(context: Context, weights: Shared, point: Shared | None) -> Shared
     zero = np.zeros(()) if point is None else point.constant
     if weights.tensor is None or weights.rank != 2 or zero is None or zero.ndim > 1:
         return None
-    derived, key = context.job.derived_weights, (weights.value, zero.tobytes())
+    derived, key = context.facts.derived_weights, (weights.value, zero.tobytes())
     if key not in derived:
         matrix = weights.tensor.numpy()
         rows = _cancelling_rows(matrix, zero.astype(np.int64))

@@ -13,7 +13,7 @@ from rebatch.errors import ModelError
 from rebatch.results import Padding
 from rebatch.runner.backend import Backend
 from rebatch.runner.libraries import NUMPY, Kind
-from rebatch.runner.mapping.rows import Job, bytes_of, has_fixed_items
+from rebatch.runner.mapping.rows import Entry, bytes_of, has_fixed_items
 from rebatch.runner.model import BatchedModel, BatchedTensor
 from rebatch.runner.states import States
 from rebatch.runtime.arrays import Array
@@ -39,21 +39,21 @@ class Batches:
         self._ragged_axes: dict[str, list[tuple[int, ...]]] = {}  # those that fit every batch yet
         self._is_even = not model.ragged and all(map(has_fixed_items, self._outputs.values()))
 
-    def run(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    def run(self, entries: Sequence[Entry]) -> list[dict[str, Any]]:
         """Each row's result, in arrays of its own on the host."""
-        filled = [*jobs, *[jobs[-1]] * ((self._graph_rows or 0) - len(jobs))]
-        claim = self._model.padding if self._pads(jobs) else None
-        whole = self._call(self._joined([job.feed for job in filled], claim))
-        results: list[dict[str, Any]] = [{} for _ in jobs]
+        filled = [*entries, *[entries[-1]] * ((self._graph_rows or 0) - len(entries))]
+        claim = self._model.padding if self._pads(entries) else None
+        whole = self._call(self._joined([entry.feed for entry in filled], claim))
+        results: list[dict[str, Any]] = [{} for _ in entries]
         for name, output in self._outputs.items():
             column = self._column(output, whole, len(filled))
             if isinstance(column, np.ndarray) and column.ndim == 1:  # its items would be scalars
-                column = [column[k, ...] for k in range(len(jobs))]
+                column = [column[k, ...] for k in range(len(entries))]
             is_tensor = isinstance(column[0], np.ndarray)
             if is_tensor and claim and (trims := claim.outputs.get(name)):
                 column = [
-                    without_padding(row, {t.axis: t.size(job.length or 0) for t in trims})
-                    for job, row in zip(jobs, column, strict=False)
+                    without_padding(row, {t.axis: t.size(entry.length or 0) for t in trims})
+                    for entry, row in zip(entries, column, strict=False)
                 ]
             if is_tensor and (axes := self._squeezed.get(name)):
                 column = [as_squeezed(row, axes) for row in column]
@@ -61,7 +61,9 @@ class Batches:
                 result[name] = row.copy() if is_tensor else copy.deepcopy(row)
         return results
 
-    def run_stacked(self, like: Job, arrays: Mapping[str, Array], rows: slice) -> dict[str, Column]:
+    def run_stacked(
+        self, like: Entry, arrays: Mapping[str, Array], rows: slice
+    ) -> dict[str, Column]:
         """Run `rows` of `arrays`, which all have the shapes and the shared inputs of `like`."""
         count, feed = rows.stop - rows.start, like.feed.copy()
         filled = max(count, self._graph_rows or 0)
@@ -77,9 +79,11 @@ class Batches:
         whole = self._call(feed)
         return {n: self._column(t, whole, filled)[:count] for n, t in self._outputs.items()}
 
-    def result_bytes(self, jobs: Sequence[Job], results: Sequence[dict[str, Any]]) -> list[int]:
+    def result_bytes(
+        self, entries: Sequence[Entry], results: Sequence[dict[str, Any]]
+    ) -> list[int]:
         """The memory that each result of one batch takes."""
-        if self._is_even and not self._pads(jobs):
+        if self._is_even and not self._pads(entries):
             return [sum(map(bytes_of, results[0].values()))] * len(results)
         return [sum(map(bytes_of, result.values())) for result in results]
 
@@ -93,8 +97,8 @@ class Batches:
         with backend.active():
             return {n: backend.give(backend.take(n, v, v.dtype), kind) for n, v in result.items()}
 
-    def _pads(self, jobs: Sequence[Job]) -> bool:
-        return self._model.padding is not None and len({job.length for job in jobs}) > 1
+    def _pads(self, entries: Sequence[Entry]) -> bool:
+        return self._model.padding is not None and len({entry.length for entry in entries}) > 1
 
     def _joined(self, feeds: Sequence[Mapping[str, Any]], claim: Padding | None) -> dict[str, Any]:
         def joined(name: str, axis: int | None) -> Any:

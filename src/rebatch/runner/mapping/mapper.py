@@ -14,7 +14,7 @@ from rebatch.runner.libraries import NUMPY
 from rebatch.runner.mapping.batches import Batches, Column
 from rebatch.runner.mapping.halving import Halving, is_fault_of_row
 from rebatch.runner.mapping.pace import Pace
-from rebatch.runner.mapping.rows import Job, RowReader, bytes_of
+from rebatch.runner.mapping.rows import Entry, RowReader, bytes_of
 from rebatch.runtime.arrays import Array
 
 WINDOW_ROWS = 1024
@@ -47,13 +47,13 @@ class Mapper:
         """Each row's result or error. Only if it `goes_on` are rows read beyond a refused one."""
         number, ended = 0, False
         while not ended:
-            jobs: deque[Job] = deque()
+            entries: deque[Entry] = deque()
             try:
-                ended, error = self._read(rows, number, window, jobs, goes_on), None
+                ended, error = self._read(rows, number, window, entries, goes_on), None
             except Exception as raised:  # the rows before it still get their results
                 error = raised
-            number += len(jobs)
-            yield from self._results(jobs)
+            number += len(entries)
+            yield from self._results(entries)
             if error is not None:
                 raise error
 
@@ -80,46 +80,46 @@ class Mapper:
                 yield length, outcome
 
     def _read(
-        self, rows: Iterator[Any], first: int, window: int, jobs: deque[Job], goes_on: bool
+        self, rows: Iterator[Any], first: int, window: int, entries: deque[Entry], goes_on: bool
     ) -> bool:
-        """Fill `jobs` with the next window, and say whether the rows have ended."""
+        """Fill `entries` with the next window, and say whether the rows have ended."""
         nbytes, read, growth = 0.0, self._reader.read, self._growth
         # The very first row runs alone, which shows how large results are.
         last = first if growth is None else first + int(window) - 1
         for number, row in enumerate(rows, first):
             try:
-                job = read(number, row)
+                entry = read(number, row)
             except RebatchError as error:
-                job = Job(number, {}, NUMPY, None, None, 0, 0, error)
+                entry = Entry(number, {}, NUMPY, None, None, 0, 0, error)
                 last = last if goes_on else number
-            jobs.append(job)
-            nbytes += job.nbytes + job.size * (growth or 0)
+            entries.append(entry)
+            nbytes += entry.nbytes + entry.size * (growth or 0)
             if number == last or nbytes >= WINDOW_BYTES:
                 return False
         return True
 
-    def _results(self, jobs: deque[Job]) -> Iterator[dict[str, Any] | RebatchError]:
-        groups: dict[Hashable, list[Job]] = {}
-        for key, alike in itertools.groupby(jobs, attrgetter("group")):
+    def _results(self, entries: deque[Entry]) -> Iterator[dict[str, Any] | RebatchError]:
+        groups: dict[Hashable, list[Entry]] = {}
+        for key, alike in itertools.groupby(entries, attrgetter("group")):
             groups.setdefault(key, []).extend(alike)
         for group in groups.values():
             if group[0].length is not None:
-                group.sort(key=lambda job: -(job.length or 0))
+                group.sort(key=lambda entry: -(entry.length or 0))
         waiting = 0  # the bytes of results that wait for an earlier row
-        while jobs:
-            job = jobs[0]
-            while job.result is None:
-                group = groups[job.group]
-                start = 0 if waiting < WINDOW_BYTES else group.index(job)
+        while entries:
+            entry = entries[0]
+            while entry.result is None:
+                group = groups[entry.group]
+                start = 0 if waiting < WINDOW_BYTES else group.index(entry)
                 end = self._batch_size(group) if waiting < WINDOW_BYTES else start + 1
                 batch, group[start:end] = group[start:end], []
                 self._run(batch)
                 waiting += sum(map(attrgetter("result_bytes"), batch))
-            waiting -= jobs.popleft().result_bytes
-            if isinstance(job.result, RebatchError):
-                yield job.result
+            waiting -= entries.popleft().result_bytes
+            if isinstance(entry.result, RebatchError):
+                yield entry.result
             else:
-                yield self._batches.hand_over(job.result, job.kind)
+                yield self._batches.hand_over(entry.result, entry.kind)
 
     def _most_of(self, row_size: int) -> int:
         """The number of rows of this size that the next batch should not exceed."""
@@ -127,7 +127,7 @@ class Mapper:
         count = min(max(1, int(largest // row_size)), self._halving.most_rows())
         return min(count, self._most_rows or count)
 
-    def _batch_size(self, group: Sequence[Job]) -> int:
+    def _batch_size(self, group: Sequence[Entry]) -> int:
         """How many of a group's rows, which are sorted with the longest first, to run next."""
         longest = group[0].size
         count = min(self._most_of(longest), len(group))
@@ -140,20 +140,20 @@ class Mapper:
                 return end
         return count
 
-    def _run(self, batch: Sequence[Job]) -> None:
+    def _run(self, batch: Sequence[Entry]) -> None:
         def run(rows: slice) -> None:
-            jobs = batch[rows]
-            results = self._batches.run(jobs)
-            sizes = self._batches.result_bytes(jobs, results)
-            for job, result, nbytes in zip(jobs, results, sizes, strict=True):
-                job.feed.clear()
-                job.result, job.result_bytes = result, nbytes
-            self._note_growth(sum(sizes), len(jobs) * jobs[0].size)
+            entries = batch[rows]
+            results = self._batches.run(entries)
+            sizes = self._batches.result_bytes(entries, results)
+            for entry, result, nbytes in zip(entries, results, sizes, strict=True):
+                entry.feed.clear()
+                entry.result, entry.result_bytes = result, nbytes
+            self._note_growth(sum(sizes), len(entries) * entries[0].size)
 
         for rows, error in self._halving.run(run, slice(0, len(batch)), batch[0].size):
             if error is not None:
-                for job in batch[rows]:
-                    job.result = error
+                for entry in batch[rows]:
+                    entry.result = error
 
     def _note_growth(self, result_bytes: int, size: int) -> None:
         self._growth = max(result_bytes / size, 0.9 * (self._growth or 0))

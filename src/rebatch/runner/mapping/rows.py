@@ -21,7 +21,7 @@ from rebatch.signature import padding
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class Entry:
     """One row on its way through `map`."""
 
     number: int
@@ -41,12 +41,12 @@ class _Pattern:
     For a small model, the checks take longer than the row's part of a batch.
     """
 
-    def __init__(self, row: Mapping[str, Array], job: Job) -> None:
-        self._arrays = [(n, v.dtype, v.shape, job.feed[n].ndim > v.ndim) for n, v in row.items()]
-        self._left_out = {name: value for name, value in job.feed.items() if name not in row}
-        self._group, self._size, self._nbytes = job.group, job.size, job.nbytes
+    def __init__(self, row: Mapping[str, Array], entry: Entry) -> None:
+        self._arrays = [(n, v.dtype, v.shape, entry.feed[n].ndim > v.ndim) for n, v in row.items()]
+        self._left_out = {name: value for name, value in entry.feed.items() if name not in row}
+        self._group, self._size, self._nbytes = entry.group, entry.size, entry.nbytes
 
-    def read(self, number: int, row: Any) -> Job | None:
+    def read(self, number: int, row: Any) -> Entry | None:
         """None unless the row fits."""
         if type(row) is not dict or len(row) != len(self._arrays):
             return None
@@ -56,7 +56,7 @@ class _Pattern:
             if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
                 return None
             feed[name] = value.copy()[None] if lacks_axis else value.copy()
-        return Job(number, feed, NUMPY, self._group, None, self._size, self._nbytes)
+        return Entry(number, feed, NUMPY, self._group, None, self._size, self._nbytes)
 
 
 class RowReader:
@@ -78,15 +78,15 @@ class RowReader:
         )
         self._pattern: _Pattern | None = None
 
-    def read(self, number: int, row: Any) -> Job:
-        if self._pattern and (job := self._pattern.read(number, row)):
-            return job
-        job = self._checked(number, row)
+    def read(self, number: int, row: Any) -> Entry:
+        if self._pattern and (entry := self._pattern.read(number, row)):
+            return entry
+        entry = self._checked(number, row)
         if self._goes_by_shape and all(type(value) is np.ndarray for value in row.values()):
-            self._pattern = _Pattern(row, job)
-        return job
+            self._pattern = _Pattern(row, entry)
+        return entry
 
-    def _checked(self, number: int, row: Any) -> Job:
+    def _checked(self, number: int, row: Any) -> Entry:
         inputs = self._model.inputs
         if type(row) is not dict or row.keys() != inputs.keys():
             optional = dict.fromkeys(self._states.declared if self._states else ())
@@ -118,7 +118,7 @@ class RowReader:
         claim = self._model.padding
         length = padding.length_of(feed, claim, self._axes) if claim else None
         group = tuple(self._common(name, feed[name], number, length is not None) for name in feed)
-        return Job(number, feed, kind, group, length, max(size, 1), nbytes)
+        return Entry(number, feed, kind, group, length, max(size, 1), nbytes)
 
     def _common(self, name: str, value: Any, number: int, may_pad: bool) -> Hashable:
         """What the rows of one batch must agree on in this input."""

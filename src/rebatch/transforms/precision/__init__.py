@@ -4,7 +4,7 @@ The engine batches the result like any other model, so no scale can depend on an
 """
 
 from rebatch.results.tuning import Choice, Form
+from rebatch.transforms.precision.forms import OPSET, apply_forms
 from rebatch.transforms.precision.layers import HALF_FORMS, Layer, find_layers
-from rebatch.transforms.precision.lowering import OPSET, lower
 
-__all__ = ["HALF_FORMS", "OPSET", "Choice", "Form", "Layer", "find_layers", "lower"]
+__all__ = ["HALF_FORMS", "OPSET", "Choice", "Form", "Layer", "apply_forms", "find_layers"]

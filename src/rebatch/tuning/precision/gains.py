@@ -26,7 +26,7 @@ from rebatch.graph.shapes import dims_of
 from rebatch.runtime.arrays import Array
 from rebatch.settings import ConvertSettings, RuntimeSettings
 from rebatch.signature.rows import join
-from rebatch.transforms.precision import Form, Layer, lower
+from rebatch.transforms.precision import Form, Layer, apply_forms
 from rebatch.transforms.precision.products import stored
 
 # A heavier layer is timed on fewer rows than the batch has, and its time is scaled up.
@@ -85,7 +85,7 @@ class LayerTimer:
 
             def side(form: Form | None) -> Side:
                 transform = Transform(self._alone(layer, node, row), ConvertSettings())
-                if form and lower(transform.model, [("y", form)]):
+                if form and apply_forms(transform.model, [("y", form)]):
                     transform.analyse_again()
                 model, conversion = transform.run()
                 save.write(model, path := Path(folder, f"{form}.onnx"))

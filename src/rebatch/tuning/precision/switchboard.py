@@ -19,7 +19,7 @@ from rebatch.graph.editor import Editor
 from rebatch.runtime.arrays import Array
 from rebatch.settings import ConvertSettings
 from rebatch.signature.frozen import Frozen
-from rebatch.transforms.precision import Form, lower
+from rebatch.transforms.precision import Form, apply_forms
 from rebatch.transforms.routing import route
 from rebatch.verification.measures.meter import ErrorMeter, Measurement
 
@@ -43,7 +43,7 @@ class Switchboard:
         axes = {**settings.axes, _SWITCHES: "shared"}
         transform = Transform(model, settings.part(ConvertSettings, axes=axes), frozen=frozen)
         pairs = list(zip(copies, forms, strict=True))
-        lower(
+        apply_forms(
             model,
             [(copy, form) for copy, (_, form) in pairs],
             {copy: calibration[layer] for copy, (layer, _) in pairs if layer in calibration},

@@ -22,7 +22,7 @@ OPSET = 13  # the first that has bfloat16
 _HALVES = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
 
 
-def lower(
+def apply_forms(
     model: ir.Model,
     choice: Iterable[tuple[str, Form]],
     calibration: Mapping[str, Array] | None = None,

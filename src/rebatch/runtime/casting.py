@@ -15,7 +15,7 @@ def is_integer(dtype: np.dtype[Any]) -> bool:
     return "int" in dtype.name
 
 
-def convert(values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+def cast_checked(values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
     """Return the values in `dtype`, and a mask of those that lose their meaning in it.
 
     A float may be rounded to a smaller float, and no other value may change.
