@@ -20,7 +20,7 @@ def decoder_step(folder: Path) -> None:
     """a step of Whisper-tiny's size for 64 streams against its attention in a loop, one thread"""
     original = networks.write_decoder_step(folder / "step.onnx")
     graph, rng = ir.load(original).graph, np.random.default_rng(0)
-    # Inputs of one shape share an array, which is too large for the CPU's caches anyway.
+    # Inputs of one shape use one array, which is too large for the CPU's caches anyway.
     shapes = {v.name: (STREAMS, *v.shape[1:]) for v in graph.inputs if v.dtype.is_floating_point()}
     arrays = {shape: rng.random(shape, np.float32) for shape in set(shapes.values())}
     feed = {name: arrays[shape] for name, shape in shapes.items()}

@@ -39,7 +39,7 @@ def cpu_folder(cpu: int) -> Path:
 def physical_cores() -> int:
     """Count the physical cores that this process may run on.
 
-    The hardware threads of one core count once, because they share its arithmetic units.
+    The hardware threads of one core count once, because they all use its arithmetic units.
     """
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or os.cpu_count() or 1

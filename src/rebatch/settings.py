@@ -1,4 +1,4 @@
-"""Settings that the library, the command and the config file share, with their checks."""
+"""The settings of the library, the command and the config file, with their checks."""
 
 from __future__ import annotations
 

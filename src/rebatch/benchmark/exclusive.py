@@ -1,4 +1,4 @@
-"""Make two benchmarks on one host wait for each other if they share a CPU."""
+"""Make two benchmarks on one host wait for each other if a CPU serves both."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _log = logging.getLogger("rebatch")
 def own_cpus() -> Iterator[None]:
     """Wait until no other rebatch process is timing on any CPU that this one was granted.
 
-    The lock is taken on each CPU's folder in sysfs, which all users share and nobody has to create.
+    The lock is taken on each CPU's folder in sysfs, which all users see and nobody has to create.
     Jobs in separate cpusets therefore do not wait for each other.
     """
     folders = [folder for cpu in host.granted_cpus() if (folder := host.cpu_folder(cpu)).is_dir()]

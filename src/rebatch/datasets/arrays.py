@@ -86,7 +86,7 @@ def _open(file: Path) -> Iterator[dict[str, _Stored]]:
 
 
 def _column(values: npt.NDArray[Any]) -> pa.Array:
-    """[N, A, B] -> N lists of A lists of B values, which share the array's memory."""
+    """[N, A, B] -> N lists of A lists of B values, which are views of the array."""
     flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
     if flat.dtype.kind in "iuf":
         # `pa.array` imports pandas, which takes longer than the rest of a job's start.

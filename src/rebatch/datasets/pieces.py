@@ -1,4 +1,4 @@
-"""What the readers of all formats share."""
+"""What the readers of all formats have in common."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The per-row loop that makes every operator correct, with or without a rule.
 
-Declined nodes are held back until a rule needs one of their results, so that neighbours share one
+Declined nodes are held back until a rule needs one of their results, so that neighbours get one
 `Loop`. `Scan` would need the results' shapes, which are unknown for custom operators.
 """
 

@@ -123,7 +123,7 @@ class Transform:
         self._analyse()
 
     def copy_model(self) -> ir.Model:
-        """A copy that shares the weights, with the shapes that the original declares."""
+        """A copy, of all but the weights, with the shapes that the original declares."""
         model = self.model.clone()
         self._declare_shapes(model.graph)
         return model

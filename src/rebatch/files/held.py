@@ -35,7 +35,7 @@ class HeldFiles:
         ):
             status = os.fstat(file.fileno())
             if _stamp(status) == self._stamps[name]:
-                # Reading would move a position that the processes of a fork share.
+                # Reading would move a position that the processes of a fork have in common.
                 return (
                     mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[:] if status.st_size else b""
                 )

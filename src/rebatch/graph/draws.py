@@ -70,7 +70,7 @@ def seed_draws(source: Path, destination: Path, seed: int) -> Path:
     """Write a copy whose draws are repeatable. The runtime's global seed belongs to the caller.
 
     A node without a seed gets a common number plus its place in its graph, as it does in
-    onnxruntime. Nodes that would share their draws there therefore share them here.
+    onnxruntime. Nodes that would get the same draws there therefore do so here.
     """
     model = instrument.open_model(source)
     # The attribute is a float32, which holds whole numbers up to 2**24.

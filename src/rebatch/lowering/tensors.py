@@ -65,7 +65,7 @@ def from_array(array: Array) -> Any:
 
 
 def to_array(tensor: Tensor) -> Array:
-    """An array on the host, which may share the tensor's memory."""
+    """An array on the host, which may be a view of the tensor."""
     plain = tensor.detach().resolve_neg().cpu().contiguous()
     bits = plain.view(getattr(torch, f"int{8 * plain.element_size()}"))
     return bits.numpy().view(_NUMPY[plain.dtype])

@@ -1,4 +1,4 @@
-"""What all results share."""
+"""What all results have in common."""
 
 from __future__ import annotations
 

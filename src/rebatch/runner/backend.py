@@ -48,7 +48,7 @@ class Backend(Protocol):
         """The block in which all the other methods are called."""
 
     def take(self, what: str, value: Any, dtype: np.dtype[Any] | None) -> Tensor:
-        """The caller's `value` as a tensor, which may share its memory."""
+        """The caller's `value` as a tensor, which may be a view of it."""
 
     def give(self, tensor: Tensor, kind: Kind, borrowed: bool = False) -> Any:
         """A result for the caller. Only if it is `borrowed` may a later step overwrite it."""

@@ -97,7 +97,7 @@ def exportable(what: str, value: Any) -> Any:
             "would learn nothing. If you need none, call its `detach()`, or use the runner under "
             "`torch.no_grad()`. To train through the model, use `rebatch.to_torch`."
         )
-    # A view such as `z.conj().imag` shares its memory, and keeps the sign in a flag.
+    # A view such as `z.conj().imag` has the memory of `z`, and keeps the sign in a flag.
     return (value.detach() if value.requires_grad else value).resolve_conj().resolve_neg()
 
 
@@ -111,7 +111,7 @@ def packed(what: str, value: Any) -> Any:
 
 
 def to_host(what: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
-    """An array in the host's memory, which may share it with `value`.
+    """An array in the host's memory, which may be a view of `value`.
 
     Python's numbers and lists have no exact type, so they get `dtype` if that keeps their value.
     """

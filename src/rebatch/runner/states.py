@@ -202,10 +202,8 @@ class States:
                 )
             if not self._backend.no_cuda_graph:
                 self.detach()
-            self.apart, self._values = (
-                StateGroups(self.declared, self.batch or 0, self.current()),
-                {},
-            )
+            self.apart = StateGroups(self.declared, self.batch or 0, self.current())
+            self._values = {}
         return self.apart
 
     def _start(self, name: str) -> Tensor:

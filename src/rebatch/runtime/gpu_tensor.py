@@ -48,7 +48,7 @@ class GpuTensor:
 
     @classmethod
     def borrow(cls, gpu: Gpu, foreign: Any) -> GpuTensor:
-        """Share another library's tensor. That library makes our stream wait for its own."""
+        """View another library's tensor. That library makes our stream wait for its own."""
         return cls(gpu, ort.OrtValue.from_dlpack(foreign.__dlpack__(stream=gpu.stream)))
 
     def download(self) -> Array:

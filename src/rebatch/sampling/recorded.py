@@ -54,7 +54,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
             if odd := [name for name, array in arrays.items() if isinstance(array, bytes)]:
                 raise ValueError(f"{odd[0]!r} is not an array")
             return arrays
-    # The archive, its decompressors and the parser of an array's header share no exception.
+    # The archive, its decompressors and the parser of an array's header raise unrelated errors.
     except Exception as error:
         raise UsageError(
             f"Cannot read rows from {path}: {error}. Save them with numpy.savez."

@@ -61,7 +61,7 @@ def _words(name: str) -> list[str]:
 
 
 def _stem(name: str, marks: set[str]) -> str:
-    """What `state_in` shares with `state_out`, or `past.0.key` with `present.0.key`."""
+    """What is common to `state_in` and `state_out`, or to `past.0.key` and `present.0.key`."""
     words = _words(name.replace("past_key_values", "past").replace("present_key_values", "present"))
     stem = "".join(word for word in words if word not in marks)
     return (

@@ -59,7 +59,7 @@ def _hub_errors(about: str) -> Iterator[None]:
     except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError) as error:
         reason = str(error).strip().splitlines()[0]
         raise ModelError(f"The hub has no {about} ({reason}). Check the name.") from error
-    except Exception as error:  # the HTTP library's errors share no base class with the hub's
+    except Exception as error:  # the HTTP library's errors and the hub's have no common base
         raise SurroundingsError(f"Cannot reach the hub for {about}: {error}") from error
 
 

@@ -35,7 +35,7 @@ def name_of(plan: VariantPlan, provider: str, settings: RuntimeSettings) -> str:
 
 
 class Variants:
-    """Builds the variants of one model. Those that differ only in tile size share an analysis."""
+    """Builds the variants of one model. Those that differ only in tile size use one analysis."""
 
     def __init__(
         self,

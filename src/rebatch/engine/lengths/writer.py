@@ -25,7 +25,7 @@ INT64 = ir.DataType.INT64
 
 @dataclass(eq=False)
 class Length:
-    """How much of an axis a row uses. Two axes are known to be equally long if they share one."""
+    """How much of an axis a row uses. Two axes are known to be equally long if both have it."""
 
     name: str  # stands for it in the shapes of the original's values
     count: ir.Value  # the row's own length, as an int64 scalar

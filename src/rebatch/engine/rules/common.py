@@ -1,4 +1,4 @@
-"""The ways of batching that many operators share."""
+"""The ways of batching that many operators use."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ def float_sums(
 
 
 def _extended(context: Context, weights: Shared, point: Shared | None) -> Shared | None:
-    """The weights with their extra rows. Layers that share weights share these too."""
+    """The weights with their extra rows. Layers with the same weights get one copy."""
     zero = np.zeros(()) if point is None else point.constant
     if weights.tensor is None or weights.rank != 2 or zero is None or zero.ndim > 1:
         return None

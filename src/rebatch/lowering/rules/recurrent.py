@@ -71,7 +71,7 @@ def _activations(call: Call, directions: int) -> list[list[Activation]]:
 def _weights(call: Call) -> Code | list[list[Code]]:
     order = _ORDER[call.node.op_type]
     given = list(filter(None, map(call.value, (1, 2, 3))))
-    # Copies of weights that several nodes share would be trained apart.
+    # Copies of weights that several nodes use would be trained apart.
     if any(value.const_value is None or len(value.uses()) > 1 for value in given):
         return call.invoke(arranged, order, *map(call.tensor, range(1, 1 + len(given))))
     arrays = (call.constant(index) for index in (1, 2, 3))

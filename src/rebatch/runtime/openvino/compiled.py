@@ -18,7 +18,7 @@ _LENDABLE: Final = ("C_CONTIGUOUS", "WRITEABLE", "ALIGNED")
 
 
 class Compiled:
-    """Keeps one request for each call that is under way, so that threads can share it."""
+    """Keeps one request for each call that is under way, so that several threads can use it."""
 
     def __init__(self, compiled: Any) -> None:
         self._compiled = compiled

@@ -34,7 +34,7 @@ class OpenVinoSession:
         callers: int = 1,
         fixed_shapes: bool = False,
     ) -> None:
-        """The `threads` are divided among the `callers`, which share one copy of the weights.
+        """The `threads` are divided among the `callers`, which all use one copy of the weights.
 
         With `fixed_shapes` the model is compiled for the shapes of its first calls, which is
         faster. Other shapes still work.

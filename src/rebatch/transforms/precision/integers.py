@@ -25,7 +25,7 @@ _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)  # a row of zeros is divided 
 
 
 class IntegerLayers:
-    """Rewrites the layers of one model. They keep sharing what inputs and weights they share."""
+    """Rewrites the layers of one model. Inputs and weights that several use are not copied."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor  # it writes before the layer that is being rewritten

@@ -48,7 +48,7 @@ def _is_length(pair: ModelPair, name: str, shape: Shape) -> bool:
 
 
 def _axes_of_one_length(shapes: Mapping[str, Shape]) -> list[dict[str, list[int]]]:
-    """The open axes that share a name, and then all of them, since names may differ or lack."""
+    """The open axes of one name, and then all of them, since names may differ or lack."""
     by_name: dict[Size, dict[str, list[int]]] = {}
     every: dict[str, list[int]] = {}
     for name, shape in shapes.items():
