@@ -14,13 +14,15 @@ configfile: "config.yaml"
 {more}
 pathlib.Path("seen.json").write_text(json.dumps(as_written(config, workflow)))
 """
+BOTH = {"checkpoints": "1.10", "baseline": "no", "outdir": "007"}
 
 
 @pytest.mark.parametrize(
     ("more", "is_replaced", "expected"),
     [
-        ("", False, {"checkpoints": "1.10", "baseline": "no", "outdir": "007"}),
+        ("", False, BOTH),
         ("", True, {"baseline": "no", "outdir": "007"}),
+        ('configfile: "yte.yaml"', False, BOTH | {"seed": 3}),
         ("config = {'seed': 3}", False, {"seed": 3}),
     ],
 )
@@ -28,6 +30,7 @@ def test_later_layers_override_earlier_ones(tmp_path, monkeypatch, more, is_repl
     monkeypatch.chdir(tmp_path)
     Path("Snakefile").write_text(SNAKEFILE.format(more=more))
     Path("config.yaml").write_text("checkpoints: 1.10\nbaseline: a\noutdir: a\n")
+    Path("yte.yaml").write_text("__use_yte__: true\nseed: ?1 + 2\n")
     Path("other.yaml").write_text("baseline: no\noutdir: b\n")
     given = ConfigSettings(
         config={"outdir": 7},

@@ -17,7 +17,10 @@ def as_written(given: Mapping[str, Any], workflow: Any) -> Mapping[str, Any]:
     options, typed = snakemake_internals.config_options(workflow)
     if _merged([*(values for _, values in files), options]) != given:
         return given  # it has another source, such as a workflow that uses this one as a module
-    return _merged([*(config.read(file) for file, _ in files), _options(options, typed)])
+    read = ((config.read(file), values) for file, values in files)
+    # Only Snakemake can fill in a template.
+    layers = [values if "__use_yte__" in own else own for own, values in read]
+    return _merged([*layers, _options(options, typed)])
 
 
 def _merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
