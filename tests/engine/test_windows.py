@@ -20,6 +20,12 @@ POSITIONS = "s = Shape(x); n = Gather(s, one); e = Add(t, n); r = Range(t, e, on
     Case(ADDED, t=Int(1, low=-20, high=-4), **COMMON),
     Case(ADDED, t=Rows([19], [3], [-23]), **COMMON),  # one element is left, and is broadcast
     Case(ADDED, t=Rows([19], [3]), **COMMON | {"x": F(1, 4, 2)}),
+    Case(
+        "e = Add(t, n);" + CUT + "r = Relu(w); y = Add(x, r)",
+        t=Rows([19], [3]),
+        n=[4],
+        **COMMON | {"x": F(1, 4, 2)},
+    ),
     Case(ALONE, t=Int(1, high=17), **COMMON),
     Case(ALONE, t=Int(1, high=2), **COMMON | {"table": F(1, "width", 2)}),
     Case(LENGTH + "t = Sub(e, n);" + CUT + "y = Mul(w, x)", e=Int(1, low=4, high=21), **COMMON),
