@@ -32,7 +32,7 @@ _ALIGNMENT = 1 << 16  # lets onnxruntime memory-map large tensors on every platf
 
 
 def check_destination(destination: Path, sources: Iterable[Path]) -> None:
-    """Replacing a model removes its data files too, which a copy of it may use too."""
+    """Replacing a model removes its data files too, which a copy of it may use."""
     for source, replaced in itertools.product(sources, written_files(destination)):
         if replaced.exists() and source.exists() and replaced.samefile(source):
             raise UsageError(
