@@ -122,6 +122,10 @@ def test_drift_follows_the_order_and_can_fail_a_model():
     checkpoint("step_10", 0.99)
     assert run(**UNTIMED, max_drift=0.1).models["step_30"].status == "pass"
 
+    Path("ckpt/step_2.onnx").unlink(), Path("ckpt/step_10.onnx").unlink()
+    alone = run(**UNTIMED, max_drift=0.2).models["step_30"]
+    assert (alone.status, alone.drift) == ("pass", None)
+
 
 def test_timings_belong_to_a_kind_of_node():
     checkpoint("step_1"), checkpoint("step_2", 0.01)

@@ -83,7 +83,7 @@ def make_plan(config: Config, site: Site) -> Plan:
     checkpoints: dict[str, list[ModelTask]] = {}
     for name, members in by_entry.items():
         planned += (own := _model_tasks(name, members, config, site))
-        if len(own) > 1 or any(tasks.REUSING.keys() & task.versions for task, _ in own):
+        if len(own) > 1 or any({"drift", *tasks.REUSING} & {*task.stages} for task, _ in own):
             entries.append(_entry_task(name, [task for task, _ in own]))
     models = [task for task, _ in planned]
     _check_nothing_is_lost(outdir, models, ledger)

@@ -28,7 +28,13 @@ def make_plan(
     found = describe(model, rows.schema().names, settings)
     model_files = folder.files(model, found.files, earlier.model if earlier else None)
     threads, slots = sizing.threads_and_slots(settings, model_files.bytes, on_cluster)
-    libraries = list(map(absolute, settings.custom_op_libraries))
+    for_jobs = {  # they run in another folder
+        "threads": threads,
+        "custom_op_libraries": list(map(absolute, settings.custom_op_libraries)),
+        "inputs": absolute(settings.inputs)
+        if isinstance(settings.inputs, Path)
+        else settings.inputs,
+    }
     plan = Plan(
         run=secrets.token_hex(6),
         out=out,
@@ -38,7 +44,7 @@ def make_plan(
         data=folder.files(data, rows.files, earlier.data if earlier else None),
         data_set=rows.model_dump_json(),
         rows=rows.rows,
-        settings=settings.model_copy(update={"threads": threads, "custom_op_libraries": libraries}),
+        settings=settings.model_copy(update=for_jobs),
         slots=slots,
     )
     sizing.shard_rows(plan)  # it refuses too many shards
