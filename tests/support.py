@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 QUICK = {
     "batch_sizes": [1, 4],
     "deadline_ms": 0.001,
+    "effort": 0.1,
     "benchmark": {"seconds": 0.02, "memory": False},
 }
 

@@ -13,6 +13,7 @@ from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
 from rebatch.transforms import merging
 
+pytestmark = pytest.mark.usefixtures("low_effort")
 CHAIN = "chain.onnx"
 
 

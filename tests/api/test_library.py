@@ -30,6 +30,7 @@ def test_a_verification_setting_is_not_silently_ignored(tmp_path):
         rebatch.convert(policy(tmp_path / "m.onnx"), tmp_path / "out.onnx", rtol=1e-6, verify=False)
 
 
+@pytest.mark.usefixtures("low_effort")
 def test_bench_converts_an_original_and_refuses_a_wrong_file(tmp_path):
     source, wrong = policy(tmp_path / "m.onnx"), tmp_path / "wrong.onnx"
     quick = {"deadline_ms": 0.001, "benchmark": {"seconds": 0.02, "memory": False}}

@@ -13,6 +13,8 @@ from rebatch.engine import registry, rules  # noqa: F401 (fills the registry)
 from rebatch.engine.driver import Context
 from rebatch.verification import verifier
 
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 
 @pytest.fixture
 def faulty(tmp_path, monkeypatch):

@@ -29,6 +29,8 @@ from rebatch.runtime.session import OutOfMemoryError, Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import BenchSettings, RuntimeSettings, VerifySettings
 
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 
 def simulated(durations, rows=10, budget=2.0, **more):
     now = [0.0]

@@ -20,6 +20,7 @@ from rebatch.report.write import write_reports
 from rebatch.results import Conversion, ModelResult, Source, Summary
 from rebatch.verification.case import Case
 
+pytestmark = pytest.mark.usefixtures("warm_start", "low_effort")
 LATIN_1 = os.fsdecode(b"caf\xe9")
 EMPTY = Summary(created="2025-01-02T03:04:05+01:00", seed=0, deadline_ms=1, models=[])
 

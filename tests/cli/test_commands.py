@@ -28,6 +28,7 @@ def test_convert_writes_beside_the_original(tmp_path, capsys):
     assert_batches(source, tmp_path / "модель v1.2_batch.onnx", (4, 8))
 
 
+@pytest.mark.usefixtures("low_effort")
 def test_a_sonic_folder_converts_twice_without_a_loop(tmp_path, capsys):
     for name in ("model_encoder", "model_decoder"):
         demo.write(name, tmp_path / f"{name}.onnx", shrink=64)
@@ -124,9 +125,10 @@ def test_a_config_gives_a_model_its_settings(tmp_path, capsys):
     assert json.loads(out)["inputs"]["s"]["axis"] == "shared"
 
 
+@pytest.mark.usefixtures("low_effort")
 def test_bench_converts_an_original_and_refuses_a_wrong_file(tmp_path, capsys):
     source = policy(tmp_path / "m.onnx")
-    quick = ("--seconds", 0.02, "--deadline-ms", 0.02, "--threads", 1)
+    quick = ("--seconds", 0.02, "--deadline-ms", 0.001, "--threads", 1)
     status, out = run(capsys, "bench", source, "--batch-sizes", "4,1", "--json", *quick)
     points = json.loads(out)["points"]
     assert (status, [point["batch"] for point in points]) == (0, [1, 4])

@@ -13,6 +13,7 @@ from rebatch.engine import registry
 from rebatch.files import layout, marks
 from rebatch.signature.metadata import KEY
 
+pytestmark = pytest.mark.usefixtures("low_effort")
 COMMANDS = ["convert", "optimize"]
 DEFAULT_NAMES = {"convert": "a_batch.onnx", "optimize": "a.optimized.onnx"}
 

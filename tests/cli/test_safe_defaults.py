@@ -11,6 +11,8 @@ import rebatch
 from rebatch.cli import main
 from rebatch.pipeline.config import Config
 
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 
 @pytest.mark.parametrize("key", ["max_error", "max_flips"])
 @pytest.mark.parametrize(("value", "meant"), [(1, "0.01"), (5, "0.05")])

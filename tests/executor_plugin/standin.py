@@ -112,6 +112,8 @@ def mom(arguments):
         time.sleep(0.02)
     home = os.environ["HOME"]
     environment = {"HOME": home, "PATH": "/usr/bin:/bin", "NCPUS": "64"}
+    if "WARM_START_ADDRESS" in os.environ:
+        environment |= {name: os.environ[name] for name in ("WARM_START_ADDRESS", "PYTHONPATH")}
     done = subprocess.run(
         ["/bin/bash", STATE / f"{number}.sh"],
         cwd=home,

@@ -85,7 +85,7 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def faulty(tmp_path_factory):
+def faulty(tmp_path_factory, warm_start):
     """A finished run that met every fault above, on a server with history."""
     server = Server(tmp_path_factory.mktemp("faults"))
     server.plan(history=True, **{rule: outcomes for rule, (outcomes, _, _) in FAULTS.items()})

@@ -20,6 +20,8 @@ def write_project(folder, **settings):
     config = {
         "checkpoints": "tiny.onnx",
         "batch_sizes": [1, 2],
-        "benchmark": {"seconds": 0.05, "memory": False},
+        "effort": 0.1,
+        "deadline_ms": 0.001,
+        "benchmark": {"seconds": 0.02, "memory": False},
     }
     (folder / "config.yaml").write_text(json.dumps(config | settings))

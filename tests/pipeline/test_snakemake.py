@@ -15,6 +15,7 @@ from support import (
     summary,
     write_model,
 )
+from warm_start.server import cold
 
 
 def test_a_dry_run_needs_no_checkpoint_and_writes_no_result(tmp_path):
@@ -72,7 +73,9 @@ def test_an_admins_day(tmp_path):
     assert len(list(csv.DictReader((out / "summary.csv").read_text().splitlines()))) == 4
     assert files_under(folder) == ["my policy.v2.onnx", "second.onnx"]
 
-    assert "Nothing to be done" in snakemake(tmp_path, checkpoints=folder, outdir=out).stdout
+    # Forks share a seed for their hashes, which would hide a version that depends on it.
+    done = snakemake(tmp_path, env=cold(), checkpoints=folder, outdir=out)
+    assert "Nothing to be done" in done.stdout
     broken.unlink()
     done = snakemake(tmp_path, checkpoints=folder, outdir=out)
     assert (done.returncode, list(by_name(out))) == (0, ["my policy.v2"])

@@ -17,6 +17,7 @@ from support import (
     run_model,
     snakemake,
 )
+from warm_start import server as warm
 
 from rebatch import ModelError
 from rebatch.settings import Factory
@@ -27,6 +28,13 @@ import torch
 def build(width):
     return torch.nn.Sequential(torch.nn.Linear(width, 3), torch.nn.Dropout()), torch.zeros(1, width)
 """
+
+
+@pytest.fixture(scope="module")
+def warm_environment():
+    modules = ("rebatch.sources.pytorch", "torch.onnx._internal.exporter._compat", "torch._dynamo")
+    with warm.environment((*warm.MODULES, *modules)) as variables:
+        yield variables
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(tmp_path, monkeypatch, warm_start):
     server = Server(tmp_path)
     monkeypatch.setenv("PATH", str(server.state / "bin"), prepend=os.pathsep)
     monkeypatch.setenv("HOME", str(server.home))

@@ -61,7 +61,7 @@ def test_a_new_provider_loads_verifies_and_tunes(files):
 
 def test_a_new_provider_that_is_wrong_is_found_out(files, monkeypatch):
     monkeypatch.setattr(Toy, "error", 0.5)
-    assert rebatch.verify(*files, providers="toy", effort=0.1).mismatch.cause.endswith("on toy")
+    assert rebatch.verify(*files, providers="toy", effort=0.1).mismatch.cause.startswith("on toy")
     runner = rebatch.load(files[1], 5, "toy")
     with pytest.raises(rebatch.MismatchError, match="on the provider 'toy'"):
         runner.step({"obs": observations(runner)})

@@ -1,4 +1,6 @@
+import functools
 from collections import OrderedDict, namedtuple
+from unittest import mock
 
 import onnx
 import pytest
@@ -12,6 +14,15 @@ from rebatch.sources.training import training_mode_advice
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EXPORTERS = pytest.mark.parametrize("dynamo", [True, False])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _operators_listed_once():
+    """For each export with dynamo, torch would parse the source of every operator again."""
+    from torch.onnx._internal.exporter._registration import onnxscript_apis as apis
+
+    with mock.patch.object(apis, "get_torchlib_ops", functools.cache(apis.get_torchlib_ops)):
+        yield
 
 
 class Net(torch.nn.Module):

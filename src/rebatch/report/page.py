@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 
 import jinja2
 
@@ -17,7 +18,8 @@ from rebatch.results import ModelResult, Summary, loop_causes
 _OPEN_UP_TO = 6  # with more sections than this, only those that did not pass start unfolded
 
 
-def as_html(summary: Summary) -> str:
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rebatch.report"),
         autoescape=True,
@@ -50,12 +52,16 @@ def as_html(summary: Summary) -> str:
         )
     }
     environment.globals |= {"layers": layers, "remarks": remarks}
+    return environment.get_template("report.html.j2")
+
+
+def as_html(summary: Summary) -> str:
     shown = sorted(sections(summary), key=lambda section: section.status == "pass")
     namesakes: dict[str, list[ModelResult]] = collections.defaultdict(list)
     for section in shown:
         if section.example.benchmark:
             namesakes[section.example.name].append(section.example)
-    page = environment.get_template("report.html.j2").render(
+    page = _template().render(
         summary=summary,
         models=summary.models,
         sections=shown,

@@ -1,0 +1,49 @@
+"""Have a fork of `server.py` do this process's work, if that is to run Snakemake or rebatch.
+
+Python imports this module as it starts. The process stays, to pass on signals and the exit status.
+"""
+
+import os
+import sys
+
+
+def is_worth_a_fork(arguments):
+    match arguments:
+        case ["-m", "snakemake" | "rebatch", *_]:
+            return True
+        case ["-P", "-c", _, _, _, first_module, *_]:
+            return first_module.startswith("rebatch.pipeline")  # the preloader
+        case ["-P", script, *_]:
+            return script.endswith("launch.py") and "REBATCH_PRELOADER" not in os.environ
+        case [script, *_]:
+            return script.endswith(("/bin/snakemake", "/bin/rebatch"))
+    return False
+
+
+def hand_over(address):
+    import marshal
+    import signal
+    import socket
+
+    inherited = [fd for fd in map(int, os.listdir("/dev/fd")) if os.path.exists(f"/dev/fd/{fd}")]  # noqa: PTH110, PTH208
+    state = (sys.orig_argv[1:], os.getcwd(), dict(os.environ), os.umask(0), inherited)  # noqa: PTH109
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    socket.send_fds(connection, [b" "], inherited)
+    connection.sendall(marshal.dumps(state))
+    answers = connection.makefile()
+    fork = int(answers.readline())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: os.kill(fork, number))
+    if status := answers.readline():
+        os._exit(int(status))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+# A test that puts its own libraries first needs a process that has not imported the real ones.
+_is_first = __file__ == f"{os.environ['PYTHONPATH'].split(os.pathsep)[0]}/sitecustomize.py"
+if _is_first and is_worth_a_fork(sys.orig_argv[1:]):
+    try:
+        hand_over(os.environ["WARM_START_ADDRESS"])
+    except Exception as error:  # Python would print it, and do the work a second time
+        sys.exit(f"The warm start failed: {error!r}")
