@@ -100,7 +100,7 @@ class Variants:
 
     def _new_transform(self, plan: VariantPlan, opset: int) -> Transform | None:
         def lower(model: ir.Model) -> bool:
-            return precision.lower(model, plan.lowering, self.calibration)
+            return precision.apply_forms(model, plan.lowering, self.calibration)
 
         transform = self._analysed(opset)
         if not _rewrite(transform, (widen, plan.widened), (lower, plan.lowering)):
