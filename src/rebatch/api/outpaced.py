@@ -12,7 +12,7 @@ def mark_outpaced(models: Sequence[ModelResult], checkpoints: Sequence[ChainResu
     """Mark the advice for each model that was slower alone than in turn with the others.
 
     The models in turn have been timed again by then, so its own timing may be the wrong one.
-    The doubt is about that timing, and so it holds for all models of a series that share it.
+    The doubt is about that timing, and so it holds for all models of a series that have it.
     """
     in_turn = {(each.checkpoint, name): each.points for each in checkpoints for name in each.models}
     for model in models:

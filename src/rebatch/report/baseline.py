@@ -34,18 +34,18 @@ def read(path: Path) -> Summary:
 def compare(
     earlier: Summary, models: Sequence[ModelResult], series: Sequence[Series]
 ) -> tuple[list[Change], list[NotCompared]]:
-    """A timing that the models of a series share is compared once, under one of their names."""
+    """A timing that a series has in common is compared once, under one of their names."""
     timed = {model.label: model for model in earlier.models if _rates(model)}
     namesakes = {model.name: model for model in timed.values()}
     series_of = {label: each.models for each in series for label in each.models}
-    sharing: dict[object, list[ModelResult]] = {}
+    alike: dict[object, list[ModelResult]] = {}
     for model in models:
         first = series_of.get(model.label, [model.label])[0]
-        sharing.setdefault((first, tuple(_rates(model).items())), []).append(model)
+        alike.setdefault((first, tuple(_rates(model).items())), []).append(model)
 
     changes: list[Change] = []
     not_compared: list[NotCompared] = []
-    for group in sharing.values():
+    for group in alike.values():
         model = next((each for each in group if each.timings_from is None), group[0])
         source = [f"{model.checkpoint}/{model.timings_from}"] if model.timings_from else []
         labels = [model.label, *source, *reversed(series_of.get(model.label, []))]

@@ -44,7 +44,7 @@ def show_outcome(
 
 
 def _rows(section: Section, changes: Mapping[str, str], outdir: Path) -> Iterator[list[str]]:
-    """Advice that the models of a series share is spelt out for the first of them."""
+    """Advice that the models of a series have in common is spelt out for the first of them."""
     first_with: dict[tuple[str, ...], str] = {}
     for model in section.models:
         advice = _advice(model)
@@ -71,7 +71,7 @@ def _advice(part: ModelResult | ChainResult) -> list[str]:
 
 
 def _closing_lines(summary: Summary, shown: Sequence[Section]) -> Iterator[str]:
-    for who, text in (*remarks.shared_timings(summary), *remarks.in_run(shown, _remarks)):
+    for who, text in (*remarks.reused_timings(summary), *remarks.in_run(shown, _remarks)):
         yield f"{who}: {text}"
     for in_turn in summary.checkpoints:
         if warning := wording.unreliable(in_turn.recommendation):

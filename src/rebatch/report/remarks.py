@@ -1,4 +1,4 @@
-"""What there is to say about a run's models, with each thing said once for all that share it."""
+"""What there is to say about a run's models, with each thing said once for all that it concerns."""
 
 from __future__ import annotations
 
@@ -57,10 +57,10 @@ def in_run(
     )
 
 
-def shared_timings(summary: Summary) -> list[tuple[str, str]]:
+def reused_timings(summary: Summary) -> list[tuple[str, str]]:
     """Where timings come from, with the labels of the models that took them."""
-    sharing = (model for model in summary.models if model.timings_from)
-    return _by_text((m.checkpoint, m.name, wording.timings_from(m)) for m in sharing)
+    reusing = (model for model in summary.models if model.timings_from)
+    return _by_text((m.checkpoint, m.name, wording.timings_from(m)) for m in reusing)
 
 
 def not_compared(summary: Summary) -> list[tuple[str, str]]:
