@@ -16,7 +16,7 @@ QUICK = {
     "batch_sizes": [1, 4],
     "deadline_ms": 0.001,
     "effort": 0.1,
-    "benchmark": {"seconds": 0.02, "memory": False},
+    "benchmark": {"seconds": 0.002, "memory": False},
 }
 
 

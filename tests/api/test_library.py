@@ -33,7 +33,7 @@ def test_a_verification_setting_is_not_silently_ignored(tmp_path):
 @pytest.mark.usefixtures("low_effort")
 def test_bench_converts_an_original_and_refuses_a_wrong_file(tmp_path):
     source, wrong = policy(tmp_path / "m.onnx"), tmp_path / "wrong.onnx"
-    quick = {"deadline_ms": 0.001, "benchmark": {"seconds": 0.02, "memory": False}}
+    quick = {"deadline_ms": 0.001, "benchmark": {"seconds": 0.002, "memory": False}}
     assert [p.batch for p in rebatch.bench(source, batch_sizes=[1, 4], **quick).points] == [1, 4]
     rebatch.convert(policy(tmp_path / "other.onnx", seed=1), wrong, verify=False)
     with pytest.raises(rebatch.MismatchError, match="action"):

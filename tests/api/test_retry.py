@@ -52,7 +52,7 @@ def test_a_rule_that_fails_in_every_layer_does_not_use_up_the_tries(tmp_path, fa
 
 def test_tuning_keeps_the_loop_in_its_variants(tmp_path, faulty):
     source, batched = faulty("Neg", "Sin"), tmp_path / "b.onnx"
-    tuned = rebatch.tune(source, batched, batch=4, threads=1, seconds=0.1)
+    tuned = rebatch.tune(source, batched, batch=4, threads=1, seconds=0.005)
     assert looped(tuned.conversion) == ["v2"]
     assert "per-row loop for v2 (Sin)" in tuned.conversion.notes[-1]
     assert_batches(source, batched, (4,), name="v0")
@@ -123,7 +123,7 @@ def test_the_whole_original_is_looped_if_no_node_is_named(
     source, batched = faulty("Neg", "Sin"), tmp_path / "b.onnx"
     watch_verifier(monkeypatch, lambda mismatch: setattr(mismatch, "first_node", None))
     if tunes:
-        made = rebatch.tune(source, batched, batch=4, threads=1, seconds=0.1, **budget).conversion
+        made = rebatch.tune(source, batched, batch=4, threads=1, seconds=0.005, **budget).conversion
     else:
         made = rebatch.convert(source, batched, **budget)
     assert looped(made) == ["v1", "v2"] and any(WHOLE in note for note in made.notes)

@@ -118,7 +118,7 @@ def test_a_batch_that_does_not_fit_is_a_marked_point(tmp_path, monkeypatch):
     rebatch.convert(source, batched, verify=False)
     monkeypatch.setattr(host, "available_memory", lambda: 10_000)
     monkeypatch.setattr(host, "usable_threads", lambda requested: requested or 2)
-    measuring = {"seconds": 0.02, "memory": False, "thread_sweep": True}
+    measuring = {"seconds": 0.002, "memory": False, "thread_sweep": True}
     result = rebatch.bench(batched, source, batch_sizes=[2, 4096], benchmark=measuring)
     assert [point.status for point in result.points] == ["ok", "out of memory"]
     assert [(p.threads, p.batch) for p in result.thread_sweep] == [

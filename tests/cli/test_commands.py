@@ -128,7 +128,7 @@ def test_a_config_gives_a_model_its_settings(tmp_path, capsys):
 @pytest.mark.usefixtures("low_effort")
 def test_bench_converts_an_original_and_refuses_a_wrong_file(tmp_path, capsys):
     source = policy(tmp_path / "m.onnx")
-    quick = ("--seconds", 0.02, "--deadline-ms", 0.001, "--threads", 1)
+    quick = ("--seconds", 0.002, "--deadline-ms", 0.001, "--threads", 1)
     status, out = run(capsys, "bench", source, "--batch-sizes", "4,1", "--json", *quick)
     points = json.loads(out)["points"]
     assert (status, [point["batch"] for point in points]) == (0, [1, 4])

@@ -27,7 +27,7 @@ def test_a_job_killed_on_every_attempt_leaves_a_report_with_the_cause(server):
 
 
 def test_a_new_checkpoint_of_a_series_needs_no_exclusive_job(server):
-    settings = {"tune": {"seconds": 0.05}, "effort": 0.1, "deadline_ms": 0.001}
+    settings = {"tune": {"seconds": 0.005}}
     write_project(server.work, checkpoints="ckpt", **settings)
     for step in (1, 2):
         policy(server.work / f"ckpt/step_{step}.onnx", seed=step)

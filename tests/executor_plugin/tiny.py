@@ -22,6 +22,6 @@ def write_project(folder, **settings):
         "batch_sizes": [1, 2],
         "effort": 0.1,
         "deadline_ms": 0.001,
-        "benchmark": {"seconds": 0.02, "memory": False},
+        "benchmark": {"seconds": 0.002, "memory": False},
     }
     (folder / "config.yaml").write_text(json.dumps(config | settings))

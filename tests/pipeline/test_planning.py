@@ -232,7 +232,9 @@ def test_a_chain_is_planned_without_importing_onnx(tmp_path):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("config", [{}, {"optimize": True}, {"tune": {"batch": 4, "seconds": 0.1}}])
+@pytest.mark.parametrize(
+    "config", [{}, {"optimize": True}, {"tune": {"batch": 4, "seconds": 0.005}}]
+)
 def test_a_node_whose_rule_is_at_fault_is_looped_and_published(tmp_path, monkeypatch, config):
     wrong = registry.Entry(lambda context, call: context.apply("Abs", call[0]), range(99))
     monkeypatch.setitem(registry.REGISTRY, ("", "Tanh"), [wrong])

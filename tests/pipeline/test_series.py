@@ -15,8 +15,7 @@ from rebatch.pipeline import stages
 from rebatch.pipeline.nodes import Site
 
 MEASURING = ("tune", "benchmark", "time_in_turn")
-TUNED = {"tune": {"seconds": 0.05, "batch": 4}}
-QUICKLY = {"effort": 0.1}
+TUNED = {"tune": {"seconds": 0.005, "batch": 4}}
 UNTIMED = {"benchmark": False}
 
 
@@ -35,7 +34,7 @@ def checkpoint(name, change=0.0, width=4, bias=0.0):
 
 
 def run(checkpoints="ckpt", **config):
-    return Execution(checkpoints, **QUICKLY | config)
+    return Execution(checkpoints, **config)
 
 
 def queue(name):
@@ -150,7 +149,7 @@ def test_unreliable_timings_are_redone():
     run()
     for path in Path("results/.rebatch").glob("*/*/*.json"):
         path.write_text(path.read_text().replace('"unreliable": null', '"unreliable": "busy"'))
-    reasons = [outlook.redo[0].reason for outlook in planned("ckpt", **QUICKLY).plan.outlooks]
+    reasons = [outlook.redo[0].reason for outlook in planned("ckpt").plan.outlooks]
     assert reasons == ["the last timings were unreliable"] * 2
     assert run().jobs == [("step_1", "benchmark"), ("step_2", "reuse_timings")]
 

@@ -53,7 +53,7 @@ def test_a_hub_model_with_linked_data_is_tuned_optimised_and_published(tmp_path,
     env, asked = hub
     config = {
         "checkpoints": "hf://lab/net@v2/onnx/*.onnx",
-        "tune": {"batch": 4},
+        "tune": {"batch": 4, "seconds": 0.005},
         "optimize": {"level": "all"},
         "external_data": "per-tensor",
     }

@@ -141,7 +141,7 @@ def status_of(arguments):
             case ["-P", "-c", code, *rest]:
                 sys.argv = ["-c", *rest]
                 exec(code, {})
-            case ["-P", script, *rest] | [script, *rest]:
+            case ["-P", script, *rest]:
                 sys.argv = [script, *rest]
                 runpy.run_path(script, run_name="__main__")
     except SystemExit as error:

@@ -15,8 +15,6 @@ def is_worth_a_fork(arguments):
             return first_module.startswith("rebatch.pipeline")  # the preloader
         case ["-P", script, *_]:
             return script.endswith("launch.py") and "REBATCH_PRELOADER" not in os.environ
-        case [script, *_]:
-            return script.endswith(("/bin/snakemake", "/bin/rebatch"))
     return False
 
 

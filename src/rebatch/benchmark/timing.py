@@ -95,7 +95,8 @@ def measure(
         return durations
 
     # The first call at a size allocates, and the second plans its memory.
-    window(_WARM_UP_SECONDS, _WARM_UP_SECONDS, 2)
+    warm_up = min(_WARM_UP_SECONDS, budget)
+    window(warm_up, warm_up, 2)
     turn = late = 0
     before = contention.read()
     end = clock() + budget
