@@ -79,6 +79,8 @@ def cpu_quota() -> int | None:
 
 def usable_threads(requested: int | None = None) -> int:
     """Return the requested thread count, capped by the physical cores and the CPU quota."""
+    if requested == 1:  # reading the limits takes as long as opening a small model
+        return 1
     bounds = [physical_cores(), cpu_quota(), requested]
     return max(1, min(bound for bound in bounds if bound is not None))
 

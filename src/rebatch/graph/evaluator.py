@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,11 +17,21 @@ from rebatch.runtime.session import Session
 
 _INFERENCE_DATA_SIZE = 1024  # larger inputs are weights, whose content decides no shape
 _IR_VERSION = 10
+_SMALL_BYTES = 16 << 10  # of a node and its inputs. A session keeps the memory that it has used.
+
+
+def _open(model: bytes) -> Session:
+    return Session(model, level="none")
+
+
+# The same few nodes compute the shapes of most graphs, and opening one takes longer than its run.
+_open_once = functools.lru_cache(256)(_open)
+_schema = functools.cache(onnx.defs.get_schema)
 
 
 def find_schema(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
     try:
-        return onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+        return _schema(node.op_type, opsets.get(node.domain, 1), node.domain)
     except onnx.defs.SchemaError:
         return None
 
@@ -85,7 +96,8 @@ class NodeEvaluator:
         if key not in self._results:
             self._results[key] = None
             with contextlib.suppress(RebatchError):
-                session = self._sessions.get(model) or Session(model, level="none")
+                is_small = len(model) + sum(map(len, key[1])) <= _SMALL_BYTES
+                session = self._sessions.get(model) or (_open_once if is_small else _open)(model)
                 if not remember:
                     self._sessions[model] = session
                 self._results[key] = list(session.run(feed).values())
@@ -111,7 +123,7 @@ class NodeEvaluator:
                     return None
                 feed[f"i{k}"] = np.zeros(shape, value.dtype.numpy())
         try:
-            results = Session(self._model_with_constants(node), level="none").run(feed)
+            results = _open(self._model_with_constants(node)).run(feed)
         except RebatchError:
             return None
         return [array.shape for array in results.values()]
@@ -131,7 +143,7 @@ class NodeEvaluator:
         if model not in self._types:
             self._types[model] = {}
             with contextlib.suppress(RebatchError):
-                for output in Session(model, level="none").outputs:
+                for output in _open(model).outputs:
                     if output.type.startswith("tensor("):
                         element = onnx.TensorProto.DataType.Value(output.type[7:-1].upper())
                         # An unknown rank is reported as a scalar's, so neither is taken as known.

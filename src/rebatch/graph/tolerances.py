@@ -45,6 +45,12 @@ def row_scale(magnitudes: Array) -> float:
     return rest if 0 < rest * _FILL_RATIO < largest else largest
 
 
+def row_scales(magnitudes: Array) -> list[float]:
+    """The `row_scale` of each row of a matrix."""
+    largest = enumerate(magnitudes.max(1, initial=0).tolist())
+    return [top if top < _SMALLEST_FILL else row_scale(magnitudes[k]) for k, top in largest]
+
+
 def scales(want: Array) -> Array:
     """Each element's scale: that of its output in this row, or its own size if it is a fill."""
     magnitudes = magnitudes_of(want)

@@ -29,7 +29,10 @@ def split(whole: Array, axis: Axis, count: int) -> list[Array]:
         return [whole] * count
     if axis == "new":
         return [whole[k, ...] for k in range(count)]
-    return np.split(whole, count, axis)
+    # This gives the views that `np.split` does, which takes ten times as long for each.
+    axis = range(whole.ndim)[axis]
+    shape = (*whole.shape[:axis], count, whole.shape[axis] // count, *whole.shape[axis + 1 :])
+    return list(np.moveaxis(whole.reshape(shape), axis, 0))
 
 
 def move_batch(whole: Array, source: Axis, target: Axis, count: int) -> Array:

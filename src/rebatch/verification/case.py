@@ -123,10 +123,11 @@ class Case:
         """Each row's part of the batch's results, whose shapes are checked against `wanted`."""
         return self.unbatcher.rows(session.run(join(rows, self.pair.axes)), wanted)
 
-    def observe(self, result: Row) -> None:
-        """Learn from a further result of the original how its outputs vary."""
-        self.variety.see(result)
-        self.tolerance.observe(result)
+    def observe(self, results: Sequence[Row]) -> None:
+        """Learn from further results of the original how its outputs vary."""
+        for result in results:
+            self.variety.see(result)
+        self.tolerance.observe(results)
 
     @functools.cached_property
     def tolerance(self) -> Tolerance:

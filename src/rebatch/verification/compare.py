@@ -5,16 +5,18 @@ from __future__ import annotations
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.graph.tolerances import RTOL, is_float, magnitudes_of, row_scale
+from rebatch.graph.tolerances import RTOL, is_float, magnitudes_of, row_scale, row_scales
 from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import ModelSettings
+
+_VALUES_AT_A_TIME = 1 << 16  # small rows are quicker together, and large ones would take memory
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,22 @@ class Gap:
     count: int = 0  # the number of values outside the tolerance
 
 
+NO_GAP = Gap("")
+
+
+def are_identical(got: Row, want: Row) -> bool:
+    """Whether each output in `got` has the same bits in `want`, as those of most rows do."""
+    for name, array in got.items():
+        if array.tobytes() != want[name].tobytes() or array.shape != want[name].shape:
+            return False
+    return True
+
+
 def distances_of(first: Array, second: Array) -> Array:
     """The absolute differences, which are zero where either value is not finite."""
     with np.errstate(all="ignore"):
         apart = np.abs(first.astype(np.float64) - second.astype(np.float64))
-    return np.asarray(np.nan_to_num(apart, nan=0.0, posinf=0.0))
+    return np.where(np.isfinite(apart), apart, 0.0)
 
 
 class Tolerance:
@@ -48,26 +61,31 @@ class Tolerance:
     ) -> None:
         self._rtols, self._given = rtols, [(settings.rtol, settings.atol)]
         self._relative_sizes: dict[tuple[str, tuple[int, ...]], Array] = {}
-        scales = defaultdict(list)
-        for result in results:
-            for name, array in result.items():
-                if is_float(array.dtype) and array.size:
-                    self._relative_sizes.setdefault((name, array.shape), np.zeros(()))
-                    scales[name].append(self._observe(name, array))
+        scales: dict[str, list[float]] = defaultdict(list)
+        for (name, shape), arrays in _by_output_and_shape(results).items():
+            if is_float(arrays[0].dtype) and arrays[0].size:
+                self._relative_sizes[name, shape] = np.zeros(())
+                scales[name] += self._observe(name, arrays)
         self._usual_scales = {name: float(np.median(found)) for name, found in scales.items()}
 
-    def observe(self, result: Row) -> None:
-        """Learn from a further result. One of a new shape says too little about its positions."""
-        for name, array in result.items():
-            if (name, array.shape) in self._relative_sizes:
-                self._observe(name, array)
+    def observe(self, results: Iterable[Row]) -> None:
+        """Learn from further results. One of a new shape says too little about its positions."""
+        for (name, shape), arrays in _by_output_and_shape(results).items():
+            if (name, shape) in self._relative_sizes:
+                self._observe(name, arrays)
 
-    def _observe(self, name: str, array: Array) -> float:
-        magnitudes, key = magnitudes_of(array), (name, array.shape)
-        scale = row_scale(magnitudes)
-        relative = np.minimum(magnitudes, scale or 1) / (scale or 1)
-        self._relative_sizes[key] = np.maximum(relative, self._relative_sizes[key])
-        return scale
+    def _observe(self, name: str, arrays: Sequence[Array]) -> list[float]:
+        """Returns the scale of each array. They all have one shape."""
+        shape, step, scales = arrays[0].shape, 1 + _VALUES_AT_A_TIME // arrays[0].size, []
+        for start in range(0, len(arrays), step):
+            magnitudes = magnitudes_of(np.array(arrays[start : start + step]))
+            scales += row_scales(magnitudes := magnitudes.reshape(len(magnitudes), -1))
+            divisors = np.array([scale or 1 for scale in scales[start:]])[:, None]
+            relative = (np.minimum(magnitudes, divisors) / divisors).max(0).reshape(shape)
+            self._relative_sizes[name, shape] = np.maximum(
+                relative, self._relative_sizes[name, shape]
+            )
+        return scales
 
     def for_extremes(self) -> Tolerance:
         """The user's tolerance is meant for values of the usual size, so the default counts too.
@@ -128,32 +146,32 @@ class Tolerance:
         if got.tobytes() == want.tobytes():
             return Gap(name)
         left, right = got.astype(np.float64), want.astype(np.float64)
-        finite = np.isfinite(left) & np.isfinite(right)
-        misplaced = ~finite & (left != right) & ~(np.isnan(left) & np.isnan(right))
-        if misplaced.any():
-            return Gap(
-                name, np.inf, np.inf, "has NaN or infinity in other places", int(misplaced.sum())
-            )
-        allowed = np.maximum(self.allowed(name, want), 0 if noise is None else noise)
         with np.errstate(all="ignore"):
-            errors = np.where(finite, np.abs(left - right), 0)
+            errors = np.abs(left - right)
+            if not np.isfinite(errors).all():
+                finite = np.isfinite(left) & np.isfinite(right)
+                misplaced = ~finite & (left != right) & ~(np.isnan(left) & np.isnan(right))
+                if count := int(misplaced.sum()):
+                    return Gap(name, np.inf, np.inf, "has NaN or infinity in other places", count)
+                errors = np.where(finite, errors, 0)
+            allowed = np.maximum(self.allowed(name, want), 0 if noise is None else noise)
             ratios = np.where(errors > 0, errors / allowed, 0)
         return Gap(
             name,
             float(errors.max()),
             float(ratios.max()),
             "is out of tolerance",
-            int((ratios > 1).sum()),
+            int(np.count_nonzero(ratios > 1)),
         )
 
     def worst(self, got: Row, want: Row, noise: Mapping[str, Array] | None = None) -> Gap:
         """Compare every output in `got`, and return the gap that is largest for its tolerance."""
+        if are_identical(got, want):
+            return NO_GAP
         gaps = [
             self.gap(name, array, want[name], (noise or {}).get(name))
             for name, array in got.items()
         ]
-        if not gaps:
-            return Gap("")
         worst = max(gaps, key=lambda gap: gap.tolerance_ratio)
         error = worst.error if worst.tolerance_ratio > 1 else max(gap.error for gap in gaps)
         return Gap(
@@ -163,3 +181,11 @@ class Tolerance:
             worst.problem,
             sum(gap.count for gap in gaps),
         )
+
+
+def _by_output_and_shape(results: Iterable[Row]) -> dict[tuple[str, tuple[int, ...]], list[Array]]:
+    alike = defaultdict(list)
+    for result in results:
+        for name, array in result.items():
+            alike[name, array.shape].append(array)
+    return alike

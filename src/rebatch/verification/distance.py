@@ -48,8 +48,9 @@ def row_error(got: Array, want: Array, least_scale: float = 0.0) -> float:
     left, right = got.astype(np.float64), want.astype(np.float64)
     with np.errstate(all="ignore"):
         errors = np.abs(left - right) / np.maximum(scales(want), least_scale)
-    errors = np.where((left == right) | (np.isnan(left) & np.isnan(right)), 0.0, errors)
-    largest = float(errors.max(initial=0))
+    if math.isnan(largest := float(errors.max(initial=0))):
+        are_equal = (left == right) | (np.isnan(left) & np.isnan(right))
+        largest = float(np.where(are_equal, 0.0, errors).max())
     return math.inf if math.isnan(largest) else largest
 
 

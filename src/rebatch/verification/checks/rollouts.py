@@ -162,8 +162,7 @@ def _run(case: Case, trial: Trial) -> Iterator[tuple[list[Row], Results]]:
             states = (one[output] for one in results if one for output in trial.state)
             if done >= _STEPS and not all(map(is_finite, states)):
                 return
-            for result in filter(None, results):
-                case.observe(result)
+            case.observe([result for result in results if result])
             yield fed, results
             done += 1
     except RunError:

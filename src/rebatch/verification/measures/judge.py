@@ -10,7 +10,7 @@ from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.case import Case
 from rebatch.verification.check import Check
-from rebatch.verification.compare import Gap, Tolerance
+from rebatch.verification.compare import Gap, Tolerance, are_identical
 from rebatch.verification.effort import KEPT_BYTES
 from rebatch.verification.faults import Difference
 from rebatch.verification.measures.tally import Tally
@@ -101,7 +101,8 @@ class Judge:
                 if difference.gap.tolerance_ratio > 1:
                     left.append(difference)
                     if stops and allowance is self.allowances[-1]:
-                        self.tally.count(difference.trial, difference.history[-1], difference.gap)
+                        compared = difference.history[-1], difference.gap
+                        self.tally.count(difference.trial, [compared])
                         return left
         for difference in group:
             if difference not in left:
@@ -127,6 +128,7 @@ class Judge:
         case = self._case
         first: dict[int, Difference] = {}
         worst: dict[int, Difference] = {}
+        right: list[tuple[Row, Gap]] = []
         steps, compared = 0, outputs or case.pair.interface.outputs.keys() - case.random
 
         judged: dict[int, tuple[Row, Gap]] = {}  # in this step, by the id of the original's result
@@ -134,7 +136,7 @@ class Judge:
         def gap_of(got: Row, want: Row) -> Gap:
             """A large batch repeats the rows of its pool, and mostly their results bit for bit."""
             earlier = judged.get(id(want))
-            if not earlier or any(a.tobytes() != earlier[0][n].tobytes() for n, a in got.items()):
+            if not earlier or not are_identical(got, earlier[0]):
                 earlier = judged[id(want)] = got, self._tolerance.worst(got, want)
             return earlier[1]
 
@@ -157,7 +159,7 @@ class Judge:
                     worst[k] = Difference(trial, step, k, gap, batch, fed, want, got)
                     first.setdefault(k, worst[k])
                 elif gap.tolerance_ratio <= 1:
-                    self.tally.count(trial, trial.steps[step][k], gap)
+                    right.append((trial.steps[step][k], gap))
         except (OutOfMemoryError, MemoryError):
             if trial.size <= 3:
                 raise
@@ -166,6 +168,8 @@ class Judge:
         except (RunError, ShapeMismatch) as error:
             gap = Gap(getattr(error, "output", ""), problem=str(error))
             return self._without_spoilers(Difference(trial, max(steps - 1, 0), None, gap))
+        finally:
+            self.tally.count(trial, right)
         return [*first.values(), *(d for k, d in worst.items() if d is not first[k])]
 
     def _without_spoilers(self, failed: Difference) -> list[Difference]:

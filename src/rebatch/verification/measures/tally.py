@@ -9,7 +9,7 @@ from rebatch.results import Accepted, SizeCheck, Verification
 from rebatch.runtime.arrays import Row
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.case import Case
-from rebatch.verification.compare import Gap
+from rebatch.verification.compare import NO_GAP, Gap
 from rebatch.verification.faults import Difference, Fault
 from rebatch.verification.trials import Trial
 
@@ -36,15 +36,17 @@ class Tally:
         self._compared: dict[str, set[int]] = defaultdict(set)  # by kind
         self._unsupported: dict[tuple[str, str], dict[int, Difference]] = defaultdict(dict)
 
-    def count(self, trial: Trial, row: Row, gap: Gap) -> None:
+    def count(self, trial: Trial, compared: Sequence[tuple[Row, Gap]]) -> None:
+        rows = {id(row): row for row, _ in compared}
         if self._is_extreme:
-            self._extreme[id(row)] = row
-            return
-        if trial.size not in self.sizes:
-            self.sizes[trial.size] = SizeCheck(batch=trial.size)
-        _add_rows(self.sizes[trial.size], 1, gap.error, gap.tolerance_ratio)
-        for kind in _kinds(trial):
-            self._compared[kind].add(id(row))
+            self._extreme |= rows
+        elif rows:
+            size = self.sizes.setdefault(trial.size, SizeCheck(batch=trial.size))
+            error = max(0.0, *(gap.error for _, gap in compared))
+            used = max(0.0, *(gap.tolerance_ratio for _, gap in compared))
+            _add_rows(size, len(compared), error, used)
+            for kind in _kinds(trial):
+                self._compared[kind].update(rows)
 
     def allow(
         self,
@@ -61,7 +63,7 @@ class Tally:
             if self._is_extreme:
                 self._extreme_uses[type(allowance)][id(row)] = excuse.cause
                 continue
-            worst = max(gaps, key=lambda gap: gap.error, default=Gap(""))
+            worst = max(gaps, key=lambda gap: gap.error, default=NO_GAP)
             use = Accepted(
                 rows=is_counted,
                 beyond_bound=is_counted and bool(own),
@@ -72,7 +74,7 @@ class Tally:
             self._streams |= {(id(trial), difference.row)} if allowance.name == "noise" else set()
         if is_counted:
             remaining = granted[-1][1].gap if not beyond else None
-            self.count(trial, row, remaining or Gap(""))
+            self.count(trial, [(row, remaining or NO_GAP)])
             for gap in () if self._is_extreme else gaps:
                 for kind in _kinds(trial) if gap.output in beyond else ():
                     difference.gap = gap
