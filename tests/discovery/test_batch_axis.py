@@ -9,6 +9,8 @@ from rebatch.discovery.original import Original
 from rebatch.settings import VerifySettings
 from rebatch.verification import verifier
 
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 CONSTANTS = {
     "w": weights(4, 4),
     "table": weights(16, 4, seed=1),
@@ -267,6 +269,7 @@ def test_tuning_settles_the_axis(tmp_path):
     assert_whole_rows(original, batched)
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_the_pipeline_settles_the_axis(tmp_path):
     original, out = attention(tmp_path / "checkpoint"), tmp_path / "out"
     done = snakemake(tmp_path, checkpoints=original.parent, outdir=out, optimize=True)

@@ -7,6 +7,8 @@ from support import assert_batches, run_model, weights, write_model
 
 import rebatch
 
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 RATES = """m (float[batch, 4] obs, int64 rate) => (float[batch, 1] y) {
     fast = Equal(rate, high)
     r = If<then_branch = t () => (float[?, ?] a) { a = Concat<axis = 1>(obs, obs) },

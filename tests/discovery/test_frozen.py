@@ -11,6 +11,8 @@ from rebatch.benchmark import workload
 from rebatch.discovery.single_rows import open_pair
 from rebatch.settings import VerifySettings
 
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 SIZES = {"batch_sizes": [1, 3, 9]}
 
 
@@ -198,6 +200,7 @@ def test_the_loop_calls_the_original_on_full_groups(tmp_path):
     assert rows == len(np.unique(calls[0]()[0], axis=0)) == 4
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_the_pipeline_takes_the_axis_from_the_config(tmp_path):
     gru(tmp_path / "m.onnx")
     models = {"m": {"axes": {"x": 1}}}

@@ -204,6 +204,7 @@ class Case:
             # Given axes change what the converter finds, so those in `expect` are then given too.
             given = self.expect | axes if axes else {}
             batched = Batched(model, given, expect=self.expect, uninferred=self.uninferred)
+            batched.reference = original
             needs_loop = not self.when or any(axes.get(name) != "shared" for name in self.when)
             assert batched.looped == (self.loops if needs_loop else set()), (
                 axes,
@@ -237,7 +238,7 @@ class Batched:
         self.axes = dict(self._input_axes)  # `run` adds the outputs' axes
 
     @functools.cached_property
-    def _reference(self):
+    def reference(self):
         return session(self._original, optimise=False)
 
     def run_whole(self, rows):
@@ -261,10 +262,10 @@ class Batched:
 
     def _row_shapes(self, rows):
         """Each output's shape in the original. For a ragged output, the largest in the batch."""
-        columns = zip(*(self._reference.run(None, row) for row in rows), strict=True)
+        columns = zip(*(self.reference.run(None, row) for row in rows), strict=True)
         return {
             output.name: tuple(map(max, zip(*(result.shape for result in column), strict=True)))
-            for output, column in zip(self._reference.get_outputs(), columns, strict=True)
+            for output, column in zip(self.reference.get_outputs(), columns, strict=True)
         }
 
     def _output_axis(self, name, shape, whole, count):
@@ -298,6 +299,8 @@ def convert(model, axes=None, **options):
 
 def assert_same(found, expected, where=""):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), where
+    if found.tobytes() == expected.tobytes():  # as most are, and `assert_allclose` is slow
+        return
     if expected.dtype.kind == "f":
         rtol, atol = (4e-3, 4e-3) if expected.dtype == np.float16 else (1e-4, 1e-5)
         np.testing.assert_allclose(found, expected, rtol, atol, err_msg=where)

@@ -7,6 +7,8 @@ from engine.oracle import Case, Rows, W, assert_same, session
 
 import rebatch
 
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 KEPT = "p = Greater(x, zero); n = NonZero(p); k = Transpose(n);"
 VALUES = {"x": Rows([1.0, 1, -1], [-1, 1, -1], [-1, -1, -1], [1, 1, 1]), "zero": 0.0}
 PICKED = KEPT + "i = Squeeze(k, one); y = Gather(boxes, i)"

@@ -73,7 +73,7 @@ def test_twice_the_depth_takes_at_most_eight_times_the_work(tmp_path, monkeypatc
 
 
 @KINDS
-def test_the_deepest_accepted_model_converts_and_verifies(tmp_path, kind):
+def test_the_deepest_accepted_model_converts_and_verifies(tmp_path, kind, low_effort):
     source, batched = nested(tmp_path, kind, limits.MAX_NESTING), tmp_path / "b.onnx"
     converted = rebatch.convert(source, batched, verify=True, batch_sizes=[1, 3])
     assert not {"Loop", "Scan", "If"} & {node.operator for node in converted.looped}
@@ -82,7 +82,7 @@ def test_the_deepest_accepted_model_converts_and_verifies(tmp_path, kind):
     np.testing.assert_array_equal(run_model(batched, x=rows)[0], expected)
 
 
-def test_the_deepest_accepted_model_can_be_tuned(tmp_path):
+def test_the_deepest_accepted_model_can_be_tuned(tmp_path, low_effort):
     source = nested(tmp_path, "rows have their own trip counts", limits.MAX_NESTING)
     tuned = rebatch.tune(source, tmp_path / "b.onnx", batch=4, threads=1, seconds=0.1)
     assert tuned.verification.passed

@@ -85,9 +85,9 @@ def test_an_exported_file_runs_without_rebatch(recurrent, tmp_path):
     _, module = recurrent
     torch.export.save(exported(module), tmp_path / "m.pt2")
     torch.save((inputs(9), module(*inputs(9))), tmp_path / "rows.pt")
-    code = """import sys; sys.modules.update(rebatch=None, onnx=None, onnxruntime=None)
-import torch; rows, want = torch.load("rows.pt")
-torch.testing.assert_close(torch.export.load("m.pt2").module()(*rows), want)"""
+    code = """import gc, sys; sys.modules.update(rebatch=None, onnx=None, onnxruntime=None)
+gc.disable(); import torch; rows, want = torch.load("rows.pt")
+torch.testing.assert_close(torch.export.load("m.pt2").module()(*rows), want); gc.freeze()"""
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 

@@ -48,7 +48,7 @@ def wide(rows, width=WIDTH):
 
 def parts(calls, runner, x):
     calls.clear()
-    np.testing.assert_array_equal(runner.step({"x": x})["y"], -x)
+    assert np.array_equal(runner.step({"x": x})["y"], -x)
     return set(calls)
 
 
@@ -105,7 +105,7 @@ def test_seeded_draws_are_repeatable(tmp_path, calls):
     path = from_text(tmp_path, WIDE.replace("Neg", "RandomUniformLike<seed = 1.0>"))
     calls.clear()
     first, second = (rebatch.load(path, state={}).step({"x": wide(LARGE)})["y"] for _ in range(2))
-    np.testing.assert_array_equal(first, second)
+    assert np.array_equal(first, second)
     assert set(calls) == {(2, LARGE)}
 
 

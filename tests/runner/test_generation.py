@@ -34,7 +34,7 @@ def alone(step, prompt, most_tokens, end):
     return text
 
 
-def test_prompts_of_different_lengths_share_a_batch(tmp_path):
+def test_prompts_of_different_lengths_share_a_batch(tmp_path, low_effort):
     example, weights = runpy.run_path(str(ROOT / "examples/generation.py")), small_gpt2()
     original = example["export"](weights, LAYERS, HEADS, tmp_path / "m.onnx")
     runner, step = rebatch.load(converted(original, verify=True), 4), example["Step"](weights)

@@ -11,6 +11,9 @@ from support import weights, write_model
 
 import rebatch
 
+# The check of padding does the same at any effort.
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 # `m` is the mask as [1, t, 1], `keys` is the mask as [1, 1, t], and `z` is x with zeros as padding.
 START = """m (float[1, t, 4] x, float[1, t] mask) => (float[?, ?, ?] y) {
     m = Unsqueeze(mask, i2)  keep = Cast<to = 9>(m)  keys = Unsqueeze(mask, i1)  z = Mul(x, m)

@@ -22,6 +22,9 @@ from rebatch.report import outcome, terminal
 from rebatch.report.page import as_html
 from rebatch.results import ModelResult, Summary
 
+# The check of padding does the same at any effort.
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 
 def signature(path):
     return json.loads(onnx.load(path).metadata_props[0].value)
@@ -134,6 +137,7 @@ def test_tuning_records_padding(masked, tmp_path):
     assert signature(tmp_path / "tuned.onnx")["padding"] == signature(masked[1])["padding"]
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_the_pipeline_records_padding_before_it_takes_the_hash(tmp_path):
     encoder(tmp_path / "models" / "good.onnx")
     done = snakemake(tmp_path, checkpoints="models", outdir="out")

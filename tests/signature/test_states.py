@@ -9,6 +9,8 @@ from support import run_model, weights, write_model
 import rebatch
 from rebatch.signature.metadata import Signature
 
+pytestmark = pytest.mark.usefixtures("low_effort")
+
 
 def mixer(folder, inputs, outputs):
     """Every output depends on every input, and all have one shape, so only names can tell."""

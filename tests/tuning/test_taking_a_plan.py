@@ -26,8 +26,7 @@ TILED = VariantPlan(tile=4)
 
 
 @pytest.fixture(autouse=True)
-def no_timing(monkeypatch):
-    monkeypatch.setattr(effort, "DEFAULT", 1 / 4)
+def no_timing(monkeypatch, low_effort):
     for module, name in [(search, "best_times"), (confirming, "compare"), (gains, "compare")]:
         monkeypatch.setattr(module, name, None)
     for module in (exclusive, tuner, confirming):
@@ -82,7 +81,7 @@ def in_int8(tmp_path_factory):
 
     source = checkpoint(tmp_path_factory.mktemp("first") / "m.onnx")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(effort, "DEFAULT", 1 / 4)
+        patch.setattr(effort, "DEFAULT", 0.1)
         patch.setattr(search, "best_times", lambda calls, *_: {p: seconds(p) for p in calls})
         patch.setattr(confirming, "compare", comparing(lambda each: seconds(each.plan)))
         patch.setattr(gains, "compare", comparing(lambda form: 0.25 if form == "int8" else 1))

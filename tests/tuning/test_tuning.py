@@ -227,7 +227,7 @@ class Timer:
 
 
 @pytest.fixture
-def timer(monkeypatch):
+def timer(monkeypatch, low_effort):
     timer = Timer()
     monkeypatch.setattr(tuner, "time", timer)
     monkeypatch.setattr(search, "time", timer)

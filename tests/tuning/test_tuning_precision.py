@@ -18,7 +18,7 @@ from rebatch.tuning import confirming, search, tuner
 from rebatch.tuning.precision import gains, mixes, sensitivity
 from rebatch.tuning.precision.mixes import Option
 from rebatch.tuning.steps import tiles
-from rebatch.verification import effort, verifier
+from rebatch.verification import verifier
 
 SPEEDUPS = {None: 1, "int8": 4, "int8_blocks": 2}
 WIDTH = 32
@@ -30,7 +30,7 @@ def time_variants(monkeypatch, seconds):
 
 
 @pytest.fixture(autouse=True)
-def timings(monkeypatch):
+def timings(monkeypatch, low_effort):
     """Each lowered layer saves time, and tiles save a little. The result can be changed."""
     per_layer = {"int8": 0.1, "int8_blocks": 0.06, "tiles": 0.01, "bfloat16": 0.3}
 
@@ -44,7 +44,6 @@ def timings(monkeypatch):
     for module in (tuner, confirming):
         monkeypatch.setattr(module, "own_cpus", contextlib.nullcontext)
     monkeypatch.setattr(tiles, "_SIZES", (4,))
-    monkeypatch.setattr(effort, "DEFAULT", 1 / 4)
     return per_layer
 
 

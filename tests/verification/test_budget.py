@@ -10,6 +10,7 @@ from support import run_model, weights, write_model
 
 import rebatch
 from rebatch import demo
+from rebatch.runtime.session import Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import VerifySettings
 from rebatch.verification.checks.budget import SCALES, meter_for
@@ -66,10 +67,10 @@ def verify(paths, **settings):
 
 def test_a_lowered_file_passes_only_inside_its_budget(files):
     paths = files(network(), network(lowered=True))
-    errors = []
+    errors, original = [], Session(paths[0])
     for scale in SCALES:
         x = np.random.default_rng(5).standard_normal((4000, WIDTH), np.float32) * scale
-        want = np.concatenate([run_model(paths[0], x=row[None])[0] for row in x])
+        want = np.concatenate([original.run({"x": row[None]})["y"] for row in x])
         errors.append(np.abs(run_model(paths[1], x=x)[0] - want).max(1) / np.abs(want).max(1))
     error = np.quantile(errors, 0.99, axis=1).max()
     assert not verify(paths).passed

@@ -65,6 +65,7 @@ def test_integers_that_the_runner_refuses_do_not_fail_verification(tmp_path):
 
 
 @pytest.mark.parametrize("fastest", BOTH)
+@pytest.mark.usefixtures("low_effort")
 def test_the_faster_provider_is_named_and_used_from_then_on(tmp_path, monkeypatch, capsys, fastest):
     make_fastest(monkeypatch, fastest)
     original, batched = policy(tmp_path / "m.onnx"), tmp_path / "m_batch.onnx"
@@ -77,6 +78,7 @@ def test_the_faster_provider_is_named_and_used_from_then_on(tmp_path, monkeypatc
     assert check.execution.provider == fastest
 
 
+@pytest.mark.usefixtures("low_effort")
 def test_a_provider_that_fails_verification_is_passed_over(tmp_path, monkeypatch):
     make_fastest(monkeypatch, "openvino")
     spoil(monkeypatch, lambda compiled, x, y: y + 0.01)
@@ -87,6 +89,7 @@ def test_a_provider_that_fails_verification_is_passed_over(tmp_path, monkeypatch
     assert "on openvino' failed verification" in tuned.tuning.notes[0]
 
 
+@pytest.mark.usefixtures("low_effort")
 def test_a_provider_that_refuses_the_model_is_passed_over(tmp_path):
     text = "m (double[1, 2] x) => (double[1, 2] y) { y = Neg(x) }"
     original, batched = write_model(tmp_path / "m.onnx", text), tmp_path / "b.onnx"
@@ -98,6 +101,7 @@ def test_a_provider_that_refuses_the_model_is_passed_over(tmp_path):
     assert rebatch.verify(original, batched, providers=BOTH[::-1]).passed
 
 
+@pytest.mark.usefixtures("low_effort")
 def test_optimize_ties_no_graph_to_openvino(tmp_path):
     batched = converted(policy(tmp_path / "m.onnx"))
     result = rebatch.optimize(batched, providers=["openvino"])
@@ -109,6 +113,7 @@ def test_optimize_ties_no_graph_to_openvino(tmp_path):
     assert tied.endswith(".cpu.onnx")
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_the_pipeline_chooses_a_provider_and_reports_it(tmp_path):
     policy(tmp_path / "models/m.onnx")
     tune = {"batch": 8, "seconds": 0.5}
