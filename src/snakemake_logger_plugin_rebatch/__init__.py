@@ -21,7 +21,7 @@ class Listener(Protocol):
         """Called after the last record."""
 
 
-class LogHandler(LogHandlerBase):  # type: ignore[misc]
+class LogHandler(LogHandlerBase):
     """Without a listener, it prints what Snakemake would."""
 
     current: ClassVar[LogHandler | None] = None  # None unless the options select this plugin

@@ -84,7 +84,7 @@ def test_a_checkpoint_that_a_node_cannot_see(tmp_path):
     task.folder("convert").mkdir()
     shutil.move("ckpt", "unmounted")
     with pytest.raises(SystemExit, match="this host cannot find it"):
-        jobs.run_stage("convert", task.record("convert"), threads=1)
+        jobs.run_stage(task.record("convert"), threads=1)
     shutil.move("unmounted", "ckpt")
     assert gather(run.plan).models[0].published
 

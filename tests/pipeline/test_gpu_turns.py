@@ -10,7 +10,8 @@ from support import QUICK, ROOT, policy
 # Each conversion waits for the other, so that both models' next jobs are ready at about one time.
 JOB = """
 import pathlib, sys, time
-rule, output = sys.argv[3:5]
+output = sys.argv[3]
+rule = pathlib.Path(output).stem
 def note(word):
     with open("turns.txt", "a") as file:
         print(rule, word, file=file)

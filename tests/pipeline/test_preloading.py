@@ -21,7 +21,7 @@ JOB = """if True:
     forks = []
     from rebatch.pipeline.preloading import run_job
     os.register_at_fork(after_in_parent=lambda: forks.append(1))
-    status = run_job("rebatch.pipeline.jobs:run_stage", "job.log", "convert", sys.argv[1], "1")
+    status = run_job("rebatch.pipeline.jobs:run_stage", "job.log", sys.argv[1], "1")
     print(bool(forks))
     sys.exit(status)
 """

@@ -18,7 +18,7 @@ checkpoint benchmark:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {output:q} {threads}"
 
 
 checkpoint time_in_turn:
@@ -40,4 +40,4 @@ checkpoint time_in_turn:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {output:q} {threads}"

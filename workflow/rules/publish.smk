@@ -13,4 +13,4 @@ checkpoint publish:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {output:q} {threads}"

@@ -3,8 +3,8 @@ rule report:
     input:
         *RUN.final_records,
     output:
-        RUN.marker,
-        RUN.reports,
+        marker=RUN.marker,
+        reports=RUN.reports,
     log:
         RUN.report_log,
     retries: 0  # a cluster profile's retries cannot change the verdict
@@ -14,4 +14,4 @@ rule report:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_report {log:q} {output[0]:q}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_report {log:q} {output.marker:q}"

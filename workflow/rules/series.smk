@@ -13,7 +13,7 @@ checkpoint identify:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {output:q} {threads}"
 
 
 rule drift:
@@ -34,7 +34,7 @@ rule drift:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {output:q} {threads}"
 
 
 rule reuse_plan:
@@ -57,7 +57,7 @@ rule reuse_plan:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {output:q} {threads}"
 
 
 rule reuse_timings:
@@ -80,4 +80,4 @@ rule reuse_timings:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {output:q} {threads}"

@@ -15,7 +15,7 @@ rule source:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {output:q} {threads}"
 
 
 rule fetch:
@@ -33,4 +33,4 @@ rule fetch:
     params:
         launch=launch,
     shell:
-        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {rule} {output:q} {threads}"
+        "{params.launch:q} rebatch.pipeline.jobs:run_stage {log:q} {output:q} {threads}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from rebatch import host
+from rebatch.files import stamps
 from rebatch.files.load import outline
 from rebatch.files.tensors import stored_tensors
 from rebatch.graph import queries
@@ -19,7 +21,7 @@ from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.operators import is_random
 from rebatch.graph.prepare import prepare
 from rebatch.graph.shapes import Dims, dims_of
-from rebatch.runtime.dividing import Division
+from rebatch.runtime.dividing import Division, Footprint
 from rebatch.runtime.shares import RowAxes
 
 # Shares need a session beside the pool's, with its own copy of the weights.
@@ -48,22 +50,28 @@ def _needs_one_caller(node: ir.Node) -> bool:
 
 def division(path: Path, axes: RowAxes, threads: int) -> Division | None:
     """None for a graph that cannot be analysed, which onnxruntime may still run."""
-    model = outline(path)
+    footprint = _footprint(path, stamps.stamp(path), tuple(axes.inputs.items()))
+    return Division(footprint, axes, threads, host.core_cache_bytes()) if footprint else None
+
+
+@functools.lru_cache(64)
+def _footprint(path: Path, _stamp: str, axes: tuple[tuple[str, int], ...]) -> Footprint | None:
+    """Tuning and verification open one file many times."""
+    model, inputs = outline(path), dict(axes)
     shapes: dict[ir.Value, Dims | None] = {}
     assumed = {}
     try:
         prepare(model)
         for value in model.graph.inputs:
             name, dims = value.name or "", dims_of(value)
-            row = [1 if k == axes.inputs.get(name) else size for k, size in enumerate(dims or ())]
+            row = [1 if k == inputs.get(name) else size for k, size in enumerate(dims or ())]
             sizes = tuple(_OPEN_SIZE if size is None else size for size in row)
             shapes[value] = None if dims is None else sizes
-            if None in row and name in axes.inputs:
+            if None in row and name in inputs:
                 assumed[name] = max(math.prod(sizes), 1)
         ShapeAnalysis(model.opset_imports).annotate_for(model.graph, shapes)
     except Exception:  # only speed is at stake
         _log.debug("%s runs without shares, since its shapes are unknown.", path, exc_info=True)
         return None
-    rows = [value for value in model.graph.inputs if value.name in axes.inputs]
-    footprint = replace(divided_cost(model.graph, rows), assumed=assumed)
-    return Division(footprint, axes, threads, host.core_cache_bytes())
+    rows = [value for value in model.graph.inputs if value.name in inputs]
+    return replace(divided_cost(model.graph, rows), assumed=assumed)

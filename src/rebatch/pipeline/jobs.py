@@ -28,8 +28,10 @@ from rebatch.results import ChainResult, Job, ModelResult
 _log = logging.getLogger("rebatch")
 
 
-def run_stage(rule: str, output: str | Path, threads: int | str) -> None:
-    """`output` is the record to write. Its task is described in the folder above."""
+def run_stage(output: str | Path, threads: int | str) -> None:
+    """`output` is the record to write, which is named after its rule. Its task is described in the
+    folder above."""
+    rule = Path(output).stem
     task = tasks.read_task(Path(output).parent.parent)
     stage = task.stage_of(rule)
     if task.versions.get(stage) != Path(output).parent.name:
