@@ -43,13 +43,8 @@ class Execution:
         self.jobs.append((task.found.name if isinstance(task, ModelTask) else task.label, rule))
         task.folder(stage).mkdir(exist_ok=True)
         self._failed.append((task.key, stage))
-        if preloading.status_of(
-            "rebatch.pipeline.jobs:run_stage",
-            task.log(stage, rule),
-            rule,
-            task.record(stage, rule),
-            1,
-        ):
+        log, record = task.log(stage, rule), task.record(stage, rule)
+        if preloading.status_of("rebatch.pipeline.jobs:run_stage", log, record, 1):
             raise SystemExit
         self._failed.pop()
 
