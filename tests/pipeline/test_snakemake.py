@@ -1,6 +1,7 @@
 """The workflow as its users run it."""
 
 import csv
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -80,3 +81,8 @@ def test_an_admins_day(tmp_path):
     done = snakemake(tmp_path, checkpoints=folder, outdir=out)
     assert (done.returncode, list(by_name(out))) == (0, ["my policy.v2"])
     assert "rule convert" not in done.stdout
+
+
+def test_a_quiet_dry_run_counts_the_jobs(tmp_path):
+    done = snakemake(tmp_path, "-n", "--quiet", checkpoints=policy(tmp_path / "m.onnx"))
+    assert done.returncode == 0 and re.search(r"^convert +1$", done.stdout, re.MULTILINE)

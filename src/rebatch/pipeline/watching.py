@@ -32,7 +32,8 @@ class Watcher:
         self._tasks = {task.key: task for task in run.plan.tasks}
         self._before = changes.published_stamps(run.plan)
         self._handover = Handover.received()
-        self._has_started = self._has_jobs = self._a_job_failed = False
+        self._has_started = self._a_job_failed = False
+        self._job_counts = ""  # Snakemake's table of them, which it leaves out if there are no jobs
         self._held: list[logging.LogRecord] = []  # shown at the end, if nothing else explains it
         self._progress = live.Lines({})
         self._waits = Waits(lambda line: self._progress.say(one_line(line)))
@@ -54,7 +55,7 @@ class Watcher:
         elif not self._has_started:  # `--list-rules`, `--lint` and the like answer through the log
             self._held.append(record)
         elif event == LogEvent.RUN_INFO:
-            self._jobs_are_known()
+            self._jobs_are_known(record.getMessage())
         elif event == LogEvent.JOB_INFO:
             self._job_begins(fields)
         elif event == LogEvent.JOB_FINISHED:
@@ -86,9 +87,11 @@ class Watcher:
                 is_error = record.levelno >= logging.ERROR
                 self._say("error: " * is_error + record.getMessage())
         if self._has_started and not self._held:
-            if self._is_dry and (self._foreseen or not self._has_jobs):  # `--quiet` lists no job
+            if self._is_dry and self._job_counts and not self._foreseen:  # as under `--quiet`
+                self._say(self._job_counts)
+            elif self._is_dry:
                 dry_run.show(self._run, self._foreseen, self._handover)
-            if not self._has_jobs:
+            if not self._job_counts:
                 self._progress.say("Nothing to be done.")
                 # The user may have named a target other than the report.
                 if not self._is_dry and Path(self._run.marker).exists():
@@ -106,8 +109,8 @@ class Watcher:
         if not self._is_verbose:
             self._progress.say(text.rstrip())
 
-    def _jobs_are_known(self) -> None:
-        if not (self._has_jobs or self._is_dry):
+    def _jobs_are_known(self, counts: str) -> None:
+        if not (self._job_counts or self._is_dry):
             due = {
                 task.label: [redo.stage for redo in redone]
                 for task in self._plan.models
@@ -116,7 +119,7 @@ class Watcher:
             # Under a plain `snakemake` the jobs write to the terminal too, and would tear a board.
             may_redraw = bool(self._handover) and not (self._is_verbose or self._is_quiet)
             self._progress = live.open_progress(due, may_redraw)
-        self._has_jobs = True
+        self._job_counts = counts
 
     def _job_begins(self, job: dict[str, Any]) -> None:
         key, rule = job["wildcards"].get("key"), job["rule_name"]
