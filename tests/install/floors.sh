@@ -13,4 +13,6 @@ test -x "$environment/bin/python" || micromamba create --yes --quiet --prefix "$
 export PATH="$environment/bin:$PATH"
 python -m pip install --quiet --editable ".[torch]" "numpy==$numpy.*" "torch==$torch.*" \
   hypothesis pytest pytest-xdist
+# onnxruntime would load the system's C++ library, which is too old for this torch.
+export LD_LIBRARY_PATH="$environment/lib"
 pytest --numprocesses 2 --dist worksteal tests/lowering tests/runner/torch tests/runner/test_states.py
