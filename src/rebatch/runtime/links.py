@@ -6,8 +6,8 @@ given the real paths, and a folder that holds them all. The weights are not copi
 
 from __future__ import annotations
 
+import mmap
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from pathlib import Path
 import onnx
 
 FOLDER_KEY = "session.model_external_initializers_file_folder_path"
+_LOCATION = onnx.StringStringEntryProto(key="location").SerializeToString()
 
 
 @dataclass(frozen=True)
@@ -24,19 +25,19 @@ class Resolved:
     locations: dict[str, str]  # the new location for each of the file's own
 
 
-def is_refusal(error: Exception) -> bool:
-    """onnxruntime checks the data of the main graph itself, and leaves a subgraph's to onnx."""
-    return bool(re.search(r"External data path.*escapes|symbolic link", str(error)))
-
-
 def resolve(path: Path) -> Resolved | None:
-    """None if a location itself names another folder. Such a model stays refused."""
-    proto = onnx.load_model_from_string(path.read_bytes())
-    entries = location_entries(proto)
+    """None if no data file is a link. A location that names another folder stays refused."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(_LOCATION) < 0:  # parsing would copy all the weights that the file holds
+            return None
+        proto = onnx.load_model_from_string(content[:])
+    entries, home = location_entries(proto), path.parent.resolve()
     given = {entry.value: Path(os.path.normpath(entry.value)) for entry in entries}
-    if not given or any(p.is_absolute() or p.parts[:1] == ("..",) for p in given.values()):
+    if any(p.is_absolute() or p.parts[:1] == ("..",) for p in given.values()):
         return None
-    real = {name: (path.parent / location).resolve() for name, location in given.items()}
+    real = {name: (home / location).resolve() for name, location in given.items()}
+    if all(real[name] == home / location for name, location in given.items()):
+        return None
     folder = os.path.commonpath([file.parent for file in real.values()])
     locations = {name: file.relative_to(folder).as_posix() for name, file in real.items()}
     for entry in entries:

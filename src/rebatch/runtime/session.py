@@ -73,7 +73,8 @@ class Session(AnySession):
             for name in settings.on_onnxruntime().providers
         ]
 
-        def start(resolved: links.Resolved | None = None) -> ort.InferenceSession:
+        def start() -> ort.InferenceSession:
+            resolved = None if isinstance(model, bytes) else links.resolve(model)
             options = _options(settings, level, saving)
             if not alone:
                 options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -92,17 +93,7 @@ class Session(AnySession):
             content = resolved.content if resolved else model
             return ort.InferenceSession(content, options, chosen, enable_fallback=0)
 
-        def start_despite_links() -> ort.InferenceSession:
-            try:
-                return start()
-            except Exception as error:
-                if isinstance(model, bytes) or not links.is_refusal(error):
-                    raise
-                if (resolved := links.resolve(model)) is None:
-                    raise
-            return start(resolved)
-
-        self.raw = self.guarded("load", start_despite_links)
+        self.raw = self.guarded("load", start)
         for name, _ in chosen:
             if name not in self.raw.get_providers():
                 raise SurroundingsError(
