@@ -186,6 +186,15 @@ def test_the_last_good_file_stays(spoil, monkeypatch):
     assert path.read_bytes() != good and not list(Path("results").rglob("last_good"))
 
 
+def test_the_last_good_file_is_named_while_its_source_is_missing():
+    files = [str(checkpoint("best")), str(checkpoint("latest"))]
+    first = run(files, **UNTIMED).models["latest"]
+    Path(files[1]).unlink()
+    model = run(files, **UNTIMED).models["latest"]
+    assert (model.status, model.last_good.path) == ("error", first.published)
+    assert Path("results", first.published).exists()
+
+
 def test_a_file_whose_own_source_fails_is_withdrawn():
     checkpoint("latest")
     run(**UNTIMED)

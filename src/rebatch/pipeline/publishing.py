@@ -13,6 +13,7 @@ from pathlib import Path
 from rebatch.errors import SurroundingsError
 from rebatch.files import install, layout, marks, stamps
 from rebatch.pipeline import blame, tasks
+from rebatch.pipeline.discovery import FoundModel
 from rebatch.pipeline.ownership import Ledger
 from rebatch.pipeline.tasks import ModelTask, Publication
 from rebatch.results import LastGood, ModelResult, Source
@@ -87,9 +88,11 @@ def _remove_own(task: ModelTask, models: Iterable[Path]) -> None:
 def is_intact(task: ModelTask) -> bool:
     """False if a published file is gone or holds something else. Only one whose stamp has changed
     is read."""
-    if (publication := _publication(task)) is None:
-        return True
-    folder = task.published.parent
+    publication = _publication(task)
+    return publication is None or _is_in_place(publication, task.published.parent)
+
+
+def _is_in_place(publication: Publication, folder: Path) -> bool:
     if publication.stamps and stamps.unchanged(
         {str(folder / name): stamp for name, stamp in publication.stamps.items()}
     ):
@@ -107,11 +110,11 @@ def holds(task: ModelTask, result: ModelResult) -> bool:
     return _is_of(publication, task, result.source)
 
 
-def last_good(task: ModelTask) -> LastGood | None:
-    publication = _publication(task)
-    if publication is None or not is_intact(task):
+def last_good(outdir: Path, found: FoundModel) -> LastGood | None:
+    publication = Ledger(outdir).get(found.checkpoint, found.name)
+    if publication is None or not _is_in_place(publication, outdir / found.checkpoint):
         return None
-    path = task.published.relative_to(task.outdir).as_posix()
+    path = f"{found.checkpoint}/{layout.batched_name(found.name)}"
     return LastGood(path=path, source=publication.source)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from rebatch.pipeline import publishing, series, tasks, timings
 from rebatch.pipeline.discovery import FoundModel
@@ -16,7 +17,7 @@ from rebatch.results import ChainResult, ModelResult, Series, Source, Summary
 
 
 def gather(plan: Plan) -> Summary:
-    models = [*map(_model, plan.models), *map(_missing, plan.missing)]
+    models = [*map(_model, plan.models), *(_missing(one, plan.outdir) for one in plan.missing)]
     checkpoints = list(filter(None, map(_in_turn, plan.in_turn)))
     by_key = {task.key: task for task in plan.models}
     followed = [one for entry in plan.entries for one in _series(entry, by_key)]
@@ -44,7 +45,7 @@ def _model(task: ModelTask) -> ModelResult:
     if unfinished is not None and result.status == "pass":
         result.status, result.cause = "error", _why_unfinished(task, unfinished)
     if result.status != "pass":
-        kept = publishing.last_good(task)
+        kept = publishing.last_good(task.outdir, task.found)
         is_own = kept and publishing.holds(task, result)
         result.published = kept.path if kept and is_own else None
         result.last_good = None if is_own else kept
@@ -64,7 +65,7 @@ def _series(entry: EntryTask, models: Mapping[str, ModelTask]) -> Iterator[Serie
             )
 
 
-def _missing(found: FoundModel) -> ModelResult:
+def _missing(found: FoundModel, outdir: Path) -> ModelResult:
     source = Source(path=found.location)
     return ModelResult(
         checkpoint=found.checkpoint,
@@ -72,6 +73,7 @@ def _missing(found: FoundModel) -> ModelResult:
         status="error",
         cause=found.problem,
         source=source,
+        last_good=publishing.last_good(outdir, found),
     )
 
 
