@@ -106,6 +106,11 @@ def quoted(names: Iterable[object], most: int = 20) -> str:
     return ", ".join(listed[:most]) + rest or "none"
 
 
+def counted(count: int, noun: str) -> str:
+    """As in `1 row` and `4,096 rows`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the most similar known name, or "" if none is similar."""
     similar = difflib.get_close_matches(name, list(known), n=1)

@@ -14,6 +14,7 @@ import json
 import os
 import pkgutil
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -99,6 +100,7 @@ def serve() -> None:
             if os.fork() == 0:
                 listener.close()
                 _answer(connection)
+    shutil.rmtree(Path(listener.getsockname()).parent)  # a parent that was killed leaves it
 
 
 def _answer(connection: socket.socket) -> NoReturn:

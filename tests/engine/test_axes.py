@@ -105,7 +105,7 @@ def test_the_oracle_fails_a_converter_that_picks_a_wrong_axis(monkeypatch, given
     [
         ({"xx": 0}, "'xx' is not among.*Did you mean 'x'"),
         ({"x": 2}, "Axis 2 is out of range for 'x'"),
-        ({"y": 1}, "Axis 1 of 'y' has the size 3"),
+        ({"y": 1}, "Axis 1 of 'y' has the size 3.*Use the axis 0, or 'new'"),
         ({"x": "shared"}, "Every input is 'shared'"),
         ({"y": "shared"}, "'y' differs between rows"),
     ],

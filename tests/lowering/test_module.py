@@ -77,8 +77,12 @@ def test_it_says_what_it_takes_and_returns(recurrent):
     assert (module.host_nodes, module.waits) == ([], None)
     obs, h, c = inputs(2)
     torch.testing.assert_close(module(obs, c_in=c, h_in=h), module(obs, h, c))
-    with pytest.raises(rebatch.UsageError, match="'h_in' has 1 rows, and 'obs' has 2"):
+    with pytest.raises(rebatch.UsageError, match="'h_in' has 1 row, and 'obs' has 2"):
         module(obs, *inputs(1)[1:])
+    with pytest.raises(rebatch.UsageError, match=r"'h_in' has the shape \[2, 1, .*\[1, batch, "):
+        module(obs, h.transpose(0, 1), c)
+    with pytest.raises(rebatch.UsageError, match=r"'obs' has the shape \[2, 1\], and the model"):
+        module(obs[:, :1], h, c)
 
 
 def test_an_exported_file_runs_without_rebatch(recurrent, tmp_path):

@@ -22,7 +22,7 @@ MIXED = "p = Softmax<axis=-1>(t) y = MatMul(p, x)"
 def calls(body, outputs="y", leaves=False, **feed):
     feed = {"x": normal(7, 2, 3, 4)} | feed
     code = nodes.check(body, feed, outputs, 17, leaves, **WEIGHTS).code
-    return re.findall(r"\b_([a-z_]+)_\d+\(", code)
+    return re.findall(r"\b_([a-z_]+)_\d+\(", code)[1:]  # the first call checks the inputs
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ ROWS = observations(3)
         ({"a": ROWS, "b": ROWS.astype(float)}, "'b' has the type float64"),
         ({"a": ROWS, "b": ROWS[:, :3]}, r"'b' has the shape \[3, 3\].*\[batch, 4\]"),
         ({"a": ROWS, "b": ROWS[0]}, r"'b' has the shape \[4\]"),
-        ({"a": ROWS, "b": ROWS[:1]}, "'b' has 1 rows, and 'a' has 3"),
+        ({"a": ROWS, "b": ROWS[:1]}, "'b' has 1 row, and 'a' has 3"),
         ({"a": ROWS[:2], "b": ROWS[:2]}, "'a' has 2 rows, and this runner has a batch of 3"),
         (ROWS, "Expected a dict"),
     ],

@@ -11,6 +11,7 @@ from rich import progress
 from rich.console import Console
 
 from rebatch.cli.options import given_options, parse_assignments, settings_for
+from rebatch.errors import counted
 from rebatch.pipeline.applying import controller
 from rebatch.report.terminal import say
 from rebatch.report.wording import number, one_line
@@ -80,5 +81,5 @@ def _summed_up(applied: Applied) -> Iterator[str]:
         yield f"{checked:,} rows were compared with the original, and agree."
     speed = f"{number(applied.rows_per_s)} rows/s" if applied.new_rows else "nothing left to do"
     earlier = applied.rows - applied.new_rows
-    counts = f"{applied.rows:,} rows" + f" ({earlier:,} from an earlier run)" * bool(earlier)
+    counts = counted(applied.rows, "row") + f" ({earlier:,} from an earlier run)" * bool(earlier)
     yield f"{counts}, {applied.failed:,} failed, {speed}. Results: {applied.folder}"

@@ -20,7 +20,6 @@ from rebatch.lowering.registry import LOWERINGS
 from rebatch.lowering.writing import LIKE, Writer, literal
 from rebatch.runtime.arrays import Array
 from rebatch.runtime.faults import CHECK
-from rebatch.signature.axes import BATCH
 
 
 def lower_model(model: ir.Model, libraries: Sequence[Path] = ()) -> LoweredModule:
@@ -37,13 +36,12 @@ def lower_model(model: ir.Model, libraries: Sequence[Path] = ()) -> LoweredModul
     names = [value.name or "" for value in graph.inputs]
     driver.bind(graph.inputs, parameters := [Code(writer.plain_name(name)) for name in names])
     with writer.definition("forward", ["self", *(code.text for code in parameters)]):
-        rows = {
-            name: Code(f"{code.text}.shape[{shape.index(BATCH)}]")
-            for name, code, shape in zip(names, parameters, shapes.values(), strict=True)
-            if shape and BATCH in shape
-        }
-        if len(rows) > 1:
-            writer.line(writer.expression(sizes.require_same_rows, [*rows], [*rows.values()]).text)
+        declared = [
+            [value.name, ["any" if size is None else size for size in shape], code]
+            for (value, shape), code in zip(shapes.items(), parameters, strict=True)
+            if shape and isinstance(value.type, ir.TensorType)
+        ]
+        writer.line(writer.expression(sizes.require_shapes, declared).text)
         driver.write_nodes(graph)
         results = [driver.tensor(value).text for value in graph.outputs[:count]]
         writer.line(f"return {', '.join(results)}")

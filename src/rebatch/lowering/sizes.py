@@ -16,10 +16,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from rebatch.errors import UsageError
+from rebatch.errors import UsageError, counted
 from rebatch.graph.operators import RESHAPING
 from rebatch.lowering.call import Call, Code
 from rebatch.lowering.tensors import torch_type, within
+from rebatch.signature.axes import BATCH
 
 Sizes = list[Any]
 _WHOLE = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -167,11 +168,24 @@ def as_tensor(sizes: Sizes, rank: int, dtype: int, like: Tensor) -> Tensor:
     return torch.stack(items) if rank else items[0]
 
 
-def require_same_rows(names: list[str], rows: Sizes) -> None:
-    """A single row would otherwise be broadcast against the others."""
-    for name, count in zip(names, rows, strict=True) if not torch.jit.is_tracing() else ():
-        if count != rows[0]:
+def require_shapes(inputs: list[tuple[str, list[int | str], Tensor]]) -> None:
+    """torch would broadcast an axis of size 1, where onnxruntime refuses the input."""
+    first = None
+    for name, dims, tensor in () if torch.jit.is_tracing() else inputs:
+        shape = tensor.shape
+        fits = len(shape) == len(dims)
+        for size, wanted in zip(shape, dims, strict=False):
+            fits = fits and (isinstance(wanted, str) or size == wanted)
+        if not fits:
             raise UsageError(
-                f"The input {name!r} has {count} rows, and {names[0]!r} has {rows[0]}. All inputs "
-                "must have the same number."
+                f"The input {name!r} has the shape {list(shape)}, and the model takes "
+                f"[{', '.join(map(str, dims))}]."
             )
+        if BATCH in dims:
+            rows = shape[dims.index(BATCH)]
+            first = first or (name, rows)
+            if rows != first[1]:
+                raise UsageError(
+                    f"The input {name!r} has {counted(rows, 'row')}, and {first[0]!r} has "
+                    f"{first[1]}. All inputs must have the same number."
+                )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rebatch.errors import UsageError
+from rebatch.errors import UsageError, counted
 from rebatch.results import Change, ModelResult, NotCompared, Series, Summary
 
 # Two loads of one file differ by about this much on a busy machine.
@@ -108,7 +108,7 @@ def _hardware_change(before: ModelResult, after: ModelResult) -> str | None:
         job = model.timing_job
         where = f"{job.cpu_model} ({', '.join(job.providers)})" if job else "unknown hardware"
         gpu = f", {model.gpu.name}" if model.gpu else ""
-        return f"{where}{gpu}, {(job or model).threads} threads"
+        return f"{where}{gpu}, {counted((job or model).threads, 'thread')}"
 
     return (
         None

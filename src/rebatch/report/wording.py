@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rebatch import providers
-from rebatch.errors import quoted
+from rebatch.errors import counted, quoted
 from rebatch.numbered import Row, fold, fold_rows
 from rebatch.results import (
     Accepted,
@@ -143,9 +143,8 @@ def accepted(check: Verification) -> list[str]:
             f"Rounding errors {size(check.ill_conditioned)}."
         )
     elif check.ill_conditioned_rows:  # the steps after a flip are not among the compared rows
-        sentences.append(
-            f"Accepted {check.ill_conditioned_rows} rows as ill-conditioned in the original."
-        )
+        rows = counted(check.ill_conditioned_rows, "row")
+        sentences.append(f"Accepted {rows} as ill-conditioned in the original.")
     if check.flipped.rows:
         sentences.append(
             f"Accepted {check.boundary_flips} flips of values that sit on a rounding boundary, in "

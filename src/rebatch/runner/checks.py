@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rebatch.errors import UsageError, quoted, suggestion
+from rebatch.errors import UsageError, counted, quoted, suggestion
 from rebatch.graph.shapes import Dims, compatible
 from rebatch.runner.backend import Tensor
 from rebatch.runner.model import BatchedTensor
@@ -71,7 +71,7 @@ def count_rows(
             first = first or (name, rows)
             if rows != first[1]:
                 raise UsageError(
-                    f"{what} has {rows} rows, and {first[0]!r} has {first[1]}. All inputs must "
-                    "have the same number."
+                    f"{what} has {counted(rows, 'row')}, and {first[0]!r} has {first[1]}. "
+                    "All inputs must have the same number."
                 )
     return first

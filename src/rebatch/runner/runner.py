@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from rebatch.errors import RebatchError, UsageError, quoted
+from rebatch.errors import RebatchError, UsageError, counted, quoted
 from rebatch.runner import libraries, recording, resets
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_names, count_rows
@@ -237,8 +237,8 @@ class Runner:
         name, count = count_rows(feed, self.inputs) or ("", len(chosen))
         if count != len(chosen):
             raise UsageError(
-                f"The input {name!r} has {count} rows, and `rows` chooses {len(chosen)}. Give only "
-                "the chosen rows, in their order."
+                f"The input {name!r} has {counted(count, 'row')}, and `rows` chooses "
+                f"{len(chosen)}. Give only the chosen rows, in their order."
             )
         return chosen
 
@@ -264,7 +264,8 @@ class Runner:
             self._states.batch = rows
         if rows and self.batch not in (None, rows):
             raise UsageError(
-                f"The input {name!r} has {rows} rows, and this runner has a batch of {self.batch}."
+                f"The input {name!r} has {counted(rows, 'row')}, and this runner has a batch of "
+                f"{self.batch}."
             )
         return rows
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rebatch.errors import ModelError, UsageError, quoted, require_known
+from rebatch.errors import ModelError, UsageError, counted, quoted, require_known
 from rebatch.graph.shapes import compatible
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_shape, check_type
@@ -138,7 +138,9 @@ class States:
         if state.batch_axis is not None and self.batch is not None:
             rows = tensor.shape[state.batch_axis]
             if rows not in (1, self.batch):
-                raise UsageError(f"{what} has {rows} rows, and the runner has {self.batch}.")
+                raise UsageError(
+                    f"{what} has {counted(rows, 'row')}, and the runner has {self.batch}."
+                )
         return tensor
 
     def assign(self, given: Mapping[str, Any]) -> None:

@@ -59,9 +59,10 @@ def given_axis(name: str, axis: Axis, shape: Shape | Dims | None) -> AxisChoice:
             "Give one of its axes, 'new' or 'shared'."
         )
     if isinstance(size := shape[axis], int) and size != 1:
+        others = "".join(f"the axis {k}, or " for k in batch_candidates(list(shape)))
         raise UsageError(
             f"Axis {axis} of {name!r} has the size {size}, and a batch axis has the size 1 in a "
-            f"row. Use 'new' to batch whole rows of the shape {list(shape)}."
+            f"row. Use {others}'new' to batch whole rows of the shape {list(shape)}."
         )
     return AxisChoice(axis=axis % len(shape), reason="given", basis="given")
 

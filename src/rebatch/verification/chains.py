@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rebatch.errors import MismatchError
+from rebatch.errors import MismatchError, counted
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.operators import is_random
@@ -90,4 +90,5 @@ def _difference(tolerance: Tolerance, name: str, got: Array, want: Array) -> str
     if got.shape != want.shape:
         return f"has the shape {list(got.shape)} and not {list(want.shape)}"
     gap = tolerance.gap(name, got, want)
-    return f"is off by up to {gap.error:.3g} in {gap.count} values" if gap.count else None
+    values = counted(gap.count, "value")
+    return f"is off by up to {gap.error:.3g} in {values}" if gap.count else None
