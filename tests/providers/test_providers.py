@@ -104,9 +104,9 @@ def test_verification_on_cuda_runs_the_backend_that_the_benchmark_times(files, m
     class Replaying(HostBackend):
         """Like a graph that has recorded its values, it returns its first results for ever."""
 
-        def __init__(self, model, settings, number, batch, use_graph, precision):
-            assert batch and use_graph
-            session, results = Session(model.path), {}
+        def __init__(self, settings, how, number):
+            assert how.batch and how.cuda_graph
+            session, results = Session(how.model.path), {}
             self.no_cuda_graph = None
             self._block = contextlib.nullcontext()
             self.run = lambda feed: results.setdefault("first", session.call(feed))

@@ -6,7 +6,8 @@ from support import weights, write_model
 
 import rebatch
 from rebatch.errors import MismatchError
-from rebatch.runner.backend import HostBackend
+from rebatch.results import Execution
+from rebatch.runner.backend import HostBackend, Stepping
 from rebatch.runner.cuda_graph import obstacle
 from rebatch.runner.first_steps import FirstSteps
 from rebatch.runner.model import BatchedModel
@@ -133,8 +134,11 @@ def test_a_wrong_replay_does_not_overwrite_the_states(tmp_path):
 
 
 def test_what_the_host_has_to_read_is_not_replayed(tmp_path):
+    def reason(path):
+        return obstacle(Stepping(BatchedModel.read(path, {}, None), Execution(), 2))
+
     text = "m (float[1, 4] x, int64[1] i) => (float[1, 1] y) { y = Gather<axis=1>(x, i) }"
-    assert "indices" in obstacle(BatchedModel.read(converted(tmp_path, text), {}, None), 2)
+    assert "indices" in reason(converted(tmp_path, text))
     text = "m (float[b, 4] x) => (int64[2, n] y) { y = NonZero(x) }"
     path = write_model(tmp_path / "other.onnx", text)
-    assert "NonZero" in obstacle(BatchedModel.read(path, {}, None), 2)
+    assert "NonZero" in reason(path)

@@ -12,7 +12,9 @@ import pytest
 from support import write_model
 
 from rebatch.benchmark import peak
+from rebatch.results import Execution
 from rebatch.runner import gpu as gpu_backend
+from rebatch.runner.backend import Stepping
 from rebatch.runner.cuda_graph import obstacle
 from rebatch.runner.libraries import Kind
 from rebatch.runner.model import BatchedModel
@@ -65,8 +67,24 @@ def test_a_node_that_reads_back_without_waiting_is_not_replayed(tmp_path, call, 
         body = f"""{{ y = custom.f(x) }}
             <domain: "custom", opset_import: ["" : 17, "com.microsoft" : 1]> f (x) => (y) {body}"""
     path = write_model(tmp_path / "m.onnx", f"m (float[b, 2] x) => (float[b, 2] y) {body}")
-    why = obstacle(BatchedModel.read(path, {}, {}), 2)
+    why = obstacle(Stepping(BatchedModel.read(path, {}, {}), Execution(), 2))
     assert named in why if named else why is None
+
+
+@pytest.mark.parametrize("cuda_graph", [True, False])
+def test_a_session_opens_on_the_gpus_stream_in_the_files_precision(
+    tmp_path, monkeypatch, gpu, cuda_graph
+):
+    opened, graphs = [], []
+    monkeypatch.setattr(gpu_backend, "Session", lambda *_, **options: opened.append(options))
+    monkeypatch.setattr(gpu_backend, "CudaGraph", lambda *arguments: graphs.append(arguments))
+    path = write_model(tmp_path / "m.onnx", "m (float[b] x) => (float[b] y) { y = Neg(x) }")
+    model, execution = BatchedModel.read(path, {}, {}), Execution(precision="tf32")
+    gpu_backend.GpuBackend(SETTINGS, Stepping(model, execution, 2, cuda_graph=cuda_graph), 0)
+    (options,) = opened
+    assert (options["precision"], options["cuda_options"]["user_compute_stream"]) == ("tf32", "7")
+    assert ("enable_cuda_graph" in options["cuda_options"]) == cuda_graph
+    assert graphs == ([(None, gpu, model, 2)] if cuda_graph else [])
 
 
 @pytest.mark.parametrize("same_runner", [True, False])
@@ -85,7 +103,8 @@ def test_a_reset_waits_for_the_caller_before_it_writes(
     monkeypatch.setattr(gpu_backend.GpuBackend, "fill_rows", lambda *_: None)
     text = "m (float[b, 4] x, float[b, 4] h_in) => (float[b, 4] h_out) { h_out = Add(x, h_in) }"
     model = BatchedModel.read(write_model(tmp_path / "m.onnx", text), {}, {"h_out": "h_in"})
-    own, other = (gpu_backend.GpuBackend(model, SETTINGS, 0, 2, use_graph=False) for _ in range(2))
+    how = Stepping(model, Execution(), 2, cuda_graph=False)
+    own, other = (gpu_backend.GpuBackend(SETTINGS, how, 0) for _ in range(2))
     runner = Runner(model, own, 2)
     result = GpuTensor.upload(gpu, np.ones((2, 4), np.float32))
     (own if same_runner else other).give(result, Kind(CallersTensor, on_gpu=True))

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from rebatch.errors import UsageError, quoted
 from rebatch.providers.base import Provider
-from rebatch.providers.cpu import Cpu
-from rebatch.providers.cuda import Cuda
+from rebatch.providers.onnxruntime import Cpu, Cuda
 from rebatch.providers.openvino import OpenVino
 from rebatch.providers.torch import Torch, TorchCuda
 
@@ -27,8 +26,10 @@ def named(given: object) -> Provider:
 
 
 def spellings() -> list[str]:
-    forms = ([kind.name, f"{kind.name}:N"][: 1 + kind.needs_gpu] for kind in REGISTERED)
-    return [form for own in forms for form in own]
+    names = []
+    for kind in REGISTERED:
+        names += [kind.name, f"{kind.name}:N"] if kind.needs_gpu else [kind.name]
+    return names
 
 
 def in_onnxruntime() -> list[str]:

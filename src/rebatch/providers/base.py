@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 class Provider(ABC):
     name: ClassVar[str]  # in settings and signatures, without the number of a device
+    library: ClassVar[str] = ""  # what messages call it, if not its `name`
     needs_gpu: ClassVar[bool] = False  # if so, `name:N` chooses the GPU
     # Such providers can be listed together, and each takes the nodes that those before it cannot.
     in_onnxruntime: ClassVar[bool] = False
@@ -38,18 +39,18 @@ class Provider(ABC):
     @classmethod
     def parse(cls, given: object) -> Self | None:
         """This provider, if `given` names it."""
-        number = r"(?::([0-9]+))?" if cls.needs_gpu else "()"
         plain = given.lower().removesuffix("executionprovider") if isinstance(given, str) else ""
-        found = re.fullmatch(re.escape(cls.name) + number, plain)
-        return None if found is None else cls(int(found[1]) if found[1] else None)
+        if plain == cls.name:
+            return cls()
+        numbered = re.fullmatch(rf"{re.escape(cls.name)}:([0-9]+)", plain)
+        return cls(int(numbered[1])) if numbered and cls.needs_gpu else None
 
     def __str__(self) -> str:
         return self.name if self._number is None else f"{self.name}:{self._number}"
 
     @property
     def title(self) -> str:
-        """What a message calls the library."""
-        return self.name
+        return self.library or self.name
 
     @property
     def gpu(self) -> int | None:

@@ -17,16 +17,13 @@ if TYPE_CHECKING:
 
 class OpenVino(Provider):
     name = "openvino"
+    library = "OpenVINO"
     packages = ("openvino",)
     # It has no forms: those in int8 use onnxruntime's own operators, which it does not run fast.
     precisions = ("bfloat16",)
     has_shares = True
     fixes_shapes = True  # the model is compiled for them, with other kernels
     refused = "Integers beyond 32 bits"
-
-    @property
-    def title(self) -> str:
-        return "OpenVINO"
 
     def check_available(self) -> None:
         from rebatch.runtime.openvino.package import openvino

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class Torch(Provider):
     name = "torch"
+    library = "torch"
     packages = ("torch",)
     precisions: ClassVar[tuple[Precision, ...]] = ("bfloat16",)
 
@@ -31,10 +32,6 @@ class Torch(Provider):
                 given = torch.device("cuda", torch.cuda.current_device())
             given = "torch" if given.type == "cpu" else f"torch:{given}"
         return super().parse("torch" if given == "torch:cpu" else given)
-
-    @property
-    def title(self) -> str:
-        return "torch"
 
     def check_available(self) -> None:
         try:

@@ -14,6 +14,7 @@ from rebatch.results import Execution
 from rebatch.runner import libraries
 from rebatch.runner.libraries import Kind
 from rebatch.runner.model import BatchedModel
+from rebatch.runtime.any_session import AnySession
 from rebatch.runtime.arrays import Array
 from rebatch.runtime.dividing import Division
 from rebatch.runtime.faults import RunError
@@ -37,6 +38,24 @@ class Stepping:
     alone: bool = True  # whether idle threads may spin
     cuda_graph: bool = True
     most_rows: int | None = None  # of any step, if that is known
+
+    def kept_on_host(self) -> str | None:
+        """Say which input or output a GPU cannot hold, if there is one."""
+        for tensor in (*self.model.inputs.values(), *self.model.outputs.values()):
+            if not tensor.is_numeric:
+                return f"{tensor.name!r} holds strings, lists or maps, which stay on the CPU"
+        return None
+
+    def obstacle(self) -> str | None:
+        """Say what keeps every provider from replaying these steps from a CUDA graph."""
+        if not self.cuda_graph:
+            return "cuda_graph=False was given"
+        if not self.batch:
+            return "no batch size was given"
+        for name, tensor in self.model.inputs.items():
+            if tensor.is_numeric and tensor.shape_at(self.batch) is None:
+                return f"the input {name!r} has an open size besides the batch"
+        return self.kept_on_host()
 
 
 class Backend(Protocol):
@@ -66,10 +85,6 @@ class Backend(Protocol):
     def synchronize(self) -> None: ...
 
 
-class HostSession(Protocol):
-    def call(self, feed: Mapping[str, Array]) -> dict[str, Any]: ...
-
-
 class HostBackend:
     """Tensors are NumPy arrays.
 
@@ -79,7 +94,7 @@ class HostBackend:
 
     take = staticmethod(libraries.to_host)
 
-    def __init__(self, session: HostSession, no_cuda_graph: str) -> None:
+    def __init__(self, session: AnySession, no_cuda_graph: str) -> None:
         self.run = session.call
         self.no_cuda_graph: str | None = no_cuda_graph
         self._block = contextlib.nullcontext()

@@ -56,9 +56,12 @@ def check_shape(
 
 
 def count_rows(
-    feed: Mapping[str, Tensor], declared: Mapping[str, BatchedTensor]
-) -> tuple[str, int] | None:
-    """An input that has the batch, and its number of rows. None if all of `feed` is shared."""
+    feed: Mapping[str, Tensor], declared: Mapping[str, BatchedTensor], default: int = 0
+) -> tuple[str, int]:
+    """Check `feed`, and return the name of an input that has the batch, and its number of rows.
+
+    If all of `feed` is shared, the number is `default`.
+    """
     first = None
     for name, tensor in feed.items():
         what, wanted = f"The input {name!r}", declared[name]
@@ -74,4 +77,4 @@ def count_rows(
                     f"{what} has {counted(rows, 'row')}, and {first[0]!r} has {first[1]}. "
                     "All inputs must have the same number."
                 )
-    return first
+    return first or ("", default)

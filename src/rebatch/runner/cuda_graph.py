@@ -15,6 +15,7 @@ import onnxruntime as ort
 from rebatch.errors import ModelError, RebatchError
 from rebatch.files.load import load
 from rebatch.graph import queries
+from rebatch.runner.backend import Stepping
 from rebatch.runner.model import BatchedModel
 from rebatch.runtime.cuda import Gpu
 from rebatch.runtime.faults import CHECK
@@ -36,19 +37,17 @@ _READ_BACK = {
 }
 
 
-def obstacle(model: BatchedModel, batch: int | None) -> str | None:
-    """Why this model cannot be replayed, as far as its file shows."""
-    if not batch:
-        return "no batch size was given"
+def obstacle(how: Stepping) -> str | None:
+    """Say why onnxruntime cannot replay these steps, as far as the model's file shows."""
+    if why := how.obstacle():
+        return why
+    model = how.model
     if model.is_random:
         return "the model draws random numbers, and a replay would draw the same ones"
-    for name, tensor in model.inputs.items():
-        if tensor.shape_at(batch) is None:
-            return f"the input {name!r} has an open size besides the batch"
+    for name in model.inputs:
         if name in model.outputs:
             return f"the input {name!r} is an output too"
-    file = load(model.path).model
-    for node in queries.all_nodes(file):
+    for node in queries.all_nodes(load(model.path).model):
         if why := _READ_BACK.get((node.domain, node.op_type)):
             return why
         if node.op_type == "Reshape" and (node.name or "").startswith(CHECK):

@@ -12,11 +12,10 @@ import numpy as np
 import onnx
 
 from rebatch.errors import RebatchError, UsageError
-from rebatch.results import Precision
 from rebatch.runner import libraries
+from rebatch.runner.backend import Stepping
 from rebatch.runner.cuda_graph import CudaGraph, obstacle, refusal, run_once, without_waiting
 from rebatch.runner.libraries import Kind
-from rebatch.runner.model import BatchedModel
 from rebatch.runtime import cuda
 from rebatch.runtime.arrays import Array
 from rebatch.runtime.gpu_tensor import GpuTensor
@@ -25,18 +24,11 @@ from rebatch.settings import RuntimeSettings
 
 
 class GpuBackend:
-    def __init__(
-        self,
-        model: BatchedModel,
-        settings: RuntimeSettings,
-        number: int,
-        batch: int | None,
-        use_graph: bool,
-        precision: Precision = "float32",
-    ) -> None:
+    def __init__(self, settings: RuntimeSettings, how: Stepping, number: int) -> None:
+        model, batch = how.model, how.batch
         self._gpu = cuda.gpu(number)
         self._graph: CudaGraph | None = None
-        self.no_cuda_graph = obstacle(model, batch) if use_graph else "cuda_graph=False was given"
+        self.no_cuda_graph = obstacle(how)
 
         def open_session(**options: str) -> Session:
             options["user_compute_stream"] = str(self._gpu.stream)
@@ -45,7 +37,7 @@ class GpuBackend:
                 settings,
                 copied_data=model.data_files,
                 cuda_options=options,
-                precision=precision,
+                precision=how.execution.precision,
             )
 
         with self.active():

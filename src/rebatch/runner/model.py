@@ -42,6 +42,11 @@ class BatchedTensor:
         """None if all rows share the tensor."""
         return None if self.axis == "shared" else 0 if self.axis == "new" else self.axis
 
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it holds numbers or booleans, and so no strings, lists or maps."""
+        return self.dtype is not None and not self.dtype.hasobject
+
     def dims_at(self, batch: int) -> Dims | None:
         if self.dims is None:
             return None

@@ -18,12 +18,12 @@ from rebatch.graph.tolerances import is_finite, is_float
 from rebatch.results import Precision
 from rebatch.runner.agreement import Bound, nudged
 from rebatch.runner.model import BatchedModel, BatchedTensor
-from rebatch.runtime.arrays import Row
+from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.rows import take_rows
 from rebatch.runtime.session import Session
 from rebatch.settings import RuntimeSettings
 
-# The name of an output that differs, or else whether the row shows that the provider is right.
+# This is the name of an output that differs, True if the row agrees, or None if it shows nothing.
 Finding = str | Literal[True] | None
 
 
@@ -84,7 +84,7 @@ class Reference:
             except RebatchError:  # the CPU refuses this row
                 return None
             if fault is None:
-                return any(map(np.any, _finite(want))) or None
+                return True if any(map(_has_finite_value, want.values())) else None
             # Runtimes differ in what they make of NaN and infinity.
             given = row_of(feed, self.model.inputs, row)
             return fault if all(map(is_finite, given.values())) else None
@@ -102,5 +102,5 @@ def row_of(batch: Row, declared: Mapping[str, BatchedTensor], row: int) -> Row:
     }
 
 
-def _finite(row: Row) -> list[np.ndarray[tuple[int, ...], np.dtype[np.bool_]]]:
-    return [np.isfinite(a) if is_float(a.dtype) else np.ones(a.shape, bool) for a in row.values()]
+def _has_finite_value(array: Array) -> bool:
+    return bool(np.isfinite(array).any()) if is_float(array.dtype) else array.size > 0

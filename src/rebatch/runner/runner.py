@@ -10,17 +10,14 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from rebatch.errors import RebatchError, UsageError, counted, quoted
-from rebatch.runner import libraries, recording, resets
+from rebatch.runner import chosen_rows, libraries, recording
 from rebatch.runner.backend import Backend, Tensor
 from rebatch.runner.checks import check_names, count_rows
-from rebatch.runner.empty import empty_outputs
 from rebatch.runner.libraries import NUMPY, Kind
-from rebatch.runner.mapping.batches import Batches
 from rebatch.runner.mapping.mapper import WINDOW_ROWS, Mapper
-from rebatch.runner.mapping.rows import RowReader
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.states import Saved, States
-from rebatch.runner.subsets import step_rows
+from rebatch.runner.subsets import empty_outputs, step_rows
 from rebatch.runtime.arrays import Array
 
 Rows = Iterable[Mapping[str, Any]]
@@ -41,7 +38,7 @@ class Runner:
         """`recipe` returns a function that loads this model again, and its arguments."""
         self._recipe = recipe
         self._recording: recording.Recording | None = None
-        self._model, self._backend, self._reuse_outputs = model, backend, reuse_outputs
+        self.model, self._backend, self._reuse_outputs = model, backend, reuse_outputs
         with backend.active():
             self._states = States(model, backend, batch)
             self._states.start_from(initial_state or {})
@@ -51,16 +48,7 @@ class Runner:
         self._kind = NUMPY
         self._accepted: list[object] | None = None  # the types and shapes of the last step
         self._lent: dict[str, Any] | None = None  # what `state` returned since the last step
-        self.mapper = Mapper(  # `rebatch.datasets` gives it whole columns
-            RowReader(model, backend, self._states),
-            Batches(model, backend, batch, self._states),
-            batch,
-        )
-
-    @property
-    def model(self) -> BatchedModel:
-        """What the file says about its inputs and outputs, for rebatch's own higher layers."""
-        return self._model
+        self.mapper = Mapper(model, backend, batch, self._states)  # `rebatch.datasets` uses it too
 
     @property
     def batch(self) -> int | None:
@@ -101,12 +89,12 @@ class Runner:
                 if states.declared:
                     feed |= states.current()
                 if self._recording:
-                    self._recording.add(feed, (count_rows(feed, self._model.inputs) or ("", 1))[1])
+                    self._recording.add(feed, count_rows(feed, self.model.inputs, 1)[1])
                 results = backend.run(feed)
                 if states.declared:
                     states.advance(results)
             elif len(chosen):
-                results = step_rows(self._model, backend, states, feed, chosen, self._recording)
+                results = step_rows(self.model, backend, states, feed, chosen, self._recording)
             else:
                 return self._step_no_rows(feed, kind)
             if not results:
@@ -150,20 +138,22 @@ class Runner:
         A `mask` has one value of any type for each row, and not zero means reset. `rows` are row
         numbers. Without a keyword, give a boolean mask, or numbers that cannot be taken for a mask.
         """
-        ways = (resets.from_either, which), (resets.from_mask, mask), (resets.from_rows, rows)
-        given = [(read, value) for read, value in ways if value is not None]
+        given = [value for value in (which, mask, rows) if value is not None]
         if len(given) > 1:
             raise UsageError("Give the rows to reset in one way: as `mask=` or as `rows=`.")
-        with self._backend.active():
+        backend, batch = self._backend, self.batch
+        with backend.active():
             if not given:
                 self._lent = None
                 self._states.reset_all()
-            elif self.batch is not None:
-                ((read, value),) = given
-                chosen = read(value, self.batch, self._backend)
+            elif batch is not None:
+                if mask is not None:
+                    chosen = chosen_rows.from_mask(mask, batch, backend)
+                else:
+                    chosen = chosen_rows.from_rows(given[0], batch, backend, which is not None)
                 self._take_back_state()
                 self._states.reset(chosen)
-                self._backend.order_caller(libraries.kind_of(resets.WHAT, value))
+                backend.order_caller(libraries.kind_of(chosen_rows.WHAT, given[0]))
 
     @property
     def state(self) -> dict[str, Any]:
@@ -198,7 +188,7 @@ class Runner:
         if self._recording:
             raise UsageError("This runner is recording already.")
         file = Path(path).expanduser().absolute()
-        self._recording = made = recording.Recording(self._model, self._backend, file, limit)
+        self._recording = made = recording.Recording(self.model, self._backend, file, limit)
         try:
             yield
         finally:
@@ -209,7 +199,7 @@ class Runner:
         """What `map` gives a row for each state that it leaves out, in the original's shape."""
         starts = {name: self._states.first_value(name) for name in self._states.declared}
         return {
-            n: a[0, ...] if self._model.inputs[n].axis == "new" else a for n, a in starts.items()
+            n: a[0, ...] if self.model.inputs[n].axis == "new" else a for n, a in starts.items()
         }
 
     def synchronize(self) -> None:
@@ -233,8 +223,8 @@ class Runner:
     def _rows_to_step(self, rows: Any, feed: Mapping[str, Tensor]) -> Array:
         if self.batch is None:
             raise UsageError("To step some of the rows, load the model with `batch`.")
-        chosen = resets.to_step(rows, self.batch, self._backend)
-        name, count = count_rows(feed, self.inputs) or ("", len(chosen))
+        chosen = chosen_rows.to_step(rows, self.batch, self._backend)
+        name, count = count_rows(feed, self.inputs, len(chosen))
         if count != len(chosen):
             raise UsageError(
                 f"The input {name!r} has {counted(count, 'row')}, and `rows` chooses "
@@ -243,9 +233,8 @@ class Runner:
         return chosen
 
     def _step_no_rows(self, feed: Mapping[str, Tensor], kind: Kind) -> dict[str, Any]:
-        if not self._backend.no_cuda_graph:
-            self._states.detach()
-        empty = empty_outputs(self._model, self._backend, feed, self.batch)
+        self._states.detach()
+        empty = empty_outputs(self.model, self._backend, feed, self.batch)
         return {name: self._backend.give(result, kind) for name, result in empty.items()}
 
     def _take(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Tensor], Kind]:
@@ -259,7 +248,9 @@ class Runner:
         return feed, kind
 
     def _count_rows(self, feed: Mapping[str, Tensor]) -> int | None:
-        name, rows = count_rows(feed, self.inputs) or ("", self.batch)
+        name, rows = count_rows(feed, self.inputs)
+        if not name:
+            return self.batch
         if rows and self.batch is None and self._states.declared:
             self._states.batch = rows
         if rows and self.batch not in (None, rows):

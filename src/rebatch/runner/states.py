@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,18 +85,12 @@ class States:
             values[name] = value
         return values
 
-    def alike(self, rows: Array) -> Iterator[tuple[Array, Values]]:
-        """For each shape of states: where its rows stand in `rows`, and their states."""
-        return self._groups("stepped").alike(rows)
-
-    def store(self, rows: Array, values: Values) -> None:
-        self._groups("stepped").store(rows, values)
-
     def save(self) -> Saved:
         def on_host(values: Values) -> Values:
             return {name: self._backend.download(t).copy() for name, t in values.items()}
 
-        parts = [*self.alike(np.arange(self.batch or 0))] if self.apart else [(None, self._values)]
+        rows = np.arange(self.batch or 0)
+        parts = self.apart.alike(rows) if self.apart else [(None, self._values)]
         return Saved(self.batch, on_host(self._starts), [(k, on_host(v)) for k, v in parts])
 
     def restore(self, saved: Saved) -> None:
@@ -107,7 +101,7 @@ class States:
             if rows is None:
                 self._values = values
             else:
-                self.store(rows, values)
+                self.groups("stepped").store(rows, values)
 
     def start_from(self, rows: Mapping[str, Any]) -> None:
         require_known(rows, self.declared, "initial_state", "states")
@@ -172,7 +166,8 @@ class States:
 
     def detach(self) -> None:
         """Move the states out of a CUDA graph's buffers, ahead of a run that is no step."""
-        self._values = {name: value.copy() for name, value in self._values.items()}
+        if not self._backend.no_cuda_graph:
+            self._values = {name: value.copy() for name, value in self._values.items()}
 
     def reset_all(self) -> None:
         self._values, self.apart = {}, None
@@ -187,23 +182,24 @@ class States:
         if len(rows) == self.batch:
             self.reset_all()
         elif len(rows):
-            groups, starts = self._groups("reset"), {n: self._start(n) for n in self.declared}
+            groups, starts = self.groups("reset"), {n: self._start(n) for n in self.declared}
             groups.store(rows, picked(starts, self.declared, np.zeros_like(rows)))
 
     def _has_first_shape(self, name: str) -> bool:
         axis = self.declared[name].batch_axis
         return axis is not None and row_shape(self._values[name], axis) == self._start(name).shape
 
-    def _groups(self, action: str) -> StateGroups:
+    def groups(self, action: str) -> StateGroups:
+        """Let the rows move apart. `action` says what is done to some of them, for a message."""
         if self.apart is None:
-            for name in (n for n, state in self.declared.items() if state.batch_axis is None):
+            if shared := [n for n, state in self.declared.items() if state.batch_axis is None]:
+                name = shared[0]
                 raise UsageError(
                     f"Only all rows can be {action} at once, because all rows share the state "
                     f"{name!r}. To give each row its own, convert the model with the axis 'new' "
                     f"for {name!r} and {self._sources[name].name!r}."
                 )
-            if not self._backend.no_cuda_graph:
-                self.detach()
+            self.detach()
             self.apart = StateGroups(self.declared, self.batch or 0, self.current())
             self._values = {}
         return self.apart

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,12 @@ Row = dict[str, Array]
 
 def row_bytes(row: Row) -> int:
     return sum(array.nbytes for array in row.values())
+
+
+def digest(array: Array) -> bytes:
+    """Hash an array's values. The bytes of an array of strings are only their addresses."""
+    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    return hashlib.sha256(content).digest()
 
 
 def storable(array: Array) -> Array:

@@ -25,6 +25,8 @@ CHECK = "rebatch/check: "
 # The same for a per-row loop, whose message applies if its rows' results cannot be stacked.
 STACKING = "rebatch/rows must have one shape: "
 _UNSTACKABLE = "Inconsistent shape in loop output"
+_STATUS = r"^\[ONNXRuntimeError\] : \d+ : \w+ : "
+_SOURCE_LINE = r"/\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? "  # with its C++ function
 _ADVICE = {
     r"official released onnx opset|Unsupported model IR version|official support for domain": (
         f"Its opset or IR version is too new for onnxruntime {ort.__version__}. Upgrade "
@@ -49,12 +51,24 @@ class OutOfMemoryError(SurroundingsError):
     """The runtime could not allocate memory."""
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
-
-
 def is_gpu_failure(text: str) -> bool:
     return bool(_GPU_FAILURE.search(text)) and not _REFUSED_BY_GPU.search(text)
+
+
+def machine_error(
+    error: Exception, library: str, task: str, text: str, gpu_failed: bool = False
+) -> SurroundingsError | None:
+    """The error to raise if the machine is at fault. `text` is what the user is shown of it."""
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return OutOfMemoryError(f"Not enough memory to {task}.")
+    if gpu_failed:
+        return SurroundingsError(
+            f"The GPU failed, so {library} cannot {task}: {text} Check the driver and the device "
+            "with nvidia-smi."
+        )
+    if is_fault_of_machine(error):
+        return SurroundingsError(f"{library} cannot {task} on this host: {text}")
+    return None
 
 
 def _broken_assumption(text: str) -> str | None:
@@ -75,20 +89,11 @@ def _broken_assumption(text: str) -> str | None:
 
 def translated(error: Exception, action: str, label: str) -> RebatchError:
     """`action` is "load" or "run", and `label` names the model."""
-    text = " ".join(str(error).split())
-    if is_out_of_memory(error):
-        return OutOfMemoryError(f"Not enough memory to {action} {label}.")
-    gpu_failed = is_gpu_failure(text)
-    if action == "run" and not gpu_failed and (cause := _broken_assumption(text)):
+    task, text = f"{action} {label}", " ".join(str(error).split())
+    shown = re.sub(_SOURCE_LINE, "", re.sub(_STATUS, "", text))[:600]
+    if fault := machine_error(error, "onnxruntime", task, shown, is_gpu_failure(text)):
+        return fault
+    if action == "run" and (cause := _broken_assumption(text)):
         return RunError(f"{label} cannot run these rows. {cause}")
     advice = next((say for sign, say in _ADVICE.items() if re.search(sign, text)), "")
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
-    text = re.sub(r"/\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", text)
-    if gpu_failed:
-        return SurroundingsError(
-            f"The GPU failed, so onnxruntime cannot {action} {label}: {text[:600]} Check the "
-            "driver and the device with nvidia-smi."
-        )
-    if is_fault_of_machine(error):
-        return SurroundingsError(f"onnxruntime cannot {action} {label} on this host: {text[:600]}")
-    return RunError(f"onnxruntime cannot {action} {label}: {text[:600]} {advice}".strip())
+    return RunError(f"onnxruntime cannot {task}: {shown} {advice}".strip())

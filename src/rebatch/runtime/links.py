@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,13 +47,16 @@ def resolve(path: Path) -> Resolved | None:
 
 def location_entries(proto: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
     """The entries that name a data file, in subgraphs and functions too."""
-    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
-    tensors = (*proto.graph.initializer, *_tensors(nodes))
+    tensors = list(proto.graph.initializer)
+    for node in all_nodes(proto):
+        for attribute in node.attribute:
+            tensors += [attribute.t, *attribute.g.initializer]
     return [e for tensor in tensors for e in tensor.external_data if e.key == "location"]
 
 
-def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for node in nodes:
-        for attribute in node.attribute:
-            yield from (attribute.t, *attribute.g.initializer)
-            yield from _tensors(attribute.g.node)
+def all_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    waiting = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    while waiting:
+        node = waiting.pop()
+        yield node
+        waiting += [inner for attribute in node.attribute for inner in attribute.g.node]

@@ -18,11 +18,13 @@ def join_padded(parts: Sequence[Array], axis: int, fill: int = 0) -> Array:
     """Join batches, with `fill` after the end of each that is shorter than another."""
     shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
     shape[axis] = sum(part.shape[axis] for part in parts)
-    whole, start = np.full(shape, "" if parts[0].dtype == object else fill, parts[0].dtype), 0
+    whole = np.full(shape, "" if parts[0].dtype == object else fill, parts[0].dtype)
+    start = 0
     for part in parts:
         place = [slice(size) for size in part.shape]
-        place[axis] = slice(start, start := start + part.shape[axis])
+        place[axis] = slice(start, start + part.shape[axis])
         whole[tuple(place)] = part
+        start += part.shape[axis]
     return whole
 
 

@@ -47,35 +47,37 @@ class Shares(AnySession):
     def in_tiles(self, feed: Mapping[str, Array], tile: int | None) -> dict[str, Any]:
         axes = self._axes
         sizes = {_size(feed.get(name), axis) for name, axis in axes.inputs.items()}
-        # The model itself reports inputs that do not fit together.
-        if len(sizes) != 1 or len(bounds := self._bounds(sizes.pop(), tile)) <= 2:
+        if len(sizes) != 1:  # the model itself reports inputs that do not fit together
             return self._call(feed)
-        outputs: dict[str, _Collected | _Copied] = {
-            name: _Collected(axis) if name in axes.uneven else _Copied(name, axis, bounds)
-            for name, axis in axes.outputs.items()
-        }
-        first: Row = {}
+        bounds = part_bounds(sizes.pop(), self._threads, tile)
+        if (count := len(bounds) - 1) == 1:
+            return self._call(feed)
+        copied = {n: _Copied(n, k, bounds) for n, k in axes.outputs.items() if n not in axes.uneven}
+        uneven: dict[str, list[Any]] = {n: [None] * count for n in axes.outputs if n not in copied}
+        whole: dict[str, Any] = {}
 
         def run_part(number: int) -> None:
             rows = slice(bounds[number], bounds[number + 1])
             part = {name: take_rows(feed[name], axis, rows) for name, axis in axes.inputs.items()}
             results = self._call({**feed, **part})
-            for name, output in outputs.items():
+            for name, output in copied.items():
                 output.put(number, results[name])
-            if number == 0:
-                first.update(results)
+            for name, parts in uneven.items():
+                parts[number] = results[name]
+            if number == 0:  # this gives the order of the outputs, and those that all rows share
+                whole.update(results)
 
-        self._workers.run(run_part, len(bounds) - 1)
-        return first | {name: output.whole() for name, output in outputs.items()}
+        self._workers.run(run_part, count)
+        for name, axis in axes.outputs.items():
+            whole[name] = copied[name].whole if name in copied else _joined(uneven[name], axis)
+        return whole
 
-    def bounds(self, rows: int) -> list[int]:
-        """Where each part starts, and the end. All threads get equally many, of similar sizes."""
-        return self._bounds(rows, self._tile)
 
-    def _bounds(self, rows: int, tile: int | None) -> list[int]:
-        turns = -(-rows // (self._threads * tile)) if tile else 1
-        count = max(1, min(rows, turns * self._threads))
-        return [rows * number // count for number in range(count + 1)]
+def part_bounds(rows: int, threads: int, tile: int | None) -> list[int]:
+    """Where each part starts, and the end. All threads get equally many, of similar sizes."""
+    turns = -(-rows // (threads * tile)) if tile else 1
+    count = max(1, min(rows, turns * threads))
+    return [rows * number // count for number in range(count + 1)]
 
 
 class _Copied:
@@ -84,15 +86,15 @@ class _Copied:
     def __init__(self, name: str, axis: int, bounds: Sequence[int]) -> None:
         self._name, self._axis, self._bounds = name, axis, bounds
         self._lock = threading.Lock()
-        self._whole: Array | None = None
+        self.whole: Array | None = None
 
     def put(self, number: int, part: Array) -> None:
         axis, (start, stop) = self._axis, self._bounds[number : number + 2]
         with self._lock:
-            if self._whole is None:
+            if self.whole is None:
                 shape = (*part.shape[:axis], self._bounds[-1], *part.shape[axis + 1 :])
-                self._whole = np.empty(shape, part.dtype)
-        place = take_rows(self._whole, axis, slice(start, stop))
+                self.whole = np.empty(shape, part.dtype)
+        place = take_rows(self.whole, axis, slice(start, stop))
         if place.shape != part.shape:
             raise RunError(
                 f"The output {self._name!r} has the shape {list(part.shape)} for {stop - start} "
@@ -102,25 +104,12 @@ class _Copied:
             )
         place[...] = part
 
-    def whole(self) -> Any:
-        return self._whole
 
-
-class _Collected:
-    """An output that is joined at the end: a list with an item for each row, or a padded one."""
-
-    def __init__(self, axis: int) -> None:
-        self._axis = axis
-        self._parts: dict[int, Any] = {}
-
-    def put(self, number: int, part: Any) -> None:
-        self._parts[number] = part
-
-    def whole(self) -> Any:
-        parts = [self._parts[number] for number in range(len(self._parts))]
-        if isinstance(parts[0], list):
-            return [item for part in parts for item in part]
-        return join_padded(parts, self._axis)
+def _joined(parts: list[Any], axis: int) -> Any:
+    """Join the parts of a list with an item for each row, or of a padded output."""
+    if isinstance(parts[0], list):
+        return [item for part in parts for item in part]
+    return join_padded(parts, axis)
 
 
 def _size(array: Any, axis: int) -> int:

@@ -13,7 +13,7 @@ from rebatch.errors import ModelError
 from rebatch.results import Padding
 from rebatch.runner.backend import Backend
 from rebatch.runner.libraries import NUMPY, Kind
-from rebatch.runner.mapping.rows import Entry, bytes_of, has_fixed_items
+from rebatch.runner.mapping.rows import Entry, bytes_of
 from rebatch.runner.model import BatchedModel, BatchedTensor
 from rebatch.runner.states import States
 from rebatch.runtime.arrays import Array
@@ -34,14 +34,15 @@ class Batches:
     ) -> None:
         """`batch` and `states` are the runner's, whose CUDA graph is used if it has one."""
         self._model, self._backend, self._states = model, backend, states
-        self._graph_rows = None if backend.no_cuda_graph else batch  # a graph takes no other number
+        # A graph takes no other number of rows, so a smaller batch repeats its last row.
+        self._graph_rows = 0 if backend.no_cuda_graph else batch or 0
         self._outputs, self._squeezed = model.row_outputs, model.squeezed
-        self._ragged_axes: dict[str, list[tuple[int, ...]]] = {}  # those that fit every batch yet
-        self._is_even = not model.ragged and all(map(has_fixed_items, self._outputs.values()))
+        self._ragged_axes: dict[str, list[tuple[int, ...]]] = {}  # the candidates that remain
+        self._is_even = not model.ragged and all(t.is_numeric for t in self._outputs.values())
 
     def run(self, entries: Sequence[Entry]) -> list[dict[str, Any]]:
         """Each row's result, in arrays of its own on the host."""
-        filled = [*entries, *[entries[-1]] * ((self._graph_rows or 0) - len(entries))]
+        filled = [*entries, *[entries[-1]] * (self._graph_rows - len(entries))]
         claim = self._model.padding if self._pads(entries) else None
         whole = self._call(self._joined([entry.feed for entry in filled], claim))
         results: list[dict[str, Any]] = [{} for _ in entries]
@@ -66,13 +67,13 @@ class Batches:
     ) -> dict[str, Column]:
         """Run `rows` of `arrays`, which all have the shapes and the shared inputs of `like`."""
         count, feed = rows.stop - rows.start, like.feed.copy()
-        filled = max(count, self._graph_rows or 0)
+        filled = max(count, self._graph_rows)
         for name, first in like.feed.items():
             if (axis := self._model.inputs[name].batch_axis) is None:
                 continue
-            stack = (
-                arrays[name][rows].reshape(count, *first.shape) if name in arrays else first[None]
-            )
+            stack = first[None]
+            if name in arrays:
+                stack = arrays[name][rows].reshape(count, *first.shape)
             if len(stack) < filled:
                 stack = stack[np.minimum(np.arange(filled), len(stack) - 1)]
             feed[name] = np.ascontiguousarray(np.swapaxes(stack, 0, axis + 1)[0])
@@ -115,7 +116,7 @@ class Batches:
         backend = self._backend
         tensors = [name for name, t in self._model.inputs.items() if t.dtype is not None]
         with backend.active():
-            if self._graph_rows and self._states:
+            if self._states:
                 self._states.detach()
             taken = {n: backend.take(n, v, None) if n in tensors else v for n, v in feed.items()}
             return {name: backend.download(value) for name, value in backend.run(taken).items()}

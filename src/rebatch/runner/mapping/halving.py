@@ -39,13 +39,16 @@ class Halving:
         try:
             parts.append((rows, run(rows)))
             self._good += count
+            start = rows.stop
         except RebatchError as error:
             if count == 1 or not (is_fault_of_row(error) or isinstance(error, OutOfMemoryError)):
                 self._good, self._met_bad_row = self._good // 2, True
                 return [(rows, error)]
-        while (start := parts[-1][0].stop if parts else rows.start) < rows.stop:
+            start = rows.start
+        while start < rows.stop:
             stop = min(start + min((count + 1) // 2, self.most_rows()), rows.stop)
             parts += self.run(run, slice(start, stop), row_size)
+            start = stop
         if not any(isinstance(outcome, RebatchError) for _, outcome in parts):
             # With the time of its halves, a size that fails without a bad row counts as slow.
             self._pace.record(count * row_size, time.perf_counter() - started)

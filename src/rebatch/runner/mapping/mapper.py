@@ -10,11 +10,14 @@ from operator import attrgetter
 from typing import Any
 
 from rebatch.errors import RebatchError
+from rebatch.runner.backend import Backend
 from rebatch.runner.libraries import NUMPY
 from rebatch.runner.mapping.batches import Batches, Column
 from rebatch.runner.mapping.halving import Halving, is_fault_of_row
 from rebatch.runner.mapping.pace import Pace
 from rebatch.runner.mapping.rows import Entry, RowReader, bytes_of
+from rebatch.runner.model import BatchedModel
+from rebatch.runner.states import States
 from rebatch.runtime.arrays import Array
 
 WINDOW_ROWS = 1024
@@ -24,8 +27,12 @@ WINDOW_BYTES = 128 << 20  # of the rows that have been read, and of the results 
 class Mapper:
     """Serves every `map` of one runner, so that what it has measured lasts."""
 
-    def __init__(self, reader: RowReader, batches: Batches, most_rows: int | None) -> None:
-        self._reader, self._batches, self._most_rows = reader, batches, most_rows
+    def __init__(
+        self, model: BatchedModel, backend: Backend, batch: int | None, states: States
+    ) -> None:
+        self._reader = RowReader(model, backend, states)
+        self._batches = Batches(model, backend, batch, states)
+        self._most_rows = batch
         self._pace = Pace()
         self._halving = Halving(self._pace)
         self._growth: float | None = None  # the bytes of result for each input value, lately
@@ -44,18 +51,16 @@ class Mapper:
     def outcomes(
         self, rows: Iterator[Any], window: int, goes_on: bool = True
     ) -> Iterator[dict[str, Any] | RebatchError]:
-        """Each row's result or error. Only if it `goes_on` are rows read beyond a refused one."""
-        number, ended = 0, False
+        """Yield each row's result or error. Without `goes_on`, a refused row ends its window."""
+        ended = False
         while not ended:
             entries: deque[Entry] = deque()
             try:
-                ended, error = self._read(rows, number, window, entries, goes_on), None
-            except Exception as raised:  # the rows before it still get their results
-                error = raised
-            number += len(entries)
+                ended = self._read(rows, window, entries, goes_on)
+            except Exception:  # the rows before it still get their results
+                yield from self._results(entries)
+                raise
             yield from self._results(entries)
-            if error is not None:
-                raise error
 
     def stacked(
         self, arrays: Mapping[str, Array], count: int
@@ -72,25 +77,24 @@ class Mapper:
             return
         start, run = 0, functools.partial(self._batches.run_stacked, like, arrays)
         while start < count:
-            rows = slice(start, start := min(count, start + self._most_of(like.size)))
+            rows = slice(start, min(count, start + self._most_of(like.size)))
+            start = rows.stop
             for part, outcome in self._halving.run(run, rows, like.size):
                 length = part.stop - part.start
                 if not isinstance(outcome, RebatchError):
                     self._note_growth(sum(map(bytes_of, outcome.values())), length * like.size)
                 yield length, outcome
 
-    def _read(
-        self, rows: Iterator[Any], first: int, window: int, entries: deque[Entry], goes_on: bool
-    ) -> bool:
+    def _read(self, rows: Iterator[Any], window: int, entries: deque[Entry], goes_on: bool) -> bool:
         """Fill `entries` with the next window, and say whether the rows have ended."""
         nbytes, read, growth = 0.0, self._reader.read, self._growth
         # The very first row runs alone, which shows how large results are.
-        last = first if growth is None else first + int(window) - 1
-        for number, row in enumerate(rows, first):
+        last = 0 if growth is None else int(window) - 1
+        for number, row in enumerate(rows):
             try:
                 entry = read(number, row)
             except RebatchError as error:
-                entry = Entry(number, {}, NUMPY, None, None, 0, 0, error)
+                entry = Entry({}, NUMPY, None, None, 0, 0, error)
                 last = last if goes_on else number
             entries.append(entry)
             nbytes += entry.nbytes + entry.size * (growth or 0)
@@ -110,9 +114,13 @@ class Mapper:
             entry = entries[0]
             while entry.result is None:
                 group = groups[entry.group]
-                start = 0 if waiting < WINDOW_BYTES else group.index(entry)
-                end = self._batch_size(group) if waiting < WINDOW_BYTES else start + 1
-                batch, group[start:end] = group[start:end], []
+                if waiting < WINDOW_BYTES:
+                    taken = slice(self._batch_size(group))
+                else:  # no more results may wait, so the row whose turn it is runs alone
+                    start = group.index(entry)
+                    taken = slice(start, start + 1)
+                batch = group[taken]
+                del group[taken]
                 self._run(batch)
                 waiting += sum(map(attrgetter("result_bytes"), batch))
             waiting -= entries.popleft().result_bytes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from rebatch.runner.checks import check_names, check_shape, check_type
 from rebatch.runner.libraries import NUMPY, Kind
 from rebatch.runner.model import BatchedModel, BatchedTensor
 from rebatch.runner.states import States
-from rebatch.runtime.arrays import Array
+from rebatch.runtime.arrays import Array, digest
 from rebatch.signature import padding
 
 
@@ -24,7 +23,6 @@ from rebatch.signature import padding
 class Entry:
     """One row on its way through `map`."""
 
-    number: int
     feed: dict[str, Any]  # a batch of one row, on the host
     kind: Kind
     group: Hashable  # equal for rows that can share a batch
@@ -46,7 +44,7 @@ class _Pattern:
         self._left_out = {name: value for name, value in entry.feed.items() if name not in row}
         self._group, self._size, self._nbytes = entry.group, entry.size, entry.nbytes
 
-    def read(self, number: int, row: Any) -> Entry | None:
+    def read(self, row: Any) -> Entry | None:
         """None unless the row fits."""
         if type(row) is not dict or len(row) != len(self._arrays):
             return None
@@ -56,7 +54,7 @@ class _Pattern:
             if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
                 return None
             feed[name] = value.copy()[None] if lacks_axis else value.copy()
-        return Entry(number, feed, NUMPY, self._group, None, self._size, self._nbytes)
+        return Entry(feed, NUMPY, self._group, None, self._size, self._nbytes)
 
 
 class RowReader:
@@ -66,20 +64,21 @@ class RowReader:
         self._axes = {name: tensor.axis for name, tensor in model.inputs.items()}
         # The last value of each shared input, which rows mostly repeat and then hold only once.
         self._shared: dict[str, Array] = {}
-        self._digests: dict[str, Hashable] = {}
+        self._digests: dict[str, bytes] = {}
         self._padded = {
             name: [padding.batched_axis(k, self._axes[name]) for k in axes]
             for name, axes in (model.padding.inputs if model.padding else {}).items()
         }
         self._described = [(n, f"The input {n!r}", t) for n, t in model.inputs.items()]
-        # Otherwise a row's values, and not only its shapes, decide its group or its memory.
+        # A pattern serves only if a row's shapes alone decide its group and its memory.
         self._goes_by_shape = not model.padding and all(
-            t.batch_axis is not None and has_fixed_items(t) for t in model.inputs.values()
+            t.batch_axis is not None and t.is_numeric for t in model.inputs.values()
         )
         self._pattern: _Pattern | None = None
 
     def read(self, number: int, row: Any) -> Entry:
-        if self._pattern and (entry := self._pattern.read(number, row)):
+        """`number` must differ between the rows that may meet in a batch."""
+        if self._pattern and (entry := self._pattern.read(row)):
             return entry
         entry = self._checked(number, row)
         if self._goes_by_shape and all(type(value) is np.ndarray for value in row.values()):
@@ -112,13 +111,13 @@ class RowReader:
             feed[name] = array
             nbytes += bytes_of(array)
             if declared.batch_axis is None:
-                self._shared[name], self._digests[name] = array, _digest(array)
+                self._shared[name], self._digests[name] = array, digest(array)
             else:
                 size += array.size
         claim = self._model.padding
         length = padding.length_of(feed, claim, self._axes) if claim else None
         group = tuple(self._common(name, feed[name], number, length is not None) for name in feed)
-        return Entry(number, feed, kind, group, length, max(size, 1), nbytes)
+        return Entry(feed, kind, group, length, max(size, 1), nbytes)
 
     def _common(self, name: str, value: Any, number: int, may_pad: bool) -> Hashable:
         """What the rows of one batch must agree on in this input."""
@@ -159,11 +158,6 @@ class RowReader:
         return array
 
 
-def has_fixed_items(tensor: BatchedTensor) -> bool:
-    """Whether its shape gives its memory, unlike that of strings, a list or a map."""
-    return tensor.dtype is not None and not tensor.dtype.hasobject
-
-
 def bytes_of(value: Any) -> int:
     """Roughly the memory that an input or output takes."""
     if isinstance(value, np.ndarray):
@@ -180,7 +174,3 @@ def _same(last: Array | None, array: Array) -> bool:
     if last is None or last.shape != array.shape or array.dtype == object:
         return False
     return np.array_equal(last.reshape(-1).view(np.uint8), array.reshape(-1).view(np.uint8))
-
-
-def _digest(array: Array) -> Hashable:
-    return tuple(array.flat) if array.dtype == object else hashlib.sha256(array.tobytes()).digest()

@@ -18,7 +18,7 @@ from rebatch.runner import libraries
 from rebatch.runner.backend import Stepping, Tensor
 from rebatch.runner.libraries import Kind
 from rebatch.runner.torch.faults import translating
-from rebatch.runner.torch.replay import Replay, obstacle
+from rebatch.runner.torch.replay import Replay
 from rebatch.runner.torch.session import TorchSession
 from rebatch.runtime.arrays import Array
 
@@ -59,9 +59,9 @@ class TorchBackend:
         self._session, self._device = session, session.device
         self._gpu = None if self._device.type == "cpu" else self._device.index
         self._replay: Replay | None = None
-        self.no_cuda_graph = (
-            obstacle(how, session.module.waits) if can_replay else "the provider is not CUDA"
-        )
+        # Random draws are no obstacle here, since torch advances their seed at each replay.
+        obstacle = how.obstacle() or session.module.waits
+        self.no_cuda_graph = obstacle if can_replay else "the provider is not CUDA"
 
     def active(self) -> contextlib.AbstractContextManager[object]:
         block = contextlib.ExitStack()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from rebatch.errors import ModelError, RebatchError, SurroundingsError, is_fault_of_machine
+from rebatch.errors import ModelError, RebatchError
 from rebatch.runner.backend import StoppedError
-from rebatch.runtime.faults import OutOfMemoryError, RunError, is_gpu_failure, is_out_of_memory
+from rebatch.runtime.faults import RunError, is_gpu_failure, machine_error
 
 
 @contextlib.contextmanager
@@ -25,21 +25,12 @@ def translating(action: str, label: str) -> Iterator[None]:
 
 def _translated(error: Exception, task: str) -> RebatchError:
     text = str(error).strip().partition("\n")[0][:600].rstrip(".")
-    if is_out_of_memory(error):
-        return OutOfMemoryError(f"Not enough memory to {task}.")
     if "device-side assert" in text:
         return StoppedError(
             f"torch cannot {task}: a check on the GPU failed in this step or an earlier one, most "
             "likely for an index that is out of range. This process cannot use the GPU again. Run "
             "the same rows with the provider 'cpu' to see the cause."
         )
-    if is_gpu_failure(text):
-        return SurroundingsError(
-            f"The GPU failed, so torch cannot {task}: {text}. Check the driver and the device with "
-            "nvidia-smi."
-        )
-    if is_fault_of_machine(error):
-        return SurroundingsError(f"torch cannot {task} on this host: {text}.")
-    return RunError(
+    return machine_error(error, "torch", task, f"{text}.", is_gpu_failure(text)) or RunError(
         f"torch cannot {task}: {text}. Check the inputs. If the provider 'cpu' runs them, use that."
     )

@@ -6,25 +6,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from rebatch.runner.backend import Stepping
-
 Tensors = dict[str, torch.Tensor]
 
 _WARM_UPS = 3
-
-
-def obstacle(how: Stepping, waits: str | None) -> str | None:
-    """Why steps cannot be replayed. Random draws can be, since torch advances their seed."""
-    if not how.cuda_graph:
-        return "cuda_graph=False was given"
-    if not how.batch:
-        return "no batch size was given"
-    for name, tensor in (*how.model.inputs.items(), *how.model.outputs.items()):
-        if tensor.dtype is None or tensor.dtype == object:
-            return f"{name!r} holds strings, lists or maps, which stay on the CPU"
-        if name in how.model.inputs and tensor.shape_at(how.batch) is None:
-            return f"the input {name!r} has an open size besides the batch"
-    return waits
 
 
 class Replay:

@@ -1,20 +1,58 @@
-"""A model that OpenVINO has compiled, and the cheapest way to get arrays into it and out."""
+"""Compile a model for OpenVINO's CPU device, and get arrays into it and out at little cost."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any, ClassVar, Final
 
 import numpy as np
 
+from rebatch.results import Precision
 from rebatch.runtime.arrays import Array
-from rebatch.runtime.openvino.package import openvino
+from rebatch.runtime.openvino.package import core, openvino
 
 Shapes = tuple[tuple[int, ...], ...]
 
 _COPIED_BYTES = 1 << 16  # up to this size, copying an array is quicker than lending it
 _LENDABLE: Final = ("C_CONTIGUOUS", "WRITEABLE", "ALIGNED")
+
+
+class Compiler:
+    """Uses *no streams*, with which the caller's thread does all the work, in two cases.
+
+    With one stream of one thread, OpenVINO drops every error of a run. The outputs of the run
+    before it stay in place, and the process may crash. And it keeps its streams' threads for later
+    models, even in the child of a fork, where they are gone.
+    """
+
+    _owner: ClassVar[int | None] = None  # the process in which OpenVINO has started threads
+
+    def __init__(self, threads: int, callers: int, precision: Precision) -> None:
+        self._threads, self._callers, self._precision = threads, callers, precision
+
+    def compile(self, model: Any) -> Compiled:
+        if self._threads > 1 and Compiler._owner in (None, os.getpid()):
+            Compiler._owner = os.getpid()
+            compiled = self._with(model, self._threads, self._callers)
+            if compiled.get_property("INFERENCE_NUM_THREADS") > 1:
+                return Compiled(compiled)
+            self._threads = 1  # OpenVINO has found only one core
+        return Compiled(self._with(model, threads=1, streams=0))
+
+    def _with(self, model: Any, threads: int, streams: int) -> Any:
+        properties = {
+            "INFERENCE_NUM_THREADS": threads,
+            "NUM_STREAMS": streams,
+            "ENABLE_CPU_PINNING": False,  # two jobs on one node would pick the same cores
+            # By default it would use bfloat16, and 8 bits for some activations and for caches.
+            "EXECUTION_MODE_HINT": "ACCURACY",
+            "INFERENCE_PRECISION_HINT": "bf16" if self._precision == "bfloat16" else "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+            "KV_CACHE_PRECISION": "f32",
+        }
+        return core().compile_model(model, "CPU", properties)
 
 
 class Compiled:
@@ -25,9 +63,8 @@ class Compiled:
         self._idle: list[Request] = []
         # The shape and type of each output, if all of those are known before a run.
         self.outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] | None = None
-        if all(
-            port.get_partial_shape().is_static for port in (*compiled.inputs, *compiled.outputs)
-        ):
+        ports = (*compiled.inputs, *compiled.outputs)
+        if all(port.get_partial_shape().is_static for port in ports):
             self.outputs = [
                 (tuple(port.get_shape()), port.get_element_type().to_dtype())
                 for port in compiled.outputs
@@ -71,9 +108,8 @@ class Request:
                 self.raw.set_input_tensor(number, self._lend(np.require(array, None, _LENDABLE)))
         for number, result in enumerate(results):
             if (place := self._outputs[number]) is None:
-                place = (
-                    result if result.flags.c_contiguous else np.empty(result.shape, result.dtype)
-                )
+                is_packed = result.flags.c_contiguous
+                place = result if is_packed else np.empty(result.shape, result.dtype)
                 self.raw.set_output_tensor(number, self._lend(place))
             if place is not result:
                 self._to_copy.append((place, result))

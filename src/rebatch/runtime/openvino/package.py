@@ -10,8 +10,8 @@ import re
 import sys
 from typing import Any
 
-from rebatch.errors import RebatchError, SurroundingsError, is_fault_of_machine
-from rebatch.runtime.faults import CHECK, OutOfMemoryError, RunError, is_out_of_memory
+from rebatch.errors import RebatchError, SurroundingsError
+from rebatch.runtime.faults import CHECK, RunError, machine_error
 
 _TELEMETRY = "openvino_telemetry"
 _SOURCE_LINES = r"(Exception from|Check '.*?' failed at) \S+:\d+:"
@@ -59,11 +59,9 @@ def refusal(action: str, label: str, reason: str) -> RunError:
 
 
 def translated(error: Exception, action: str, label: str) -> RebatchError:
-    if is_out_of_memory(error):
-        return OutOfMemoryError(f"Not enough memory to {action} {label}.")
     text = " ".join(re.sub(_SOURCE_LINES, "", str(error), flags=re.S).split())
-    if is_fault_of_machine(error):
-        return SurroundingsError(f"OpenVINO cannot {action} {label} on this host: {text[:600]}")
+    if fault := machine_error(error, "OpenVINO", f"{action} {label}", text[:600]):
+        return fault
     if check := re.search(rf"{CHECK}(.*?\.)(?:~\d+)?(?:'| of type )", text):
         return RunError(
             f"{label} cannot run these rows. {check[1]} If the provider 'cpu' runs them, use that: "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -12,27 +13,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from rebatch.runtime.links import location_entries
+from rebatch.runtime.links import all_nodes, location_entries
 from rebatch.runtime.openvino import indices
 from rebatch.runtime.openvino.package import core, refusal, translated
 
 # OpenVINO computes float64 in float32, and returns bfloat16 and float8 as arrays of other types.
-_TYPES = {
-    onnx.TensorProto.DataType.Value(name)
-    for name in [
-        "FLOAT",
-        "FLOAT16",
-        "BOOL",
-        "INT8",
-        "INT16",
-        "INT32",
-        "INT64",
-        "UINT8",
-        "UINT16",
-        "UINT32",
-        "UINT64",
-    ]
-}
+_SUPPORTED_TYPE = re.compile(r"float|float16|bool|u?int(8|16|32|64)")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -58,14 +44,13 @@ def read(path: Path) -> ReadModel:
     if reason := next(_obstacles(proto, [*inputs, *proto.graph.output]), None):
         raise refusal("load", label, reason)
     try:
-        locations = _data_locations(proto)
+        locations = {entry.value for entry in location_entries(proto)}
         changed = _clamp_trip_counts(proto) | _separate_outputs(proto.graph)
         content = proto.SerializeToString() if changed else content
-        model = (
-            _read_with_data(path, content, locations, changed)
-            if locations
-            else core().read_model(content)
-        )
+        if locations:
+            model = _read_with_data(path, content, locations, changed)
+        else:
+            model = core().read_model(content)
         indices.guard(model)
     except Exception as error:
         raise translated(error, "load", label) from error
@@ -80,25 +65,19 @@ def read(path: Path) -> ReadModel:
 
 def _obstacles(proto: onnx.ModelProto, interface: Iterable[onnx.ValueInfoProto]) -> Iterator[str]:
     for value in interface:
+        element = onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()
         if not value.type.HasField("tensor_type"):
             yield f"{value.name!r} is not a tensor"
-        elif (element := value.type.tensor_type.elem_type) not in _TYPES:
-            yield f"{value.name!r} has the type {onnx.TensorProto.DataType.Name(element).lower()}"
-    for node in _nodes(proto):
+        elif not _SUPPORTED_TYPE.fullmatch(element):
+            yield f"{value.name!r} has the type {element}"
+    for node in all_nodes(proto):
         if node.op_type.startswith(_RANDOM):
             yield f"it has random draws ({node.op_type}), which would not be new in every session"
 
 
-def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    waiting = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
-    while waiting:
-        yield (node := waiting.pop())
-        waiting += [inner for attribute in node.attribute for inner in attribute.g.node]
-
-
 def _clamp_trip_counts(proto: onnx.ModelProto) -> bool:
     """A negative count means no turn in ONNX, and no end in OpenVINO. Return True on a change."""
-    nodes = list(_nodes(proto))
+    nodes = list(all_nodes(proto))
     graphs = [proto.graph, *(a.g for node in nodes for a in node.attribute if a.HasField("g"))]
     constants = {tensor.name for graph in graphs for tensor in graph.initializer}
     constants |= {node.output[0] for node in nodes if node.op_type == "Constant"}
@@ -124,10 +103,6 @@ def _separate_outputs(graph: onnx.GraphProto) -> bool:
         )
         value.name = graph.node[-1].output[0]
     return bool(passed_through)
-
-
-def _data_locations(proto: onnx.ModelProto) -> set[str]:
-    return {entry.value for entry in location_entries(proto)}
 
 
 def _read_with_data(path: Path, content: bytes, locations: set[str], changed: bool) -> Any:

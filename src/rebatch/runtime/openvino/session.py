@@ -12,17 +12,17 @@ import numpy as np
 
 from rebatch.errors import RebatchError
 from rebatch.results import Precision
+from rebatch.runtime.any_session import AnySession
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.openvino import package, reading
-from rebatch.runtime.openvino.compiled import Compiled, Shapes
-from rebatch.runtime.openvino.compiler import Compiler
+from rebatch.runtime.openvino.compiled import Compiled, Compiler, Shapes
 
 _MAX_FIXED_SHAPES = 2  # the shares of a batch have at most two sizes
 _INT32 = np.iinfo(np.int32)
 _WIDE_INTEGERS = (np.int64, np.uint64, np.uint32)
 
 
-class OpenVinoSession:
+class OpenVinoSession(AnySession):
     """`call` may be used from several threads at once."""
 
     def __init__(
@@ -42,7 +42,7 @@ class OpenVinoSession:
         self.label, self._read = str(path), reading.read(path)
         self.inputs, self.outputs = self._read.inputs, self._read.outputs
         self._compiler = Compiler(threads, callers, precision)
-        self._checked = [n for n, dtype in self._read.inputs.items() if dtype in _WIDE_INTEGERS]
+        self._wide_inputs = [n for n, dtype in self.inputs.items() if dtype in _WIDE_INTEGERS]
         self._fixed_left = _MAX_FIXED_SHAPES if fixed_shapes else 0
         self._fixed: dict[Shapes, Compiled] = {}
         self._compiling = threading.Lock()
@@ -59,17 +59,15 @@ class OpenVinoSession:
         except Exception as error:
             raise self.failure(error) from error
 
-    run = call
-
     def checked(self, feed: Mapping[str, Array]) -> list[Array]:
         """The inputs in the model's order."""
         arrays = []
-        for name, dtype in self._read.inputs.items():
+        for name, dtype in self.inputs.items():
             array = np.asarray(feed[name])
             if array.dtype != dtype:
                 raise self._refusal(f"{name!r} is {array.dtype}, and has to be {dtype}")
             arrays.append(array)
-        for name in self._checked:
+        for name in self._wide_inputs:
             if needs_64_bits(feed[name]):
                 raise self._refusal(f"it computes integers in 32 bits, and {name!r} needs more")
         return arrays
@@ -113,7 +111,7 @@ class OpenVinoSession:
             if shapes is not None:
                 model = model.clone()
                 model.reshape(dict(enumerate(map(package.openvino().PartialShape, shapes))))
-            return Compiled(self._compiler.compile(model))
+            return self._compiler.compile(model)
         except Exception as error:
             raise package.translated(error, "load", self.label) from error
 

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from rebatch.runtime.any_session import AnySession
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.openvino.compiled import Request, Shapes
 from rebatch.runtime.openvino.session import OpenVinoSession
-from rebatch.runtime.shares import RowAxes, Shares
+from rebatch.runtime.shares import RowAxes, Shares, part_bounds
 
 Index = tuple[Any, ...]
 
 _MIN_QUEUED = 64  # parts that are handed over at once, so that no thread runs out of work
 
 
-class Streams:
+class Streams(AnySession):
     """Serves the shapes of its first call, if they fix the outputs'. `Shares` does the rest.
 
     The `session` has fixed shapes, and one caller for each of the `threads`.
@@ -28,7 +29,7 @@ class Streams:
     def __init__(
         self, session: OpenVinoSession, axes: RowAxes, threads: int, tile: int | None
     ) -> None:
-        self._session, self._axes, self._queued = session, axes, max(_MIN_QUEUED, 4 * threads)
+        self._session, self._axes, self._threads, self._tile = session, axes, threads, tile
         self._shares = Shares(session.call, axes, threads, tile)
         self._shapes: Shapes | None = None
         self._schedule: _Schedule | None = None
@@ -52,9 +53,8 @@ class Streams:
                 raise session.failure(error) from error
             raise
 
-    run = call
-
     def _plan(self, inputs: Sequence[Array]) -> _Schedule | None:
+        """Return None unless each output has a fixed shape, with the rows on its batch axis."""
         session, axes = self._session, self._axes
         input_axes = [axes.inputs.get(name) for name in session.inputs]
         output_axes = [axes.outputs.get(name) for name in session.outputs]
@@ -62,8 +62,8 @@ class Streams:
         if len(sizes) != 1 or sizes == {()} or None in output_axes:
             return None
         (rows,) = sizes.pop()
-        schedule = _Schedule(self._queued)
-        for start, stop in itertools.pairwise(self._shares.bounds(rows)):
+        schedule = _Schedule(queued=max(_MIN_QUEUED, 4 * self._threads))
+        for start, stop in itertools.pairwise(part_bounds(rows, self._threads, self._tile)):
             taken = [_rows(axis, start, stop) for axis in input_axes]
             shapes = tuple(array[index].shape for array, index in zip(inputs, taken, strict=True))
             if (compiled := session.compiled_for(shapes)).outputs is None:
@@ -76,7 +76,7 @@ class Streams:
             if schedule.outputs not in ([], whole):
                 return None
             schedule.outputs = whole
-            slot = shapes, len(schedule.parts) % self._queued
+            slot = shapes, len(schedule.parts) % schedule.queued
             if slot not in schedule.requests:
                 schedule.requests[slot] = compiled.request()
             filled = [_rows(axis, start, stop) for axis in output_axes]
@@ -88,7 +88,7 @@ class _Schedule:
     """For each part of a batch, its request and its place in each input and output."""
 
     def __init__(self, queued: int) -> None:
-        self._queued = queued
+        self.queued = queued
         self.requests: dict[object, Request] = {}
         self.parts: list[tuple[Request, list[Index], list[Index]]] = []
         self.outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
@@ -96,14 +96,14 @@ class _Schedule:
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         results = [np.empty(shape, dtype) for shape, dtype in self.outputs]
         for number, (request, taken, filled) in enumerate(self.parts):
-            if number >= self._queued:
-                _finish(self.parts[number - self._queued][0])
+            if number >= self.queued:
+                _finish(self.parts[number - self.queued][0])
             request.give(
                 [array[index] for array, index in zip(inputs, taken, strict=True)],
                 [array[index] for array, index in zip(results, filled, strict=True)],
             )
             request.raw.start_async()
-        for request, _, _ in self.parts[-self._queued :]:
+        for request, _, _ in self.parts[-self.queued :]:
             _finish(request)
         return results
 

@@ -16,7 +16,7 @@ _BOOL = np.dtype(bool)
 
 
 def from_mask(mask: Any, batch: int, backend: Backend) -> Tensor:
-    """One value of any type for each row. Not zero means reset."""
+    """Read one value of any type for each row. Not zero means reset."""
     # The caller's library compares, so that a mask on a GPU stays there.
     if libraries.is_foreign(mask) and libraries.is_foreign(compared := mask != 0):
         mask = compared
@@ -33,30 +33,32 @@ def from_mask(mask: Any, batch: int, backend: Backend) -> Tensor:
     return backend.take(WHAT, backend.download(given).reshape(-1) != 0, _BOOL)
 
 
-def from_rows(rows: Any, batch: int, backend: Backend) -> Tensor:
-    """Row numbers. Booleans can only be a mask, and are taken as one."""
+def from_rows(rows: Any, batch: int, backend: Backend, may_be_mask: bool) -> Tensor:
+    """Read row numbers. Booleans can only be a mask, and are taken as one.
+
+    `may_be_mask` refuses numbers that could also be a mask of integers, as `dones` often are.
+    """
     given = _tensor(rows, backend)
     if given.dtype == bool:
         return from_mask(rows, batch, backend)
-    return _numbered(backend.download(given).reshape(-1), batch, backend)
-
-
-def from_either(which: Any, batch: int, backend: Backend) -> Tensor:
-    """A boolean mask, or row numbers that cannot be a mask of integers, as `dones` often are."""
-    given = _tensor(which, backend)
-    if given.dtype == bool:
-        return from_mask(which, batch, backend)
     numbers = backend.download(given).reshape(-1)
-    if numbers.size == batch and np.isin(numbers, (0, 1)).all():
+    if may_be_mask and numbers.size == batch and np.isin(numbers, (0, 1)).all():
         raise UsageError(
             f"{WHAT} are one 0 or 1 for each row, which could be a mask or row numbers. Say which, "
             "with reset(mask=...) or reset(rows=...)."
         )
-    return _numbered(numbers, batch, backend)
+    if numbers.size and numbers.dtype.kind not in "iu":
+        raise UsageError(
+            f"{WHAT} have the type {numbers.dtype}. Give whole numbers as reset(rows=...), or one "
+            "value for each row as reset(mask=...)."
+        )
+    mask = np.zeros(batch, bool)
+    mask[_existing(numbers, batch, "reset")] = True
+    return backend.take(WHAT, mask, _BOOL)
 
 
 def to_step(rows: Any, batch: int, backend: Backend) -> Array:
-    """Row numbers in the caller's order, or a boolean mask."""
+    """Read row numbers, which keep the caller's order, or a boolean mask."""
     what = "The rows to step"
     if isinstance(rows, set | frozenset):
         raise UsageError(f"{what} are a set, which has no order to match the inputs'. Give a list.")
@@ -78,17 +80,6 @@ def _existing(numbers: Array, batch: int, action: str) -> Array:
     if (outside := numbers[(numbers < -batch) | (numbers >= batch)]).size:
         raise UsageError(f"There is no row {outside[0]} to {action}: the runner has {batch} rows.")
     return numbers.astype(np.intp)
-
-
-def _numbered(numbers: Array, batch: int, backend: Backend) -> Tensor:
-    if numbers.size and numbers.dtype.kind not in "iu":
-        raise UsageError(
-            f"{WHAT} have the type {numbers.dtype}. Give whole numbers as reset(rows=...), or one "
-            "value for each row as reset(mask=...)."
-        )
-    mask = np.zeros(batch, bool)
-    mask[_existing(numbers, batch, "reset")] = True
-    return backend.take(WHAT, mask, _BOOL)
 
 
 def _tensor(value: Any, backend: Backend, what: str = WHAT) -> Tensor:
