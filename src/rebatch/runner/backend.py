@@ -37,7 +37,7 @@ class Stepping:
     batch: int | None
     alone: bool = True  # whether idle threads may spin
     cuda_graph: bool = True
-    most_rows: int | None = None  # of any step, if that is known
+    most_rows: int | None = None  # the largest batch of any step, if that is known
 
     def kept_on_host(self) -> str | None:
         """Say which input or output a GPU cannot hold, if there is one."""
@@ -134,9 +134,9 @@ class HostBackend:
 
 def _division(settings: RuntimeSettings, how: Stepping) -> Division | None:
     """How the runner divides its batches, if that is left to it and one may be large enough."""
-    is_open = how.execution.shares is None and settings.provider.chooses_shares
-    if not is_open or not how.model.may_divide or how.most_rows == 1:
+    is_left_to_runner = how.execution.shares is None and settings.provider.chooses_shares
+    if not is_left_to_runner or not how.model.may_divide or how.most_rows == 1:
         return None
     found = division(how.model.path, how.model.row_axes, settings.granted_threads)
-    is_useless = found and how.most_rows and how.most_rows < found.fewest_of_any_size()
-    return None if is_useless else found
+    is_too_small = found and how.most_rows and how.most_rows < found.fewest_of_any_size()
+    return None if is_too_small else found

@@ -29,7 +29,7 @@ Digests = tuple[bytes, ...]  # of some inputs of one row
 
 
 class FirstSteps:
-    """A `Backend` that stands in for another. Once that has passed, `run` is that one's own."""
+    """Wraps a `Backend`. When the comparison is over, `run` becomes the wrapped one's own."""
 
     def __init__(self, backend: Backend, reference: Reference, provider: str) -> None:
         self._backend = backend
@@ -39,6 +39,7 @@ class FirstSteps:
         self._reference, self._provider = reference, provider
         self._replays = not backend.no_cuda_graph
         model = reference.model
+        # Rows are told apart by what the caller gives, or by their states if that is all.
         self._given = [n for n in model.inputs if n not in model.state.values()] or [*model.inputs]
         self._steps = 0
         self._lead = 0  # never below 0, so that a warm-up that agrees does not outvote real rows
@@ -103,7 +104,7 @@ class FirstSteps:
         )
 
     def _new_rows(self, feed: Row) -> Iterator[tuple[int, Digests]]:
-        """Rows from all over the batch that are unlike those so far, with their inputs' digests.
+        """Yield in random order the rows that are unlike those so far, with their digests.
 
         States drift even under a warm-up of zeros, so they make a row new only at the very start.
         """

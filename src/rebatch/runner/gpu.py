@@ -24,6 +24,8 @@ from rebatch.settings import RuntimeSettings
 
 
 class GpuBackend:
+    """The `Backend` of onnxruntime on CUDA, whose tensors are `GpuTensor`s."""
+
     def __init__(self, settings: RuntimeSettings, how: Stepping, number: int) -> None:
         model, batch = how.model, how.batch
         self._gpu = cuda.gpu(number)

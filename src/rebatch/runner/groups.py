@@ -20,9 +20,9 @@ Shapes = tuple[tuple[int, ...], ...]
 @dataclass
 class _Group:
     values: Values
-    shapes: Shapes  # of one row
+    shapes: Shapes  # each state's shape for one row
     rows: Array  # whose states these are, or were before they left for another group
-    members: int
+    members: int  # the number of those rows that have not left
 
 
 class StateGroups:
@@ -57,10 +57,11 @@ class StateGroups:
             yield positions, self._of(rows[positions], own)
 
     def store(self, rows: Array, values: Values) -> None:
-        """`values` must be tensors that nothing else holds."""
+        """Give these rows new states, which must be tensors that nothing else holds."""
         keys, counts = np.unique(self._group_of[rows], return_counts=True)
         first = self._groups[keys[0]]
         if len(keys) == 1 and len(rows) < len(first.rows) and first.shapes == self._shapes(values):
+            # A part of one group has kept its shapes, so it is written in place.
             for name, axis in self._axes.items():
                 part = Part(values[name], self._all[: len(rows)], self._place[rows])
                 copy_rows(first.values[name], axis, part)

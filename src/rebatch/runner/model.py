@@ -39,7 +39,7 @@ class BatchedTensor:
 
     @property
     def batch_axis(self) -> int | None:
-        """None if all rows share the tensor."""
+        """The number of the axis, or None if all rows share the tensor."""
         return None if self.axis == "shared" else 0 if self.axis == "new" else self.axis
 
     @property
@@ -53,7 +53,7 @@ class BatchedTensor:
         return tuple(batch if k == self.batch_axis else size for k, size in enumerate(self.dims))
 
     def shape_at(self, batch: int) -> tuple[int, ...] | None:
-        """None if another size than the batch is open."""
+        """The shape for this batch, or None if another size is open."""
         return fully_fixed(self.dims_at(batch))
 
     @property
@@ -104,10 +104,8 @@ class BatchedModel:
 
     @property
     def row_axes(self) -> RowAxes:
-        inputs, outputs = (
-            {name: tensor.axis for name, tensor in side.items()}
-            for side in (self.inputs, self.outputs)
-        )
+        inputs = {name: tensor.axis for name, tensor in self.inputs.items()}
+        outputs = {name: tensor.axis for name, tensor in self.outputs.items()}
         return row_axes(inputs, outputs, [n for n, t in self.outputs.items() if t.dtype is None])
 
     @classmethod
@@ -122,11 +120,8 @@ class BatchedModel:
             signature = None  # another tool has changed the model and kept its metadata
         require_known(axes, [*interface.inputs, *interface.outputs], "axes", "inputs and outputs")
         found = signature.inputs | signature.outputs if signature else declared_axes(interface)
-        tensors = {
-            v.name
-            for v in (*file.model.graph.inputs, *file.model.graph.outputs)
-            if queries.is_tensor(v)
-        }
+        graph = file.model.graph
+        tensors = {v.name for v in (*graph.inputs, *graph.outputs) if queries.is_tensor(v)}
         inputs, outputs = (
             {
                 name: _described(name, spec, axes.get(name, found[name]), name in tensors)
@@ -166,12 +161,10 @@ class BatchedModel:
             signature,
             is_random=any(map(is_random, queries.all_nodes(file.model))),
             execution=signature.execution if signature else None,
-            ragged=frozenset(ragged_outputs(file.model.graph, signature)),
+            ragged=frozenset(ragged_outputs(graph, signature)),
             padding=claim if claim and padding.fits(claim, interface, input_axes) else None,
             may_divide=is_as_signed and may_divide(file.model),
-            extended=frozenset(
-                v.name or "" for v in file.model.graph.inputs if feedback.is_extended(v)
-            ),
+            extended=frozenset(v.name or "" for v in graph.inputs if feedback.is_extended(v)),
         )
 
 

@@ -27,7 +27,7 @@ class Saved(NamedTuple):
 
 
 class States:
-    """Every method runs inside the backend's `active` block."""
+    """The states of one runner. Every method runs inside the backend's `active` block."""
 
     def __init__(self, model: BatchedModel, backend: Backend, batch: int | None) -> None:
         self._backend, self.batch = backend, batch
@@ -110,23 +110,21 @@ class States:
             tensor = self._backend.take(what, value, state.dtype)
             check_type(what, tensor, state)
             row = self._backend.download(tensor)
-            if not (state.axis == "new" and state.dims and row.ndim == len(state.dims)):
+            has_new_axis = state.axis == "new" and state.dims and row.ndim == len(state.dims)
+            if not has_new_axis:
                 check_shape(what, row.shape, state.row_dims, None)
                 row = row[None] if state.axis == "new" else row
             check_shape(what, row.shape, state.dims_at(1), None)
             self._starts[name] = self._upload(row.copy())
 
     def checked(self, name: str, value: Any) -> Tensor:
-        """A value that the caller assigns, with every row or with one row for all."""
+        """Check a value that the caller assigns, which has every row or one row for all."""
         require_known([name], self.declared, "state", "states")
         what, state = f"The state {name!r}", self.declared[name]
         tensor = self._backend.take(what, value, state.dtype)
         check_type(what, tensor, state)
-        if (
-            state.axis == "new"
-            and state.row_dims is not None
-            and compatible(tensor.shape, state.row_dims)
-        ):
+        is_one_row = state.row_dims is not None and compatible(tensor.shape, state.row_dims)
+        if state.axis == "new" and is_one_row:
             tensor = self._upload(self._backend.download(tensor)[None])
         check_shape(what, tensor.shape, state.dims, state.batch_axis)
         if state.batch_axis is not None and self.batch is not None:
@@ -148,13 +146,13 @@ class States:
         if given.keys() == self.declared.keys():
             self.apart = None
         elif self.apart:
-            self.current()
+            self.current()  # the other states must be whole, and this raises if they cannot be
         if self.batch is None and rows:
             if len(set(rows.values()) - {1}) > 1:
                 raise UsageError(f"The states {quoted(rows)} differ in their number of rows.")
             self.batch = max(rows.values())
         for name, tensor in tensors.items():
-            if rows.get(name, 1) == 1:
+            if rows.get(name, 1) == 1:  # a state of open size may have had no start so far
                 self._starts.setdefault(name, tensor.copy())
             whole = rows.get(name, self.batch) == self.batch
             self._values[name] = tensor.copy() if whole else self._repeated(name, tensor)
@@ -232,19 +230,16 @@ def _first_shape(state: BatchedTensor, is_extended: bool) -> tuple[int, ...] | N
 
 
 def _check_pair(source: BatchedTensor, state: BatchedTensor) -> None:
-    problem = ""
+    after, before = source.row_dims, state.row_dims
     if source.dtype is None or source.dtype != state.dtype:
         problem = "their types differ"
     elif state.axis == "shared" and source.axis != "shared":
         problem = "the output differs between rows, and all rows share the input"
-    elif (
-        source.row_dims is not None
-        and state.row_dims is not None
-        and not compatible(source.row_dims, state.row_dims)
-    ):
+    elif after is not None and before is not None and not compatible(after, before):
         problem = "their shapes differ"
-    if problem:
-        raise ModelError(
-            f"The output {source.name!r} cannot feed the state {state.name!r}: {problem}. Give the "
-            "right pairs with `state`, or state={} for none."
-        )
+    else:
+        return
+    raise ModelError(
+        f"The output {source.name!r} cannot feed the state {state.name!r}: {problem}. Give the "
+        "right pairs with `state`, or state={} for none."
+    )

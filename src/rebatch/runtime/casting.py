@@ -11,7 +11,7 @@ from rebatch.runtime.arrays import Array
 
 
 def is_integer(dtype: np.dtype[Any]) -> bool:
-    """The name also tells for int4 and its like, which have no kind of their own."""
+    """This goes by the name, since int4 and its like have no `kind` of their own."""
     return "int" in dtype.name
 
 

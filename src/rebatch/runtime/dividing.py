@@ -30,14 +30,17 @@ class Footprint:
 
     row_seconds: float
     call_seconds: float  # what each call repeats, such as starting nodes and reading the weights
-    activation_bytes: int  # of a row's largest
+    activation_bytes: int  # the size of a row's largest activation
     # For each input with open sizes, the elements of a row for which the figures hold.
     assumed: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Division:
-    """`scale` is the size of the actual rows, relative to those of the footprint."""
+    """Decides how a file's batches are divided on this machine.
+
+    `scale` is the size of the actual rows, relative to those of the footprint.
+    """
 
     footprint: Footprint
     axes: RowAxes
@@ -57,6 +60,7 @@ class Division:
         return self.threads * max(self.tile(scale), long_enough, _SMALLEST_SHARE)
 
     def fewest_of_any_size(self) -> int:
+        """No smaller batch gains from shares, however large its open sizes are."""
         return self.threads * _SMALLEST_SHARE if self.footprint.assumed else self.fewest_rows()
 
     def scale(self, feed: Mapping[str, Array], rows: int) -> float:

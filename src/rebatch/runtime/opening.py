@@ -24,13 +24,13 @@ class Opening:
     axes: RowAxes | None = None  # if set, the rows are divided into shares on these
     tile: int | None = None  # the most rows of a share that run at once
     fixed_shapes: bool = False  # calls will mostly have the same shapes
-    alone: bool = False  # this and the next are as for `Session`
-    copied_data: Mapping[str, Path] | None = None
+    alone: bool = False  # no other session needs the cores, so idle threads may spin
+    copied_data: Mapping[str, Path] | None = None  # data files to read at once, as for `Session`
     division: Division | None = None  # in place of `axes` and `tile`, a choice for each call
 
 
 def resolved(settings: S, asked: Execution | None) -> tuple[S, Execution]:
-    """The settings narrowed to one way of running, and how a file that `asked` this runs there."""
+    """Narrow the settings to one provider, and what the file has `asked` to what that can do."""
     settings = settings.choosing(asked.provider if asked else None)
     provider = settings.provider
     if asked is None or asked.provider != provider.name:

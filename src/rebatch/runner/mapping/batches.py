@@ -38,7 +38,9 @@ class Batches:
         self._graph_rows = 0 if backend.no_cuda_graph else batch or 0
         self._outputs, self._squeezed = model.row_outputs, model.squeezed
         self._ragged_axes: dict[str, list[tuple[int, ...]]] = {}  # the candidates that remain
-        self._is_even = not model.ragged and all(t.is_numeric for t in self._outputs.values())
+        self._has_equal_results = not model.ragged and all(
+            t.is_numeric for t in self._outputs.values()
+        )
 
     def run(self, entries: Sequence[Entry]) -> list[dict[str, Any]]:
         """Each row's result, in arrays of its own on the host."""
@@ -76,6 +78,7 @@ class Batches:
                 stack = arrays[name][rows].reshape(count, *first.shape)
             if len(stack) < filled:
                 stack = stack[np.minimum(np.arange(filled), len(stack) - 1)]
+            # The rows take the place of the batch axis: [rows, a, 1, b] -> [a, rows, b].
             feed[name] = np.ascontiguousarray(np.swapaxes(stack, 0, axis + 1)[0])
         whole = self._call(feed)
         return {n: self._column(t, whole, filled)[:count] for n, t in self._outputs.items()}
@@ -84,7 +87,7 @@ class Batches:
         self, entries: Sequence[Entry], results: Sequence[dict[str, Any]]
     ) -> list[int]:
         """The memory that each result of one batch takes."""
-        if self._is_even and not self._pads(entries):
+        if self._has_equal_results and not self._pads(entries):
             return [sum(map(bytes_of, results[0].values()))] * len(results)
         return [sum(map(bytes_of, result.values())) for result in results]
 
@@ -131,7 +134,7 @@ class Batches:
         if axis is None or (count == 1 and output.axis != "new"):
             return value[None] if count == 1 else np.broadcast_to(value, (count, *value.shape))
         _require_rows(output.name, value.shape, axis, count)
-        stack = np.swapaxes(value[None], 0, axis + 1)
+        stack = np.swapaxes(value[None], 0, axis + 1)  # [a, rows, b] -> [rows, a, 1, b]
         if output.name not in self._model.ragged or count == 1:
             return value if output.axis == "new" else stack
         lengths = whole[lengths_name(output.name)].reshape(count, -1)
@@ -139,7 +142,7 @@ class Batches:
         return [row[0, ...] for row in rows] if output.axis == "new" else rows
 
     def _trimmed(self, output: BatchedTensor, rows: list[Array], lengths: Array) -> list[Array]:
-        """The lengths belong to the axes that are as long as the longest row."""
+        """Remove the padding. The lengths belong to axes that are as long as the longest row."""
         shape, longest = rows[0].shape, lengths.max(axis=0).tolist()
         if (lengths == longest).all():
             return rows

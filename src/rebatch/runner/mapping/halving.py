@@ -21,6 +21,8 @@ def is_fault_of_row(error: RebatchError) -> bool:
 
 
 class Halving:
+    """Runs batches, tells `pace` how long they take, and remembers how often rows fail."""
+
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
         self._good = 0  # the rows that have run, halved at each bad one
@@ -33,7 +35,7 @@ class Halving:
     def run(
         self, run: Callable[[slice], T], rows: slice, row_size: int
     ) -> list[tuple[slice, T | RebatchError]]:
-        """Consecutive parts of `rows`, each with its result or its error."""
+        """Return consecutive parts of `rows`, each with its result or its error."""
         started, count = time.perf_counter(), rows.stop - rows.start
         parts: list[tuple[slice, T | RebatchError]] = []
         try:

@@ -17,7 +17,7 @@ _RETRY = 16  # every so many calls try a larger size again, since a timing may h
 
 class Pace:
     def __init__(self) -> None:
-        # The fastest call, as its size and seconds, for each power of two.
+        # A size's level is its number of bits. Each level keeps its fastest call's size and time.
         self._fastest: dict[int, tuple[int, float]] = {}
         self._calls: Counter[int] = Counter()
 

@@ -58,7 +58,7 @@ class TorchBackend:
     def __init__(self, session: TorchSession, how: Stepping, can_replay: bool) -> None:
         self._session, self._device = session, session.device
         self._gpu = None if self._device.type == "cpu" else self._device.index
-        self._replay: Replay | None = None
+        self._replay: Replay | None = None  # recorded at the first step
         # Random draws are no obstacle here, since torch advances their seed at each replay.
         obstacle = how.obstacle() or session.module.waits
         self.no_cuda_graph = obstacle if can_replay else "the provider is not CUDA"

@@ -20,11 +20,11 @@ _LENDABLE: Final = ("C_CONTIGUOUS", "WRITEABLE", "ALIGNED")
 
 
 class Compiler:
-    """Uses *no streams*, with which the caller's thread does all the work, in two cases.
+    """Compiles with no streams, so that the caller's thread does all the work, in two cases.
 
     With one stream of one thread, OpenVINO drops every error of a run. The outputs of the run
-    before it stay in place, and the process may crash. And it keeps its streams' threads for later
-    models, even in the child of a fork, where they are gone.
+    before it stay in place, and the process may crash. In the child of a fork, it would wait for
+    its streams' threads, which it keeps for later models and which are gone there.
     """
 
     _owner: ClassVar[int | None] = None  # the process in which OpenVINO has started threads
@@ -130,4 +130,5 @@ class Request:
 
 
 def _small(tensor: Any) -> Array | None:
+    """A view of the tensor's own memory, if it is small enough to copy through."""
     return tensor.data if tensor.byte_size <= _COPIED_BYTES else None

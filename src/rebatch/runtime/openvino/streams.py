@@ -21,7 +21,7 @@ _MIN_QUEUED = 64  # parts that are handed over at once, so that no thread runs o
 
 
 class Streams(AnySession):
-    """Serves the shapes of its first call, if they fix the outputs'. `Shares` does the rest.
+    """Runs inputs with the shapes of its first call on a fixed schedule, and others in `Shares`.
 
     The `session` has fixed shapes, and one caller for each of the `threads`.
     """
