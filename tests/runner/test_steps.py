@@ -35,6 +35,17 @@ def test_a_wrong_input_is_named(tmp_path, provider, feed, message):
     assert_close(runner.step({"a": ROWS, "b": ROWS})["y"], 2 * ROWS)
 
 
+@pytest.mark.parametrize("number", [300, -1])
+@pytest.mark.parametrize("row", [list, np.array, lambda numbers: list(np.array(numbers))])
+def test_a_list_gets_the_inputs_type_only_if_its_integers_fit(tmp_path, row, number):
+    runner = rebatch.load(
+        from_text(tmp_path, "m (uint8[1, 2] x) => (uint8[1, 2] y) { y = Abs(x) }")
+    )
+    assert runner.step({"x": [row([7, 255])]})["y"].tolist() == [[7, 255]]
+    with pytest.raises(rebatch.UsageError, match=f"'x' holds {number}, which is out of bounds"):
+        runner.step({"x": [row([7, number])]})
+
+
 def test_without_a_batch_any_number_of_rows_runs(tmp_path, provider):
     runner = rebatch.load(from_text(tmp_path, SUM), provider=provider)
     for rows in (3, 0, 1, 7):

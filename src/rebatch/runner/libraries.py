@@ -134,8 +134,16 @@ def to_host(what: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
 def _from_python(what: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
     try:
         array = np.asarray(value)
-        if dtype is None or array.dtype.kind not in "iuf" or dtype.kind not in "iuf":
-            return array
-        return np.asarray(value, dtype) if dtype.kind == "f" or array.dtype.kind != "f" else array
     except (ValueError, OverflowError, TypeError, RuntimeError) as error:
         raise UsageError(f"{what} cannot be made an array: {error}") from error
+    if dtype is None or array.dtype == dtype or array.dtype.kind not in "iuf":
+        return array
+    if dtype.kind == "f":
+        return array.astype(dtype)
+    if dtype.kind not in "iu" or array.dtype.kind == "f":
+        return array
+    # A cast wraps silently, even when NumPy makes it from a list of its own integers or arrays.
+    converted = array.astype(dtype)
+    if (changed := converted != array).any():
+        raise UsageError(f"{what} holds {array[changed][0]}, which is out of bounds for {dtype}.")
+    return converted
