@@ -69,10 +69,8 @@ def _lacks_the_batch(pair: ModelPair, name: str) -> bool:
 
 
 def _is_given(pair: ModelPair, name: str, axis: int) -> bool:
-    return pair.settings.axes.get(name) in (
-        axis,
-        axis - len(pair.interface.inputs[name].shape or ()),
-    )
+    rank = len(pair.interface.inputs[name].shape or ())
+    return pair.settings.axes.get(name) in (axis, axis - rank)
 
 
 def takes_batches(original: Path, settings: VerifySettings) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,10 +21,11 @@ from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
 from rebatch.signature.rows import join
 from rebatch.verification.compare import Tolerance
+from rebatch.verification.distance import Distances
 from rebatch.verification.effort import Effort, rows_to_keep
 from rebatch.verification.outputs import Variety
 from rebatch.verification.replay import Saved
-from rebatch.verification.trials import Results, Sample
+from rebatch.verification.trials import Outcome, Results, Sample, Trial
 
 T = TypeVar("T")
 _OPEN_BYTES = 256 << 20  # for the weights of all the models that are open at one time
@@ -41,6 +42,8 @@ class Pool:
 
 
 class Case:
+    """Opens both models as they are needed, and runs trials on them."""
+
     def __init__(
         self,
         pair: ModelPair,
@@ -60,6 +63,7 @@ class Case:
         settings = pair.settings
         self.effort, self.unbatcher = Effort.of(settings), pair.unbatcher()
         self.random = draws.random_outputs(pair.model, pinned=True)  # only their shapes count
+        self.shared = [name for name, axis in pair.axes.items() if axis == "shared"]
         self.variety = Variety()
         # The inputs of the extreme rows and of some steps of rollouts, for what they reach.
         self.other_rows: list[Row] = []
@@ -87,14 +91,13 @@ class Case:
         At least the latest `beside` others stay open. Do not hold on to the result.
         """
         if key not in self._open:
-            while len(self._open) >= max(self._most_open, beside + 1):
-                del self._open[next(iter(self._open))]
+            self.make_room(beside)
         self._open[key] = self._open.pop(key) if key in self._open else start()
         return self._open[key]
 
-    def make_room(self) -> None:
+    def make_room(self, beside: int = 0) -> None:
         """Close sessions until there is room for another."""
-        while len(self._open) >= self._most_open:
+        while len(self._open) >= max(self._most_open, beside + 1):
             del self._open[next(iter(self._open))]
 
     def close(self) -> None:
@@ -102,10 +105,8 @@ class Case:
         self._open.clear()
 
     def original(self, beside: int = 0) -> Session:
-        pair = self.pair
-        return self.opened(
-            "original", lambda: Session(pair.original, pair.settings, label=self._label), beside
-        )
+        path, settings = self.pair.original, self.pair.settings
+        return self.opened("original", lambda: Session(path, settings, label=self._label), beside)
 
     def batched(self, whole: bool = True, fixed_shapes: bool = False) -> AnySession:
         """The file as a runner would run it. If `whole`, it is not run in shares."""
@@ -123,6 +124,38 @@ class Case:
         """Each row's part of the batch's results, whose shapes are checked against `wanted`."""
         return self.unbatcher.rows(session.run(join(rows, self.pair.axes)), wanted)
 
+    def original_steps(self, trial: Trial, beside: int = 0) -> Iterator[tuple[list[Row], Results]]:
+        """Yield each step's rows with the original's own states, and its results for them."""
+        fed: list[Row] = []
+        results: Results = []
+        for step, rows in enumerate(trial.steps):
+            fed = trial.following(self.pair.interface, rows, fed, results)
+            is_kept = step < len(trial.results)
+            results = trial.results[step] if is_kept else [*map(self.original(beside).run, fed)]
+            yield fed, results
+
+    def play(self, trial: Trial, run: Callable[[list[Row], Results], Results]) -> Iterator[Outcome]:
+        """Take the original and `run`, which stands for the batched model, through a trial.
+
+        Each is fed its own states, so that errors add up as in use. Only one step is in memory.
+        """
+        batch: list[Row] = []
+        latest: Results = []
+        for step, (fed, results) in enumerate(self.original_steps(trial, beside=1)):
+            batch = trial.following(self.pair.interface, trial.steps[step], batch, latest)
+            wanted = [None if k in trial.neighbours else want for k, want in enumerate(results)]
+            got = run(batch, wanted)
+            for k, want in enumerate(wanted):
+                if want is not None:
+                    yield Outcome(step, k, fed[k], want, got[k], batch)
+            latest = [own or want for own, want in zip(got, results, strict=True)]
+
+    def as_run(self, trial: Trial) -> list[Trial]:
+        """The trial, or one for each of its rows if the file takes single rows."""
+        if not self.pair.one_row:
+            return [trial]
+        return [trial.keeping([k]) for k in range(trial.size) if k not in trial.neighbours]
+
     def observe(self, results: Sequence[Row]) -> None:
         """Learn from further results of the original how its outputs vary."""
         for result in results:
@@ -136,6 +169,10 @@ class Case:
         return Tolerance(default_rtols(self.pair.model.graph), self.pair.settings, results)
 
     @functools.cached_property
+    def distances(self) -> Distances:
+        return Distances(self.pair, self.random)
+
+    @functools.cached_property
     def pools(self) -> list[Pool]:
         """A pool for each scenario, starting with the main one."""
         pools = [self._saved_pool(self.saved)] if self.saved else self._drawn_pools()
@@ -143,6 +180,10 @@ class Case:
             for _, result in pool.samples:
                 self.variety.see(result)
         return pools
+
+    @property
+    def main(self) -> Pool:
+        return self.pools[0]
 
     @property
     def branches(self) -> list[Pool]:

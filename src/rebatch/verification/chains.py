@@ -8,9 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rebatch.errors import MismatchError, counted
-from rebatch.graph import queries
-from rebatch.graph.dependence import dependents
-from rebatch.graph.operators import is_random
+from rebatch.graph.draws import random_outputs
 from rebatch.graph.tolerances import default_rtols
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import Session
@@ -43,10 +41,8 @@ def check_chain(
         for row in pair.sampler.valid_rows(session, scenario, _ROWS)
     ]
     del session  # the models need the memory
-    graph = pair.model.graph
-    drawn = dependents(graph, is_source=lambda node: any(map(is_random, queries.nested([node]))))
-    random = {value.name for value in drawn}
-    tolerance = Tolerance(default_rtols(graph), settings, [results for _, results in rows])
+    random = random_outputs(pair.model, pinned=False)
+    tolerance = Tolerance(default_rtols(pair.model.graph), settings, [out for _, out in rows])
     for model, path in paths.items():
         alone = Session(path, settings, level="none")
         for row, results in rows:

@@ -23,6 +23,3 @@ class Check(Generic[T]):
     is_extreme: bool = False
     fixed_shapes: bool = False  # whether the file is run as by a runner that was given a `batch`
     always: bool = False  # whether it also runs in a replay, and for only some batch sizes
-
-    def applies_to(self, case: Case) -> bool:
-        return self.always or not (case.saved or case.only_sizes)

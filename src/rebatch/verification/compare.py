@@ -6,7 +6,7 @@ import copy
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -29,6 +29,10 @@ class Gap:
     problem: str = ""  # completes the sentence "output 'y' ..."
     count: int = 0  # the number of values outside the tolerance
 
+    @property
+    def is_within(self) -> bool:
+        return self.tolerance_ratio <= 1
+
 
 NO_GAP = Gap("")
 
@@ -39,6 +43,19 @@ def are_identical(got: Row, want: Row) -> bool:
         if array.tobytes() != want[name].tobytes() or array.shape != want[name].shape:
             return False
     return True
+
+
+def same_shapes(first: Row, second: Row) -> bool:
+    """Whether each array in `first` has the shape of the one with its name in `second`."""
+    return all(array.shape == second[name].shape for name, array in first.items())
+
+
+def same_values(first: Array | None, second: Array) -> bool:
+    return first is not None and np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+
+
+def nans_of(array: Array) -> Array:
+    return np.isnan(array) if is_float(array.dtype) else np.zeros(array.shape, bool)
 
 
 def distances_of(first: Array, second: Array) -> Array:
@@ -78,13 +95,13 @@ class Tolerance:
         """Returns the scale of each array. They all have one shape."""
         shape, step, scales = arrays[0].shape, 1 + _VALUES_AT_A_TIME // arrays[0].size, []
         for start in range(0, len(arrays), step):
-            magnitudes = magnitudes_of(np.array(arrays[start : start + step]))
-            scales += row_scales(magnitudes := magnitudes.reshape(len(magnitudes), -1))
+            some = np.array(arrays[start : start + step])
+            magnitudes = magnitudes_of(some).reshape(len(some), -1)
+            scales += row_scales(magnitudes)
             divisors = np.array([scale or 1 for scale in scales[start:]])[:, None]
             relative = (np.minimum(magnitudes, divisors) / divisors).max(0).reshape(shape)
-            self._relative_sizes[name, shape] = np.maximum(
-                relative, self._relative_sizes[name, shape]
-            )
+            known = self._relative_sizes[name, shape]
+            self._relative_sizes[name, shape] = np.maximum(relative, known)
         return scales
 
     def for_extremes(self) -> Tolerance:
@@ -120,20 +137,18 @@ class Tolerance:
         """The largest absolute difference that each element of `want` may have."""
         default = max(RTOL.get(ir.DataType.from_numpy(want.dtype), 0), self._rtols.get(name, 0))
         scale, tiny = self._scale(name, want), float(ml_dtypes.finfo(want.dtype).tiny)
-
-        def allowed(rtol: float, atol: float) -> Array:
+        allowed = []
+        for given, atol in self._given:
+            rtol = default if given is None else given
             # Kernels differ in whether they flush numbers below the normal range to zero.
-            return rtol * scale + atol + tiny * (rtol if want.dtype.itemsize < 4 else rtol > 0)
+            flushed = tiny * (rtol if want.dtype.itemsize < 4 else rtol > 0)
+            allowed.append(rtol * scale + (atol or 0) + flushed)
+        return functools.reduce(np.maximum, allowed)
 
-        found = (
-            allowed(default if rtol is None else rtol, atol or 0) for rtol, atol in self._given
-        )
-        return functools.reduce(np.maximum, found)
-
-    def gaps(self, got: Row, want: Row) -> list[Gap]:
-        """The gaps of the outputs that are outside the tolerance."""
-        found = (self.gap(name, array, want[name]) for name, array in got.items())
-        return [gap for gap in found if gap.tolerance_ratio > 1]
+    def gaps(self, got: Row, want: Row, noise: Row | None = None) -> list[Gap]:
+        """Compare every output in `got`."""
+        noise = noise or {}
+        return [self.gap(name, array, want[name], noise.get(name)) for name, array in got.items()]
 
     def gap(self, name: str, got: Array, want: Array, noise: Array | None = None) -> Gap:
         """Compare one value. Where `noise` is larger than the tolerance, it is allowed instead."""
@@ -156,31 +171,17 @@ class Tolerance:
                 errors = np.where(finite, errors, 0)
             allowed = np.maximum(self.allowed(name, want), 0 if noise is None else noise)
             ratios = np.where(errors > 0, errors / allowed, 0)
-        return Gap(
-            name,
-            float(errors.max()),
-            float(ratios.max()),
-            "is out of tolerance",
-            int(np.count_nonzero(ratios > 1)),
-        )
+        count = int(np.count_nonzero(ratios > 1))
+        return Gap(name, float(errors.max()), float(ratios.max()), "is out of tolerance", count)
 
-    def worst(self, got: Row, want: Row, noise: Mapping[str, Array] | None = None) -> Gap:
-        """Compare every output in `got`, and return the gap that is largest for its tolerance."""
+    def worst(self, got: Row, want: Row, noise: Row | None = None) -> Gap:
+        """The gap that is largest for its tolerance, with the count of all outputs."""
         if are_identical(got, want):
             return NO_GAP
-        gaps = [
-            self.gap(name, array, want[name], (noise or {}).get(name))
-            for name, array in got.items()
-        ]
+        gaps = self.gaps(got, want, noise)
         worst = max(gaps, key=lambda gap: gap.tolerance_ratio)
-        error = worst.error if worst.tolerance_ratio > 1 else max(gap.error for gap in gaps)
-        return Gap(
-            worst.output,
-            error,
-            worst.tolerance_ratio,
-            worst.problem,
-            sum(gap.count for gap in gaps),
-        )
+        error = max(gap.error for gap in gaps) if worst.is_within else worst.error
+        return replace(worst, error=error, count=sum(gap.count for gap in gaps))
 
 
 def _by_output_and_shape(results: Iterable[Row]) -> dict[tuple[str, tuple[int, ...]], list[Array]]:

@@ -7,28 +7,31 @@ output, the fraction of its values that differ is counted instead: its *flips*.
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 
 import numpy as np
 
 from rebatch.graph.tolerances import default_rtols, is_float, scales
 from rebatch.runtime.arrays import Array, Row
-from rebatch.verification.case import Case
+from rebatch.sampling.pair import ModelPair
 from rebatch.verification.compare import Tolerance
 from rebatch.verification.discrete import discrete_outputs
 
 
 class Distances:
-    def __init__(self, case: Case) -> None:
-        """The types in the original's graph must have been inferred."""
-        pair, self._settings = case.pair, case.pair.settings
-        self.tolerance = Tolerance(default_rtols(pair.model.graph), pair.settings, ())
-        self.outputs = [name for name in pair.interface.outputs if name not in case.random]
+    def __init__(self, pair: ModelPair, random: Container[str]) -> None:
+        """The types in the original's graph must have been inferred. `random` is left out."""
+        settings = pair.settings
+        self.tolerance = Tolerance(default_rtols(pair.model.graph), settings, ())
+        self.outputs = [name for name in pair.interface.outputs if name not in random]
         self.discrete = discrete_outputs(pair.model) & {*self.outputs}
         self.continuous = {*self.outputs} - self.discrete
         self.usual_error = max(map(self.tolerance.rtol, self.continuous), default=0.0)
         # A budget of flips alone leaves the other outputs their usual tolerance.
-        self.max_error = self._settings.max_error or self.usual_error
-        self.max_flips = self._settings.max_flips or 0.0
+        self.max_error = settings.max_error or self.usual_error
+        self.max_flips = settings.max_flips or 0.0
+        source = "max_error" if settings.max_error else "the tolerance"
+        self.stated_error = f"{source} is {self.max_error:g}"  # for messages
 
     def limit(self, name: str) -> float:
         return self.max_flips if name in self.discrete else self.max_error

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +12,14 @@ import numpy as np
 from rebatch.errors import ModelError
 from rebatch.graph.tolerances import default_rtols, is_float
 from rebatch.results import Drift
-from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.arrays import Row
 from rebatch.settings import VerifySettings
 from rebatch.verification.alone import Alone
-from rebatch.verification.compare import Tolerance
+from rebatch.verification.compare import Tolerance, nans_of
 from rebatch.verification.discrete import discrete_outputs
 from rebatch.verification.distance import row_error
 from rebatch.verification.measures.meter import ENOUGH_ROWS, FRACTION_WITHIN, quantile
-from rebatch.verification.trials import Sample
+from rebatch.verification.trials import accepted
 
 Pair = tuple[Row, Row]  # the results of a model and of its predecessor for one row
 # The error of a row that has no finite one, because it has gained NaN or its reference is all
@@ -42,9 +40,10 @@ def measure_drift(
             alone = Alone(model, settings)
             samples = alone.samples(alone.open(model), ENOUGH_ROWS)
             if alone.is_random:  # the search for rows has used up draws
-                samples = list(_results(alone.open(model), samples))
+                samples = accepted(alone.open(model), [row for row, _ in samples])
+        rows = [row for row, _ in samples]
         try:
-            reference = {id(row): want for row, want in _results(alone.open(path), samples)}
+            reference = {id(row): want for row, want in accepted(alone.open(path), rows)}
         except ModelError:
             continue
         pairs = [(got, reference[id(row)]) for row, got in samples if id(row) in reference]
@@ -56,22 +55,10 @@ def measure_drift(
     return None
 
 
-def _results(session: Session, samples: Sequence[Sample]) -> Iterator[Sample]:
-    for row, _ in samples:
-        with contextlib.suppress(RunError):
-            yield row, session.run(row)
-
-
 def _lacks_numbers(got: Row, want: Row) -> bool:
     """Whether the predecessor has nothing but NaN in a row, or more of it than the model has."""
-
-    def nans(array: Array) -> int:
-        return int(np.isnan(array).sum()) if is_float(array.dtype) else 0
-
-    missing = sum(map(nans, want.values()))
-    if missing and missing == sum(array.size for array in want.values()):
-        return True
-    return missing > sum(map(nans, got.values()))
+    own, missing = (sum(int(nans_of(a).sum()) for a in side.values()) for side in (got, want))
+    return missing > own or 0 < missing == sum(array.size for array in want.values())
 
 
 def _figures(
@@ -83,8 +70,8 @@ def _figures(
     but flips shows a change, their fraction is the error, so that a limit on it still applies.
     """
     errors: list[tuple[float, str]] = []
-    flipped: dict[str, int] = defaultdict(int)
-    values: dict[str, int] = defaultdict(int)
+    flipped: Counter[str] = Counter()
+    values: Counter[str] = Counter()
     for got, want in pairs:
         own = [(0.0, "")]
         for name, reference in want.items():
@@ -101,9 +88,8 @@ def _figures(
         errors.append(max(own))
     error = quantile(np.array([error for error, _ in errors]), FRACTION_WITHIN)
     output = next(name for size, name in errors if size == error)
-    flips, decision = max(
-        ((n / values[name], name) for name, n in flipped.items()), default=(0, "")
-    )
+    fractions = [(count / values[name], name) for name, count in flipped.items()]
+    flips, decision = max(fractions, default=(0, ""))
     if flips and not error:
         error, output = flips, decision
     return {"error": error, "output": output, "flips": flips if flipped else None}

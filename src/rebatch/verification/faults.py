@@ -29,6 +29,11 @@ class Difference:
     noise: Row | None = None  # how far rounding can move its values, once that has been measured
     beyond: set[str] = field(default_factory=set)  # the outputs that were allowed beyond a bound
 
+    @classmethod
+    def of_error(cls, trial: Trial, error: Exception, step: int = 0) -> Difference:
+        """The batched model has failed to run, or has given an output of the wrong shape."""
+        return cls(trial, step, None, Gap(getattr(error, "output", ""), problem=str(error)))
+
     @property
     def stream(self) -> tuple[int, int | None]:
         """A key that is equal for all steps of one row of a trial."""
@@ -51,24 +56,10 @@ class Difference:
         others = trial.neighbours if self.row is None else set(range(trial.size)) - {self.row}
         return replace(trial, steps=trial.steps[: self.step + 1], neighbours=frozenset(others))
 
-
-@dataclass
-class Fault:
-    """Why a check failed."""
-
-    mismatch: Mismatch
-    difference: Difference | None = None  # the row that a replay runs
-    is_over_budget: bool = False  # whether a larger budget would mend it
-    has_node: bool = False  # whether it makes sense to look for the first node that differs
-    leeway: dict[str, Limit] | None = None  # if a row depends on its batch under a budget
-
-    @classmethod
-    def of(
-        cls, difference: Difference, has_node: bool = False, leeway: dict[str, Limit] | None = None
-    ) -> Fault:
-        gap, trial, row = difference.gap, difference.trial, difference.row
+    def describe(self) -> str:
+        gap, trial, row = self.gap, self.trial, self.row
         place = f"at batch {trial.size}" + ("" if row is None else f", row {row}")
-        place += f", step {difference.step}" if trial.state else ""
+        place += f", step {self.step}" if trial.state else ""
         place += f", {trial.purpose}" if trial.purpose else ""
         cause = f"it fails {place}: {gap.problem}"
         if gap.output:
@@ -77,22 +68,27 @@ class Fault:
             cause += f": max abs diff {gap.error:.1e}"
             if np.isfinite(gap.tolerance_ratio):
                 cause += f", {gap.tolerance_ratio:.3g} times the tolerance"
-        return replace(cls.saying(cause, difference, has_node=has_node), leeway=leeway)
+        return cause
 
-    @classmethod
-    def saying(
-        cls,
-        cause: str,
-        difference: Difference,
-        is_over_budget: bool = False,
-        has_node: bool = False,
-    ) -> Fault:
-        mismatch = Mismatch(
-            cause=cause,
+
+@dataclass
+class Fault:
+    """Why a check failed."""
+
+    cause: str
+    difference: Difference | None = None  # the row that a replay runs
+    is_over_budget: bool = False  # whether a larger budget would mend it
+    has_node: bool = False  # whether it makes sense to look for the first node that differs
+    leeway: dict[str, Limit] | None = None  # if a row depends on its batch under a budget
+
+    def mismatch(self) -> Mismatch:
+        if (difference := self.difference) is None:
+            return Mismatch(cause=self.cause)
+        return Mismatch(
+            cause=self.cause,
             output=difference.gap.output or None,
             batch=difference.trial.size,
             row=difference.row,
             step=difference.step if difference.trial.state else None,
             error=None if difference.row is None else difference.gap.error,
         )
-        return cls(mismatch, difference, is_over_budget, has_node)

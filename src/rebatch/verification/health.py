@@ -25,6 +25,7 @@ from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import Session
 from rebatch.settings import VerifySettings
 from rebatch.verification.alone import Alone
+from rebatch.verification.compare import nans_of
 from rebatch.verification.trials import Sample
 
 _FIRST_ROWS, _MOST_ROWS = 8, 128
@@ -95,7 +96,7 @@ class _Experiment:
     def cause(self) -> str | None:
         suspects = self._suspects
         first = self._alone.samples(self._session(replaced=()), _FIRST_ROWS)
-        if not any(all(_nans(out[name]).any() for _, out in first) for name in self._watched):
+        if not any(all(nans_of(out[name]).any() for _, out in first) for name in self._watched):
             return None
         # Without the suspects, the sampler can tell which rows give NaN by themselves.
         sound = self._alone.samples(self._session(replaced=suspects), _MOST_ROWS)
@@ -103,19 +104,17 @@ class _Experiment:
         telling = {
             name: rows
             for name in self._watched
-            if (rows := [sample for sample in sound if not _nans(sample[1][name]).all()])
+            if (rows := [sample for sample in sound if not nans_of(sample[1][name]).all()])
         }
         if not (spoilt := self._spoilt(sound, telling, replaced=())):
             return None
         output, few = spoilt[0], telling[spoilt[0]][:_FIRST_ROWS]
+
+        def is_spoilt_up_to(last: int) -> bool:
+            return bool(self._spoilt(few, [output], replaced=suspects[last + 1 :]))
+
         # The culprit is the first suspect whose return brings the NaN back.
-        culprit = suspects[
-            bisect.bisect_left(
-                range(len(suspects) - 1),
-                True,
-                key=lambda k: bool(self._spoilt(few, [output], replaced=suspects[k + 1 :])),
-            )
-        ]
+        culprit = suspects[bisect.bisect_left(range(len(suspects) - 1), True, key=is_spoilt_up_to)]
         if math.isnan(culprit.largest):
             fault = "holds NaN"
         elif math.isinf(culprit.largest):
@@ -190,12 +189,8 @@ def _replace(value: ir.Value, tensor: ir.TensorProtocol) -> None:
         constant.attributes["value"] = ir.AttrTensor("value", lazy)
 
 
-def _nans(array: Array) -> Array:
-    return np.isnan(array) if is_float(array.dtype) else np.zeros(array.shape, bool)
-
-
 def _is_spoilt(got: Array, sound: Array) -> bool:
     """Whether `got` has NaN, and some of it where `sound` has a number, if that has any."""
-    known = _nans(sound)
+    known = nans_of(sound)
     is_new = ~known if got.shape == sound.shape else not known.any()
-    return bool((_nans(got) & (is_new | known.all())).any())
+    return bool((nans_of(got) & (is_new | known.all())).any())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from rebatch.runtime.arrays import Row, storable
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.recorded import read_arrays
 from rebatch.signature.interface import Interface
-from rebatch.verification.trials import Results, Trial
+from rebatch.verification.trials import Sample, Trial
 
 FORMAT = 1
 _KEPT_SETTINGS = {
@@ -61,9 +62,10 @@ class Saved:
             )
         return self.steps[0]
 
-    def trial(self, first_results: Results) -> Trial:
+    def trial(self, first_step: Sequence[Sample]) -> Trial:
+        results = [result for _, result in first_step]
         neighbours = frozenset(k for k, is_compared in enumerate(self.compared) if not is_compared)
-        return Trial(self.purpose, self.steps, [first_results], self.state, neighbours)
+        return Trial(self.purpose, self.steps, [results], self.state, neighbours)
 
 
 def save(pair: ModelPair, trial: Trial, path: Path, leeway: dict[str, Limit] | None = None) -> None:
@@ -132,12 +134,5 @@ def read(path: Path) -> Saved:
 
 def command(original: Path, batched: Path, rows: Path) -> str:
     """The shell command that replays the saved rows."""
-    return shlex.join(
-        [
-            "rebatch",
-            "verify",
-            *(str(p.absolute()) for p in (original, batched)),
-            "--replay",
-            str(rows.absolute()),
-        ]
-    )
+    files = [str(path.absolute()) for path in (original, batched)]
+    return shlex.join(["rebatch", "verify", *files, "--replay", str(rows.absolute())])

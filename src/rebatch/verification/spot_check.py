@@ -60,10 +60,8 @@ def check(spots: Sequence[Spot], original: Path, model: BatchedModel, given: Ver
         with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
             write_rows(rows := Path(folder, "rows.npz"), [spot.inputs for spot in spots])
             settings = settings.model_copy(update={"inputs": rows})
-            mismatch = verifier.run(
-                original, model.path, settings, only_sizes=[2, KEPT_ROWS]
-            ).mismatch
-        if mismatch is None:
+            result = verifier.run(original, model.path, settings, only_sizes=[2, KEPT_ROWS])
+        if result.mismatch is None:
             return len(spots)
-        cause = mismatch.cause
+        cause = result.mismatch.cause
     raise MismatchError(f"{model.path} gives other results than {original}: {cause}.")

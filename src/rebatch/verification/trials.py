@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rebatch.discovery.feeding import carry, with_states
 from rebatch.runtime.arrays import Row
+from rebatch.runtime.session import RunError, Session
 from rebatch.signature.interface import Interface
 
 Sample = tuple[Row, Row]  # a row, and the original's result for it
 Results = Sequence[Row | None]
+
+
+def accepted(session: Session, rows: Iterable[Row]) -> list[Sample]:
+    """The rows that an original can run, each with its result."""
+    samples = []
+    for row in rows:
+        with contextlib.suppress(RunError):
+            samples.append((row, session.run(row)))
+    return samples
 
 
 @dataclass(eq=False)
@@ -50,20 +61,6 @@ class Trial:
             neighbours=frozenset(n for n, k in enumerate(rows) if k in self.neighbours),
         )
 
-    def row_by_row(self) -> list[Trial]:
-        return [self.keeping([k]) for k in range(self.size) if k not in self.neighbours]
-
-    def original_steps(
-        self, interface: Interface, run: Callable[[Row], Row]
-    ) -> Iterator[tuple[list[Row], Results]]:
-        """Yield each step's rows with the original's own states, and its results for them."""
-        fed: list[Row] = []
-        results: Results = []
-        for step, rows in enumerate(self.steps):
-            fed = self.following(interface, rows, fed, results)
-            results = self.results[step] if step < len(self.results) else list(map(run, fed))
-            yield fed, results
-
     def following(
         self, interface: Interface, rows: list[Row], before: Sequence[Row], results: Results
     ) -> list[Row]:
@@ -83,25 +80,3 @@ class Outcome(NamedTuple):
     want: Row
     got: Row | None  # None if an error has changed the shape of the result
     batch: list[Row]  # the batched model's inputs for all rows
-
-
-def play(
-    trial: Trial,
-    interface: Interface,
-    original: Callable[[Row], Row],
-    batched: Callable[[list[Row], Results], Results],
-) -> Iterator[Outcome]:
-    """Run both models through a trial. Each is fed its own states, so that errors add up as in use.
-
-    Only the current step is held in memory.
-    """
-    batch: list[Row] = []
-    latest: Results = []
-    for step, (fed, results) in enumerate(trial.original_steps(interface, original)):
-        batch = trial.following(interface, trial.steps[step], batch, latest)
-        wanted = [None if k in trial.neighbours else want for k, want in enumerate(results)]
-        got = batched(batch, wanted)
-        for k, want in enumerate(wanted):
-            if want is not None:
-                yield Outcome(step, k, fed[k], want, got[k], batch)
-        latest = [own or want for own, want in zip(got, results, strict=True)]

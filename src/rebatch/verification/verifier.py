@@ -51,10 +51,10 @@ def run(
         case = Case(pinned, result, unpinned, str(original), saved, only_sizes)
         fault = _first_fault(case, progress)
         _conclude(case, fault, progress)
-    if fault and fault.difference and save_rows is not None:
+    if result.mismatch and fault and fault.difference and save_rows is not None:
         replay.save(pair, fault.difference.to_replay(), save_rows, fault.leeway)
-        fault.mismatch.saved_rows = str(save_rows.absolute())
-        fault.mismatch.replay = replay.command(original, batched, save_rows)
+        result.mismatch.saved_rows = str(save_rows.absolute())
+        result.mismatch.replay = replay.command(original, batched, save_rows)
     result.seconds = time.perf_counter() - started
     return result
 
@@ -74,7 +74,7 @@ def _first_fault(case: Case, progress: Progress) -> Fault | None:
     """The checks go on if a file is over its budget, since no budget mends another fault."""
     over_budget = None
     for check in CHECKS:
-        if check.applies_to(case):
+        if check.always or not (case.saved or case.only_sizes):
             progress(check.doing)
             case.make_room()  # a session keeps the memory of its largest batch
             trials = check.trials(case)
@@ -92,14 +92,14 @@ def _conclude(case: Case, fault: Fault | None, progress: Progress) -> None:
     result.outputs = outputs.statuses(pair, case.variety, tally.unchecked)
     axes.report(pair, case.unbatcher, result)
     if fault is not None:
-        result.mismatch = fault.mismatch
+        result.mismatch = fault.mismatch()
         if fault.has_node and fault.difference:
             progress("looking for the first node that differs")
             case.close()
             node = locate.first_divergent_node(pair, fault.difference, case.tolerance)
-            fault.mismatch.first_node = node
+            result.mismatch.first_node = node
     elif case.saved is None:
-        question = pair.sampler.question(case.pools[0].scenario)
+        question = pair.sampler.question(case.main.scenario)
         result.mismatch = outputs.nothing_checked(result.outputs, question)
     if pair.settings.has_budget:
         result.budget = case.budget

@@ -23,9 +23,8 @@ from rebatch.runtime.session import RunError
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.case import Case
-from rebatch.verification.compare import Gap, Tolerance
+from rebatch.verification.compare import Tolerance, same_shapes, same_values
 from rebatch.verification.faults import Difference
-from rebatch.verification.probes.crossings import same_values
 from rebatch.verification.trials import Results
 
 _MIXES = "depends on the other rows"
@@ -69,7 +68,7 @@ class Batching(Allowance):
                     difference.gap = replace(difference.gap, problem=problem)
                     yield None
                 else:
-                    yield Excuse(dict.fromkeys(difference.got, 0.0), Gap(""))
+                    yield Excuse(dict.fromkeys(difference.got, 0.0))
 
     def _mixed(self, batch: Sequence[Difference]) -> Difference | None:
         """Return a row whose result changes when other rows are replaced, at the same size."""
@@ -80,7 +79,7 @@ class Batching(Allowance):
                 copies = trial.keeping([k if k in kept else worst for k in range(trial.size)])
                 results = self._run(copies.steps[0], copies.compared(0))
                 for d in watched:
-                    if self.tolerance.worst(d.got, results[d.row or 0]).tolerance_ratio > 1:
+                    if not self.tolerance.worst(d.got, results[d.row or 0]).is_within:
                         is_routing = self.case.kept(_selects_rows) and self._follows_branches(d)
                         return None if is_routing else d
         return None
@@ -92,17 +91,14 @@ class Batching(Allowance):
         smaller batch, and so the rounding, but their values have no effect.
         """
         rows, wanted = list(difference.batch), difference.to_replay().compared(0)
-        donors = [
-            row for pool in self.case.pools for row, _ in pool.samples if _alike(row, rows[0])
-        ]
-        for k in sorted(set(range(len(rows))) - {difference.row}):
+        ordinary = (row for pool in self.case.pools for row, _ in pool.samples)
+        donors, at = [row for row in ordinary if same_shapes(row, rows[0])], difference.row or 0
+        for k in sorted(set(range(len(rows))) - {at}):
             for donor in itertools.islice(itertools.cycle(donors or rows), k, k + _TRIES):
                 if (changed := self._changed(rows[k], donor)) is None:
                     continue
                 with contextlib.suppress(RunError, ShapeMismatch):
-                    got = self._run([*rows[:k], changed, *rows[k + 1 :]], wanted)[
-                        difference.row or 0
-                    ]
+                    got = self._run([*rows[:k], changed, *rows[k + 1 :]], wanted)[at]
                     if all(same_values(got[name], array) for name, array in difference.got.items()):
                         rows[k] = changed
                         break
@@ -129,10 +125,6 @@ def _selects_rows(case: Case) -> bool:
     graph = instrument.open_model(case.pair.batched).graph
     nodes = filter(None, (value.producer() for value in dependents(graph, graph.inputs)))
     return any(node.op_type == "NonZero" for node in queries.nested(dict.fromkeys(nodes)))
-
-
-def _alike(first: Row, second: Row) -> bool:
-    return all(array.shape == second[name].shape for name, array in first.items())
 
 
 def _subsets(size: int, first: int) -> Iterator[set[int]]:

@@ -14,16 +14,16 @@ from typing import NamedTuple
 import numpy as np
 
 from rebatch.graph.tolerances import magnitudes_of
-from rebatch.runtime.arrays import Array, Row
+from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError
 from rebatch.verification.allowances import noise as rounding
 from rebatch.verification.allowances.base import Allowance, Excuse
-from rebatch.verification.compare import Gap, Tolerance
+from rebatch.verification.case import Case
+from rebatch.verification.compare import Gap, Tolerance, same_shapes, same_values
 from rebatch.verification.faults import Difference
-from rebatch.verification.probes import locate, loop_values
-from rebatch.verification.probes.crossings import MAX_TRIES, FlipFinder, same_values
+from rebatch.verification.probes import locate
+from rebatch.verification.probes.crossings import MAX_TRIES, FlipFinder
 from rebatch.verification.probes.discontinuities import Discontinuity, find_discontinuities
-from rebatch.verification.probes.probe import Probe
 
 _FEW_FLIPS = 4  # so many may be all that a small operator returns
 _SEARCH_SECONDS, _FEWEST_TRIES = 3.0, 8  # for trying the possible flips of one row
@@ -35,23 +35,14 @@ class Flip(Allowance):
     wording = "have a value on a rounding boundary"
 
     def test(self, differences: Sequence[Difference]) -> Iterator[Excuse | None]:
-        case, pair = self.case, self.case.pair
-        names = [site.input_name for site in find_discontinuities(pair.model)]
-        if not names or not differences:
+        if not differences or not find_discontinuities(self.case.pair.model):
             yield from (None for _ in differences)
             return
-        cost = case.pools[0].scenario.cost
-        tries = case.effort.at_least_usual().runs(cost, _SEARCH_SECONDS, MAX_TRIES, _FEWEST_TRIES)
-        case.make_room()
-        outer = locate.batched_values(pair, differences, [*names, *pair.interface.outputs])
-        turns = loop_values.batched_turns(pair, differences)
-        for difference, values, in_loops in zip(differences, outer, turns, strict=True):
+        self.case.make_room()
+        inside = locate.batched_values(self.case.pair, differences)
+        for difference, values in zip(differences, inside, strict=True):
             try:
-                noise = rounding.measured_noise(case, difference)
-                allowed = rounding.allowed_noise(case, self.tolerance, difference)
-                probe = rounding.probe_of(case)
-                search = _FlipSearch(probe, self.tolerance, difference, noise, allowed, tries)
-                excuse = search.excuse(values | in_loops)
+                excuse = _FlipSearch(self.case, self.tolerance, difference).excuse(values)
             except RunError:
                 excuse = None
             yield excuse
@@ -65,30 +56,18 @@ class _Found(NamedTuple):
 class _FlipSearch:
     """Looks for flips within the noise that turn the original's result for a row into `got`."""
 
-    def __init__(
-        self,
-        probe: Probe,
-        tolerance: Tolerance,
-        difference: Difference,
-        noise: Row,
-        allowed: Row,
-        tries: int,
-    ) -> None:
-        self._probe, self._finder, self._tolerance = probe, FlipFinder(probe), tolerance
-        self._row, self._got, self._most_tries = difference.fed, difference.got, tries
-        self._noise, self._allowed_noise = noise, allowed
-        self._base = probe.run(self._row, {})
-        self._sites = [
-            site
-            for site in probe.sites(self._base)
-            if site.key in noise and noise[site.key].shape == self._base[site.key].shape
-        ]
+    def __init__(self, case: Case, tolerance: Tolerance, difference: Difference) -> None:
+        self._tolerance, self._row, self._got = tolerance, difference.fed, difference.got
+        effort, cost = case.effort.at_least_usual(), case.main.scenario.cost
+        self._most_tries = effort.runs(cost, _SEARCH_SECONDS, MAX_TRIES, _FEWEST_TRIES)
+        self._noise = noise = rounding.measured_noise(case, difference)
+        self._allowed_noise = rounding.allowed_noise(case, tolerance, difference)
+        self._probe = probe = rounding.probe_of(case)
+        self._finder, self._base = FlipFinder(probe), probe.run(self._row, {})
+        self._sites = [site for site in probe.sites(self._base) if self._fits(site, noise)]
 
-    def excuse(self, batched_values: Mapping[str, Array]) -> Excuse | None:
-        """`batched_values` holds the inputs of the discontinuous operators in the batched model,
-        and the outputs of the run that exposed them, as far as their names could be matched. An
-        input inside a loop is there under the key of each turn.
-        """
+    def excuse(self, batched_values: Row) -> Excuse | None:
+        """`batched_values` is this row's part of what `locate.batched_values` returns."""
         if (found := self._search(batched_values)) is None:
             return None
         fraction = max(self._fraction(key, count) for key, count in found.flips.items() if count)
@@ -105,38 +84,30 @@ class _FlipSearch:
             return math.inf
         return count / value.size if count > _FEW_FLIPS else 0.0
 
-    def _search(self, batched_values: Mapping[str, Array]) -> _Found | None:
-        batched_inputs = {
-            site.key: value
+    def _search(self, batched_values: Row) -> _Found | None:
+        by_key = {
+            site.key: batched_values[site.input_name]
             for site in self._sites
-            if (value := batched_values.get(site.input_name)) is not None
-            and value.shape == self._base[site.key].shape
+            if site.input_name in batched_values
         }
+        batched_inputs = {s.key: by_key[s.key] for s in self._sites if self._fits(s, by_key)}
         # The turns of a loop come from another run, and may not line up with the original's.
-        turns = {
-            site.key: value
-            for site in self._sites
-            if (value := batched_values.get(site.key)) is not None
-            and value.shape == self._base[site.key].shape
-        }
+        turns = {s.key: batched_values[s.key] for s in self._sites if self._fits(s, batched_values)}
         if found := self._original_flipped() or self._follow_batched_inputs(turns | batched_inputs):
             return found
         # Exposing the batched model's values changes the runtime's fusions, so they can be relied
         # on only if that run gave the same outputs as the real one.
-        is_reliable = (
-            self._got.keys() <= batched_values.keys()
-            and self._gap_to(dict(batched_values)).tolerance_ratio <= 1
-        )
+        has_outputs = self._got.keys() <= batched_values.keys()
+        is_reliable = has_outputs and self._gap_to(batched_values).is_within
         if is_reliable and len(batched_inputs) == len(self._sites):
             return None
         reliable_inputs = batched_inputs if is_reliable else {}
         # A flip that did not happen can bring the result closer by chance, and hide the real one.
-        return self._try_one_at_a_time(reliable_inputs, several=True) or self._try_one_at_a_time(
-            reliable_inputs, several=False
-        )
+        found = self._try_one_at_a_time(reliable_inputs, several=True)
+        return found or self._try_one_at_a_time(reliable_inputs, several=False)
 
     def _gap_to(self, result: Row) -> Gap:
-        if any(result[name].shape != array.shape for name, array in self._got.items()):
+        if not same_shapes(self._got, result):
             return Gap("", np.inf, np.inf, count=1 << 62)
         return self._tolerance.worst(self._got, result, self._allowed_noise)
 
@@ -146,7 +117,7 @@ class _FlipSearch:
         The probe is the original without the runtime's fusions, so it was then the fused original
         that crossed the boundary.
         """
-        if self._gap_to(self._base).tolerance_ratio <= 1:
+        if self._gap_to(self._base).is_within:
             for site in self._sites:
                 if next(self._finder.crossings(site, self._base, self._noise[site.key]), None):
                     return _Found(self._base, {site.key: 1})
@@ -161,7 +132,7 @@ class _FlipSearch:
             return None
         overridden = self._probe.run(self._row, batched_inputs)
         counts = dict(self._flips_per_site(overridden, batched_inputs))
-        if None in counts.values() or self._gap_to(overridden).tolerance_ratio > 1:
+        if None in counts.values() or not self._gap_to(overridden).is_within:
             return None
         if flips := {key: count for key, count in counts.items() if count}:
             return _Found(overridden, flips)
@@ -178,9 +149,8 @@ class _FlipSearch:
         for site in self._sites:
             # A different result from an identical input is not a flip, but a different rule for
             # breaking ties.
-            if not self._still_runs(site, base) or same_values(
-                reliable_inputs.get(site.key), base[site.key]
-            ):
+            batched_input = reliable_inputs.get(site.key)
+            if not self._fits(site, base) or same_values(batched_input, base[site.key]):
                 continue
             for index, moved in self._finder.crossings(site, base, self._noise[site.key]):
                 if (tries := tries + 1) > self._most_tries:
@@ -191,19 +161,18 @@ class _FlipSearch:
                     tried = overrides | dict.fromkeys(keys, value)
                     result = self._probe.run(self._row, tried)
                     gap = self._gap_to(result)
-                    is_closer = (gap.count, gap.tolerance_ratio) < (
-                        best.count,
-                        best.tolerance_ratio,
-                    )
-                    if is_closer and (several or gap.tolerance_ratio <= 1):
+                    if _distance(gap) < _distance(best) and (several or gap.is_within):
                         overrides, base, best, flips = tried, result, gap, flips + Counter(keys)
-                        if best.tolerance_ratio <= 1:
+                        if best.is_within:
                             return _Found(base, flips)
                         break
         return None
 
-    def _still_runs(self, site: Discontinuity, observed: Row) -> bool:
-        """An earlier flip may have ended a loop, chosen another branch or changed a size."""
+    def _fits(self, site: Discontinuity, observed: Row) -> bool:
+        """Whether `observed` has this input, in the shape that it has without any flip.
+
+        An earlier flip may have ended a loop, chosen another branch or changed a size.
+        """
         return site.key in observed and observed[site.key].shape == self._base[site.key].shape
 
     def _turns_to_flip(self, site: Discontinuity, observed: Row) -> list[list[str]]:
@@ -226,9 +195,12 @@ class _FlipSearch:
         """
         for site in self._sites:
             value = batched_inputs.get(site.key)
-            if value is not None and self._still_runs(site, observed):
+            if value is not None and self._fits(site, observed):
                 noise = self._noise[site.key]
                 gap = self._tolerance.gap(site.input_name, value, observed[site.key], noise)
-                is_wrong = gap.tolerance_ratio > 1
-                count = None if is_wrong else self._finder.count(site, observed, value, noise)
+                count = self._finder.count(site, observed, value, noise) if gap.is_within else None
                 yield site.key, count
+
+
+def _distance(gap: Gap) -> tuple[int, float]:
+    return gap.count, gap.tolerance_ratio

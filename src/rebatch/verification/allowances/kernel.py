@@ -12,6 +12,7 @@ from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.allowances.base import Allowance, Excuse
+from rebatch.verification.compare import same_shapes
 from rebatch.verification.faults import Difference
 from rebatch.verification.probes.undefined import UndefinedProbe
 from rebatch.verification.trials import Trial
@@ -53,7 +54,7 @@ class Kernel(Allowance):
 
     def _differs(self, difference: Difference, undefined: dict[str, str]) -> bool:
         got = {name: array for name, array in difference.got.items() if name not in undefined}
-        return self.tolerance.worst(got, difference.want).tolerance_ratio > 1
+        return not self.tolerance.worst(got, difference.want).is_within
 
     def _agreeing_unfused(self, differences: Sequence[Difference]) -> set[Difference]:
         """The rows on which the two graphs agree once onnxruntime fuses nothing.
@@ -67,8 +68,7 @@ class Kernel(Allowance):
                 session, row = self._unfused(case.pair.batched), d.row or 0
                 result = case.run_rows(session, d.batch, d.to_replay().compared(0))[row]
                 got = {name: result[name] for name in d.got}
-                fits = all(array.shape == want[name].shape for name, array in got.items())
-                if fits and self.tolerance.worst(got, want).tolerance_ratio <= 1:
+                if same_shapes(got, want) and self.tolerance.worst(got, want).is_within:
                     agreeing.add(d)
         return agreeing
 

@@ -14,7 +14,6 @@ from rebatch.runtime.session import RunError
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.allowances.noise import probe_of
 from rebatch.verification.case import Case
-from rebatch.verification.distance import Distances
 from rebatch.verification.faults import Difference
 
 # So many times the rounding noise of float32, or of float16, is about that of 8 bits.
@@ -32,29 +31,26 @@ class Magnified(Allowance):
     wording = "are over the budget only as far as the original magnifies any error in them"
 
     def test(self, differences: Sequence[Difference]) -> Iterator[Excuse | None]:
-        distances, usual = self.case.kept(Distances), self.case.kept(_usual_moves)
+        distances, usual = self.case.distances, self.case.kept(_usual_moves)
         for difference in differences:
-            sizes = {}
+            got, want, sizes = difference.got, difference.want, {}
             for name, moved in _moves(self.case, difference.fed).items():
                 if name in distances.discrete:  # the usual rows together show no less than one flip
-                    fewest = 1 / (_USUAL_ROWS * max(difference.want[name].size, 1))
+                    fewest = 1 / (_USUAL_ROWS * max(want[name].size, 1))
                     ratio = max(moved / max(usual.get(name, 0), fewest), 1)
                 else:
                     ratio = moved / usual[name] if usual.get(name) else 1
                 limit = distances.limit(name) * (1 + _MARGIN * (ratio - 1))
                 # Most rows have no flip at all, so there the noise's own flips count too.
                 limit = max(limit, moved) if name in distances.discrete else limit
-                if (
-                    name in difference.got
-                    and distances.of(name, difference.got, difference.want) <= limit
-                ):
+                if name in got and distances.of(name, got, want) <= limit:
                     sizes[name] = limit
             yield Excuse(sizes) if sizes else None
 
 
 def _moves(case: Case, row: Row) -> dict[str, float]:
     """How far the noise moves each of the original's outputs, with flips and all."""
-    distances = case.kept(Distances)
+    distances = case.distances
     try:
         probe = probe_of(case)
         base = probe.run(row, {})
@@ -78,7 +74,7 @@ def _without_smear(noisy: Array, base: Array) -> Array:
 
 
 def _usual_moves(case: Case) -> dict[str, float]:
-    rows = case.pair.sampler.draw(case.pools[0].scenario, _USUAL_ROWS, mixed_scales=False)
+    rows = case.pair.sampler.draw(case.main.scenario, _USUAL_ROWS, mixed_scales=False)
     moves = [found for row in rows if (found := _moves(case, row))]
     medians = {name: float(np.median([m[name] for m in moves])) for name in (moves or [{}])[0]}
     return {name: median for name, median in medians.items() if math.isfinite(median)}

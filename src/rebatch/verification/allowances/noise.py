@@ -35,7 +35,7 @@ class Noise(Allowance):
                 noise = {}
             gap = self.tolerance.worst(difference.got, difference.want, noise)
             sizes = noise_sizes(self.tolerance, difference.got, difference.want, noise)
-            yield Excuse(sizes, gap) if gap.tolerance_ratio <= 1 else None
+            yield Excuse(sizes, gap) if gap.is_within else None
 
 
 def probe_of(case: Case) -> Probe:
@@ -78,12 +78,10 @@ def measured_noise(case: Case, difference: Difference) -> Row:
     probe, interface, trial = probe_of(case), case.pair.interface, difference.trial
     # The first stream has no noise. It shows the others the inputs of the discontinuous operators.
     fed: list[Row] = []
-    results: list[Row] = []
-    for row in difference.history[:-1]:
-        fed = trial.following(interface, [row] * (1 + _NOISY_RUNS), fed, results)
-        results = list(_runs(probe, fed))
-    fed = trial.following(interface, difference.history[-1:] * (1 + _NOISY_RUNS), fed, results)
-    runs = _runs(probe, fed)
+    runs: Iterator[Row] = iter(())
+    for row in difference.history:
+        fed = trial.following(interface, [row] * (1 + _NOISY_RUNS), fed, list(runs))
+        runs = _runs(probe, fed)
     base = next(runs)
     noise = {name: np.zeros(a.shape) for name, a in base.items() if is_float(a.dtype)}
     for result in runs:

@@ -39,7 +39,7 @@ def trials(case: Case) -> list[Trial]:
     starts. They do count as having reached it.
     """
     pair = case.pair
-    pair.sampler.annotate(case.pools[0].scenario.shapes)
+    pair.sampler.annotate(case.main.scenario.shapes)
     if not find_conditions(pair.model):
         return []
     case.make_room()
@@ -60,8 +60,7 @@ def trials(case: Case) -> list[Trial]:
     # Under a budget, the rows that meet a condition are judged together, as a kind.
     for purpose, readings in survey.deep_inside() if pair.settings.has_budget else ():
         if samples := accepted(readings):
-            trial = Trial.of(purpose, samples)
-            planned += trial.row_by_row() if pair.one_row else [trial]
+            planned += case.as_run(Trial.of(purpose, samples))
     case.result.unreached = survey.unreached()
     case.note(_note(case.result.unreached))
     return runnable(case, planned)
@@ -71,7 +70,7 @@ def _accepted(
     case: Case, survey: _Survey, done: dict[int, Sample], readings: Sequence[Reading]
 ) -> list[Sample]:
     """The gauge computes no outputs, so the original may still reject a row that it accepted."""
-    most = max(rows_to_keep(case.pools[0].scenario.cost), _DEEP_ROWS)
+    most = max(rows_to_keep(case.main.scenario.cost), _DEEP_ROWS)
     for reading in readings:
         with contextlib.suppress(RunError, OutOfMemoryError):
             if id(reading.row) not in done and len(done) < most:
@@ -176,10 +175,8 @@ class _Survey:
                 inside = sorted((r for r in readings if r.met[k]), key=lambda r: -r.margin[k])
                 if 0 < len(inside) < len(readings):
                     node = f"{condition.node.op_type} {queries.label(condition.node)!r}"
-                    yield (
-                        f"on rows that reach the {condition.outcome} of {node}",
-                        inside[:_DEEP_ROWS],
-                    )
+                    purpose = f"on rows that reach the {condition.outcome} of {node}"
+                    yield purpose, inside[:_DEEP_ROWS]
                     break
 
     def _meet(self, k: int, runs: int) -> list[Reading]:
@@ -196,10 +193,8 @@ class _Survey:
     def _at_boundary(self, k: int) -> list[Reading]:
         """Rows around the boundary between one that meets a condition and one that does not."""
         for position, readings in self._readings.items():
-            for inside in itertools.islice((r for r in readings if r.met[k]), 1):
-                others = [r for r in readings if r.ran[k] and not r.met[k]]
-                if not others:
-                    continue
+            inside = next((r for r in readings if r.met[k]), None)
+            if inside and (others := [r for r in readings if r.ran[k] and not r.met[k]]):
                 outside = max(others, key=lambda reading: reading.margin[k])
                 rows = self._search(k, position).around_boundary(outside, inside)
                 found = [*filter(None, map(self._read, rows)), inside]

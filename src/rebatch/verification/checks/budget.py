@@ -18,7 +18,6 @@ import numpy as np
 
 from rebatch.errors import ModelError
 from rebatch.results import Verification
-from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Sampler
@@ -27,7 +26,7 @@ from rebatch.verification.case import Case, Pool, with_fixed_draws
 from rebatch.verification.checks import rollouts
 from rebatch.verification.effort import KEPT_BYTES, largest_batch, rows_to_keep
 from rebatch.verification.measures.meter import ENOUGH_ROWS, ZEROS, ErrorMeter
-from rebatch.verification.trials import Sample, Trial
+from rebatch.verification.trials import Sample, Trial, accepted
 
 Use = Literal["search", "verdict"]
 
@@ -43,8 +42,7 @@ def trials(case: Case) -> list[Trial]:
     if not case.pair.settings.has_budget or case.only_sizes or not case.is_exact:
         return []
     if case.saved:
-        trial = case.saved.trial([result for _, result in case.pools[0].samples])
-        return [replace(trial, groups=("saved rows",))]
+        return [replace(case.saved.trial(case.main.samples), groups=("saved rows",))]
     return typical(case, "verdict")
 
 
@@ -71,22 +69,23 @@ def typical(case: Case, use: Use) -> list[Trial]:
     for scenario in sampler.scenarios(case.original()):
         shapes = tuple(scenario.shapes.values())
         is_mixed = sampler.recorded_in(scenario) < sampler.recorded_rows
-        distinct.setdefault((scenario.outcomes, is_mixed or shapes), {}).setdefault(
-            shapes, scenario
-        )
+        by_shape = distinct.setdefault((scenario.outcomes, is_mixed or shapes), {})
+        by_shape.setdefault(shapes, scenario)
     planned: list[Trial] = []
     for number, by_shape in enumerate(distinct.values()):
         first, *_ = sizes = list(by_shape.values())
         scales = SCALES if not sampler.recorded_rows and first.has_scale else (1.0,)
         for scale in scales:
+            # All other scenarios together get a quarter as many rows as the main one.
             fraction = 1 / len(scales) / (4 * (len(distinct) - 1) if number else 1)
             scenario, count = replace(first, scale=scale), _row_count(case, first, use, fraction)
-            name = "rows" + f" of the scale {scale:g}" * (len(scales) > 1)
+            name = f"rows of the scale {scale:g}" if len(scales) > 1 else "rows"
             name += f" in scenario {number + 1}" if number else ""
             if sampler.recorded_rows:
                 fresh, seen = _recorded(case, sampler, sizes, use, count)
             else:
-                fresh, seen = sampler.valid_rows(case.original(), scenario, count, False), []
+                fresh = sampler.valid_rows(case.original(), scenario, count, mixed_scales=False)
+                seen = []
             with_seen = (f"recorded {name}",) if seen else ()
             planned += _batches(case, scenario, fresh, (name, *with_seen))
             planned += _batches(case, scenario, seen, with_seen)
@@ -99,19 +98,9 @@ def typical(case: Case, use: Use) -> list[Trial]:
 
 def _row_count(case: Case, scenario: Scenario, use: Use, fraction: float) -> int:
     cost = scenario.cost
-    wanted = max(
-        case.effort.runs(cost, fraction * _SECONDS[use], fraction * _MOST_ROWS), ENOUGH_ROWS
-    )
+    in_time = case.effort.runs(cost, fraction * _SECONDS[use], fraction * _MOST_ROWS)
     possible = min(fraction * _MOST_SECONDS / cost.seconds, rows_to_keep(cost, 2 * fraction))
-    return max(int(min(wanted, possible)), _FEWEST_ROWS)
-
-
-def _accepted(case: Case, rows: Sequence[Row]) -> list[Sample]:
-    samples = []
-    for row in rows:
-        with contextlib.suppress(RunError):
-            samples.append((row, case.original().run(row)))
-    return samples
+    return max(int(min(max(in_time, ENOUGH_ROWS), possible)), _FEWEST_ROWS)
 
 
 def _zeros(case: Case, pool: Pool) -> list[Sample]:
@@ -120,7 +109,7 @@ def _zeros(case: Case, pool: Pool) -> list[Sample]:
     for x in pool.scenario.inputs:
         if x.name not in pool.scenario.shared and x.shape == row[x.name].shape and x.is_float:
             row[x.name] = np.where(x.unconstrained, 0, row[x.name]).astype(x.dtype)
-    return _accepted(case, [row])
+    return accepted(case.original(), [row])
 
 
 def _recorded(
@@ -136,12 +125,13 @@ def _recorded(
         searched = [rows[2 * k + 1] for k in sampler.rng.permutation(len(rows) // 2)]
     else:
         searched, fresh = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    original = case.original()
     if use == "search":
-        pool, seen = _accepted(case, searched[:count]) or _accepted(case, fresh[:count]), []
+        pool, seen = accepted(original, searched[:count]) or accepted(original, fresh[:count]), []
     else:
-        pool, seen = _accepted(case, fresh), _accepted(case, searched)
+        pool, seen = accepted(original, fresh), accepted(original, searched)
     if not pool and not seen:
-        raise ModelError(f"{case.original().label} rejects every recorded row that was tried.")
+        raise ModelError(f"{original.label} rejects every recorded row that was tried.")
     return (pool, seen) if pool else (seen, [])
 
 
@@ -174,6 +164,6 @@ def _rollouts(case: Case, pool: Pool, rows: int, fraction: float, group: str) ->
         for number in itertools.count(1):
             trial = rollouts.plan(case, pool, state, int(fraction * KEPT_BYTES / fewest))
             trial.groups, rows = (group,), rows - trial.size * len(trial.steps)
-            yield from trial.row_by_row() if case.pair.one_row else [trial]
+            yield from case.as_run(trial)
             if rows <= 0 and number >= fewest:
                 return

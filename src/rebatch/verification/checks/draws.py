@@ -37,7 +37,7 @@ def trials(case: Case) -> list[Trial]:
     """The batch holds each row twice, so that two rows which share one draw can be detected."""
     if case.unpinned is case.pair:
         return []
-    samples = case.pools[0].samples[: 1 if case.pair.one_row else _ROWS]
+    samples = case.main.samples[: 1 if case.pair.one_row else _ROWS]
     count = _draw_count(case)
     if count < _DRAWS:
         case.note(f"The model is slow, so its distributions got {count} draws, not {_DRAWS}.")
@@ -45,7 +45,7 @@ def trials(case: Case) -> list[Trial]:
 
 
 def _draw_count(case: Case) -> int:
-    effort, cost = case.effort.at_least_usual(), case.pools[0].scenario.cost
+    effort, cost = case.effort.at_least_usual(), case.main.scenario.cost
     return effort.runs(cost, _SECONDS / (3 * _ROWS), _DRAWS, _MIN_DRAWS)
 
 
@@ -66,9 +66,6 @@ def same_distribution(case: Case, _: Check[Trial], planned: Sequence[Trial]) -> 
     def sample(result: Row) -> Row:
         return {n: _sample(result[n], n in unbatcher.padded) for n in names}
 
-    def fault(output: str, problem: str) -> Fault:
-        return Fault.of(Difference(trial, 0, None, Gap(output, problem=problem)))
-
     original = [[sample(session.run(row)) for _ in range(count)] for row in rows]
     del session
     batched_session, feed = pair.open_batched(), join(trial.steps[0], pair.axes)
@@ -78,7 +75,8 @@ def same_distribution(case: Case, _: Check[Trial], planned: Sequence[Trial]) -> 
             for _ in range(count)
         ]
     except (RunError, ShapeMismatch) as error:
-        return fault(getattr(error, "output", ""), str(error))
+        failed = Difference.of_error(trial, error)
+        return Fault(failed.describe(), failed)
     for name in names:
         batched = [np.stack([run[k][name] for run in runs]) for k in range(trial.size)]
         for k, drawn in enumerate(batched):
@@ -90,7 +88,8 @@ def same_distribution(case: Case, _: Check[Trial], planned: Sequence[Trial]) -> 
             if not problem and k >= len(rows):
                 problem = _independence_problem(drawn, batched[k - len(rows)])
             if problem:
-                return fault(name, f"{problem} in row {k}")
+                failed = Difference(trial, 0, None, Gap(name, problem=f"{problem} in row {k}"))
+                return Fault(failed.describe(), failed)
     return None
 
 

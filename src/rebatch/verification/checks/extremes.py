@@ -17,6 +17,7 @@ from rebatch.sampling.hazards import box_limits, find_hazards
 from rebatch.sampling.scenario import Scenario
 from rebatch.sampling.sizes import Shapes
 from rebatch.verification.case import Case
+from rebatch.verification.compare import same_shapes
 from rebatch.verification.effort import KEPT_BYTES, largest_batch
 from rebatch.verification.probes.boxes import BoxScreen
 from rebatch.verification.trials import Sample, Trial
@@ -55,7 +56,7 @@ class _Planner:
 
     def __init__(self, case: Case) -> None:
         self._case, self._pair, pair = case, case.pair, case.pair
-        pair.sampler.annotate(case.pools[0].scenario.shapes)
+        pair.sampler.annotate(case.main.scenario.shapes)
         limits = box_limits(pair.model.graph)
         self._screen = BoxScreen(pair, limits) if limits else None
         self._hazards = find_hazards(pair.model.graph, limits)
@@ -64,9 +65,9 @@ class _Planner:
     def plan(self, scenario: Scenario, pool: Sequence[Sample]) -> list[Trial]:
         """`pool` holds the scenario's ordinary rows."""
         planned = [*self._extreme_values(scenario, pool), *self._other_sizes(scenario, pool)]
-        if self._pair.one_row:
-            return [single for trial in planned for single in trial.row_by_row()]
-        return [*planned, *self._huge_neighbours(scenario, pool)]
+        if not self._pair.one_row:
+            planned += self._huge_neighbours(scenario, pool)
+        return [part for trial in planned for part in self._case.as_run(trial)]
 
     def _extreme_values(self, scenario: Scenario, pool: Sequence[Sample]) -> Iterator[Trial]:
         """A batch has one kind of extreme row, between ordinary rows that it must not affect."""
@@ -109,17 +110,14 @@ class _Planner:
         """
         neighbour = dict(pool[-1][0])
         for x in self._pair.sampler.drawn_inputs(scenario):
-            if (
-                x.is_float
-                and x.name not in scenario.shared
-                and self._hazards.allow_any_value(x.name)
-            ):
+            is_own_float = x.is_float and x.name not in scenario.shared
+            if is_own_float and self._hazards.allow_any_value(x.name):
                 largest = np.array(ml_dtypes.finfo(x.dtype).max, x.dtype)
                 huge = np.where(np.indices(x.shape).sum(0) % 2, -largest, largest)
                 fixed = x.is_given | x.hint.is_integer.reshape(x.shape)
                 neighbour[x.name] = np.where(fixed, neighbour[x.name], huge)
         is_changed = any(not np.array_equal(neighbour[n], a) for n, a in pool[-1][0].items())
-        if is_changed and self._fits(self._run(neighbour), pool):
+        if is_changed and self._accepted([neighbour], pool):
             yield Trial.of("beside the largest numbers", [(neighbour, None), *pool[:2]])
 
     def _other_sizes(self, scenario: Scenario, pool: Sequence[Sample]) -> Iterator[Trial]:
@@ -131,11 +129,11 @@ class _Planner:
                 if shapes in seen or not self._is_affordable(scenario, shapes):
                     continue
                 seen.append(shapes)
-                rows = sampler.draw(sampler.resized(scenario, shapes), count, False)
+                rows = sampler.draw(sampler.resized(scenario, shapes), count, mixed_scales=False)
                 if (first := self._run(rows[0])) is None:
                     continue
                 # An output that loses an axis of size 1 has no place in the batched model's.
-                if any(first[name].ndim != array.ndim for name, array in pool[0][1].items()):
+                if not _same_ranks(first, pool[0][1]):
                     continue
                 self._bytes_left -= _ROWS_PER_SHAPE * sampler.cost(shapes).row_bytes
                 samples = [(rows[0], first)]
@@ -160,17 +158,7 @@ class _Planner:
 
     def _accepted(self, rows: Iterable[Row], pool: Sequence[Sample]) -> list[Sample]:
         results = ((row, self._run(row)) for row in rows)
-        return [(row, r) for row, r in results if r is not None and self._fits(r, pool)]
-
-    @staticmethod
-    def _fits(result: Row | None, pool: Sequence[Sample]) -> bool:
-        """Whether a result can stand in one batch with those of the pool."""
-        if result is None:
-            return False
-        usual = pool[0][1]
-        if all(array.shape == usual[name].shape for name, array in result.items()):
-            return True
-        return _is_ragged(pool) and all(a.ndim == usual[name].ndim for name, a in result.items())
+        return [(row, r) for row, r in results if r is not None and _fits(r, pool)]
 
     def _run(self, row: Row) -> Row | None:
         with contextlib.suppress(RunError, OutOfMemoryError):
@@ -179,6 +167,15 @@ class _Planner:
         return None
 
 
-def _is_ragged(pool: Sequence[Sample]) -> bool:
+def _fits(result: Row, pool: Sequence[Sample]) -> bool:
+    """Whether a result can stand in one batch with those of the pool."""
     usual = pool[0][1]
-    return any(a.shape != usual[name].shape for _, result in pool for name, a in result.items())
+    return same_shapes(result, usual) or (_is_ragged(pool) and _same_ranks(result, usual))
+
+
+def _is_ragged(pool: Sequence[Sample]) -> bool:
+    return not all(same_shapes(result, pool[0][1]) for _, result in pool)
+
+
+def _same_ranks(first: Row, second: Row) -> bool:
+    return all(array.ndim == second[name].ndim for name, array in first.items())

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rebatch.discovery.feeding import carry, with_states
 from rebatch.discovery.states import States, fits, observe_states
 from rebatch.errors import UsageError, quoted
 from rebatch.graph.tolerances import is_finite, is_float
@@ -18,6 +19,7 @@ from rebatch.runtime.arrays import Array, Row, row_bytes
 from rebatch.runtime.session import RunError
 from rebatch.signature.states import Evidence, given_states
 from rebatch.verification.case import Case, Pool
+from rebatch.verification.compare import same_shapes
 from rebatch.verification.effort import KEPT_BYTES, largest_batch
 from rebatch.verification.trials import Results, Trial
 
@@ -41,9 +43,9 @@ def trials(case: Case) -> list[Trial]:
         elif result.state and (trial := _attempted(case, pool, result.state)):
             result.rollout_steps = max(result.rollout_steps, len(trial.steps))
             kept = replace(trial, steps=trial.steps[: len(trial.results)])
-            for fed, _ in kept.original_steps(case.pair.interface, case.original().run):
+            for fed, _ in case.original_steps(kept):
                 case.other_rows += fed
-            planned += trial.row_by_row() if case.pair.one_row else [trial]
+            planned += case.as_run(trial)
     return planned
 
 
@@ -71,13 +73,10 @@ def _attempted(case: Case, pool: Pool, state: Mapping[str, str]) -> Trial | None
         return plan(case, pool, state, KEPT_BYTES // 8)
     except RunError as error:
         if case.pair.settings.state:
-            raise UsageError(
-                f"state: the original cannot be fed its own states. {error}"
-            ) from error
-        case.note(
-            "No rollout was made, because the original fails when it is fed its own "
-            f"{quoted(state)}."
-        )
+            message = f"state: the original cannot be fed its own states. {error}"
+            raise UsageError(message) from error
+        own = quoted(state)
+        case.note(f"No rollout was made, because the original fails when it is fed its own {own}.")
         return None
 
 
@@ -88,8 +87,8 @@ def plan(case: Case, pool: Pool, state: Mapping[str, str], kept_bytes: int) -> T
     """
     pair, (row, result) = case.pair, pool.samples[0]
     # A cache that grows has one length for all rows, and costs more with each step.
-    (second,) = Trial("", [], [], dict(state)).following(pair.interface, [row], [row], [result])
-    grows = any(array.shape != row[name].shape for name, array in second.items())
+    second = with_states(pair.interface, row, carry(pair.interface, state, row, result))
+    grows = not same_shapes(second, row)
     streams, length = _growing_size(case, row, second) if grows else _steady_size(case, pool)
     # Every third stream is fed only the rows with the smallest values, because a large state would
     # hide a small drift.
@@ -104,12 +103,13 @@ def plan(case: Case, pool: Pool, state: Mapping[str, str], kept_bytes: int) -> T
         if not grows:  # advance stream k by k steps, so that counters differ between rows
             warm_up = [fed for fed, _ in _run(case, starting_with(starts, streams))]
             starts = [warm_up[k % len(warm_up)][k] for k in range(streams)]
-        shared = {name: starts[0][name] for name, axis in pair.axes.items() if axis == "shared"}
+        shared = {name: starts[0][name] for name in case.shared}
         trial = starting_with(starts if pair.one_row else [r | shared for r in starts], length)
         steps, size = 0, 0
         for steps, (_, results) in enumerate(_run(case, trial), 1):
             size += sum(row_bytes(one or {}) for one in results)
-            trial.results += [results] if steps == 1 or size <= kept_bytes else []
+            if steps == 1 or size <= kept_bytes:
+                trial.results.append(results)
         return replace(trial, steps=trial.steps[:steps])
 
     drawn = [ranked[k] for k in pair.sampler.rng.integers(choices)]
@@ -158,7 +158,7 @@ def _run(case: Case, trial: Trial) -> Iterator[tuple[list[Row], Results]]:
     """
     done = 0
     try:
-        for fed, results in trial.original_steps(case.pair.interface, case.original().run):
+        for fed, results in case.original_steps(trial):
             states = (one[output] for one in results if one for output in trial.state)
             if done >= _STEPS and not all(map(is_finite, states)):
                 return

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from rebatch.numbered import fold
-from rebatch.results import Mismatch
 from rebatch.verification.case import Case
 from rebatch.verification.check import Check
 from rebatch.verification.faults import Fault
@@ -32,7 +31,7 @@ def same_states(case: Case, _: Check[Pairs], signatures: Sequence[Pairs]) -> Fau
             f"not feed {_describe(found)}. Convert it again"
         )
         cause += " with these pairs" if given else ", or give the right pairs with `--state`"
-        return Fault(Mismatch(cause=cause))
+        return Fault(cause)
     if others and not given:
         case.note(
             f"Nothing confirms {_describe(others)} in the signature. Convert the model again or, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,7 +25,7 @@ _OTHER_SIZES = (2, 3, 7)  # for all scenarios but the main one
 def trials(case: Case) -> list[Trial]:
     (main, *others), rng = case.pools, case.pair.sampler.rng
     if case.saved:
-        return [case.saved.trial([result for _, result in main.samples])]
+        return [case.saved.trial(main.samples)]
     if case.pair.one_row:
         return [trial for pool in case.pools for trial in batches(pool.samples, [1], rng)]
     sizes = _fitting(case, main, case.only_sizes) if case.only_sizes else _sizes(case, main)
@@ -54,14 +55,14 @@ def batches(pool: Sequence[Sample], sizes: Sequence[int], rng: np.random.Generat
     """Make some batches of each size, which together use every row of the pool."""
 
     def shuffled(count: int) -> list[Sample]:
-        permutations = [rng.permutation(len(pool)) for _ in range(-(-count // len(pool)))]
+        permutations = [rng.permutation(len(pool)) for _ in range(math.ceil(count / len(pool)))]
         return [pool[k] for k in np.concatenate(permutations)[:count]]
 
     size_for_all_rows = max((size for size in sizes if size <= _LARGE[0]), default=sizes[0])
     planned = []
     for size in sizes:
         wanted = len(pool) if size == size_for_all_rows else min(_ROWS_PER_SIZE, len(pool) // 8)
-        rows = shuffled(size * max(1, -(-wanted // size)))
+        rows = shuffled(size * max(1, math.ceil(wanted / size)))
         planned += [Trial.of("", rows[k : k + size]) for k in range(0, len(rows), size)]
     return planned
 
@@ -85,7 +86,8 @@ def _sizes(case: Case, main: Pool) -> list[int]:
     for size in (*range(4, 18), *small, *_ROUND_SIZES, *sorted(inner), *range(18, 50)):
         if size not in sizes and size <= most:
             rows_left -= max(size, _ROWS_PER_SIZE)
-            sizes |= {size} if rows_left >= 0 else set()
+            if rows_left >= 0:
+                sizes.add(size)
     return _fitting(case, main, sorted({*sizes, *(case.pair.settings.batch_sizes or ())}))
 
 

@@ -7,12 +7,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from rebatch.errors import quoted
-from rebatch.results import Mismatch
 from rebatch.runtime.session import RunError
 from rebatch.verification.case import Case
 from rebatch.verification.check import Check
 from rebatch.verification.compare import Gap
-from rebatch.verification.distance import Distances
 from rebatch.verification.faults import Difference, Fault
 from rebatch.verification.measures.judge import Judge
 from rebatch.verification.measures.meter import (
@@ -27,12 +25,12 @@ from rebatch.verification.trials import Trial
 
 def within_budget(case: Case, check: Check[Trial], trials: Sequence[Trial]) -> Fault | None:
     """This also fills in the figures of the case's budget. A replay holds its one row to it."""
-    meter, figures, distances = ErrorMeter(case, trials), case.budget, case.kept(Distances)
+    meter, figures, distances = ErrorMeter(case, trials), case.budget, case.distances
     try:
         measured = meter.measure(lambda feed: case.batched(whole=False).run(feed))
     except RunError as error:
         case.is_exact = False
-        return Fault(Mismatch(cause=f"it fails on typical rows: {error}"), is_over_budget=True)
+        return Fault(f"it fails on typical rows: {error}", is_over_budget=True)
     rows = measured.rows
     usual = [row.error <= distances.usual_error and not row.flipped for row in rows]
     case.is_exact = 2 * sum(usual) > len(usual)
@@ -40,15 +38,14 @@ def within_budget(case: Case, check: Check[Trial], trials: Sequence[Trial]) -> F
     if not meter.meets(measured):
         measured = _without_rounding(case, check, meter, measured)
     if case.saved:
-        measured = replace(
-            measured, error=measured.worst_error, flips=max(r.flip_fraction for r in rows)
-        )
+        flips = max(row.flip_fraction for row in rows)
+        measured = replace(measured, error=measured.worst.error, flips=flips)
     figures.rows, figures.recorded, figures.replayed = len(rows), meter.recorded, bool(case.saved)
     figures.rollout_steps = max((len(trial.steps) for trial in trials if trial.state), default=0)
     figures.discrete_outputs = sorted(meter.discrete)
     figures.flips = measured.flips if meter.discrete else None
     if meter.continuous:
-        figures.error, figures.worst_error = measured.error, measured.worst_error
+        figures.error, figures.worst_error = measured.error, measured.worst.error
         figures.output = measured.worst.output
     if not meter.meets(measured):
         return _over_budget(case, meter, measured)
@@ -65,14 +62,12 @@ def _without_rounding(
 
     The rows are examined until one is not down to that.
     """
-    tolerance = case.kept(Distances).tolerance
-    judge = Judge(case, check, tolerance, [kind(case, tolerance) for kind in check.allowances])
+    judge = Judge(case, check, case.distances.tolerance)
 
     def is_rounding(row: Compared, outputs: Collection[str]) -> bool:
         trial = _as_difference(row).to_replay()
         if outputs == row.flipped:  # the step by itself, since the states may be in a low precision
-            steps = trial.original_steps(case.pair.interface, lambda fed: case.original().run(fed))
-            *_, (fed, results) = steps
+            *_, (fed, results) = case.original_steps(trial)
             trial = replace(trial, steps=[fed], results=[results], state={})
         found = judge.differences(trial, outputs)
         return bool(found) and not judge.unexcused(found) and not any(d.beyond for d in found)
@@ -98,20 +93,18 @@ def _over_budget(case: Case, meter: ErrorMeter, measured: Measurement) -> Fault:
         return [row for row in measured.rows if group in row.trial.groups]
 
     if (row := measured.worst).is_invalid:
-        place = (
-            f"on {ZEROS}" if ZEROS in row.trial.groups else f"in one of the {row.trial.groups[0]}"
-        )
+        groups = row.trial.groups
+        place = f"on {ZEROS}" if ZEROS in groups else f"in one of the {groups[0]}"
         cause = f"has NaN or infinity {place}, where the original has a number"
     elif measured.error > meter.max_error:
         row = max(rows := rows_of(measured.error_group), key=lambda row: row.error)
-        limit = "max_error" if case.pair.settings.max_error else "the tolerance"
         sizes = (
             f"the saved row has an error of {row.error:.3g}"
             if case.saved
             else f"99 % of {len(rows):,} {measured.error_group} are within {measured.error:.3g}, "
             f"and the worst has {row.error:.3g}"
         )
-        cause = f"is over the budget: {sizes}, but {limit} is {meter.max_error:g}"
+        cause = f"is over the budget: {sizes}, but {case.distances.stated_error}"
     else:
         row = max(rows := rows_of(measured.flips_group), key=lambda row: row.flip_fraction)
         row = replace(row, output=measured.flipped_output)
@@ -119,7 +112,7 @@ def _over_budget(case: Case, meter: ErrorMeter, measured: Measurement) -> Fault:
             f"is over the budget: a fraction of {measured.flips:.3g} of its values differ in "
             f"{len(rows):,} {measured.flips_group}, but max_flips is {meter.max_flips:g}"
         )
-    return Fault.saying(f"output {row.output!r} {cause}", _as_difference(row), is_over_budget=True)
+    return Fault(f"output {row.output!r} {cause}", _as_difference(row), is_over_budget=True)
 
 
 def _as_difference(row: Compared) -> Difference:

@@ -14,7 +14,7 @@ from rebatch.verification.compare import Gap, Tolerance, are_identical
 from rebatch.verification.effort import KEPT_BYTES
 from rebatch.verification.faults import Difference
 from rebatch.verification.measures.tally import Tally
-from rebatch.verification.trials import Results, Trial, play
+from rebatch.verification.trials import Results, Trial
 
 # Differences go to the allowances a few at a time. An obvious fault is then reported early, and a
 # large model's probes are not loaded again for each row.
@@ -28,11 +28,10 @@ Granted = list[tuple[Allowance, Excuse]]
 class Judge:
     """Judges the trials of one check. `tally` then holds what was compared and allowed."""
 
-    def __init__(
-        self, case: Case, check: Check[Trial], tolerance: Tolerance, allowances: Sequence[Allowance]
-    ) -> None:
+    def __init__(self, case: Case, check: Check[Trial], tolerance: Tolerance) -> None:
         self._case, self._check, self._tolerance = case, check, tolerance
-        self.allowances, self.tally = allowances, Tally(case, check.is_extreme)
+        self.allowances = [kind(case, tolerance) for kind in check.allowances]
+        self.tally = Tally(case, check.is_extreme)
         self._whole = True
         self.sizes_in_shares: set[int] = set()  # their trials run twice
         self._known: dict[Hashable, Granted] = {}
@@ -49,7 +48,7 @@ class Judge:
         rows = len({id(row) for trial in trials for step in trial.steps for row in step})
         divided = self._for_shares(ordered)
         self.sizes_in_shares = {trial.size for trial in divided}
-        for whole, chosen in [(True, ordered), (False, divided)][: 2 if divided else 1]:
+        for whole, chosen in ((True, ordered), (False, divided)):
             self._whole, self._flipped = whole, {}
             for group in _in_groups(d for trial in chosen for d in self.differences(trial)):
                 if unexcused := self.unexcused(group, stops=True):
@@ -85,7 +84,10 @@ class Judge:
 
     def _unexcused(self, group: Sequence[Difference], stops: bool) -> list[Difference]:
         keys = {d: d.fingerprint for d in group}
-        found = {d: self._tolerance.gaps(d.got, d.want) for d in group}
+        outside = {
+            d: [gap for gap in self._tolerance.gaps(d.got, d.want) if not gap.is_within]
+            for d in group
+        }
         granted = {d: self._flipped.get(d.stream) or self._known.get(keys[d]) or [] for d in group}
         left = [d for d in group if not granted[d]]
         for allowance in self.allowances:
@@ -94,11 +96,9 @@ class Judge:
                 if excuse is not None:
                     granted[difference].append((allowance, excuse))
                     got = {n: a for n, a in difference.got.items() if n not in excuse.sizes}
-                    difference.got, difference.gap = (
-                        got,
-                        self._tolerance.worst(got, difference.want),
-                    )
-                if difference.gap.tolerance_ratio > 1:
+                    difference.got = got
+                    difference.gap = self._tolerance.worst(got, difference.want)
+                if not difference.gap.is_within:
                     left.append(difference)
                     if stops and allowance is self.allowances[-1]:
                         compared = difference.history[-1], difference.gap
@@ -106,7 +106,7 @@ class Judge:
                         return left
         for difference in group:
             if difference not in left:
-                self._accept(difference, keys[difference], granted[difference], found[difference])
+                self._accept(difference, keys[difference], granted[difference], outside[difference])
         return left
 
     def _accept(
@@ -130,7 +130,6 @@ class Judge:
         worst: dict[int, Difference] = {}
         right: list[tuple[Row, Gap]] = []
         steps, compared = 0, outputs or case.pair.interface.outputs.keys() - case.random
-
         judged: dict[int, tuple[Row, Gap]] = {}  # in this step, by the id of the original's result
 
         def gap_of(got: Row, want: Row) -> Gap:
@@ -147,9 +146,7 @@ class Judge:
             return self.run(rows, wanted)
 
         try:
-            for step, k, fed, want, result, batch in play(
-                trial, case.pair.interface, lambda row: case.original(beside=1).run(row), run
-            ):
+            for step, k, fed, want, result, batch in case.play(trial, run):
                 ratio = worst[k].gap.tolerance_ratio if k in worst else 1
                 if result is None or ratio > _DIVERGED_RATIO:
                     continue
@@ -158,7 +155,7 @@ class Judge:
                     got = {name: array.copy() for name, array in got.items()}
                     worst[k] = Difference(trial, step, k, gap, batch, fed, want, got)
                     first.setdefault(k, worst[k])
-                elif gap.tolerance_ratio <= 1:
+                elif gap.is_within:
                     right.append((trial.steps[step][k], gap))
         except (OutOfMemoryError, MemoryError):
             if trial.size <= 3:
@@ -166,8 +163,7 @@ class Judge:
             case.note(f"Not checked, for lack of memory: batch {trial.size}.")
             return []
         except (RunError, ShapeMismatch) as error:
-            gap = Gap(getattr(error, "output", ""), problem=str(error))
-            return self._without_spoilers(Difference(trial, max(steps - 1, 0), None, gap))
+            return self._without_spoilers(Difference.of_error(trial, error, max(steps - 1, 0)))
         finally:
             self.tally.count(trial, right)
         return [*first.values(), *(d for k, d in worst.items() if d is not first[k])]

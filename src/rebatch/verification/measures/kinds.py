@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from rebatch.graph.tolerances import is_float, magnitudes_of
@@ -16,7 +16,6 @@ from rebatch.verification.allowances.kernel import Kernel
 from rebatch.verification.allowances.magnified import Magnified
 from rebatch.verification.case import Case
 from rebatch.verification.check import Check
-from rebatch.verification.distance import Distances
 from rebatch.verification.faults import Difference, Fault
 from rebatch.verification.measures.judge import Judge
 from rebatch.verification.measures.tally import Tally
@@ -28,15 +27,11 @@ _EXAMINED_ROWS = 9  # of a kind that is over the budget, by the allowances
 
 def first_over_budget(case: Case, check: Check[Trial], rows: Iterable[Difference]) -> Fault | None:
     """Each of `rows` has the file's result and the original's, whether or not they differ."""
-    distances = case.kept(Distances)
-    kinds: dict[Hashable, dict[int, Difference]] = defaultdict(dict)
-    for row in rows:
-        for kind in _kinds(case, row):
-            kinds[kind].setdefault(id(row.fed), row)
-    allowances = [kind(case, distances.tolerance) for kind in (Kernel, Magnified)]
-    judge = Judge(case, replace(check, is_extreme=True), distances.tolerance, allowances)
+    distances = case.distances
+    check = replace(check, allowances=(Kernel, Magnified), is_extreme=True)
+    judge = Judge(case, check, distances.tolerance)
     known: dict[tuple[int, str], float] = {}
-    for own in (list(kind.values()) for kind in kinds.values() if len(kind) >= _FEWEST_ROWS):
+    for own in _kinds(case, rows):
         for name in distances.outputs:
             for row in own:
                 if (key := (id(row.got), name)) not in known:
@@ -48,17 +43,29 @@ def first_over_budget(case: Case, check: Check[Trial], rows: Iterable[Difference
     return None
 
 
-def _kinds(case: Case, row: Difference) -> Iterator[Hashable]:
-    trial, own = row.trial, {n: a for n, a in row.fed.items() if case.pair.axes[n] != "shared"}
-    own = own or row.fed
-    shared = tuple(id(array) for name, array in row.fed.items() if name not in own)
-    kind = trial.purpose, shared, tuple(array.shape for array in own.values())
-    yield from ((kind, trial.size == 1), (kind, trial.size))
+def _kinds(case: Case, rows: Iterable[Difference]) -> list[list[Difference]]:
+    """The distinct rows of each kind that has enough. A row is of several kinds."""
+    kinds: dict[Hashable, dict[int, Difference]] = defaultdict(dict)
+    traits: dict[int, tuple[Hashable, list[Hashable]]] = {}  # a row comes in many batches
+    for row in rows:
+        if id(row.fed) not in traits:
+            traits[id(row.fed)] = _traits(case, row.fed)
+        scenario, ranges = traits[id(row.fed)]
+        is_alone = row.trial.size == 1
+        for kind in (is_alone, row.trial.size, *((is_alone, one) for one in ranges)):
+            kinds[row.trial.purpose, scenario, kind].setdefault(id(row.fed), row)
+    return [list(kind.values()) for kind in kinds.values() if len(kind) >= _FEWEST_ROWS]
+
+
+def _traits(case: Case, row: Row) -> tuple[Hashable, list[Hashable]]:
+    """A key for a row's shared values and shapes, and one for each range that its values reach."""
+    own = {name: array for name, array in row.items() if name not in case.shared} or row
+    shared = tuple(id(array) for name, array in row.items() if name not in own)
     decades = {name: round(math.log10(size)) for name, size in _largest(own).items() if size}
-    yield kind, trial.size == 1, max(decades.values(), default=None)
+    ranges: list[Hashable] = [max(decades.values(), default=None)]
     for name, decade in decades.items():  # the rows in which this input goes at least so far
-        for reached in (*range(1, decade + 1), *range(decade, -1)):
-            yield kind, trial.size == 1, name, reached
+        ranges += [(name, reached) for reached in (*range(1, decade + 1), *range(decade, -1))]
+    return (shared, tuple(array.shape for array in own.values())), ranges
 
 
 def _largest(row: Row) -> dict[str, float]:
@@ -68,32 +75,24 @@ def _largest(row: Row) -> dict[str, float]:
 def _fault(
     case: Case, judge: Judge, name: str, over: Sequence[Difference], count: int
 ) -> Fault | None:
-    distances = case.kept(Distances)
-    examined = [
-        replace(
-            row,
-            got={name: row.got[name]},
-            gap=distances.tolerance.gap(name, row.got[name], row.want[name]),
-        )
-        for row in over[:: math.ceil(len(over) / _EXAMINED_ROWS)]
-    ]
+    distances, examined = case.distances, []
+    for row in over[:: math.ceil(len(over) / _EXAMINED_ROWS)]:
+        gap = distances.tolerance.gap(name, row.got[name], row.want[name])
+        examined.append(replace(row, got={name: row.got[name]}, gap=gap))
     left = judge.unexcused(examined)
     if 2 * len(over) * len(left) <= count * len(examined):
         return None
     left.sort(key=lambda row: distances.of(name, row.got, row.want))
     middle = left[len(left) // 2]
     size = distances.of(name, middle.got, middle.want)
-    amount = (
-        f"a fraction of {size:.3g} of its values differ, but max_flips is {distances.max_flips:g}"
-    )
-    if name in distances.continuous:
-        limit = "max_error" if case.pair.settings.max_error else "the tolerance"
-        amount = f"its error is {size:.3g}, but {limit} is {distances.max_error:g}"
+    amount = f"its error is {size:.3g}, but {distances.stated_error}"
+    if name in distances.discrete:
+        limit = distances.max_flips
+        amount = f"a fraction of {size:.3g} of its values differ, but max_flips is {limit:g}"
     largest = max(_largest(middle.fed).values(), default=0)
     like = middle.trial.purpose or f"with values up to {largest:.3g}"
-    return Fault.saying(
+    cause = (
         f"output {name!r} is over the budget in {len(over)} of {count} rows of one kind: at batch "
-        f"{middle.trial.size}, row {middle.row}, {like}, {amount}",
-        middle,
-        is_over_budget=True,
+        f"{middle.trial.size}, row {middle.row}, {like}, {amount}"
     )
+    return Fault(cause, middle, is_over_budget=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import tempfile
 from collections import defaultdict
@@ -22,8 +23,8 @@ from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.case import Case
 from rebatch.verification.compare import distances_of
-from rebatch.verification.distance import Distances, is_lost, row_error
-from rebatch.verification.trials import Outcome, Results, Trial, play
+from rebatch.verification.distance import is_lost, row_error
+from rebatch.verification.trials import Outcome, Results, Trial
 
 Run = Callable[[Row], Row]  # runs one batch
 FRACTION_WITHIN = 0.99
@@ -78,10 +79,6 @@ class Measurement:
     def worst(self) -> Compared:
         return max(self.rows, key=lambda row: (row.is_invalid, row.error))
 
-    @property
-    def worst_error(self) -> float:
-        return self.worst.error
-
     @classmethod
     def of(cls, rows: list[Compared]) -> Measurement:
         groups: dict[str, list[Compared]] = defaultdict(list)
@@ -112,7 +109,7 @@ class ErrorMeter:
     """The models that it measures must have the interface of the case's batched file."""
 
     def __init__(self, case: Case, trials: Sequence[Trial]) -> None:
-        self._case, self.trials, self._distances = case, trials, case.kept(Distances)
+        self._case, self.trials, self._distances = case, trials, case.distances
         self.recorded = bool(case.pair.sampler.recorded_rows)
         self.discrete, self.continuous = self._distances.discrete, self._distances.continuous
         self.max_error, self.max_flips = self._distances.max_error, self._distances.max_flips
@@ -121,10 +118,10 @@ class ErrorMeter:
     @property
     def rows(self) -> list[Row]:
         """The first group's rows, with those of its rollouts, for instance to calibrate on."""
-        case, name = self._case, self.trials[0].groups[0]
+        name = self.trials[0].groups[0]
         own = (trial for trial in self.trials if trial.groups[0].endswith(name))
-        steps = (t.original_steps(case.pair.interface, self._original) for t in own)
-        return [row for trial in steps for fed, _ in trial for row in fed]
+        steps = (step for trial in own for step in self._case.original_steps(trial, beside=1))
+        return [row for fed, _ in steps for row in fed]
 
     def meets(self, measured: Measurement) -> bool:
         """Whether these rows are within the budget. What is within the tolerance always is."""
@@ -167,17 +164,9 @@ class ErrorMeter:
         for trial in self.trials:
             if left[trial.groups[0]] > 0:
                 left[trial.groups[0]] -= trial.size * len(trial.steps)
-                outcomes = play(
-                    trial,
-                    self._case.pair.interface,
-                    self._original,
-                    lambda batch, wanted: self._results(run, batch, wanted),
-                )
+                outcomes = self._case.play(trial, functools.partial(self._results, run))
                 rows += (self._compared(trial, outcome) for outcome in outcomes)
         return Measurement.of(rows)
-
-    def _original(self, row: Row) -> Row:
-        return self._case.original(beside=1).run(row)
 
     def _results(self, run: Run, rows: Sequence[Row], wanted: Results) -> Results:
         """Each row's result, or None where an error has changed its shape, as in a detector."""

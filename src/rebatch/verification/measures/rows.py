@@ -17,14 +17,14 @@ def each_row(case: Case, check: Check[Trial], trials: Sequence[Trial]) -> Fault 
     """Rows must be within the tolerance. A file that is not may still be within its budget."""
     if case.is_exact:
         tolerance = case.tolerance.for_extremes() if check.is_extreme else case.tolerance
-        allowances = [kind(case, tolerance) for kind in check.allowances]
-        judge = Judge(case, check, tolerance, allowances)
-        difference = judge.first_unexcused(trials)
-        fault = Fault.of(difference, has_node=True) if difference else None
-        fault = fault or judge.tally.lack_of_evidence()
+        judge = Judge(case, check, tolerance)
+        if difference := judge.first_unexcused(trials):
+            fault: Fault | None = Fault(difference.describe(), difference, has_node=True)
+        else:
+            fault = judge.tally.lack_of_evidence()
         if fault is None or not case.pair.settings.has_budget:
             case.kept(Tally).add(judge.tally)
             return fault
         case.is_exact = False
-        case.note(f"Without a budget it would fail: {fault.mismatch.cause}.")
+        case.note(f"Without a budget it would fail: {fault.cause}.")
     return lowered(case, check, trials)

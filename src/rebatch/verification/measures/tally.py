@@ -27,9 +27,8 @@ class Tally:
         self.sizes: dict[int, SizeCheck] = {}
         self.unchecked: dict[str, str] = {}  # outputs, with the reason
         self._extreme: dict[int, Row] = {}
-        self._uses: list[
-            tuple[type[Allowance], Accepted, int]
-        ] = []  # for ordinary rows, with their flips
+        self._uses: list[tuple[type[Allowance], Accepted]] = []  # for ordinary rows
+        self._flips = 0
         self._streams: set[object] = set()  # those that are ill-conditioned
         # For extreme rows, the cause for each.
         self._extreme_uses: dict[type[Allowance], dict[int, str]] = defaultdict(dict)
@@ -56,10 +55,10 @@ class Tally:
         is_counted: bool = True,
     ) -> None:
         """Record a row that is outside the tolerance by these `gaps`, and what allows for that."""
-        trial, row, beyond = difference.trial, difference.history[-1], difference.beyond
+        trial, row = difference.trial, difference.history[-1]
         for allowance, excuse in granted:
             own = {name for name, size in excuse.sizes.items() if size > allowance.bound}
-            beyond |= own
+            difference.beyond |= own
             if self._is_extreme:
                 self._extreme_uses[type(allowance)][id(row)] = excuse.cause
                 continue
@@ -70,14 +69,18 @@ class Tally:
                 max_abs_diff=worst.error,
                 output=worst.output,
             )
-            self._uses.append((type(allowance), use, excuse.flips * is_counted))
-            self._streams |= {(id(trial), difference.row)} if allowance.name == "noise" else set()
-        if is_counted:
-            remaining = granted[-1][1].gap if not beyond else None
-            self.count(trial, [(row, remaining or NO_GAP)])
-            for gap in () if self._is_extreme else gaps:
-                for kind in _kinds(trial) if gap.output in beyond else ():
-                    difference.gap = gap
+            self._uses.append((type(allowance), use))
+            self._flips += excuse.flips if is_counted else 0
+            if allowance.name == "noise":
+                self._streams.add(difference.stream)
+        if not is_counted:
+            return
+        remaining = None if difference.beyond else granted[-1][1].gap
+        self.count(trial, [(row, remaining or NO_GAP)])
+        for gap in gaps:
+            if gap.output in difference.beyond and not self._is_extreme:
+                difference.gap = gap
+                for kind in _kinds(trial):
                     self._unsupported[gap.output, kind].setdefault(id(row), difference)
 
     def is_hopeless(self, rows: int) -> bool:
@@ -98,9 +101,7 @@ class Tally:
                     f"differs by up to {worst.gap.error:.1e} in {count:,} of {total:,} {kind}, "
                     "where the original magnifies rounding too much to tell that from a fault"
                 )
-                return Fault.saying(
-                    f"output {output!r} is unchecked: it {reason}", worst, has_node=True
-                )
+                return Fault(f"output {output!r} is unchecked: it {reason}", worst, has_node=True)
         return None
 
     def add(self, other: Tally) -> None:
@@ -110,6 +111,7 @@ class Tally:
         self.unchecked |= other.unchecked
         self._extreme |= other._extreme
         self._uses += other._uses
+        self._flips += other._flips
         self._streams |= other._streams
         for allowance, causes in other._extreme_uses.items():
             self._extreme_uses[allowance] |= causes
@@ -120,16 +122,13 @@ class Tally:
 
     def report(self, result: Verification) -> None:
         result.sizes = [self.sizes[size] for size in sorted(self.sizes)]
-        result.extreme_rows = len(self._extreme)
-        for allowance, use, flips in self._uses:
+        result.extreme_rows, result.boundary_flips = len(self._extreme), self._flips
+        for allowance, use in self._uses:
             total = result.allowances.setdefault(allowance.name, Accepted())
-            total.rows, total.beyond_bound = (
-                total.rows + use.rows,
-                total.beyond_bound + use.beyond_bound,
-            )
+            total.rows += use.rows
+            total.beyond_bound += use.beyond_bound
             if use.max_abs_diff > total.max_abs_diff:
                 total.max_abs_diff, total.output = use.max_abs_diff, use.output
-            result.boundary_flips += flips
         for allowance, rows in self._extreme_uses.items():
             result.allowances.setdefault(allowance.name, Accepted()).extreme_rows = len(rows)
             causes = ", ".join(sorted(set(rows.values()) - {""}))
@@ -137,7 +136,7 @@ class Tally:
                 f"{len(rows)} of {result.extreme_rows} extreme rows {allowance.wording}"
                 + (f" ({causes})." if causes else ".")
             )
-        for allowance in {use[0]: None for use in self._uses if not use[0].holds_in_any_batch}:
+        for allowance in dict.fromkeys(a for a, _ in self._uses if not a.holds_in_any_batch):
             count = result.allowances[allowance.name].rows
             result.notes.append(f"{count:,} of the compared rows {allowance.wording}.")
         result.flipped = result.allowances.get("flip", Accepted())

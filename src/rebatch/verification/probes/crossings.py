@@ -10,16 +10,11 @@ from rebatch.graph import queries
 from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RANKING, STEPWISE
 from rebatch.runtime.arrays import Array, Row
+from rebatch.verification.compare import same_values
 from rebatch.verification.probes.discontinuities import Discontinuity
 from rebatch.verification.probes.probe import Probe
 
 MAX_TRIES = 300  # the most candidate flips that are tried for one row
-
-
-def same_values(first: Array | None, second: Array | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
 
 
 class FlipFinder:
@@ -57,9 +52,8 @@ class FlipFinder:
         original_input = observed[site.key]
         if same_values(original_input, batched_input):
             return 0
-        within_noise = np.clip(
-            batched_input, original_input - noise, original_input + noise
-        ).astype(original_input.dtype)
+        low, high = original_input - noise, original_input + noise
+        within_noise = np.clip(batched_input, low, high).astype(original_input.dtype)
         before, after, reachable = (
             self._evaluate(site, observed, v) for v in (original_input, batched_input, within_noise)
         )
@@ -76,33 +70,29 @@ class FlipFinder:
 
         An element comes as its flat index and a value on the other side of the boundary.
         """
-        value = observed[site.key]
-        if not noise.any():
+        value, op = observed[site.key], site.node.op_type
+        if not noise.any() or op not in RANKING | STEPWISE:
             return
-        if site.node.op_type in RANKING:
-            axis = queries.attribute(
-                site.node, "axis", 0 if site.node.op_type.startswith("Arg") else -1
-            )
-            index = np.arange(value.size).reshape(value.shape)
-            ranked = np.moveaxis(np.take_along_axis(index, np.argsort(value, axis), axis), axis, -1)
-            lower, upper = ranked[..., :-1].ravel(), ranked[..., 1:].ravel()
-            joint_noise = noise.flat[lower] + noise.flat[upper]
-            close = (joint_noise > 0) & (
-                value.flat[upper].astype(float) - value.flat[lower] <= joint_noise
-            )
-            before = self._evaluate(site, observed, value)
-            for low, high in zip(lower[close][::-1][:MAX_TRIES], upper[close][::-1], strict=False):
-                for at, other, side in ((low, high, np.inf), (high, low, -np.inf)):
-                    moved = value.copy()
-                    moved.flat[at] = np.nextafter(value.flat[other], value.dtype.type(side))
-                    if not same_values(self._evaluate(site, observed, moved), before):
-                        yield int(at), moved.flat[at]
-        elif site.node.op_type in STEPWISE:
-            before = self._evaluate(site, observed, value)
-            for moved in ((value + side * noise).astype(value.dtype) for side in (1, -1)):
-                after = self._evaluate(site, observed, np.asarray(moved))
-                if before is not None and after is not None:
-                    index = np.broadcast_to(np.arange(value.size).reshape(value.shape), after.shape)
-                    yield from (
-                        (int(at), moved.flat[at]) for at in np.unique(index[before != after])
-                    )
+        if (before := self._evaluate(site, observed, value)) is None:
+            return
+        index = np.arange(value.size).reshape(value.shape)
+        if op in STEPWISE:
+            for side in (1, -1):
+                moved = np.asarray(value + side * noise).astype(value.dtype)
+                if (after := self._evaluate(site, observed, moved)) is not None:
+                    changed = np.unique(np.broadcast_to(index, after.shape)[before != after])
+                    yield from ((int(at), moved.flat[at]) for at in changed)
+            return
+        # In a ranking, two neighbours that are close can change places by a move of either.
+        axis = queries.attribute(site.node, "axis", 0 if op.startswith("Arg") else -1)
+        ranked = np.moveaxis(np.take_along_axis(index, np.argsort(value, axis), axis), axis, -1)
+        lower, upper = ranked[..., :-1].ravel(), ranked[..., 1:].ravel()
+        apart = value.flat[upper].astype(float) - value.flat[lower]
+        joint_noise = noise.flat[lower] + noise.flat[upper]
+        close = (joint_noise > 0) & (apart <= joint_noise)
+        for low, high in zip(lower[close][::-1][:MAX_TRIES], upper[close][::-1], strict=False):
+            for at, other, end in ((low, high, np.inf), (high, low, -np.inf)):
+                moved = value.copy()
+                moved.flat[at] = np.nextafter(value.flat[other], value.dtype.type(end))
+                if not same_values(self._evaluate(site, observed, moved), before):
+                    yield int(at), moved.flat[at]

@@ -30,10 +30,16 @@ class Discontinuity:
     """One float input of a discontinuous operator. Variables of this type are called `site`."""
 
     key: str  # the name of the probe's output that returns this input
-    input_name: str  # the input's name in the original
     node: ir.Node  # the node in `ModelPair.model`, which has its types inferred
     operand: int  # the input's position among the node's inputs
+    value: ir.Value  # the input itself
+    dtype: ir.DataType
+    is_looped: bool  # whether the node lies inside a loop
     turn: int | None = None  # inside a loop, which run of the node this is
+
+    @property
+    def input_name(self) -> str:
+        return self.value.name or ""
 
     def at(self, turn: int | None) -> Discontinuity:
         """This input in one turn, which has a key of its own."""
@@ -78,17 +84,14 @@ def varying_floats(model: ir.Model) -> set[ir.Value]:
 
 
 def find_discontinuities(model: ir.Model) -> list[Discontinuity]:
-    floats = varying_floats(model)
-    places = [
-        (node, k, value.name or "")
-        for node in filter(is_discontinuous, followed_nodes(model))
-        for k, value in enumerate(node.inputs)
-        if value is not None and value in floats
-    ]
-    return [
-        Discontinuity(f"{PROBE_PREFIX}{n}", name, node, k)
-        for n, (node, k, name) in enumerate(places)
-    ]
+    floats, run_once = varying_floats(model), set(outside_loops(model))
+    found: list[Discontinuity] = []
+    for node in filter(is_discontinuous, followed_nodes(model)):
+        for k, value in enumerate(node.inputs):
+            if value is not None and value.dtype is not None and value in floats:
+                key = f"{PROBE_PREFIX}{len(found)}"
+                found.append(Discontinuity(key, node, k, value, value.dtype, node not in run_once))
+    return found
 
 
 def has_hidden_discontinuity(model: ir.Model) -> bool:

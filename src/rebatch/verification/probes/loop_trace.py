@@ -51,21 +51,19 @@ class LoopTrace:
     def __init__(
         self,
         site: Discontinuity,
+        main: ir.Graph,
         node: ir.Node,
         operand: int,
-        parents: Mapping[ir.Graph, ir.Node],
-        can_override: bool = True,
+        can_override: bool,
     ) -> None:
-        """Trace the input `operand` of `node` as `site`. `parents` maps subgraphs to nodes."""
-        annotated = site.node.inputs[site.operand]
-        assert annotated is not None and annotated.dtype is not None and node.graph is not None
-        self.site, self._dtype, self._capacity = site, annotated.dtype, _FIRST_CAPACITY
+        """Trace the input `operand` of `node`, which lies somewhere inside `main`, as `site`."""
+        self.site, self._capacity = site, _FIRST_CAPACITY
         self._operand, self._can_override = operand, can_override
-        self._rank = None if annotated.shape is None else len(annotated.shape)
-        around, main = [], node.graph
-        while (parent := parents.get(main)) is not None and parent.graph is not None:
-            around.append((parent, main))
-            main = parent.graph
+        parents = {g: parent for parent in queries.nested(main) for g in queries.subgraphs(parent)}
+        around, graph = [], node.graph
+        while graph in parents:
+            around.append((parents[graph], graph))
+            graph = parents[graph].graph
         self._editor = Editor(main, f"{site.key}.trace.")
         states = [self._editor.add_input(dtype, [None]) for dtype in _STATE_TYPES]
         self._given = self._editor.add_input(ir.DataType.DOUBLE, [None])
@@ -91,7 +89,7 @@ class LoopTrace:
             stop = end - 1 - rank
             shape = [int(size) for size in trace[stop : end - 1]]
             if (end := stop - math.prod(shape)) >= 0:
-                turns.append(trace[end:stop].astype(self._dtype.numpy()).reshape(shape))
+                turns.append(trace[end:stop].astype(self.site.dtype.numpy()).reshape(shape))
         if self._capacity >= _MAX_CAPACITY:
             raise RunError(f"{queries.label(self.site.node)} takes too many values to follow.")
         self._capacity *= 2
@@ -148,9 +146,9 @@ class LoopTrace:
         if self._can_override:
             override = part(self._given, part(bounds, [0], [1]), part(bounds, [1], [2]))
             taken = part(joined(override, flat), [0], editor.op("Shape", flat))
-            chosen = editor.cast(editor.op("Reshape", taken, shape), self._dtype)
-            if self._rank is not None:
-                chosen.dtype, chosen.shape = self._dtype, ir.Shape([None] * self._rank)
+            chosen = editor.cast(editor.op("Reshape", taken, shape), self.site.dtype)
+            if (known := self.site.value.shape) is not None:
+                chosen.dtype, chosen.shape = self.site.dtype, ir.Shape([None] * len(known))
             node.replace_input_with(self._operand, chosen)
         return _declared(states)
 

@@ -24,7 +24,6 @@ from rebatch.verification.probes.discontinuities import (
     find_discontinuities,
     followed_nodes,
     has_hidden_discontinuity,
-    outside_loops,
     varying_floats,
 )
 from rebatch.verification.probes.kernel_errors import absolute_error
@@ -56,10 +55,8 @@ _RELATIVE, _ABSOLUTE = f"{PROBE_PREFIX}relative", f"{PROBE_PREFIX}absolute"
 class Probe:
     def __init__(self, pair: ModelPair) -> None:
         model = instrument.open_model(pair.original)
-        self._editor, self.opsets = (
-            Editor(model.graph, f"{PROBE_PREFIX}added."),
-            model.opset_imports,
-        )
+        self._editor = Editor(model.graph, f"{PROBE_PREFIX}added.")
+        self.opsets = model.opset_imports
         self.discontinuities = find_discontinuities(pair.model)
         self._relative = self._editor.add_input(ir.DataType.FLOAT, name=_RELATIVE)
         self._absolute = self._editor.add_input(ir.DataType.FLOAT, name=_ABSOLUTE)
@@ -67,22 +64,20 @@ class Probe:
         self._numbers = itertools.count()
         # `pair.model` is the same graph with its types and constants inferred. Facts are read from
         # its nodes, and changes are made to their copies.
-        copies = dict(
-            zip(queries.nested(pair.model.graph), queries.nested(model.graph), strict=True)
-        )
-        parents = {graph: node for node in copies.values() for graph in queries.subgraphs(node)}
+        nodes = queries.nested(pair.model.graph), queries.nested(model.graph)
+        copies = dict(zip(*nodes, strict=True))
         floats = varying_floats(pair.model)
         is_partial = has_hidden_discontinuity(pair.model)
         for annotated in followed_nodes(pair.model) if is_partial else copies:
             self._add_noise(annotated, copies[annotated], floats)
-        self._traces: dict[str, LoopTrace] = {}
-        run_once = set(outside_loops(pair.model))
+        self._traces: list[LoopTrace] = []
         for site in self.discontinuities:
             node = copies[site.node]
-            if site.node in run_once:
-                self._add_override(site, node)
+            if site.is_looped:
+                trace = LoopTrace(site, model.graph, node, site.operand, can_override=True)
+                self._traces.append(trace)
             else:
-                self._traces[site.key] = LoopTrace(site, node, site.operand, parents)
+                self._add_override(site, node)
         self._session = instrument.start_session(model, pair.settings)
 
     def run(self, row: Row, overrides: Mapping[str, Array], noisy: float = 0) -> Row:
@@ -98,14 +93,12 @@ class Probe:
         controls = self._defaults | {k: np.array(scale, np.float32) for k, scale in scales.items()}
         for key in (site.key for site in self.discontinuities if site.key in overrides):
             controls |= {f"{key}.value": overrides[key], f"{key}.on": np.array(True)}
-        return run_traced(self._session, row | controls, list(self._traces.values()), overrides)
+        return run_traced(self._session, row | controls, self._traces, overrides)
 
     def sites(self, result: Row) -> list[Discontinuity]:
         """The discontinuities of one run, in the order of running. Each turn counts as one."""
         found: list[Discontinuity] = []
-        for is_looped, group in itertools.groupby(
-            self.discontinuities, lambda site: site.key in self._traces
-        ):
+        for is_looped, group in itertools.groupby(self.discontinuities, lambda s: s.is_looped):
             sites = list(group)
             for turn in itertools.count() if is_looped else [None]:
                 if not (ran := [site.at(turn) for site in sites if site.at(turn).key in result]):
@@ -121,13 +114,10 @@ class Probe:
             if operand and operand.dtype and is_exact and operand in floats:
                 editor = self._editor.before(node)
                 node.replace_input_with(k, self._with_noise(editor, node.inputs[k], operand.dtype))
+        if queries.operator(node) in _EXACT:
+            return
         for result, value in zip(annotated.outputs, node.outputs, strict=True):
-            if (
-                queries.operator(node) not in _EXACT
-                and value.name
-                and result.dtype
-                and result in floats
-            ):
+            if value.name and result.dtype and result in floats:
                 editor = self._editor.after(value)
                 absolute = absolute_error(editor, value, result.dtype)
                 editor.replace(value, self._with_noise(editor, value, result.dtype, absolute))
@@ -149,24 +139,19 @@ class Probe:
             return noisy
         # The error has its full size and a random sign, so a few runs show it in every element.
         is_positive = editor.cast(editor.op("Greater", drawn, 0.0), ir.DataType.FLOAT)
-        sign = editor.op(
-            "Sub", editor.op("Add", is_positive, is_positive), 1.0
-        )  # Sign needs opset 9
+        # The operator Sign would need opset 9.
+        sign = editor.op("Sub", editor.op("Add", is_positive, is_positive), 1.0)
         offset = editor.op("Mul", editor.op("Mul", sign, self._absolute), absolute)
         return editor.op("Add", noisy, editor.cast(offset, dtype))
 
     def _add_override(self, site: Discontinuity, node: ir.Node) -> None:
         """Return a discontinuity's input as an output, and add inputs that can replace it."""
-        annotated, editor = site.node.inputs[site.operand], self._editor.before(node)
-        assert annotated is not None and annotated.dtype is not None
-        given = editor.add_input(annotated.dtype, name=f"{site.key}.value")
-        is_overridden = editor.add_input(ir.DataType.BOOL, name=f"{site.key}.on")
-        self._defaults |= {
-            f"{site.key}.value": np.zeros((), annotated.dtype.numpy()),
-            f"{site.key}.on": np.array(False),
-        }
+        editor, value, switch = self._editor.before(node), f"{site.key}.value", f"{site.key}.on"
+        given = editor.add_input(site.dtype, name=value)
+        is_overridden = editor.add_input(ir.DataType.BOOL, name=switch)
+        self._defaults |= {value: np.zeros((), site.dtype.numpy()), switch: np.array(False)}
         observed = editor.op("Identity", node.inputs[site.operand])
-        observed.dtype = annotated.dtype
+        observed.dtype = site.dtype
         chosen = editor.op(
             "If",
             is_overridden,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,11 +16,11 @@ import onnx_ir as ir
 from rebatch.errors import RebatchError
 from rebatch.graph import instrument, queries
 from rebatch.graph.dependence import dependents
-from rebatch.graph.shapes import fixed_shape_of
 from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling.pair import ModelPair
 from rebatch.verification.effort import BATCH_BYTES
+from rebatch.verification.probes.locate import fitting_names
 
 # These pick one of several values, and a NaN among them wins or loses by its position.
 _PICKING = {"ReduceMax", "ReduceMin", "ReduceLogSumExp", "DynamicQuantizeLinear"}
@@ -38,6 +37,7 @@ _ACCUMULATING = {
     *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceSumSquare", "ReduceL1", "ReduceL2"),
     *("AveragePool", "GlobalAveragePool", "LayerNormalization", "InstanceNormalization"),
 }
+_SUSPECT = _PICKING | _ORDERING | _ADDRESSING | _ACCUMULATING
 _HALF = np.finfo(np.float16)
 
 
@@ -48,21 +48,17 @@ class UndefinedProbe:
         self._graph = graph = pair.model.graph
         self._suspects = [node for node in graph if any(map(_is_suspect, queries.nested([node])))]
         self._session, self._batched = None, pair.batched
+        if not self._suspects:
+            return
         model = instrument.open_model(pair.original)
-        available, bytes_left = instrument.computed_values(model), 2 * BATCH_BYTES
-        used = (
-            value for node in self._suspects for value in (*queries.operands(node), *node.outputs)
-        )
-        for value in dict.fromkeys(used):
-            bytes_left -= 4 * math.prod(fixed_shape_of(value) or ()) * (value.name in available)
-            if value.name in available and bytes_left > 0:
-                instrument.expose(model, [available[value.name]])
+        available = instrument.computed_values(model)
+        used = (v for node in self._suspects for v in (*queries.operands(node), *node.outputs))
+        values = (value for value in dict.fromkeys(used) if value.name in available)
+        instrument.expose(model, [available[n] for n in fitting_names(values, 2 * BATCH_BYTES)])
         with contextlib.suppress(RebatchError):
-            self._session = (
-                instrument.start_session(model, pair.settings) if self._suspects else None
-            )
+            self._session = instrument.start_session(model, pair.settings)
 
-    def outputs(self, row: Row, is_lowered: bool = False) -> dict[str, str]:
+    def outputs(self, row: Row, is_lowered: bool) -> dict[str, str]:
         """Map the outputs that depend on a kernel for this row to the operator that is the cause.
 
         If the file `is_lowered`, its layers have no result for values that their types cannot hold.
@@ -83,9 +79,7 @@ class UndefinedProbe:
         arrays = _floats([*queries.operands(node), *node.outputs], values)
         if not any(inner.op_type in _ACCUMULATING for inner in queries.nested([node])):
             return False
-        sizes = (
-            [float(np.abs(array).max(initial=0)) for array in arrays] if self._has_halves else []
-        )
+        sizes = (float(np.abs(array).max(initial=0)) for array in arrays if self._has_halves)
         return not _are_finite(arrays) or any(s > _HALF.max or 0 < s < _HALF.tiny for s in sizes)
 
     @functools.cached_property
@@ -103,9 +97,7 @@ def _is_suspect(node: ir.Node) -> bool:
     if node.op_type == "Cast" and ir.DataType(queries.attribute(node, "to")).is_integer():
         return True
     is_half = any(value.dtype == ir.DataType.FLOAT16 for value in node.outputs)
-    return is_half or any(
-        node.op_type in group for group in (_PICKING, _ORDERING, _ADDRESSING, _ACCUMULATING)
-    )
+    return is_half or node.op_type in _SUSPECT
 
 
 def _is_undefined(node: ir.Node, values: Row) -> bool:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from rebatch.errors import quoted
-from rebatch.results import Mismatch, Padding
+from rebatch.results import Padding
 from rebatch.runner.model import BatchedModel
 from rebatch.runtime.session import OutOfMemoryError
 from rebatch.sampling.pair import ModelPair
@@ -62,7 +62,7 @@ def _check_claim(case: Case, model: BatchedModel) -> Fault | None:
         case.result.padding = claim
         return None
     fault = fault or "it accepts too few lengths to show that"
-    return Fault(Mismatch(cause=f"its signature says that rows may be padded, but {fault}"))
+    return Fault(f"its signature says that rows may be padded, but {fault}")
 
 
 def _discover(case: Case, model: BatchedModel, guesses: Sequence[Padding]) -> None:

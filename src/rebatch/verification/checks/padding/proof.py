@@ -85,12 +85,8 @@ class _Proof:
         if self._holds_length(node, results):
             self._lengths.update(results)
             return ""
-        operands, allowed = queries.operands(node), _SIZES.get(queries.operator(node))
-        others = (
-            [v for k, v in enumerate(node.inputs) if k != allowed]
-            if allowed is not None
-            else operands
-        )
+        operands, size = queries.operands(node), _SIZES.get(queries.operator(node))
+        others = operands if size is None else (*node.inputs[:size], *node.inputs[size + 1 :])
         if results and not self._lengths.isdisjoint(others) and not self._picks_other_sizes(node):
             return "computes with the padded length"
         reads = [] if queries.operator(node) == "Shape" else operands

@@ -12,20 +12,9 @@ import onnx_ir as ir
 
 from rebatch.graph import einsum, queries
 from rebatch.graph.operators import RESHAPING, is_random
-from rebatch.verification.checks.padding import scores
+from rebatch.verification.checks.padding import scores, spans
 from rebatch.verification.checks.padding.observation import REAL, Seen
-from rebatch.verification.checks.padding.spans import (
-    ANY,
-    ELEMENTWISE,
-    ONE,
-    UNIT,
-    ZERO,
-    Span,
-    add,
-    finite,
-    hull,
-    multiply,
-)
+from rebatch.verification.checks.padding.spans import ANY, ELEMENTWISE, ONE, UNIT, ZERO, Span
 
 # A number is the axis of the result that an operand's axis becomes. One with a text is reduced.
 Label = int | str
@@ -37,7 +26,7 @@ _UNDERFLOW = 110  # exp(-110) is 0 in float32
 @dataclass(frozen=True)
 class Route:
     labels: Sequence[Sequence[Label]]  # of the first operands; any others must not be padded
-    span: Callable[..., Span] = finite  # the result's, from those of the operands that are given
+    span: Callable[..., Span] = spans.finite  # the result's, from those of the given operands
     mixed: Collection[int] = ()  # the result's axes along which a place reads other places
     neutral: Neutral | None = None  # for mixed and reduced axes; None if nothing is neutral
     beyond: Span | None = None  # the result where only mixed axes are padded, if more is known
@@ -88,7 +77,7 @@ def _holds(value: Span) -> Neutral:
 
 
 def _zero_product(padded: Sequence[Span], _real: Sequence[Span]) -> bool:
-    return multiply(*padded) == ZERO
+    return spans.multiply(*padded) == ZERO
 
 
 def _loses(is_largest: bool = True, may_tie: bool = True) -> Neutral:
@@ -109,13 +98,17 @@ def _first(x: Span, *_: Span) -> Span:
     return x
 
 
+def _not_negative(*operands: Span) -> Span:
+    return ELEMENTWISE["Abs"](spans.finite(*operands))
+
+
 def _normalised(count: int) -> Span:
     """The span of this many numbers whose squares have a mean of at most 1."""
     return Span(-math.sqrt(count), math.sqrt(count))
 
 
 def _sum(count: int) -> Callable[..., Span]:
-    return lambda x, *_: multiply(x, Span(1, max(count, 1)))
+    return lambda x, *_: spans.multiply(x, Span(1, max(count, 1)))
 
 
 def _elementwise(step: Step) -> Route:
@@ -169,18 +162,16 @@ def _reduction(step: Step) -> Route | None:
     kept = [axis for axis in axes if axis not in reduced or step.attribute("keepdims", 1)]
     labels = [str(axis) if axis in reduced else kept.index(axis) for axis in axes]
     count = math.prod(step.operand().sizes[axis] for axis in reduced)
-    spans: dict[str, Callable[..., Span]] = {
+    results: dict[str, Callable[..., Span]] = {
         **dict.fromkeys(("ReduceMax", "ReduceMin", "ReduceMean"), _first),
         **dict.fromkeys(("ArgMax", "ArgMin"), lambda _: Span(0, count)),
-        **dict.fromkeys(
-            ("ReduceL1", "ReduceL2", "ReduceSumSquare"), lambda *x: ELEMENTWISE["Abs"](finite(*x))
-        ),
+        **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), _not_negative),
         "ReduceSum": _sum(count),
         "ReduceLogSum": lambda *_: ANY,
     }
     may_tie = not step.attribute("select_last_index")
     neutral = _loses(operator == "ArgMax", may_tie) if "Arg" in operator else _NEUTRAL[operator]
-    return Route([labels], spans.get(operator, finite), neutral=neutral)
+    return Route([labels], results.get(operator, spans.finite), neutral=neutral)
 
 
 def _top(step: Step) -> Route | None:
@@ -195,15 +186,13 @@ def _softmax(step: Step) -> Route:
     if step.node.op_type == "LogSoftmax":
         return Route([step.axes()], lambda _: ANY, mixed, _vanishes)
     # A result is NaN only if a score is NaN or too large, or if all of its scores are infinite.
-    spans = step.operand().spans
-    is_safe = hull(*(span for region, span in spans.items() if region.isdisjoint(mixed))).is_finite
-    return Route(
-        [step.axes()],
-        lambda x: UNIT if is_safe and x.high < math.inf else ANY,
-        mixed,
-        _vanishes,
-        ZERO if spans[REAL].is_finite else None,
-    )
+    known = step.operand().spans
+    is_safe = all(span.is_finite for region, span in known.items() if region.isdisjoint(mixed))
+
+    def span(x: Span) -> Span:
+        return UNIT if is_safe and x.high < math.inf else ANY
+
+    return Route([step.axes()], span, mixed, _vanishes, ZERO if known[REAL].is_finite else None)
 
 
 def _normalisation(step: Step) -> Route | None:
@@ -217,7 +206,7 @@ def _normalisation(step: Step) -> Route | None:
 
     def span(x: Span, scale: Span, bias: Span = ZERO) -> Span:
         is_safe = x.is_finite and step.attribute("epsilon", 1e-5) > 0
-        return add(multiply(unit, scale), bias) if is_safe else ANY
+        return spans.add(spans.multiply(unit, scale), bias) if is_safe else ANY
 
     return Route([step.axes()], span, mixed)
 
@@ -228,17 +217,15 @@ def _running_sum(step: Step) -> Route | None:
     axis = step.axes()[listed[0]]
     total = _sum(step.operand().sizes[axis])
     neutral = _holds(ZERO) if step.attribute("reverse") else _always
-    return Route([step.axes()], lambda x, _: hull(total(x), ZERO), [axis], neutral)
+    return Route([step.axes()], lambda x, _: spans.hull(total(x), ZERO), [axis], neutral)
 
 
 def _product(step: Step) -> Route | None:
     node, ranks = step.node, [len(step.axes(k)) for k in range(len(step.node.inputs[:2]))]
     if node.op_type == "Gemm":
-        terms = [
-            "ki" if step.attribute("transA") else "ik",
-            "jk" if step.attribute("transB") else "kj",
-        ]
-        labels = [_labels(term, 2, "ij", 2) for term in terms]
+        left = "ki" if step.attribute("transA") else "ik"
+        right = "jk" if step.attribute("transB") else "kj"
+        labels = [_labels(term, 2, "ij", 2) for term in (left, right)]
         return Route(labels, neutral=lambda padded, real: _zero_product(padded[:2], real))
     if node.op_type == "Einsum":
         terms, output = einsum.subscripts(node)
@@ -261,7 +248,7 @@ def _product(step: Step) -> Route | None:
         limit = scores.largest_product(node, lambda value: step.seen(value).sizes)
 
     def span(*factors: Span) -> Span:
-        found = total(multiply(*factors))
+        found = total(spans.multiply(*factors))
         return Span(max(found.low, -limit), min(found.high, limit)) if found.is_finite else found
 
     return Route(labels, span, neutral=_zero_product)
@@ -294,7 +281,7 @@ def _window(step: Step) -> Route | None:
         shortest = min(alone[axis] for alone, _ in source.shapes)
         reaches |= shortest + pads[k] <= (kernel[k] - 1) * dilation
     neutral = {"Conv": _holds(ZERO), "MaxPool": _loses()}.get(step.node.op_type)
-    span = _first if step.node.op_type == "MaxPool" else finite
+    span = _first if step.node.op_type == "MaxPool" else spans.finite
     return Route([step.axes()], span, step.axes()[2:], neutral if reaches else _always)
 
 
@@ -305,9 +292,8 @@ def _recurrent(step: Step) -> Route | None:
     stops = queries.optional_input(step.node, 4) is not None
     is_before = not step.index and step.attribute("direction", "forward") == "forward"
     labels: list[Label] = ["time" if step.index else 0, "samples", "features"]
-    return Route(
-        [labels], finite, [] if step.index else [0], _always if stops or is_before else None
-    )
+    neutral = _always if stops or is_before else None
+    return Route([labels], mixed=[] if step.index else [0], neutral=neutral)
 
 
 def _slice(step: Step) -> Route | None:
@@ -341,7 +327,7 @@ def _concat(step: Step) -> Route:
     axis, parts = step.axis(0), [step.operand(k) for k in range(len(step.node.inputs))]
     neutral = None if any(axis in part.padded for part in parts[:-1]) else _always
     beyond = parts[-1].spans.get(frozenset({axis}))
-    return Route([step.axes()] * len(parts), hull, [axis], neutral, beyond)
+    return Route([step.axes()] * len(parts), spans.hull, [axis], neutral, beyond)
 
 
 def _split(step: Step) -> Route:
@@ -357,7 +343,7 @@ def _pad(step: Step) -> Route | None:
         return None
     fill = Span(*[step.attribute("value", 0)] * 2)
     mixed = [axis for axis in axes if pads[len(axes) + axis] or pads[axis] < 0]
-    return Route([axes], lambda x, *rest: hull(x, *rest[1:2] or [fill]), mixed)
+    return Route([axes], lambda x, *rest: spans.hull(x, *rest[1:2] or [fill]), mixed)
 
 
 _NEUTRAL: Mapping[str, Neutral | None] = {

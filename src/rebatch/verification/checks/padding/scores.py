@@ -83,9 +83,9 @@ def _affine(value: ir.Value, sizes: Sizes) -> tuple[Array, Array] | None:
     gains, offset = form
     if is_layer:
         return gains @ constant if gains.ndim == 2 else (gains * constant.T).T, offset @ constant
-    return (
-        (gains, offset + constant) if operator == "Add" else (gains * constant, offset * constant)
-    )
+    if operator == "Add":
+        return gains, offset + constant
+    return gains * constant, offset * constant
 
 
 def _operands(node: ir.Node) -> tuple[ir.Value | None, Array | None]:

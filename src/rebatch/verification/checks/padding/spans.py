@@ -112,9 +112,9 @@ def _less(a: Span, b: Span) -> Span:
 
 
 def _equal(a: Span, b: Span) -> Span:
-    return (
-        ONE if a == b and a.low == a.high else ZERO if ONE in (_less(a, b), _less(b, a)) else UNIT
-    )
+    if a == b and a.low == a.high:
+        return ONE
+    return ZERO if ONE in (_less(a, b), _less(b, a)) else UNIT
 
 
 def _not(x: Span) -> Span:

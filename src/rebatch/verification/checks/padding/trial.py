@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,10 +43,8 @@ class PaddingTrial:
         found = []
         for length in lengths:
             row = self._row(padding, scenario, length)
-            try:
+            with contextlib.suppress(ModelError):
                 found.append(Sample(length, row, *self._run([row], None)))
-            except ModelError:
-                continue
         return found
 
     def fault(self, padding: Padding, samples: Sequence[Sample]) -> str:
@@ -63,12 +62,12 @@ class PaddingTrial:
                 if got[name].shape != want.shape:
                     shapes = f"{list(got[name].shape)} in place of {list(want.shape)}"
                     return f"the output {name!r} has the shape {shapes} {when}"
-            if (gap := tolerance.worst(got, sample.alone)).tolerance_ratio > 1:
+            if not (gap := tolerance.worst(got, sample.alone)).is_within:
                 return f"the output {gap.output!r} changes by {gap.error:.2g} {when}"
         return ""
 
     def _run(self, rows: Sequence[Row], padding: Padding | None) -> list[Row]:
-        model = dataclasses.replace(self._model, padding=padding)
+        model = replace(self._model, padding=padding)
         reader = RowReader(model, self._backend)
         jobs = [reader.read(number, row) for number, row in enumerate(rows)]
         results = Batches(model, self._backend).run(jobs)
@@ -77,7 +76,7 @@ class PaddingTrial:
     def _row(self, padding: Padding, scenario: Scenario, length: int) -> Row:
         """Drawn rows are joined and cut to the length, so their values suit the model."""
         usual = usual_length(padding, scenario)
-        count = min(-(-length // max(usual, 1)), _MAX_JOINED_ROWS)
+        count = min(math.ceil(length / max(usual, 1)), _MAX_JOINED_ROWS)
         drawn = self._pair.sampler.draw(scenario, count + 1, mixed_scales=False)
         drawn = [drawn[k] for k in self._pair.sampler.rng.permutation(len(drawn))]
         row = dict(drawn[0])
