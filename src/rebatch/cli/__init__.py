@@ -79,7 +79,7 @@ def _follows_interrupt(error: BaseException | None) -> bool:
 
 
 def _report_error(error: RebatchError) -> int:
-    from rebatch.report.wording import printable
+    from rebatch.report.wording import tell
 
-    print(f"rebatch: error: {printable(error)}", file=sys.stderr)
+    tell(f"rebatch: error: {error}")
     return error.exit_status

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rebatch.api.convert import convert_verified, tensor_names
 from rebatch.api.replacing import check_replaceable
@@ -26,6 +27,12 @@ from rebatch.results import Conversion, Verification
 from rebatch.settings import JobSettings
 
 
+class _Job(NamedTuple):
+    source: Path
+    destination: Path
+    settings: JobSettings
+
+
 def convert(arguments: Namespace) -> int:
     jobs = _jobs(arguments)
     for source, destination, _ in () if arguments.force else jobs:
@@ -37,17 +44,23 @@ def convert(arguments: Namespace) -> int:
         for source, destination, settings in jobs:
             try:
                 require_utf8(source, ModelError)
-                results = _convert_one(
-                    source, destination, settings, evidence, quiet=arguments.json
-                )
+                results = _convert_one(source, destination, settings, evidence)
             except (UsageError, SurroundingsError):
                 raise
             except RebatchError as error:  # one bad model does not stop the folder's others
                 errors.append(error)
                 reports.append({"source": escaped(source), "written": None, "error": str(error)})
                 continue
-            checks.append((f"{source.name}: " if len(jobs) > 1 else "", results["verification"]))
-            written = str(destination) if results["verification"].passed else None
+            check = results["verification"]
+            if not arguments.json:
+                terminal.say(str(source))
+                terminal.show_conversion(results["conversion"])
+                if settings.tune:
+                    terminal.show_tuning(results["tuning"])
+                terminal.show_verification(check)
+                terminal.say(f"{'Wrote' if check.passed else 'Did not write'} {destination}")
+            checks.append((f"{source.name}: " if len(jobs) > 1 else "", check))
+            written = str(destination) if check.passed else None
             parts = {name: part.model_dump(mode="json") for name, part in results.items()}
             reports.append({"source": str(source), "written": written, **parts})
     passed = not errors and all(check.passed for _, check in checks)
@@ -60,8 +73,7 @@ def convert(arguments: Namespace) -> int:
     return int(not passed)
 
 
-def _jobs(arguments: Namespace) -> list[tuple[Path, Path, JobSettings]]:
-    """The source, destination and settings of each model to convert."""
+def _jobs(arguments: Namespace) -> list[_Job]:
     folder = arguments.checkpoint
     if bool(folder) == bool(arguments.src):
         raise UsageError(
@@ -74,38 +86,25 @@ def _jobs(arguments: Namespace) -> list[tuple[Path, Path, JobSettings]]:
     warn(left_out.values())
     sources = [source for source in listed if str(source) not in left_out]
     jobs = [
-        (source, arguments.dst or source.with_name(layout.batched_name(source.stem)), settings)
+        _Job(source, arguments.dst or source.with_name(layout.batched_name(source.stem)), settings)
         for source, settings in zip(sources, settings_for_each(arguments, sources), strict=True)
     ]
-    if len({destination for _, destination, _ in jobs}) < len(jobs):
+    if len({job.destination for job in jobs}) < len(jobs):
         raise UsageError(f"Two models in {folder} would get the same output name. Rename one.")
     if len(jobs) > 1 and arguments.axis:
         return _distribute_axes(jobs, [text.rpartition("=")[0] for text in arguments.axis])
     return jobs
 
 
-def _distribute_axes(
-    jobs: list[tuple[Path, Path, JobSettings]], named: list[str]
-) -> list[tuple[Path, Path, JobSettings]]:
+def _distribute_axes(jobs: list[_Job], named: list[str]) -> list[_Job]:
     """Apply each `--axis` only to the models that have an input or output of that name."""
-    names = [_names_if_readable(source) for source, _, _ in jobs]
-    require_known(
-        named,
-        (name for model_names in names for name in model_names),
-        "--axis",
-        "inputs and outputs",
-    )
-    return [
-        (
-            source,
-            destination,
-            settings.part(
-                JobSettings,
-                axes={k: v for k, v in settings.axes.items() if k in model_names or k not in named},
-            ),
-        )
-        for (source, destination, settings), model_names in zip(jobs, names, strict=True)
-    ]
+    names = [_names_if_readable(job.source) for job in jobs]
+    require_known(named, itertools.chain(*names), "--axis", "inputs and outputs")
+    distributed = []
+    for job, own in zip(jobs, names, strict=True):
+        axes = {k: axis for k, axis in job.settings.axes.items() if k in own or k not in named}
+        distributed.append(job._replace(settings=job.settings.part(JobSettings, axes=axes)))
+    return distributed
 
 
 def _names_if_readable(source: Path) -> list[str]:
@@ -116,27 +115,13 @@ def _names_if_readable(source: Path) -> list[str]:
 
 
 def _convert_one(
-    source: Path, destination: Path, settings: JobSettings, evidence: Path, quiet: bool
+    source: Path, destination: Path, settings: JobSettings, evidence: Path
 ) -> dict[str, Any]:
     """Convert one model, and return the results under the keys that `--json` prints."""
-    results: dict[str, Any]
     with activity.progress(source.name) as update:
         if settings.tune:
-            results = dict(tune_verified(source, destination, settings, evidence, update))
-        else:
-            data = settings.external_data
-            fields = dict(convert_verified(source, destination, settings, data, evidence, update))
-            check = fields.pop("verification")
-            results = {"conversion": Conversion(**fields), "verification": check}
-    if not quiet:
-        terminal.say(str(source))
-        terminal.show_conversion(results["conversion"])
-        if settings.tune:
-            terminal.show_tuning(results["tuning"])
-        terminal.show_verification(results["verification"])
-        terminal.say(
-            f"Wrote {destination}"
-            if results["verification"].passed
-            else f"Did not write {destination}"
-        )
-    return results
+            return dict(tune_verified(source, destination, settings, evidence, update))
+        data = settings.external_data
+        fields = dict(convert_verified(source, destination, settings, data, evidence, update))
+    check = fields.pop("verification")
+    return {"conversion": Conversion(**fields), "verification": check}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,11 +12,11 @@ from typing import Any
 from rebatch.errors import UsageError, require_utf8
 from rebatch.pipeline import config
 from rebatch.pipeline.config import Config
-from rebatch.report.wording import printable
+from rebatch.report.wording import tell
 from rebatch.settings import JobSettings
 
 
-def given_options(arguments: Namespace, names: Any) -> dict[str, Any]:
+def given_options(arguments: Namespace, names: Iterable[str]) -> dict[str, Any]:
     """The values of those options in `names` that the user gave."""
     found = {
         name: value for name in names if (value := getattr(arguments, name, None)) not in (None, [])
@@ -38,7 +37,7 @@ def parse_assignments(option: str, texts: list[str]) -> dict[str, str]:
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(printable(f"warning: {warning}"), file=sys.stderr, flush=True)
+        tell(f"warning: {warning}")
 
 
 def settings_for(arguments: Namespace, model: Path) -> JobSettings:
@@ -62,23 +61,20 @@ def settings_for_each(arguments: Namespace, models: Sequence[Path]) -> list[JobS
 
 def _overridden(base: JobSettings, arguments: Namespace) -> JobSettings:
     changes = given_options(arguments, JobSettings.model_fields)
-    changes["axes"] = base.axes | parse_assignments("--axis", arguments.axis)
-    changes["state"] = base.state | parse_assignments("--state", getattr(arguments, "state", []))
-    claims = parse_assignments("--operator", getattr(arguments, "operator", []))
-    changes["operators"] = base.operators | claims
-    changes["benchmark"] = base.benchmark.model_dump() | given_options(
-        arguments, ("seconds", "thread_sweep")
-    )
+    for key, option in {"axes": "axis", "state": "state", "operators": "operator"}.items():
+        assigned = parse_assignments(f"--{option}", getattr(arguments, option, []))
+        changes[key] = getattr(base, key) | assigned
+    measuring = given_options(arguments, ("seconds", "thread_sweep"))
+    changes["benchmark"] = base.benchmark.model_dump() | measuring
     if batch := getattr(arguments, "batch", None):
         sizes = changes.get("batch_sizes") or ",".join(map(str, base.batch_sizes or ()))
         changes["batch_sizes"] = f"{sizes},{batch}"
+    target = base.tune.model_dump() if base.tune else {}
     if getattr(arguments, "tune", None) or getattr(arguments, "tune_seconds", None):
-        target = {"batch": batch, "seconds": arguments.tune_seconds}
-        changes["tune"] = (base.tune.model_dump() if base.tune else {}) | {
-            k: v for k, v in target.items() if v
-        }
-    if getattr(arguments, "no_shares", False):
-        target = changes.get("tune") or (base.tune.model_dump() if base.tune else {})
+        given = {"batch": batch, "seconds": arguments.tune_seconds}
+        target |= {key: value for key, value in given.items() if value}
+        changes["tune"] = target
+    if getattr(arguments, "no_shares", None):
         changes["tune"] = target | {"shares": False}
     return base.part(JobSettings, **changes)
 

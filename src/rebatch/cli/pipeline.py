@@ -21,7 +21,7 @@ from rebatch.pipeline.handover import Handover
 from rebatch.pipeline.nodes import Site
 from rebatch.pipeline.plan import PRELOADED, make_plan
 from rebatch.pipeline.starting import snakemake_command, wait, workflow_folder
-from rebatch.report.wording import printable
+from rebatch.report.wording import tell
 
 _INITIAL_FILES = ("config.yaml", "profiles/pbs/config.yaml", "profiles/slurm/config.yaml")
 _ROUTINE = (
@@ -35,12 +35,12 @@ def run(arguments: Namespace) -> int:
     settings = _config(arguments)
     plan = make_plan(settings, Site())  # bad settings stop here, before anything is written
     if arguments.checkpoints and arguments.config is None and Path("config.yaml").exists():
-        _tell(
+        tell(
             "Note: ./config.yaml is not read when a checkpoint is given. "
             "To use its settings, add: --config config.yaml"
         )
     warn(() if arguments.verbose else plan.warnings)
-    dry_run = arguments.dry_run or arguments.open_models is True
+    dry_run = bool(arguments.dry_run or arguments.open_models)
     command = snakemake_command("Snakefile", arguments.profile, arguments.cores)
     command += ["--dry-run"] * dry_run + arguments.snakemake_options
     with contextlib.ExitStack() as stack:
@@ -69,16 +69,16 @@ def _run_snakemake(command: list[str], folder: Path, arguments: Namespace) -> in
     with contextlib.nullcontext() if verbose else handover.stderr.open("ab") as stderr:
         stdout = sys.stderr if arguments.json else None
         status = wait(
-            subprocess.Popen(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr),
+            subprocess.Popen(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr)
         )
     for line in _worth_showing(handover.read_stderr()):
         if not handover.summary.exists() or line.startswith("warning: "):
-            _tell(line)
+            tell(line)
     for result in (handover.summary, handover.planned):
         if arguments.json and result.exists():
             print(result.read_text(encoding="utf-8"), end="")
     if status < 0:
-        _tell(f"rebatch: error: Snakemake was killed by signal {-status}. Run this again to go on.")
+        tell(f"rebatch: error: Snakemake was killed by signal {-status}. Run this again to go on.")
     return status if status >= 0 else 128 - status
 
 
@@ -87,10 +87,6 @@ def _worth_showing(stderr: str) -> list[str]:
     if refusal := re.search(r"^usage: (?s:.*?)^\S.*?: error: ", stderr, re.MULTILINE):
         stderr = f"rebatch: error: Snakemake refuses its options: {stderr[refusal.end() :]}"
     return [line for line in stderr.splitlines() if line and not line.startswith(_ROUTINE)]
-
-
-def _tell(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
 
 
 def _config(arguments: Namespace) -> Config:

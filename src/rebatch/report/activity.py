@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from rebatch.progress import Progress
-from rebatch.report.wording import printable
+from rebatch.report.wording import printable, tell
 
 QUIET_SECONDS = 10.0  # when piped, a shorter run prints nothing, and lines are this far apart
 REPEAT_SECONDS = 60.0  # a step that takes longer than this is named again
@@ -51,7 +50,7 @@ def _lines(activity: str) -> Iterator[Progress]:
             if line != shown or seconds - shown_at >= REPEAT_SECONDS:
                 shown, shown_at = line, seconds
                 with contextlib.suppress(OSError):  # a closed pipe must not stop the work
-                    print(f"[{seconds:.0f} s] {printable(line)}", file=sys.stderr, flush=True)
+                    tell(f"[{seconds:.0f} s] {line}")
 
     printer = threading.Thread(target=keep_printing, daemon=True)
     printer.start()

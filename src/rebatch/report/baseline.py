@@ -6,8 +6,6 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from rebatch.errors import UsageError, counted
 from rebatch.results import Change, ModelResult, NotCompared, Series, Summary
 
@@ -22,7 +20,7 @@ def read(path: Path) -> Summary:
         raise UsageError(
             f"baseline: cannot read {path}: {error.strerror}. Check the path."
         ) from error
-    except (ValueError, ValidationError) as error:
+    except ValueError as error:
         raise UsageError(
             f"baseline: {path} is not a summary.json of rebatch. Give an earlier run's."
         ) from error
@@ -110,8 +108,5 @@ def _hardware_change(before: ModelResult, after: ModelResult) -> str | None:
         gpu = f", {model.gpu.name}" if model.gpu else ""
         return f"{where}{gpu}, {counted((job or model).threads, 'thread')}"
 
-    return (
-        None
-        if hardware(before) == hardware(after)
-        else f"{hardware(before)} before, {hardware(after)} now"
-    )
+    old, new = hardware(before), hardware(after)
+    return None if old == new else f"{old} before, {new} now"

@@ -7,6 +7,7 @@ import io
 import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -28,9 +29,7 @@ _SMALLEST_FRACTION = 1e-4
 
 def charts(points: Sequence[Point], sizes: Sequence[SizeCheck], deadline_ms: float) -> str | None:
     """A data URL, so that the page needs no other file."""
-    timed = sorted(
-        (point for point in points if point.status == "ok"), key=lambda point: point.batch
-    )
+    timed = that_fit(points)
     panels = 2 * bool(timed) + bool(sizes)
     if not panels:
         return None
@@ -46,11 +45,25 @@ def charts(points: Sequence[Point], sizes: Sequence[SizeCheck], deadline_ms: flo
             _error(axes[-1], sizes)
         for panel in axes:
             against_batch(panel)
-            # Below the panel, since a curve can pass through any corner of it.
-            panel.legend(
-                frameon=False, fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.22)
-            )
+            legend_below(panel)
         return as_url(figure)
+
+
+def that_fit(points: Sequence[Point]) -> list[Point]:
+    """The points that did not run out of memory, by batch size."""
+    return sorted((p for p in points if p.status == "ok"), key=lambda p: p.batch)
+
+
+def curve(panel: Axes, points: Sequence[Point], field: str, style: str, **more: Any) -> None:
+    """Plot one field of the points against their batch sizes."""
+    panel.plot([p.batch for p in points], [getattr(p, field) for p in points], style, **more)
+
+
+def legend_below(panel: Axes) -> None:
+    """Inside the panel it could hide a curve, and its markers could be taken for data."""
+    panel.legend(
+        frameon=False, fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.22)
+    )
 
 
 def styled() -> AbstractContextManager[None]:
@@ -70,49 +83,23 @@ def as_url(figure: Figure) -> str:
 
 def _throughput(panel: Axes, points: Sequence[Point]) -> None:
     panel.set_title("Throughput (rows/s)", loc="left", y=1)
-    panel.plot(
-        [p.batch for p in points],
-        [p.rows_per_s for p in points],
-        "o-",
-        color=BLUE,
-        ms=3,
-        label="batched",
-    )
-    if unsettled := [p for p in points if not p.settled]:
-        panel.plot(
-            [p.batch for p in unsettled],
-            [p.rows_per_s for p in unsettled],
-            "o",
-            color=BLUE,
-            mfc="white",
-            ms=5,
-            label="did not settle",
+    curve(panel, points, "rows_per_s", "o-", color=BLUE, ms=3, label="batched")
+    if shaky := [p for p in points if not p.settled]:
+        curve(
+            panel, shaky, "rows_per_s", "o", color=BLUE, mfc="white", ms=5, label="did not settle"
         )
     if eager := [p for p in points if p.eager_rows_per_s]:
-        panel.plot(
-            [p.batch for p in eager],
-            [p.eager_rows_per_s or 0 for p in eager],
-            "s-",
-            color=AMBER,
-            ms=3,
-            label="eager PyTorch",
-        )
+        curve(panel, eager, "eager_rows_per_s", "s-", color=AMBER, ms=3, label="eager PyTorch")
     panel.axhline(points[0].loop_rows_per_s, color=GREY, ls="--", label="per-row loop")
     panel.set_ylim(bottom=0)
 
 
 def _latency(panel: Axes, points: Sequence[Point], deadline_ms: float) -> None:
-    batches = [point.batch for point in points]
     panel.set_title("Latency (ms)", loc="left", y=1)
-    panel.plot(batches, [p.p99_ms for p in points], "o-", color=BLUE, ms=3, label="p99")
-    panel.plot(batches, [p.p50_ms for p in points], ":", color=BLUE, label="p50")
-    panel.plot(
-        batches,
-        [1e3 * p.batch / p.loop_rows_per_s for p in points],
-        "--",
-        color=GREY,
-        label="per-row loop",
-    )
+    curve(panel, points, "p99_ms", "o-", color=BLUE, ms=3, label="p99")
+    curve(panel, points, "p50_ms", ":", color=BLUE, label="p50")
+    loop_ms = [1e3 * p.batch / p.loop_rows_per_s for p in points]
+    panel.plot([p.batch for p in points], loop_ms, "--", color=GREY, label="per-row loop")
     panel.axhline(deadline_ms, color=RED, lw=1, label="deadline")
     panel.set_yscale("log")
 
@@ -122,14 +109,8 @@ def _error(panel: Axes, sizes: Sequence[SizeCheck]) -> None:
     fractions = [
         min(max(size.tolerance_used, _SMALLEST_FRACTION), 1 / _SMALLEST_FRACTION) for size in sizes
     ]
-    panel.plot(
-        [size.batch for size in sizes],
-        fractions,
-        "o",
-        color=BLUE,
-        ms=3,
-        label="worst row (floor: 0.0001)",
-    )
+    batches = [size.batch for size in sizes]
+    panel.plot(batches, fractions, "o", color=BLUE, ms=3, label="worst row (floor: 0.0001)")
     panel.axhline(1, color=RED, lw=1, label="tolerance")
     panel.set_yscale("log")
     panel.set_ylim(_SMALLEST_FRACTION / 2, max(100, max(fractions) * 3))

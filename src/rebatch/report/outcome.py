@@ -12,7 +12,6 @@ from rich.text import Text
 
 from rebatch.numbered import fold
 from rebatch.report import remarks, wording
-from rebatch.report.budget import budget_verdicts
 from rebatch.report.remarks import label
 from rebatch.report.sections import Section, sections
 from rebatch.report.terminal import COLOURS, say
@@ -93,7 +92,7 @@ def _remarks(part: ModelResult) -> Iterator[str]:
         yield from wording.accepted(part.verification)
         if part.verification.padding_warning:
             yield part.verification.padding_warning
-    if verdicts := budget_verdicts(part.verification):
+    if verdicts := wording.budget_verdicts(part.verification):
         yield from (*verdicts, *part.notes, *(part.tuning.notes if part.tuning else ()))
     if part.status == "pass" and part.tuning and (use := wording.provider_advice(part.tuning)):
         yield use

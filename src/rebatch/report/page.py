@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 
 import jinja2
 
 from rebatch.numbered import fold
-from rebatch.report import budget, layers, remarks, wording
+from rebatch.report import remarks, wording
 from rebatch.report.charts import charts
 from rebatch.report.sections import sections
 from rebatch.report.series_charts import drift_chart, nodes_chart
@@ -27,31 +28,9 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        function.__name__: function
-        for function in (
-            loop_causes,
-            wording.number,
-            budget.budget_verdicts,
-            budget.figure,
-            budget.standing,
-            fold,
-            wording.axes,
-            wording.coverage,
-            wording.last_good,
-            wording.timings_from,
-            wording.best,
-            wording.padding,
-            wording.timed_shapes,
-            wording.within_deadline,
-            wording.unreliable,
-            wording.remark,
-            wording.provider_advice,
-            wording.tuning_gain,
-            wording.gpu_facts,
-        )
-    }
-    environment.globals |= {"layers": layers, "remarks": remarks}
+    environment.filters |= dict(inspect.getmembers(wording, inspect.isfunction))
+    environment.filters |= {"fold": fold, "loop_causes": loop_causes}
+    environment.globals |= {"LAYER_HEADINGS": wording.LAYER_HEADINGS, "remarks": remarks}
     return environment.get_template("report.html.j2")
 
 

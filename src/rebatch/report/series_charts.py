@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from rebatch.report import charts
 from rebatch.report.charts import BLUE, RED, against_batch, as_url, caption, plain, styled
 from rebatch.report.sections import Section
 from rebatch.results import NodeTimings
@@ -74,11 +75,10 @@ def nodes_chart(nodes: Sequence[NodeTimings], deadline_ms: float) -> str:
         figure.subplots_adjust(left=0.07, right=0.99, top=1 - 0.3 / height, bottom=1 - 2.2 / height)
         throughput, latency = figure.subplots(1, 2)
         for place, node in enumerate(nodes):
-            points = sorted((p for p in node.points if p.status == "ok"), key=lambda p: p.batch)
-            batches, style = [p.batch for p in points], _MARKERS[place % len(_MARKERS)] + "-"
+            points, style = charts.that_fit(node.points), _MARKERS[place % len(_MARKERS)] + "-"
             name = f"{place + 1}: {caption(node.node, 100)}"
-            throughput.plot(batches, [p.rows_per_s for p in points], style, ms=3, label=name)
-            latency.plot(batches, [p.p99_ms for p in points], style, ms=3)
+            charts.curve(throughput, points, "rows_per_s", style, ms=3, label=name)
+            charts.curve(latency, points, "p99_ms", style, ms=3)
         throughput.set_title("Throughput (rows/s)", loc="left", y=1)
         throughput.set_ylim(bottom=0)
         latency.set_title("Latency, p99 (ms)", loc="left", y=1)

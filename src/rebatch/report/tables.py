@@ -7,8 +7,9 @@ import datetime
 import io
 from xml.etree import ElementTree
 
-from rebatch.report.budget import budget_verdicts
-from rebatch.report.wording import drift, last_good, printable, timings_from, unreliable
+from rebatch.report import wording
+from rebatch.report.remarks import label
+from rebatch.report.wording import printable, unreliable
 from rebatch.results import ChainResult, ModelResult, Point, Summary
 
 _MODEL_COLUMNS = ("checkpoint", "name", "status", "threads")
@@ -28,11 +29,8 @@ def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = printable(value)
-    return (
-        f"'{text}"
-        if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith("\t")
-        else text
-    )
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith("\t")
+    return f"'{text}" if is_formula else text
 
 
 def _doubts(model: ModelResult) -> str:
@@ -81,10 +79,8 @@ def _timestamp(created: str) -> dict[str, str]:
 
 
 def as_junit(summary: Summary) -> str:
-    cases: list[ModelResult | ChainResult] = [
-        *summary.models,
-        *(c for c in summary.checkpoints if c.status != "pass"),
-    ]
+    failed_in_turn = [in_turn for in_turn in summary.checkpoints if in_turn.status != "pass"]
+    cases: list[ModelResult | ChainResult] = [*summary.models, *failed_in_turn]
     counts = {
         "tests": str(len(cases)),
         "failures": str(sum(case.status == "fail" for case in cases)),
@@ -94,41 +90,40 @@ def as_junit(summary: Summary) -> str:
     suite = ElementTree.SubElement(
         root, "testsuite", counts | _timestamp(summary.created), name="rebatch"
     )
-    for case in cases:
-        name = case.name if isinstance(case, ModelResult) else " + ".join(case.models)
-        seconds = f"{sum(job.seconds for job in case.jobs):.3f}"
-        element = ElementTree.SubElement(
-            suite,
-            "testcase",
-            classname=printable(case.checkpoint),
-            name=printable(name),
-            time=seconds,
-        )
-        if case.status != "pass":
-            cause = printable(case.cause)
-            if isinstance(case, ModelResult) and case.last_good:
-                cause = f"{cause.rstrip('.')}. {printable(last_good(case))}"
-            problem = ElementTree.SubElement(
-                element, "failure" if case.status == "fail" else "error", message=cause
-            )
-            mismatch = (
-                isinstance(case, ModelResult) and case.verification and case.verification.mismatch
-            )
-            problem.text = (
-                f"{cause}\n{printable(mismatch.replay)}" if mismatch and mismatch.replay else cause
-            )
-        lines = [unreliable(case.recommendation)]
-        if isinstance(case, ModelResult):
-            lines = [*budget_verdicts(case.verification), *lines, unreliable(case.tuning)]
-            lines += [timings_from(case), f"Drift: {drift(case)}." if case.drift else ""]
-        if output := "\n".join(filter(None, lines)):
-            ElementTree.SubElement(element, "system-out").text = printable(output)
+    suite.extend([_test_case(case) for case in cases])
     # Models in turn are no test case unless they fail, and the count must not vary with the load.
     if warnings := [
-        f"{in_turn.checkpoint} (all in turn): {warning}"
+        f"{label(in_turn.checkpoint)}: {warning}"
         for in_turn in summary.checkpoints
         if (warning := unreliable(in_turn.recommendation))
     ]:
         ElementTree.SubElement(suite, "system-out").text = printable("\n".join(warnings))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
+
+
+def _test_case(case: ModelResult | ChainResult) -> ElementTree.Element:
+    cause, replay, lines = printable(case.cause), "", [unreliable(case.recommendation)]
+    if isinstance(case, ModelResult):
+        name, check = case.name, case.verification
+        if case.last_good:
+            cause = f"{cause.rstrip('.')}. {printable(wording.last_good(case))}"
+        if check and check.mismatch and check.mismatch.replay:
+            replay = f"\n{printable(check.mismatch.replay)}"
+        lines = [*wording.budget_verdicts(check), *lines, unreliable(case.tuning)]
+        lines += [
+            wording.timings_from(case),
+            f"Drift: {wording.drift(case)}." if case.drift else "",
+        ]
+    else:
+        name = " + ".join(case.models)
+    seconds = f"{sum(job.seconds for job in case.jobs):.3f}"
+    element = ElementTree.Element(
+        "testcase", classname=printable(case.checkpoint), name=printable(name), time=seconds
+    )
+    if case.status != "pass":
+        tag = "failure" if case.status == "fail" else "error"
+        ElementTree.SubElement(element, tag, message=cause).text = cause + replay
+    if output := "\n".join(filter(None, lines)):
+        ElementTree.SubElement(element, "system-out").text = printable(output)
+    return element

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -11,9 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from rebatch.numbered import fold, ranges
-from rebatch.report import layers, wording
-from rebatch.report.budget import budget_verdicts, figure, standing
-from rebatch.report.wording import number, printable
+from rebatch.report import wording
+from rebatch.report.wording import budget_verdicts, figure, number, printable, standing
 from rebatch.results import (
     Benchmark,
     Conversion,
@@ -31,9 +30,14 @@ def say(line: str) -> None:
     print(printable(line), flush=True)
 
 
-def _say_folded(lines: Iterable[str]) -> None:
-    for line in fold(lines):
+def _say_all(*lines: str) -> None:
+    """A line is empty where there is nothing to say, and is then left out."""
+    for line in filter(None, lines):
         say(line)
+
+
+def _notes(notes: Iterable[str]) -> list[str]:
+    return fold(f"Note: {note}" for note in notes)
 
 
 def _table(
@@ -50,10 +54,11 @@ def _table(
 
 def show_conversion(conversion: Conversion) -> None:
     _table(["", "name", "batch axis", "why"], wording.axes(conversion))
-    _say_folded(
+    states = fold(
         f"State: {output!r} feeds {conversion.state[output]!r} ({reason})."
         for output, reason in conversion.state_reasons.items()
     )
+    _say_all(*states)
     if conversion.looped:
         say(f"{len(conversion.looped)} of {conversion.nodes_before} nodes run in a per-row loop:")
         _table(["nodes", "why", "operators", "first nodes"], loop_causes(conversion.looped))
@@ -62,29 +67,22 @@ def show_conversion(conversion: Conversion) -> None:
     if conversion.grouped:
         nodes = ", ".join(fold(conversion.grouped))
         say(f"Rows that agree on the condition of {nodes} run together.")
-    _say_folded(f"Note: {note}" for note in conversion.notes)
+    _say_all(*_notes(conversion.notes))
 
 
 def show_tuning(tuning: Tuning) -> None:
     measures = tuning.measures
-    headings = [
-        "variant",
-        f"rows/s at batch {tuning.batch} in the search",
-        *measures,
-        *["budget"] * bool(measures),
-    ]
+    speed = f"rows/s at batch {tuning.batch} in the search"
+    headings = ["variant", speed, *measures, "budget"] if measures else ["variant", speed]
     rows = [
         [v.name, number(v.rows_per_s), *(figure(getattr(v, m)) for m in measures), standing(v)]
         for v in tuning.variants
     ]
     _table(headings, [row[: len(headings)] for row in rows])
     if tuning.layers:
-        _table(layers.HEADINGS, layers.rows(tuning))
-    for line in (*tuning.notes, f"Kept: {tuning.kept}"):
-        say(line)
-    for words in (wording.tuning_gain, wording.provider_advice, wording.unreliable):
-        if line := words(tuning):
-            say(line)
+        _table(wording.LAYER_HEADINGS, wording.layer_rows(tuning))
+    _say_all(*tuning.notes, f"Kept: {tuning.kept}", wording.tuning_gain(tuning))
+    _say_all(wording.provider_advice(tuning), wording.unreliable(tuning))
 
 
 def show_optimization(optimization: Optimization) -> None:
@@ -96,13 +94,10 @@ def show_verification(check: Verification) -> None:
     if check.sizes:
         sizes = ranges([size.batch for size in check.sizes])
         say(f"Compared {check.rows} distinct rows at the batch sizes {sizes}.")
-    for line in wording.coverage(check):
-        say(line)
-    if check.padding:
-        say(wording.padding(check))
+    _say_all(*wording.coverage(check), wording.padding(check))
     if check.padding_warning:
         say(f"Warning: {check.padding_warning}")
-    _say_folded(f"Note: {note}" for note in check.notes)
+    _say_all(*_notes(check.notes))
     if check.mismatch and check.mismatch.first_node:
         say(f"The first node at which the models differ is {check.mismatch.first_node}.")
     if check.mismatch and check.mismatch.replay:
@@ -130,48 +125,33 @@ def _last_line(checks: Sequence[tuple[str, Verification]]) -> str:
 
 
 def _points(points: Sequence[Point]) -> None:
-    on_gpu = any(point.peak_gpu_memory_mib is not None for point in points)
-    headings = [
-        "batch",
-        "threads",
-        "rows/s",
-        "x loop",
-        "p50 ms",
-        "p95 ms",
-        "p99 ms",
-        "samples",
-        "peak MiB",
-        *["peak GPU MiB"] * on_gpu,
-        "",
-    ]
-    rows = [
-        [
-            p.batch,
-            p.threads,
-            *map(number, (p.rows_per_s, p.gain, p.p50_ms, p.p95_ms, p.p99_ms)),
-            p.samples,
-            number(p.peak_memory_mib),
-            *[number(p.peak_gpu_memory_mib)] * on_gpu,
-            wording.remark(p),
-        ]
-        for p in points
-    ]
-    _table(headings, rows, figures=True)
+    columns: dict[str, Callable[[Point], object]] = {
+        "batch": lambda p: p.batch,
+        "threads": lambda p: p.threads,
+        "rows/s": lambda p: number(p.rows_per_s),
+        "x loop": lambda p: number(p.gain),
+        "p50 ms": lambda p: number(p.p50_ms),
+        "p95 ms": lambda p: number(p.p95_ms),
+        "p99 ms": lambda p: number(p.p99_ms),
+        "samples": lambda p: p.samples,
+        "peak MiB": lambda p: number(p.peak_memory_mib),
+        "peak GPU MiB": lambda p: number(p.peak_gpu_memory_mib),
+        "": wording.remark,
+    }
+    if all(point.peak_gpu_memory_mib is None for point in points):
+        del columns["peak GPU MiB"]
+    _table(list(columns), ([cell(p) for cell in columns.values()] for p in points), figures=True)
 
 
 def show_benchmark(benchmark: Benchmark) -> None:
     _points(benchmark.thread_sweep or benchmark.points)
-    recommendation = benchmark.recommendation
-    for fact in wording.gpu_facts(benchmark.gpu) if benchmark.gpu else ():
-        say(fact)
-    if benchmark.timed_shapes:
-        say(wording.timed_shapes(benchmark.timed_shapes))
-    _say_folded(f"Note: {note}" for note in benchmark.notes)
-    say(f"Per-row loop: {number(benchmark.loop.rows_per_s)} rows/s")
-    say(f"Best batch: {wording.best(recommendation) or 'none'}")
-    say(
-        f"Largest batch within {recommendation.deadline_ms:g} ms: "
-        f"{wording.within_deadline(recommendation)}"
+    advice = benchmark.recommendation
+    _say_all(
+        *(wording.gpu_facts(benchmark.gpu) if benchmark.gpu else ()),
+        wording.timed_shapes(benchmark.timed_shapes) if benchmark.timed_shapes else "",
+        *_notes(benchmark.notes),
+        f"Per-row loop: {number(benchmark.loop.rows_per_s)} rows/s",
+        f"Best batch: {wording.best(advice) or 'none'}",
+        f"Largest batch within {advice.deadline_ms:g} ms: {wording.within_deadline(advice)}",
+        wording.unreliable(advice),
     )
-    if warning := wording.unreliable(recommendation):
-        say(warning)

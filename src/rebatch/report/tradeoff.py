@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
+from rebatch.report import charts
 from rebatch.report.charts import AMBER, BLUE, GREY, RED, as_url, caption, plain, short, styled
 from rebatch.results import BudgetCheck, Tuning
 
@@ -56,7 +57,4 @@ def _draw(panel: Axes, tuning: Tuning, field: str, limit: float | None) -> None:
     panel.xaxis.set_minor_locator(NullLocator())
     panel.yaxis.set_major_formatter(FuncFormatter(short))
     plain(panel)
-    # Outside the panel, where its markers cannot be taken for variants.
-    panel.legend(
-        frameon=False, fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.22)
-    )
+    charts.legend_below(panel)

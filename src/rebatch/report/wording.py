@@ -1,10 +1,14 @@
-"""Figures and verdicts in words, the same in the page and in the terminal."""
+"""Figures and verdicts in words, the same in every form of the report.
+
+Each function is also a filter in the page's templates.
+"""
 
 from __future__ import annotations
 
 import collections
 import math
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,14 +17,19 @@ from rebatch.errors import counted, quoted
 from rebatch.numbered import Row, fold, fold_rows
 from rebatch.results import (
     Accepted,
+    BudgetCheck,
     Conversion,
     GpuUse,
+    LayerChoice,
     ModelResult,
     Point,
     Recommendation,
     Tuning,
+    Variant,
     Verification,
 )
+
+LAYER_HEADINGS = ["layer", "form", "its speedup", "its error (RMS)", "its flips", "why float32"]
 
 
 def printable(text: object) -> str:
@@ -35,6 +44,11 @@ def printable(text: object) -> str:
 def one_line(text: object) -> str:
     """Printable, and without the line breaks and tabs by which a name could pass for a row."""
     return re.sub(r"[\n\t\u2028\u2029]", lambda m: ascii(m[0])[1:-1], printable(text))
+
+
+def tell(line: str) -> None:
+    """Print a line on stderr."""
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 def provider_advice(tuning: Tuning) -> str:
@@ -201,3 +215,65 @@ def gpu_facts(gpu: GpuUse) -> list[str]:
             f"and the GPU, of {fallback.copied_bytes:,} bytes in all."
         )
     return facts
+
+
+def figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}"
+
+
+def standing(variant: Variant) -> str:
+    return {None: "", True: "within", False: "over"}[variant.within_budget]
+
+
+def budget_verdicts(check: Verification | None) -> list[str]:
+    """A line for each verdict that was reached, and none without a budget."""
+    if check is None or (budget := check.budget) is None:
+        return []
+    lines = []
+    if budget.within_budget is not None:
+        lines.append(
+            f"Within the budget: {'yes' if budget.within_budget else 'NO'}.{_cost(budget)}"
+        )
+    if budget.exact:
+        lines.append("Rows are independent: yes. The file also passes without a budget.")
+    elif budget.independent:
+        lines.append(
+            "Rows are independent: yes. At every batch size they agree with the file's own results "
+            "at batch 1, whatever the other rows hold."
+        )
+    elif budget.independent is not None:
+        lines.append("Rows are independent: NO. A row's result depends on its batch.")
+    return lines
+
+
+def _cost(budget: BudgetCheck) -> str:
+    parts = []
+    if budget.error is not None:
+        allowed = "" if budget.max_error is None else f" (max_error {budget.max_error:g})"
+        worst = f"the worst has {figure(budget.worst_error)}"
+        worst += f" in {budget.output!r}" if budget.output else ""
+        parts.append(f"99 % have an error of at most {figure(budget.error)}{allowed}, and {worst}")
+    if budget.flips is not None:
+        allowed = f"max_flips {budget.max_flips or 0:g}"
+        parts.append(
+            f"the fraction of discrete values that flip is {figure(budget.flips)} ({allowed})"
+        )
+    if not parts:
+        return ""
+    rows = counted(budget.rows, f"{budget.kind_of_rows} row")
+    rows += f", with rollouts of {budget.rollout_steps} steps" if budget.rollout_steps else ""
+    return f" On {rows}, {'; '.join(parts)}."
+
+
+def layer_rows(tuning: Tuning) -> list[list[str]]:
+    """A layer in float32 is listed with the figures of its fastest form."""
+    return [_layer_row(layer) for layer in tuning.layers]
+
+
+def _layer_row(layer: LayerChoice) -> list[str]:
+    shown = layer.chosen or max(layer.tried, key=lambda tried: tried.speedup, default=None)
+    figures = (shown.speedup, shown.error, shown.flips) if shown else (None, None, None)
+    form = layer.form
+    if shown and shown.form != form:
+        form += f" (figures for {shown.form})"
+    return [layer.name, form.replace("_", " "), *map(number, figures), layer.reason or ""]

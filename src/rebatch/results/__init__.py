@@ -1,5 +1,6 @@
 """What each stage returns. These are saved as JSON, and the report reads nothing else."""
 
+# ruff: noqa: F401 (the package offers the names of its modules)
 from rebatch.results.applying import Applied, Shard
 from rebatch.results.base import Result
 from rebatch.results.conversion import AxisChoice, Conversion, LoopCause, LoopedNode, loop_causes
@@ -51,54 +52,3 @@ from rebatch.results.verification import (
     Verification,
     VerifiedConversion,
 )
-
-__all__ = [
-    "Accepted",
-    "Applied",
-    "AxisChoice",
-    "Benchmark",
-    "BudgetCheck",
-    "ChainResult",
-    "Change",
-    "Conversion",
-    "CpuFallback",
-    "CpuNode",
-    "Drift",
-    "Execution",
-    "GpuUse",
-    "Job",
-    "LastGood",
-    "LayerChoice",
-    "LayerForm",
-    "LoopCause",
-    "LoopedNode",
-    "Mismatch",
-    "ModelResult",
-    "NodeTimings",
-    "NotCompared",
-    "Optimization",
-    "OptimizationStep",
-    "Optimized",
-    "OutputCheck",
-    "Padding",
-    "Point",
-    "Precision",
-    "Recommendation",
-    "Result",
-    "Series",
-    "Shard",
-    "SizeCheck",
-    "Source",
-    "Status",
-    "Summary",
-    "Timing",
-    "Trim",
-    "Tuned",
-    "Tuning",
-    "Unreached",
-    "Variant",
-    "VariantPlan",
-    "Verification",
-    "VerifiedConversion",
-    "loop_causes",
-]

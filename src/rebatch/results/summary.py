@@ -8,19 +8,9 @@ from pydantic import Field
 
 from rebatch.results.base import Result
 from rebatch.results.conversion import Conversion
-from rebatch.results.timing import (
-    GpuUse,
-    Point,
-    Recommendation,
-    Timing,
-)
-from rebatch.results.tuning import (
-    Optimization,
-    Tuning,
-)
-from rebatch.results.verification import (
-    Verification,
-)
+from rebatch.results.timing import GpuUse, Point, Recommendation, Timing
+from rebatch.results.tuning import Optimization, Tuning
+from rebatch.results.verification import Verification
 
 
 class Job(Result):

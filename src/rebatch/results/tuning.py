@@ -8,11 +8,7 @@ from typing import Literal
 
 from rebatch.results.base import Result
 from rebatch.results.conversion import Conversion
-from rebatch.results.verification import (
-    Execution,
-    Precision,
-    Verification,
-)
+from rebatch.results.verification import Execution, Precision, Verification
 
 Form = Literal["int8", "int8_blocks", "int8_convolution", "float16", "bfloat16"]
 Choice = tuple[tuple[str, Form], ...]  # pairs of a layer's name and its form
