@@ -324,6 +324,14 @@ class TuneSettings(VerifySettings):
     tune: Tune = None
     external_data: DataMode = "auto"
 
+    @property
+    def target(self) -> TuningTarget:
+        return self.tune or TuningTarget()
+
+    def with_tuned_batch(self) -> TuneSettings:
+        """The settings for verifying a tuned file, which add the size that it is tuned for."""
+        return self.part(TuneSettings, batch_sizes=[*(self.batch_sizes or ()), self.target.batch])
+
 
 class OptimizeSettings(VerifySettings):
     optimize: Optimize = None

@@ -9,8 +9,8 @@ import pytest
 
 from rebatch.api.outpaced import mark_outpaced
 from rebatch.benchmark import contention
-from rebatch.benchmark.advice import advise
 from rebatch.benchmark.contention import Reading
+from rebatch.benchmark.search import advise
 from rebatch.report import baseline, outcome, terminal
 from rebatch.report.page import as_html
 from rebatch.report.tables import as_csv, as_junit

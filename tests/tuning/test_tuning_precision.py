@@ -40,6 +40,9 @@ def timings(monkeypatch, low_effort):
         return 2 - saved
 
     time_variants(monkeypatch, seconds)
+    # A second timing would load the variant again, only to get the same figure.
+    monkeypatch.setattr(search, "_FINAL_ROUNDS", 0)
+    monkeypatch.setattr(search, "_CHEAP_PART", 0)
     monkeypatch.setattr(gains, "compare", comparing(lambda form: 1 / SPEEDUPS[form]))
     for module in (tuner, confirming):
         monkeypatch.setattr(module, "own_cpus", contextlib.nullcontext)

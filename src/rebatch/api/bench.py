@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -82,7 +83,10 @@ def time_models(
     Models in turn are checked against `alone`, the points of each one's own benchmark by its name.
     """
     workloads = [Workload.of(open_pair(*model)) for model in models]
-    return points.run(workloads, settings, progress, alone)
+    with contextlib.ExitStack() as stack:
+        for workload in workloads:
+            stack.callback(workload.meter.close)
+        return points.run(workloads, settings, progress, alone or {})
 
 
 def time_eager(

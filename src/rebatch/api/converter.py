@@ -8,14 +8,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from rebatch.api.traced_note import traced_note
 from rebatch.discovery import batches_already
-from rebatch.discovery.settling import Settled, settle_axes_and_states
+from rebatch.discovery.fixed_batch import NotRows, find_slots
+from rebatch.discovery.settling import Settled, flags, settle_axes_and_states
 from rebatch.engine import advice
 from rebatch.engine.outputs import RaggedOutput
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
-from rebatch.errors import ModelError, prefixed
+from rebatch.errors import ModelError, RebatchError, prefixed
 from rebatch.files import save
 from rebatch.files.load import ModelFile, load
 from rebatch.results import Conversion
@@ -63,8 +63,7 @@ class Converter:
         """Add what was found out about the original, which `transform` has analysed."""
         self.settled.explain(conversion)
         if self._traced is None:
-            interface = self.settled.interface
-            self._traced = traced_note(self.source, interface, self._settings, transform)
+            self._traced = self._traced_note(transform)
         conversion.notes += self._traced
         if suspects == NO_SUSPECTS:
             conversion.notes += advice.on_loops(transform, conversion)
@@ -97,3 +96,28 @@ class Converter:
                 raise ModelError(f"{error} {advice.on_ragged_output(transform)}") from error
         self.explain(conversion, transform, suspects)
         return source, model, conversion
+
+    def _traced_note(self, transform: Transform) -> list[str]:
+        """If the model seems traced above batch 1, say whether its samples can be rows.
+
+        The note has the option for that only if a conversion with it succeeds.
+        """
+        if (found := transform.traced_batch()) is None:
+            return []
+        option = {found.name: found.axis}
+        changed = self._settings.model_copy(
+            update={"axes": self._settings.axes | option, "state": transform.settings.state}
+        )
+        try:
+            frozen = find_slots(self.source, self.settled.interface, changed)
+            Transform(transform.copy_model(), changed, frozen=frozen).run()
+            remedy = f" To make each sample a row, pass `{flags(option)}`."
+        except NotRows as error:
+            remedy = f" The original {error.cause}."
+        except RebatchError:
+            remedy = ""
+        return [
+            "No input has a batch axis of size 1, so the model may have been traced at batch "
+            f"{found.size}. A row is one whole call of the original, and a new axis is added in "
+            f"front: a batch of B rows holds B x {found.size} samples.{remedy}"
+        ]

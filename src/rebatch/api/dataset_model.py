@@ -71,17 +71,14 @@ def convert_on(sample: pa.RecordBatch, source: Path, path: Path, settings: Apply
         feeds = matching.feeds(sample)
         if not feeds.groups:
             raise every_row_fails(len(sample), next(iter(feeds.errors.values())))
-        write_rows(
-            rows,
-            [
-                {name: array[k, ...] for name, array in group.arrays.items()}
-                for group in feeds.groups
-                for k in range(len(group.positions))
-            ],
-        )
-        check = convert_verified(
-            source, path, settings.model_copy(update={"inputs": rows})
-        ).verification
+        samples = [
+            {name: array[k, ...] for name, array in group.arrays.items()}
+            for group in feeds.groups
+            for k in range(len(group.positions))
+        ]
+        write_rows(rows, samples)
+        on_sample = settings.model_copy(update={"inputs": rows})
+        check = convert_verified(source, path, on_sample).verification
     if check.outputs and all(output.status == "unchecked" for output in check.outputs):
         # Rows that all give one result are no evidence, so generated ones have to be.
         check = convert_verified(source, path, settings).verification

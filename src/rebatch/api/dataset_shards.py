@@ -16,6 +16,7 @@ from rebatch.datasets import scoring
 from rebatch.datasets.columns import Matching
 from rebatch.datasets.reading import DataSet
 from rebatch.results.applying import SHARD_KEY, Shard
+from rebatch.runtime.arrays import row_bytes
 from rebatch.settings import ApplySettings
 from rebatch.verification import spot_check
 from rebatch.verification.spot_check import Spot
@@ -102,5 +103,4 @@ def _count_failures(result: pa.RecordBatch, shard: Shard) -> None:
 
 
 def _bytes(spots: dict[int, Spot]) -> int:
-    rows = (row for spot in spots.values() for row in (spot.inputs, spot.outputs))
-    return sum(array.nbytes for row in rows for array in row.values())
+    return sum(row_bytes(spot.inputs) + row_bytes(spot.outputs) for spot in spots.values())

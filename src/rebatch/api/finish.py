@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from rebatch.api import claims, retry
+import onnx
+
+from rebatch.api import retry
 from rebatch.api.converter import Converter
 from rebatch.api.original_graph import keep_original
-from rebatch.api.signing import record_verified
+from rebatch.files import atomic
 from rebatch.progress import Progress
-from rebatch.results import Conversion, Verification
+from rebatch.results import BudgetCheck, Conversion, Verification
 from rebatch.settings import VerifySettings
+from rebatch.signature.metadata import KEY, Signature, Tolerated
 from rebatch.verification import verifier
 
 
@@ -66,7 +69,7 @@ def finish(draft: Draft) -> Finished:
     converter, path, settings = draft.converter, draft.path, draft.settings
     conversion, check = draft.conversion, draft.verify()
     retried = kept = None
-    if draft.may_convert_again() and not claims.blame(converter, path, check, settings):
+    if draft.may_convert_again() and not retry.blame_claims(converter, path, check, settings):
         looped = len(conversion.looped)
         retried = retry.convert_again(converter, path, looped, check, settings, draft.progress)
     if retried:
@@ -75,5 +78,34 @@ def finish(draft: Draft) -> Finished:
     if check.passed and draft.may_keep_original():
         kept = keep_original(converter, path, conversion, settings)
     conversion, check = kept or (conversion, check)
-    is_signed = record_verified(path, check)
+    is_signed = _sign(path, check)
     return Finished(conversion, check, bool(kept), bool(retried or kept or is_signed))
+
+
+def _sign(path: Path, check: Verification) -> bool:
+    """Put the verified padding and tolerance into the signature, and say whether that changed it.
+
+    The graph and the data files stay as they were verified.
+    """
+    if not check.passed:
+        return False
+    budget = check.budget or BudgetCheck()
+    given = Tolerated(
+        rtol=check.rtol, atol=check.atol, max_error=budget.max_error, max_flips=budget.max_flips
+    )
+    shown = {"padding": check.padding, "tolerance": None if given == Tolerated() else given}
+    if not (shown := {key: value for key, value in shown.items() if value is not None}):
+        return False
+    proto = onnx.ModelProto.FromString(path.read_bytes())
+    entry = next(entry for entry in proto.metadata_props if entry.key == KEY)
+    metadata = {KEY: entry.value}
+    signature = Signature.read(metadata, path)
+    assert signature is not None
+    if (signed := signature.model_copy(update=shown)) == signature:
+        return False
+    signed.store(metadata)
+    entry.value = metadata[KEY]
+    with atomic.staging(path) as staged:
+        staged.write_bytes(proto.SerializeToString())
+        atomic.move(staged, path)
+    return True

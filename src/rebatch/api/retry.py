@@ -2,7 +2,7 @@
 
 A looped node runs as it does in the original, so this trades speed for a right result when a rule
 is at fault. The last resort is one loop around the whole original, which also mends a model that
-magnifies rounding.
+magnifies rounding. A user's false claim about an operator is named, and not looped.
 """
 
 from __future__ import annotations
@@ -68,6 +68,41 @@ def convert_again(
     return replace(retried, verification=verifier.run(converter.source, path, settings))
 
 
+def blame_claims(
+    converter: Converter, path: Path, failed: Verification, settings: VerifySettings
+) -> bool:
+    """Whether the model passes without some claims in `operators`. If so, the mismatch names them.
+
+    The conversion stays failed, so that a false claim is corrected and not used again elsewhere.
+    """
+    if (mismatch := failed.mismatch) is None or not settings.operators:
+        return False
+
+    def passes_without(names: list[str]) -> bool:
+        kept = {name: claim for name, claim in settings.operators.items() if name not in names}
+        fewer = settings.model_copy(update={"operators": kept})
+        with atomic.staging(path) as staged:
+            try:
+                converter.write(staged, operators=kept)
+                rows = staged.with_name("rows.npz")
+                return _check_again(converter.source, staged, fewer, [mismatch], rows).passed
+            except ModelError:
+                return False
+
+    false = list(settings.operators)
+    if not passes_without(false):
+        return False
+    for name in list(false):
+        if (others := [other for other in false if other != name]) and passes_without(others):
+            false = others
+    for name in false:
+        claim = settings.operators[name]
+        said = "is elementwise" if claim == "elementwise" else f"batches on axis {claim}"
+        mismatch.cause += f"; the claim in `operators` that {name} {said} is false"
+    mismatch.cause += ", as the model passes with a loop in its place. Correct or remove it"
+    return True
+
+
 def _with_loops(
     converter: Converter,
     path: Path,
@@ -100,7 +135,7 @@ def _with_loops(
                 if len(conversion.looped) == looped and not suspects.everything:
                     continue  # the node was in a loop already
                 looped = len(conversion.looped)
-                check = check_again(converter.source, staged, settings, failures, rows)
+                check = _check_again(converter.source, staged, settings, failures, rows)
             except ModelError:
                 continue
             if check.mismatch is None:
@@ -136,7 +171,7 @@ def _note(first: Mismatch, suspects: Suspects) -> str:
     )
 
 
-def check_again(
+def _check_again(
     source: Path, batched: Path, settings: VerifySettings, failures: list[Mismatch], rows: Path
 ) -> Verification:
     """Replay the earlier failures first, so that a retry cannot pass by drawing other rows.

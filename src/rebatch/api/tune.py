@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +14,17 @@ from rebatch.api.converter import Converter
 from rebatch.api.finish import Draft, finish
 from rebatch.api.retry import Retried
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
+from rebatch.engine.transform import Transform
 from rebatch.errors import ModelError
 from rebatch.files import atomic, save
 from rebatch.files.load import load
 from rebatch.progress import Progress, silent
 from rebatch.results import Conversion, Tuned, Tuning, Verification
+from rebatch.runtime.session import check_available
 from rebatch.settings import Axis, TuneSettings
+from rebatch.tuning.request import Request
 from rebatch.tuning.taking import with_timings_of, write_planned
-from rebatch.tuning.tuner import with_tuned_batch, write_fastest
+from rebatch.tuning.tuner import write_fastest
 
 
 def tune(
@@ -102,7 +106,7 @@ def retune_file(
 
 
 def _finished(
-    write: Callable[..., Tuned],
+    write: Callable[[Request], tuple[Tuned, Transform]],
     source: Path,
     path: Path,
     settings: TuneSettings,
@@ -111,20 +115,27 @@ def _finished(
 ) -> tuple[Tuned, bool]:
     """The result, and whether the file holds the original's own graph.
 
-    `write` takes the arguments of `write_fastest`, and is called again if loops are needed.
+    `write` is called again if loops are needed.
     """
     path.parent.mkdir(exist_ok=True)
     converter = Converter(source, settings, settings.external_data)
 
     def search(suspects: Suspects) -> Tuned:
-        settled, explain = converter.settled, converter.explain
+        settled = converter.settled
+        check_available(settings)
         try:
-            return write(source, path, settings, settled, suspects, explain, save_rows, progress)
+            with tempfile.TemporaryDirectory(prefix=".tuning-", dir=path.parent) as scratch:
+                request = Request(
+                    source, path, Path(scratch), settings, settled, suspects, save_rows, progress
+                )
+                tuned, analysed = write(request)
+            converter.explain(tuned.conversion, analysed, suspects)
         except ModelError:
             converter.inspect()  # if the plain conversion is refused, this says what would help
             raise
+        return tuned
 
-    first, checked = search(NO_SUSPECTS), with_tuned_batch(settings)
+    first, checked = search(NO_SUSPECTS), settings.with_tuned_batch()
     draft = _Fastest(converter, path, first.conversion, checked, save_rows, progress, first, search)
     done, tuning = finish(draft), draft.tuned.tuning
     if done.is_original:

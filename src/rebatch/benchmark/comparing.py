@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from rebatch.benchmark import contention, doubts
-from rebatch.benchmark.timing import AGREEMENT, Clock
+from rebatch.benchmark.timing import AGREEMENT, Clock, summarise
 from rebatch.results import Timing
 from rebatch.runtime.session import OutOfMemoryError
 
@@ -52,18 +52,8 @@ class Comparison(Generic[Key]):
         return bool(usually) and self.ratio(side, over) > margin
 
     def timing(self, side: Key) -> Timing:
-        p50, p95, p99 = np.percentile(self.durations[side], [50, 95, 99]) * 1e3
-        drift = _drift(self.rates[side])
-        return Timing(
-            rows_per_s=float(np.median(self.rates[side])),
-            p50_ms=p50,
-            p95_ms=p95,
-            p99_ms=p99,
-            samples=len(self.durations[side]),
-            spread=drift,
-            settled=drift <= AGREEMENT,
-            waiting=self.waiting,
-        )
+        rates = self.rates[side]
+        return summarise(rates, self.durations[side], _drift(rates), self.waiting)
 
     def doubt(self, over: Key, what: str) -> str | None:
         """Why the ratios to the side `over` cannot be trusted. `what` names the comparison."""

@@ -106,14 +106,13 @@ def _first_step(
     model: Path, settings: RuntimeSettings, row: Row, axes: Mapping[str, Axis], batch: int
 ) -> Step:
     """Open the model and step it. Its memory is held for as long as the result is."""
-    feed = {
-        name: array
-        if (axis := axes[name]) == "shared"
-        else np.repeat(array[None], batch, 0)
-        if axis == "new"
-        else np.repeat(array, batch, axis)
-        for name, array in row.items()
-    }
+    # `join` would make an object for each row, and those would count towards the peak.
+    feed = dict(row)
+    for name, array in row.items():
+        if (axis := axes[name]) == "new":
+            feed[name] = np.repeat(array[None], batch, 0)
+        elif axis != "shared":
+            feed[name] = np.repeat(array, batch, axis)
     return Stepper(model, settings, axes, alone=False).step(feed, batch)
 
 

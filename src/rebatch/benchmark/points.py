@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +9,14 @@ from functools import partial
 
 import psutil
 
-from rebatch.benchmark.advice import advise
 from rebatch.benchmark.comparing import MOST_HELD_BYTES, Side, compare
 from rebatch.benchmark.exclusive import own_cpus
+from rebatch.benchmark.search import advise
 from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import confirmed, measure
 from rebatch.benchmark.workload import Workload
 from rebatch.files.load import load
-from rebatch.progress import Progress, silent
+from rebatch.progress import Progress
 from rebatch.results import Benchmark, CpuFallback, GpuUse, Point, Timing
 from rebatch.runtime import cuda, placement
 from rebatch.runtime.session import OutOfMemoryError
@@ -123,25 +122,13 @@ class _Timer:
 def run(
     workloads: Sequence[Workload],
     settings: BenchSettings,
-    progress: Progress = silent,
-    alone: Mapping[str, Sequence[Point]] | None = None,
+    progress: Progress,
+    alone: Mapping[str, Sequence[Point]],
 ) -> Benchmark:
     """Time the configured batch sizes, and search for the ones to recommend.
 
     For several models in turn, `alone` has the points of each one's own benchmark, by its name.
     """
-    with contextlib.ExitStack() as stack:
-        for workload in workloads:
-            stack.callback(workload.meter.close)
-        return _run(workloads, settings, progress, alone or {})
-
-
-def _run(
-    workloads: Sequence[Workload],
-    settings: BenchSettings,
-    progress: Progress,
-    alone: Mapping[str, Sequence[Point]],
-) -> Benchmark:
     sizes = settings.batch_sizes or DEFAULT_BATCH_SIZES
     memory, granted = settings.benchmark.memory and len(workloads) == 1, settings.granted_threads
     with own_cpus():

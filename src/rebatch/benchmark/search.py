@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from rebatch.benchmark import doubts
 from rebatch.results import Point, Recommendation
 
 LARGEST = 1 << 16
@@ -12,6 +13,8 @@ _WORTH_DOUBLING = 1.1
 _MAX_TIMINGS = 24
 _LONGEST_STEP = 128.0
 _OVERSHOOT = 1.4
+_ROUNDS = 3  # of timing the doubtful points again
+_BUSY_REPEATS = 4  # after this many, the machine is taken to stay busy
 
 
 def _resolution(point: Point) -> float:
@@ -62,12 +65,10 @@ def recommend(
         low = largest_meeting()
         if low is None:
             return None if 1 in points else 1
-        high = min(
-            (p for p in points.values() if p.batch > low.batch), key=lambda p: p.batch, default=None
-        )
-        if high is None:
+        larger = [batch for batch in points if batch > low.batch]
+        if not larger:
             return None if low.batch >= LARGEST else _beyond(low, deadline_ms)
-        return _between(low, high, deadline_ms)
+        return _between(low, points[min(larger)], deadline_ms)
 
     def next_for_throughput() -> int | None:
         usable = sorted((p for p in points.values() if p.status == "ok"), key=lambda p: p.batch)
@@ -80,15 +81,40 @@ def recommend(
     while len(added) < _MAX_TIMINGS and (batch := next_for_deadline() or next_for_throughput()):
         points[batch] = time_batch(batch)
         added.append(points[batch])
-    within = largest_meeting()
+    within, fitting = largest_meeting(), [p for p in points.values() if p.status == "ok"]
     recommendation = Recommendation(
         deadline_ms=deadline_ms,
-        best=max(
-            (p for p in points.values() if p.status == "ok"),
-            key=lambda p: p.rows_per_s,
-            default=None,
-        ),
+        best=max(fitting, key=lambda p: p.rows_per_s, default=None),
         within_deadline=within,
         at_search_limit=within is not None and within.batch == max(points),
     )
     return recommendation, sorted(added, key=lambda point: point.batch)
+
+
+def advise(
+    known: Iterable[Point],
+    time_batch: Callable[[int], Point],
+    deadline_ms: float,
+    alone: Mapping[str, Sequence[Point]],
+) -> tuple[Recommendation, dict[int, Point]]:
+    """Search, time the doubtful points again, and go on searching from their new timings.
+
+    Returns the recommendation, and the timing that stands for each batch size.
+    """
+    points = {point.batch: point for point in known}
+    rounds, patience = _ROUNDS, _BUSY_REPEATS
+    while True:
+        recommendation, added = recommend(points.values(), time_batch, deadline_ms)
+        points |= {point.batch: point for point in added}
+        found = doubts.among(list(points.values()), deadline_ms, alone)
+        if not (found and rounds and patience):
+            recommendation.unreliable = found[0].reason if found else None
+            return recommendation, points
+        rounds -= 1
+        for batch in dict.fromkeys(doubt.batch for doubt in found):
+            again = time_batch(batch)
+            # Only the disturbance decides which timing stands, so a lucky one is not preferred.
+            if not doubts.busy(again) or again.waiting < points[batch].waiting:
+                points[batch] = again
+            if not (patience := patience - doubts.busy(again)):
+                break

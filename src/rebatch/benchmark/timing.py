@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -111,18 +112,24 @@ def measure(
         if (settled and enough) or (len(windows) >= _WINDOWS and over):
             break
     waiting = contention.waiting_fraction(before, contention.read())
+    if not settled:
+        rates = [rows * len(w) / sum(w) for w in windows]
     # Latency is taken over all windows: a deadline is missed in the unsteady ones too.
-    milliseconds = np.concatenate(windows) * 1e3
-    p50, p95, p99 = np.percentile(milliseconds, [50, 95, 99])
+    return summarise(rates, list(itertools.chain(*windows)), spread, waiting)
+
+
+def summarise(
+    rates: Sequence[float], durations: Sequence[float], spread: float, waiting: float
+) -> Timing:
+    """`rates` are in rows per second, and `durations` are the seconds of single calls."""
+    p50, p95, p99 = np.percentile(durations, [50, 95, 99]) * 1e3
     return Timing(
-        rows_per_s=float(
-            np.median(rates if settled else [rows * len(w) / sum(w) for w in windows])
-        ),
+        rows_per_s=float(np.median(rates)),
         p50_ms=p50,
         p95_ms=p95,
         p99_ms=p99,
-        samples=len(milliseconds),
+        samples=len(durations),
         spread=spread,
-        settled=settled,
+        settled=spread <= AGREEMENT,
         waiting=waiting,
     )

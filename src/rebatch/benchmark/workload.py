@@ -80,13 +80,8 @@ class Workload:
             raise OutOfMemoryError(f"A batch of {batch} does not fit in memory.")
         if measured and batch not in self.peaks:
             pair = self.pair
-            self.peaks[batch] = self.meter.measure(
-                pair.batched,
-                pair.settings.choosing(pair.execution.provider),
-                self.rows[0],
-                pair.axes,
-                batch,
-            )
+            settings, row = pair.settings.choosing(pair.execution.provider), self.rows[0]
+            self.peaks[batch] = self.meter.measure(pair.batched, settings, row, pair.axes, batch)
 
     def add_peaks(self, point: Point) -> None:
         """Measure the memory at a point's batch size, and put it into the point."""

@@ -41,11 +41,11 @@ class Final:
                 yield candidate
 
     def _holds(self, candidate: Candidate) -> bool:
-        plain = Candidate(candidate.provider, candidate.search, PLAIN)
+        plain = Candidate(candidate.search, PLAIN)
         others = [each for each in self._left if each.provider != candidate.provider]
         providers = {each.provider: each for each in reversed(others)}
         exact = [each for each in self._left if not each.plan.is_lowered]
-        rivals = [plain, *providers.values(), *exact[: candidate.plan.is_lowered]]
+        rivals = [plain, *providers.values(), *(exact[:1] if candidate.plan.is_lowered else ())]
         sides = {each: each.side for each in (candidate, *rivals)}
         if len(sides) == 1:
             return True

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rebatch.benchmark.comparing import Side, compare
 from rebatch.errors import ModelError
 from rebatch.results import Variant, VariantPlan
-from rebatch.settings import TuneSettings
+from rebatch.tuning.request import Request
 from rebatch.tuning.search import Search, Step
 from rebatch.tuning.variants import name_of
 
@@ -19,37 +19,35 @@ _CHOOSING_PART = 0.05  # of the time budget, for timing the providers' winners s
 
 @dataclass(frozen=True)
 class Candidate:
-    provider: str
     search: Search
     plan: VariantPlan
 
     @property
-    def path(self) -> Path:
-        return self.search.path(self.plan)
+    def provider(self) -> str:
+        return self.search.variants.provider
 
     @property
     def variant(self) -> Variant:
         return self.search.timed[self.plan]
+
+    def file(self) -> Path:
+        return self.search.variants.path(self.plan)
 
     def side(self) -> Side:
         return self.search.side(self.plan)
 
 
 class Contest:
-    """The providers get equal parts of the time. One that refuses the model is passed over."""
+    """Runs the searches when it is made. A provider that refuses the model is passed over."""
 
-    def __init__(
-        self, settings: TuneSettings, start: Callable[[TuneSettings], Search], steps: Sequence[Step]
-    ) -> None:
-        assert settings.tune is not None
+    def __init__(self, request: Request, steps: Sequence[Step]) -> None:
         self.notes: list[str] = []
         self._winners: list[Candidate] = []
-        providers, refusals = list(settings.alternatives), []
-        part = settings.tune.model_copy(update={"seconds": settings.tune.seconds / len(providers)})
-        for provider in providers:
+        settings, refusals = request.settings, []
+        for provider in settings.alternatives:
             try:
-                search = start(settings.choosing(provider).model_copy(update={"tune": part}))
-                self._winners.append(Candidate(provider, search, search.run(steps)))
+                search = Search(request, provider)
+                self._winners.append(Candidate(search, search.run(steps)))
             except ModelError as error:
                 refusals.append(error)
                 self.notes.append(f"The provider '{provider}' was passed over. {error}")
@@ -60,7 +58,7 @@ class Contest:
         if not self._winners:
             raise refusals[0]
         if len(self._winners) > 1:
-            _time_side_by_side(self._winners, settings.tune.seconds * _CHOOSING_PART)
+            _time_side_by_side(self._winners, settings.target.seconds * _CHOOSING_PART)
 
     @property
     def searches(self) -> list[Search]:
@@ -81,7 +79,7 @@ class Contest:
         for winner in self._winners:
             speed = math.inf
             for plan in dict.fromkeys([winner.plan, *winner.search.reserves(winner.plan)]):
-                each = Candidate(winner.provider, winner.search, plan)
+                each = Candidate(winner.search, plan)
                 speeds[each] = speed = min(speed, each.variant.rows_per_s)  # keeps their order
         return sorted(speeds, key=lambda each: -speeds[each])
 

@@ -14,17 +14,13 @@ from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.timing import best_times
 from rebatch.benchmark.workload import Workload
 from rebatch.discovery.single_rows import open_pair
-from rebatch.engine.suspects import Suspects
 from rebatch.errors import LoopError, ModelError
-from rebatch.files import save
 from rebatch.graph import draws
-from rebatch.progress import Progress
-from rebatch.results import Conversion, LayerChoice, Variant, VariantPlan
+from rebatch.results import LayerChoice, Variant, VariantPlan
 from rebatch.results.tuning import Arithmetic
-from rebatch.settings import TuneSettings
-from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Choice
-from rebatch.tuning.variants import PLAIN, Variants
+from rebatch.tuning.request import Request
+from rebatch.tuning.variants import PLAIN, VariantFiles
 
 # A step yields plans that it derives from `search.best`. Each is timed before the step goes on.
 Step = Callable[["Search"], Iterator[VariantPlan]]
@@ -42,40 +38,28 @@ _CLOSE = 1.4  # a variant that took longer than this many times the best cannot 
 
 
 class Search:
-    """One search for the fastest variant. Its files go into the folder of `scratch`.
+    """The search for the fastest variant on one provider. All providers get the same time.
 
     A step may add to `judges` and `notes`, and work `unhurried` if it limits its time by itself.
     """
 
-    def __init__(
-        self,
-        source: Path,
-        scratch: Path,
-        settings: TuneSettings,
-        progress: Progress,
-        suspects: Suspects,
-        frozen: Frozen | None = None,
-    ) -> None:
-        assert settings.tune is not None
-        self.source, self.settings, self.progress = source, settings, progress
-        self.batch, self._budget = settings.tune.batch, settings.tune.seconds
-        self.deadline = time.perf_counter() + self._budget * _SEARCH_PART
-        (provider,) = settings.alternatives
-        self.variants = Variants(source, settings, suspects, provider, frozen, settings.tune.shares)
+    def __init__(self, request: Request, provider: str) -> None:
+        self.progress, target = request.progress, request.settings.target
+        self.batch, self.budget = target.batch, target.seconds / len(request.settings.alternatives)
+        self.deadline = time.perf_counter() + self.budget * _SEARCH_PART
+        self.variants = VariantFiles(request, provider)
+        self.settings, self.folder = self.variants.settings, self.variants.folder
         self.judges: list[Judge] = []
         self.notes: list[str] = []
-        self.conversions: dict[VariantPlan, Conversion] = {}
         self.timed: dict[VariantPlan, Variant] = {}
         self.layers: dict[Choice, list[LayerChoice]] = {}  # what each lowering gains and costs
-        self._scratch, self.folder = scratch, scratch.parent
-        self._folders: dict[VariantPlan, Path] = {}
+        self._tried = {PLAIN}
         self._inadmissible: set[VariantPlan] = set()
         self._costs: dict[VariantPlan, float] = {}  # the seconds that loading and timing took
-        self._write(PLAIN)
-        pair = open_pair(source, self.path(PLAIN), settings)
+        pair = open_pair(request.source, self.variants.write(PLAIN), self.settings)
         self.is_random = bool(draws.random_outputs(pair.model, pinned=False))
         self.one_row_source = pair.original
-        pair.original = self._runnable(pair.original, scratch.parent)
+        pair.original = self._runnable(pair.original, self.folder)
         self.workload = Workload.of(pair)
         self.workload.scenario.check_batch(self.batch)
         self._feed = self.workload.feed(self.batch)
@@ -93,12 +77,10 @@ class Search:
         """The time of one call of a variant that has been timed."""
         return self.batch / self.timed[plan].rows_per_s
 
-    def path(self, plan: VariantPlan) -> Path:
-        return self._folders[plan] / self._scratch.name
-
     def side(self, plan: VariantPlan) -> Side:
         """Load a variant as the runner does by default."""
-        path = self._runnable(self.path(plan), self._folders[plan])
+        file = self.variants.path(plan)
+        path = self._runnable(file, file.parent)
         stepper = Stepper(path, self.settings, self.workload.pair.axes, alone=True)
         return Side([stepper.step(self._feed, self.batch)], self.batch)
 
@@ -110,7 +92,7 @@ class Search:
             for plan in step(self):
                 if len(self.timed) > 1 and time.perf_counter() > self.deadline:
                     break
-                if plan not in self._folders:
+                if plan not in self._tried:
                     self._attempt(plan)
         winner = self._winner()
         exact = self._fastest_of_each_arithmetic()[PLAIN.arithmetic]
@@ -125,7 +107,7 @@ class Search:
     @contextlib.contextmanager
     def unhurried(self) -> Iterator[None]:
         """Stop the clock. Afterwards at least half of the search's time is left."""
-        left = max(self.deadline - time.perf_counter(), self._budget * _SEARCH_PART / 2)
+        left = max(self.deadline - time.perf_counter(), self.budget * _SEARCH_PART / 2)
         self.deadline = math.inf
         try:
             yield
@@ -134,22 +116,22 @@ class Search:
 
     def _attempt(self, plan: VariantPlan) -> None:
         self.progress(f"timing {plan}")
+        self._tried.add(plan)
         try:
-            if self._write(plan):
-                leader = self.best
-                self._time_first(plan)
-                self._confirm_loss(leader, plan)
-                if not all(judge(plan, self.path(plan), self.timed[plan]) for judge in self.judges):
-                    self._inadmissible.add(plan)
+            path, leader = self.variants.write(plan), self.best
+            self._time_first(plan)
+            self._confirm_loss(leader, plan)
+            if not all(judge(plan, path, self.timed[plan]) for judge in self.judges):
+                self._inadmissible.add(plan)
         except (ModelError, LoopError):
             self._inadmissible.add(plan)
         # Every variant's file has a copy of the weights.
-        for loser in self._folders.keys() - self._finalists():
-            shutil.rmtree(self._folders[loser], ignore_errors=True)
+        for loser in self._tried.difference(self._finalists()):
+            shutil.rmtree(self.variants.path(loser).parent, ignore_errors=True)
 
     def _confirm_loss(self, leader: VariantPlan, challenger: VariantPlan) -> None:
         """Time a beaten leader once more if that is cheap. One stall can spoil a short timing."""
-        is_cheap = self._costs[leader] < self._budget * _CHEAP_PART
+        is_cheap = self._costs[leader] < self.budget * _CHEAP_PART
         if is_cheap and self.seconds(challenger) < self.seconds(leader):
             seconds = min(self.seconds(leader), self._time(leader))
             self.timed[leader].rows_per_s = self.batch / seconds
@@ -161,7 +143,7 @@ class Search:
     def _fastest_of_each_arithmetic(self) -> dict[Arithmetic, VariantPlan]:
         fastest: dict[Arithmetic, VariantPlan] = {}
         for plan in self.ranking():
-            if self.path(plan).exists():
+            if self.variants.path(plan).exists():
                 fastest.setdefault(plan.arithmetic, plan)
         return fastest
 
@@ -173,7 +155,7 @@ class Search:
         limit = self.seconds(self.best) * _CLOSE
         close = [plan for plan in self._finalists() if self.seconds(plan) <= limit]
         cost = max(sum(self._costs[plan] for plan in close), 1e-9)
-        rounds = min(_FINAL_ROUNDS, int(self._budget * _FINAL_PART / cost)) if close[1:] else 0
+        rounds = min(_FINAL_ROUNDS, int(self.budget * _FINAL_PART / cost)) if close[1:] else 0
         again: dict[VariantPlan, float] = {}
         for plan in close * rounds:
             again[plan] = min(self._time(plan), again.get(plan, math.inf))
@@ -191,16 +173,6 @@ class Search:
             return path
         return draws.seed_draws(path, folder / "seeded" / path.name, self.settings.seed)
 
-    def _write(self, plan: VariantPlan) -> bool:
-        """Write a variant's file, or return False if the variant does not apply to this model."""
-        self._folders[plan] = self._scratch.parent / f"variant-{len(self._folders)}"
-        if (built := self.variants.build(plan)) is None:
-            return False
-        model, self.conversions[plan] = built
-        self._folders[plan].mkdir()
-        save.write(model, self.path(plan), self.settings.external_data)
-        return True
-
     def _time_first(self, plan: VariantPlan) -> None:
         started = time.perf_counter()
         self.timed[plan] = Variant(name=str(plan), rows_per_s=self.batch / self._time(plan))
@@ -209,4 +181,4 @@ class Search:
     def _time(self, plan: VariantPlan) -> float:
         """A variant's shortest call, since other load on the machine affects that least."""
         (call,) = self.side(plan).calls
-        return best_times({plan: call}, 2, self._budget / 200)[plan]
+        return best_times({plan: call}, 2, self.budget / 200)[plan]

@@ -2,102 +2,64 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from rebatch.discovery.settling import Settled
 from rebatch.discovery.single_rows import open_pair
-from rebatch.engine.suspects import NO_SUSPECTS, Suspects
+from rebatch.engine.suspects import NO_SUSPECTS
 from rebatch.engine.transform import Transform
 from rebatch.errors import LoopError, ModelError
-from rebatch.files import save
-from rebatch.progress import Progress
-from rebatch.results import Conversion, Execution, Tuned, Tuning, Variant, VariantPlan
-from rebatch.runtime.session import check_available
-from rebatch.settings import TuneSettings
-from rebatch.signature.frozen import Frozen
+from rebatch.results import Execution, Tuned, Tuning, Variant, VariantPlan
 from rebatch.tuning.precision import outcome
 from rebatch.tuning.precision.carrying import CarriedForms
 from rebatch.tuning.precision.judging import BudgetJudge
-from rebatch.tuning.tuner import with_tuned_batch
-from rebatch.tuning.variants import PLAIN, Variants, name_of
-from rebatch.verification import verifier
+from rebatch.tuning.request import Request
+from rebatch.tuning.variants import PLAIN, VariantFiles, name_of
 
 
-def write_planned(
-    tuning: Tuning,
-    source: Path,
-    path: Path,
-    settings: TuneSettings,
-    settled: Settled,
-    suspects: Suspects,
-    explain: Callable[[Conversion, Transform, Suspects], None],
-    save_rows: Path | None,
-    progress: Progress,
-) -> Tuned:
+def write_planned(tuning: Tuning, request: Request) -> tuple[Tuned, Transform]:
     """As `write_fastest`, but with the plan of `tuning`, or the nearest one that passes.
 
     The result has no timings.
     """
-    assert settings.tune is not None
-    check_available(settings)
-    started, notes = time.perf_counter(), list[str]()
+    started, settings, notes = time.perf_counter(), request.settings, list[str]()
     ways, planned = settings.alternatives, (tuning.execution or Execution()).provider
     last = min(ways, key=lambda way: not settings.choosing(way).provider.in_onnxruntime)
-    with tempfile.TemporaryDirectory(prefix=".tuning-", dir=path.parent) as scratch:
 
-        def builder_on(provider: str) -> _Builder:
-            chosen = settled.applied_to(settings).choosing(provider)
-            file = Path(scratch, provider, path.name)
-            return _Builder(source, file, chosen, suspects, settled.frozen)
+    def attempts() -> Iterator[tuple[_Builder, VariantPlan]]:
+        if tuning.plan is None or planned not in ways:
+            notes.append("The plan was not stored, or is for a provider that is not allowed.")
+        else:
+            builder = _Builder(request, planned)
+            yield from ((builder, plan) for plan in builder.plans(tuning.plan, tuning, notes))
+        yield _Builder(request, last), PLAIN
 
-        def attempts() -> Iterator[tuple[_Builder, VariantPlan]]:
-            if tuning.plan is None or planned not in ways:
-                notes.append("The plan was not stored, or is for a provider that is not allowed.")
-            else:
-                builder = builder_on(planned)
-                yield from ((builder, plan) for plan in builder.plans(tuning.plan, tuning, notes))
-            yield builder_on(last), PLAIN
-
-        for builder, plan in attempts():
-            name = name_of(plan, builder.provider, settings)
-            is_last = (builder.provider, plan) == (last, PLAIN)
-            progress(f"verifying {name}")
-            try:
-                file, conversion = builder.write(plan)
-                if plan.is_lowered and not builder.judge.fits(plan, file):
-                    raise ModelError("It does not stay safely inside the error budget.")
-                save.copy(file, path)
-                verification = verifier.run(source, path, with_tuned_batch(settings), save_rows)
-            except (ModelError, LoopError) as error:
-                if is_last:
-                    raise
-                notes.append(f"The variant '{name}' was passed over. {error}")
-                continue
-            if verification.mismatch is None or is_last:
-                break
-            cause = verification.mismatch.cause
-            notes.append(f"The variant '{name}' failed verification: {cause}.")
-        if plan.is_lowered and not builder.judge.meter.recorded:
-            notes.append(outcome.GENERATED_ROWS)
+    for builder, plan in attempts():
+        name = name_of(plan, builder.provider, settings)
+        is_last = (builder.provider, plan) == (last, PLAIN)
+        write = partial(builder.write_within_budget, plan)
+        if verification := request.try_variant(name, write, is_last, notes):
+            break
+    assert verification is not None  # the last attempt is always kept
+    if plan.is_lowered and not builder.judge.meter.recorded:
+        notes.append(outcome.GENERATED_ROWS)
     own = Tuning(
-        batch=settings.tune.batch,
+        batch=settings.target.batch,
         threads=tuning.threads,  # the plan is for these, however many this job has
         kept=name,
         plan=plan,
-        retried=suspects != NO_SUSPECTS,
+        retried=request.suspects != NO_SUSPECTS,
         variants=[],
         layers=builder.carried.describe(plan.lowering) if builder.carried else [],
         execution=plan.execution or Execution(provider=builder.provider),
         notes=notes,
         seconds=time.perf_counter() - started,
     )
-    explain(conversion, builder.variants.plain, suspects)
-    return Tuned(conversion=conversion, tuning=own, verification=verification)
+    conversion = builder.conversions[plan]
+    return Tuned(conversion=conversion, tuning=own, verification=verification), builder.plain
 
 
 def with_timings_of(other: Tuning, own: Tuning) -> Tuning:
@@ -108,58 +70,37 @@ def with_timings_of(other: Tuning, own: Tuning) -> Tuning:
     return own.model_copy(update=taken | {"variants": variants})
 
 
-class _Builder:
-    """Writes variants for one provider, into the folder of `scratch` and under its name."""
+class _Builder(VariantFiles):
+    """Writes another model's plan, and the safer ones that may have to replace it."""
 
-    def __init__(
-        self,
-        source: Path,
-        scratch: Path,
-        settings: TuneSettings,
-        suspects: Suspects,
-        frozen: Frozen | None,
-    ) -> None:
-        assert settings.tune is not None
-        self._source, self._settings = source, settings
-        self._folder, self._name = scratch.parent, scratch.name
-        self._folder.mkdir(exist_ok=True)
-        (self.provider,) = settings.alternatives
-        self.variants = Variants(
-            source, settings, suspects, self.provider, frozen, settings.tune.shares
-        )
-        self.carried: CarriedForms | None = None
-        self._written: dict[VariantPlan, tuple[Path, Conversion]] = {}
+    carried: CarriedForms | None = None
 
     @cached_property
     def judge(self) -> BudgetJudge:
-        pair = open_pair(self._source, self.write(PLAIN)[0], self._settings)
-        return BudgetJudge(pair, self._folder)
+        return BudgetJudge(open_pair(self._source, self.write(PLAIN), self.settings), self.folder)
 
     def plans(self, plan: VariantPlan, tuning: Tuning, notes: list[str]) -> Iterator[VariantPlan]:
         """The plan and then ever safer ones. Each is worked out only if the one before fails."""
-        if plan.is_lowered and self._settings.has_budget:
+        if plan.is_lowered and self.settings.has_budget:
             try:
                 yield from self._lowered(plan, tuning)
             except (ModelError, LoopError) as error:
                 notes.append(f"The plan's lower precision was passed over. {error}")
         yield from dict.fromkeys([plan.with_arithmetic(PLAIN.arithmetic, self.provider), PLAIN])
 
-    def write(self, plan: VariantPlan) -> tuple[Path, Conversion]:
-        if plan not in self._written:
-            if (built := self.variants.build(plan)) is None:
-                raise ModelError("It does not apply to this model.")
-            path = Path(tempfile.mkdtemp(dir=self._folder), self._name)
-            save.write(built[0], path, self._settings.external_data)
-            self._written[plan] = path, built[1]
-        return self._written[plan]
+    def write_within_budget(self, plan: VariantPlan) -> Path:
+        path = self.write(plan)
+        if plan.is_lowered and not self.judge.fits(plan, path):
+            raise ModelError("It does not stay safely inside the error budget.")
+        return path
 
     def _lowered(self, plan: VariantPlan, tuning: Tuning) -> Iterator[VariantPlan]:
         if not plan.lowering:
             yield plan
             return
-        state, meter = self.write(PLAIN)[1].state, self.judge.meter
-        self.carried = CarriedForms(plan, tuning.layers, self.variants, state)
-        self.carried.calibrate(meter, self._folder)
+        meter = self.judge.meter  # the judge writes the plain conversion, whose states are needed
+        self.carried = CarriedForms(plan, tuning.layers, self)
+        self.carried.calibrate(meter)
         yield replace(plan, lowering=self.carried.choice)
-        if fewer := self.carried.fewer(meter, self._settings, self._folder):
+        if fewer := self.carried.fewer(meter):
             yield replace(plan, lowering=fewer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,8 @@ from rebatch.engine import tiles
 from rebatch.engine.decline import Decline
 from rebatch.engine.suspects import NO_SUSPECTS, Suspects
 from rebatch.engine.transform import Transform
-from rebatch.errors import prefixed
+from rebatch.errors import ModelError, prefixed
+from rebatch.files import save
 from rebatch.files.load import load
 from rebatch.results import Conversion, Execution, VariantPlan
 from rebatch.runtime.arrays import Array
@@ -24,6 +26,7 @@ from rebatch.transforms.cells import unpack_cells
 from rebatch.transforms.fusing import fuse, streamline
 from rebatch.transforms.routing import route
 from rebatch.transforms.widening import widen
+from rebatch.tuning.request import Request
 
 PLAIN = VariantPlan()
 
@@ -47,7 +50,7 @@ class Variants:
         shares: bool = True,
     ) -> None:
         """Without `shares`, each file asks the runner not to give its threads shares of rows."""
-        self._provider, self.frozen, self._shares = provider, frozen, shares
+        self.provider, self.frozen, self._shares = provider, frozen, shares
         self._source, self._settings, self._suspects = source, settings, suspects
         self._sha256 = load(source).sha256
         self._transforms: dict[tuple[VariantPlan, int], Transform | None] = {}
@@ -82,7 +85,7 @@ class Variants:
                 return None
         if built is not None:
             signature = Signature.of(built[1], self._source.name, self._sha256)
-            signature.execution = plan.execution or Execution(provider=self._provider)
+            signature.execution = plan.execution or Execution(provider=self.provider)
             if not self._shares:
                 signature.execution = signature.execution.model_copy(update={"shares": False})
             signature.store(built[0].metadata_props)
@@ -111,6 +114,33 @@ class Variants:
 
     def _analysed(self, opset: int) -> Transform:
         return Transform(load(self._source).model, self._settings, opset, self.frozen)
+
+
+class VariantFiles(Variants):
+    """Writes the variants for one of a request's providers, each into a folder of its own."""
+
+    def __init__(self, request: Request, provider: str) -> None:
+        self.settings = request.settled.applied_to(request.settings).choosing(provider)
+        frozen, shares = request.settled.frozen, self.settings.target.shares
+        super().__init__(request.source, self.settings, request.suspects, provider, frozen, shares)
+        self.folder, self._name = Path(tempfile.mkdtemp(dir=request.scratch)), request.path.name
+        self.conversions: dict[VariantPlan, Conversion] = {}  # of the variants that were written
+        self._numbers: dict[VariantPlan, int] = {}
+
+    def path(self, plan: VariantPlan) -> Path:
+        number = self._numbers.setdefault(plan, len(self._numbers))
+        return self.folder / f"variant-{number}" / self._name
+
+    def write(self, plan: VariantPlan) -> Path:
+        """A variant is written only once."""
+        if plan not in self.conversions:
+            if (built := self.build(plan)) is None:
+                raise ModelError("It does not apply to this model.")
+            model, conversion = built
+            self.path(plan).parent.mkdir(exist_ok=True)
+            save.write(model, self.path(plan), self.settings.external_data)
+            self.conversions[plan] = conversion
+        return self.path(plan)
 
 
 def _rewrite(transform: Transform, *rewrites: tuple[Callable[[ir.Model], object], object]) -> bool:

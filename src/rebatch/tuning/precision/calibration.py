@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from rebatch.engine.transform import Transform
 from rebatch.files import save
 from rebatch.graph import instrument
 from rebatch.runtime.arrays import Array, Row
-from rebatch.signature.frozen import Frozen
 from rebatch.transforms.precision import Layer
+from rebatch.tuning.variants import Variants
 from rebatch.verification.measures.meter import ErrorMeter
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 512, 256 << 20
@@ -21,23 +22,20 @@ _ROW_FRACTION = 1 / 4
 
 
 def record(
-    model: ir.Model,
-    layers: Sequence[Layer],
-    meter: ErrorMeter,
-    path: Path,
-    frozen: Frozen | None = None,
-) -> dict[str, Array]:
-    """Each layer's inputs for some of the search's rows, stacked on a new axis 0.
+    variants: Variants, one_row: Transform, layers: Sequence[Layer], meter: ErrorMeter, folder: Path
+) -> None:
+    """Give `variants` each layer's inputs for some of the search's rows, stacked on a new axis 0.
 
-    `model` takes one row, or with `frozen` a group of them. It is changed, and written to `path`.
+    If the original was traced at a batch above 1, `one_row` takes a whole group of rows.
     """
+    model, frozen = one_row.copy_model(), variants.frozen
     values = ir.convenience.create_value_mapping(model.graph)
     inputs = {layer.name: layer.input for layer in layers if not layer.nested}
     names = list(dict.fromkeys(inputs.values()))
     if not names:
-        return {}
+        return
     instrument.expose(model, (values[name] for name in names))
-    save.write(model, path)
+    save.write(model, path := folder / "recording.onnx")
     session, rows = meter.session(path), meter.rows
     recorded: list[Row] = []
     size, count = 0, min(_MOST_ROWS, max(_FEWEST_ROWS, int(len(rows) * _ROW_FRACTION)))
@@ -47,7 +45,7 @@ def record(
         if (size := size + sum(result[name].nbytes for name in names)) > _MOST_BYTES:
             break
     stacked = {name: _stacked([row.pop(name) for row in recorded]) for name in names}
-    return {layer: stacked[name] for layer, name in inputs.items() if stacked[name].size}
+    variants.calibration = {x: stacked[name] for x, name in inputs.items() if stacked[name].size}
 
 
 def _stacked(arrays: Sequence[Array]) -> Array:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from rebatch.errors import ModelError
 from rebatch.results import LayerChoice, VariantPlan
-from rebatch.settings import ConvertSettings
 from rebatch.transforms.precision import Choice, find_layers
 from rebatch.tuning.precision import calibration, mixes, sensitivity
-from rebatch.tuning.precision.mixes import Mix, Option
+from rebatch.tuning.precision.mixes import Option
 from rebatch.tuning.precision.switchboard import Switchboard
-from rebatch.tuning.variants import Variants
+from rebatch.tuning.variants import PLAIN, VariantFiles
 from rebatch.verification.measures.meter import ErrorMeter
 
 
@@ -20,14 +18,10 @@ class CarriedForms:
     """Layers are matched by their order, since two exports may name their results differently."""
 
     def __init__(
-        self,
-        plan: VariantPlan,
-        theirs: Sequence[LayerChoice],
-        variants: Variants,
-        state: Mapping[str, str],
+        self, plan: VariantPlan, theirs: Sequence[LayerChoice], variants: VariantFiles
     ) -> None:
         self._variants, self._one_row = variants, variants.one_row(plan.widened)
-        own = find_layers(self._one_row.model, state)
+        own = find_layers(self._one_row.model, variants.conversions[PLAIN].state)
         if [layer.operator for layer in own] != [layer.operator for layer in theirs]:
             raise ModelError("The layers that can be lowered are not those of the plan.")
         self._pairs = list(zip(own, theirs, strict=True))
@@ -35,27 +29,17 @@ class CarriedForms:
         self._lowered = [(x, forms[other.name]) for x, other in self._pairs if other.name in forms]
         self.choice: Choice = tuple((layer.name, form) for layer, form in self._lowered)
 
-    def calibrate(self, meter: ErrorMeter, folder: Path) -> None:
-        layers, path = [layer for layer, _ in self._lowered], folder / "recording.onnx"
-        self._variants.calibration = calibration.record(
-            self._one_row.copy_model(), layers, meter, path, self._variants.frozen
-        )
+    def calibrate(self, meter: ErrorMeter) -> None:
+        layers = [layer for layer, _ in self._lowered]
+        calibration.record(self._variants, self._one_row, layers, meter, self._variants.folder)
 
-    def fewer(self, meter: ErrorMeter, settings: ConvertSettings, folder: Path) -> Choice:
+    def fewer(self, meter: ErrorMeter) -> Choice:
         """The part of the choice that saves the most and is measured to fit the budget."""
         speedups = {x.name: other.chosen.speedup for x, other in self._pairs if other.chosen}
         usable = [(x, f) for x, f in self._lowered if f in x.forms and speedups.get(x.name, 0) > 1]
         if not usable:
             return ()
-        board = Switchboard(
-            self._one_row.copy_model(),
-            [(layer.name, form) for layer, form in usable],
-            self._variants.calibration,
-            settings,
-            meter,
-            folder / "switchboard.onnx",
-            self._variants.frozen,
-        )
+        board = Switchboard(self._variants, self._one_row, usable, meter, self._variants.folder)
         # With no time to spend, the rows and the groups do not depend on the machine's speed.
         found = sensitivity.measure_all(board.measure, usable, seconds=0)
         options = [
@@ -67,12 +51,8 @@ class CarriedForms:
             )
             for layer, form in usable
         ]
-
-        def fits(mix: Mix) -> bool:
-            return meter.admits(board.measure(mixes.choice_of(mix)))
-
         ordered = [mix for mix in mixes.efficient(options) if len(mix) < len(self.choice)]
-        last = mixes.last_that_fits(ordered, fits)
+        last = mixes.last_that_fits(ordered, board.fits)
         return () if last is None else mixes.choice_of(ordered[last])
 
     def describe(self, choice: Choice) -> list[LayerChoice]:

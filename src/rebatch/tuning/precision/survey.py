@@ -35,20 +35,16 @@ class Survey:
         judge: BudgetJudge,
         scratch: Path,
     ) -> None:
-        assert search.settings.tune is not None
         self._judge, self._meter = judge, judge.meter
-        model, frozen = one_row.model, search.variants.frozen
-        seconds = search.settings.tune.seconds * _TIME_PART
+        model, variants, seconds = one_row.model, search.variants, search.budget * _TIME_PART
         self._layers = [
             replace(layer, forms=tuple(form for form in layer.forms if form in forms))
-            for layer in find_layers(model, search.conversions[PLAIN].state)
+            for layer in find_layers(model, variants.conversions[PLAIN].state)
         ]
         self.lowerable = [x for x in self._layers if x.forms and not self._is_protected(x)]
-        self.calibration = calibration.record(
-            one_row.copy_model(), self.lowerable, self._meter, scratch / "recording.onnx", frozen
-        )
+        calibration.record(variants, one_row, self.lowerable, self._meter, scratch)
         search.progress("timing each layer")
-        timer = LayerTimer(model, self.calibration, *_timing_conditions(search), scratch)
+        timer = LayerTimer(model, variants.calibration, *_timing_conditions(search), scratch)
         self._times = timer.time_all(self.lowerable, seconds)
         faster = [
             (layer, form)
@@ -59,18 +55,9 @@ class Survey:
         self._sensitivity: dict[tuple[str, Form], sensitivity.Sensitivity] = {}
         if faster:
             search.progress("measuring each layer's error")
-            self._board = Switchboard(
-                one_row.copy_model(),
-                [(layer.name, form) for layer, form in faster],
-                self.calibration,
-                search.settings,
-                self._meter,
-                scratch / "switchboard.onnx",
-                frozen,
-            )
+            self._board = Switchboard(variants, one_row, faster, self._meter, scratch)
             self._sensitivity = sensitivity.measure_all(self._board.measure, faster, seconds)
         self._options = [self._option(layer.name, form) for layer, form in faster]
-        self._admitted: dict[Choice, bool] = {}
 
     def fastest(self) -> Choice:
         """Each layer in its fastest form, whatever the budget."""
@@ -94,7 +81,8 @@ class Survey:
                 for mix in mixes.efficient(options)
                 if _saving(mix) > _saving(best) and sum(o.harm for o in mix) < most_harm
             ]
-            found = mixes.last_that_fits(ordered, self._fits)
+            # Without options there is no switchboard.
+            found = mixes.last_that_fits(ordered, self._board.fits) if ordered else None
             best = best if found is None else ordered[found]
         return mixes.choice_of(best)
 
@@ -112,11 +100,6 @@ class Survey:
             )
             for layer in self._layers
         ]
-
-    def _fits(self, mix: Mix) -> bool:
-        if (choice := mixes.choice_of(mix)) not in self._admitted:
-            self._admitted[choice] = self._meter.admits(self._board.measure(choice))
-        return self._admitted[choice]
 
     def _is_protected(self, layer: Layer) -> bool:
         """No number of rows could show that a value never flips."""
@@ -150,12 +133,11 @@ class Survey:
             return "no lower form is faster"
         if not choice:
             return "no mix with it was both faster and inside the budget"
-        where = (
-            " ahead of a discontinuity"
-            if layer.before_discontinuity
-            else " inside a recurrence" * layer.recurrent
-        )
-        return f"its gain is not worth its error{where}"
+        if layer.before_discontinuity:
+            return "its gain is not worth its error ahead of a discontinuity"
+        if layer.recurrent:
+            return "its gain is not worth its error inside a recurrence"
+        return "its gain is not worth its error"
 
 
 def _timing_conditions(search: Search) -> tuple[RuntimeSettings, int]:
@@ -164,10 +146,9 @@ def _timing_conditions(search: Search) -> tuple[RuntimeSettings, int]:
     Where threads may get shares of the rows, a layer is timed as one of them would run it.
     """
     settings = search.settings
-    assert settings.tune is not None
     frozen = search.variants.frozen  # its layers are recorded for a whole group of rows
     batch = math.ceil(search.batch / frozen.slots) if frozen else search.batch
-    if settings.tune.shares and settings.providers == ["cpu"]:
+    if settings.target.shares and settings.providers == ["cpu"]:
         share = math.ceil(batch / settings.granted_threads)
         return settings.part(RuntimeSettings, threads=1), share
     return settings, batch

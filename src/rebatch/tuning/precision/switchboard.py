@@ -6,7 +6,7 @@ a layer or a mix costs only the runs.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +16,11 @@ from rebatch.engine.transform import Transform
 from rebatch.files import save
 from rebatch.graph import queries
 from rebatch.graph.editor import Editor
-from rebatch.runtime.arrays import Array
 from rebatch.settings import ConvertSettings
-from rebatch.signature.frozen import Frozen
-from rebatch.transforms.precision import Form, apply_forms
+from rebatch.transforms.precision import Choice, Form, Layer, apply_forms
 from rebatch.transforms.routing import route
+from rebatch.tuning.precision.mixes import Mix, choice_of
+from rebatch.tuning.variants import VariantFiles
 from rebatch.verification.measures.meter import ErrorMeter, Measurement
 
 _SWITCHES = "rebatch/switches"
@@ -29,29 +29,29 @@ _SWITCHES = "rebatch/switches"
 class Switchboard:
     def __init__(
         self,
-        model: ir.Model,
-        forms: Sequence[tuple[str, Form]],
-        calibration: Mapping[str, Array],
-        settings: ConvertSettings,
+        variants: VariantFiles,
+        one_row: Transform,
+        forms: Sequence[tuple[Layer, Form]],
         meter: ErrorMeter,
-        path: Path,
-        frozen: Frozen | None = None,
+        folder: Path,
     ) -> None:
-        """`model` takes one row and is changed. `forms` pairs layers with their forms."""
-        self._meter, self._forms = meter, list(forms)
-        copies = _add_switches(model, [layer for layer, _ in forms])
-        axes = {**settings.axes, _SWITCHES: "shared"}
-        transform = Transform(model, settings.part(ConvertSettings, axes=axes), frozen=frozen)
-        pairs = list(zip(copies, forms, strict=True))
+        self._meter, self._forms = meter, [(layer.name, form) for layer, form in forms]
+        self._admitted: dict[Choice, bool] = {}
+        model, recorded = one_row.copy_model(), variants.calibration
+        copies = _add_switches(model, [layer for layer, _ in self._forms])
+        axes = {**variants.settings.axes, _SWITCHES: "shared"}
+        settings = variants.settings.part(ConvertSettings, axes=axes)
+        transform = Transform(model, settings, frozen=variants.frozen)
+        pairs = list(zip(copies, self._forms, strict=True))
         apply_forms(
             model,
             [(copy, form) for copy, (_, form) in pairs],
-            {copy: calibration[layer] for copy, (layer, _) in pairs if layer in calibration},
+            {copy: recorded[layer] for copy, (layer, _) in pairs if layer in recorded},
         )
         transform.analyse_again()
         if route(model):  # so that only the forms that are switched on are computed
             transform.analyse_again()
-        save.write(transform.run()[0], path)
+        save.write(transform.run()[0], path := folder / "switchboard.onnx")
         self._session = meter.session(path)
 
     def measure(self, mix: Iterable[tuple[str, Form]], most_rows: int | None = None) -> Measurement:
@@ -59,6 +59,11 @@ class Switchboard:
         chosen = set(mix)
         switches = {_SWITCHES: np.array([pair in chosen for pair in self._forms])}
         return self._meter.measure(lambda feed: self._session.run(feed | switches), most_rows)
+
+    def fits(self, mix: Mix) -> bool:
+        if (choice := choice_of(mix)) not in self._admitted:
+            self._admitted[choice] = self._meter.admits(self.measure(choice))
+        return self._admitted[choice]
 
 
 def _add_switches(model: ir.Model, layers: Sequence[str]) -> list[str]:

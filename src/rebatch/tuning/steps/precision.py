@@ -30,7 +30,7 @@ def lower(search: Search) -> Iterator[VariantPlan]:
         judge = BudgetJudge(pair, search.folder)
         search.judges.append(judge)
         for plan, variant in search.timed.items():  # all in float32, so none needs its file
-            judge(plan, search.path(plan), variant)
+            judge(plan, search.variants.path(plan), variant)
         if not judge.meter.recorded:
             search.notes.append(outcome.GENERATED_ROWS)
         provider = search.settings.provider
@@ -53,7 +53,7 @@ def cross_check(search: Search) -> Iterator[VariantPlan]:
     if lowered := [plan for plan in search.ranking() if plan.is_lowered]:
         with search.unhurried():
             other = PLAIN if search.best.is_lowered else lowered[0]
-            yield search.best.with_arithmetic(other.arithmetic, *search.settings.alternatives)
+            yield search.best.with_arithmetic(other.arithmetic, search.variants.provider)
 
 
 def _by_layer(
@@ -61,7 +61,6 @@ def _by_layer(
 ) -> Iterator[VariantPlan]:
     with tempfile.TemporaryDirectory(dir=search.folder) as folder:
         survey = Survey(search, search.variants.one_row(base.widened), forms, judge, Path(folder))
-        search.variants.calibration = survey.calibration
         search.layers[()] = survey.describe(())
         for choice in _choices(search, base, survey, forms):
             if choice:

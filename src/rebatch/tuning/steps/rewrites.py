@@ -32,8 +32,5 @@ def gates(search: Search) -> Iterator[VariantPlan]:
 def best_for_loops(search: Search) -> VariantPlan:
     """The best variant, widened if it can be. A loop would cast float16 weights at every turn."""
     best = search.best
-    return replace(best, widened=True) if _is_plain(best) and _WIDENED in search.timed else best
-
-
-def _is_plain(plan: VariantPlan) -> bool:
-    return replace(plan, execution=None) == PLAIN
+    is_plain = replace(best, execution=None) == PLAIN
+    return replace(best, widened=True) if is_plain and _WIDENED in search.timed else best

@@ -19,7 +19,7 @@ def dividing(search: Search) -> Iterator[VariantPlan]:
         return
     base = replace(search.best, tile=None)
     threads, usual = search.settings.granted_threads, execution_of(search, base)
-    share = -(-search.batch // threads)
+    share = math.ceil(search.batch / threads)
     if search.settings.provider.chooses_shares:  # the plain conversion may run in shares already
         yield replace(base, execution=usual.model_copy(update={"shares": False}))
     tried: dict[int, float] = {}
@@ -44,13 +44,9 @@ def dividing(search: Search) -> Iterator[VariantPlan]:
         yield from attempt(centre // 4)
         if fastest() == centre:
             yield from attempt(centre * 4)
-    if in_shares(search.best):
+    if search.best.execution and search.best.execution.shares:
         yield from attempt(centre // 2)
         yield from attempt(centre * 2)
-
-
-def in_shares(plan: VariantPlan) -> bool:
-    return plan.execution is not None and bool(plan.execution.shares)
 
 
 def execution_of(search: Search, plan: VariantPlan) -> Execution:
@@ -59,8 +55,7 @@ def execution_of(search: Search, plan: VariantPlan) -> Execution:
 
 def _may_divide(search: Search) -> bool:
     """Threads would take a seeded generator's numbers in another order at each run."""
-    assert search.settings.tune is not None
-    if not search.settings.tune.shares or search.is_random or search.batch == 1:
+    if not search.settings.target.shares or search.is_random or search.batch == 1:
         return False
     provider = search.settings.provider
     # With one thread, tiles in the graph do as well on onnxruntime, and work without the runner.
