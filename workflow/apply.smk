@@ -8,6 +8,7 @@ from rebatch.pipeline.applying.plan import Plan
 
 PLAN = Plan.model_validate_json(Path("plan.json").read_bytes())
 prepared = functools.cache(PLAN.prepared)
+snakemake_internals.exit_promptly()
 if snakemake_internals.is_controller(workflow):
     starting.as_controller()
 else:

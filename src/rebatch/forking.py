@@ -1,7 +1,8 @@
 """Call a function in a process of its own, without importing its libraries each time.
 
 Importing onnx takes longer than a small model's work. So a server makes the imports once, and forks
-for each call. Any process can ask it, so this module imports only the standard library.
+for each call. Any process can ask it, so this module imports only the standard library, and leaves
+out what only the server needs until it is used.
 """
 
 from __future__ import annotations
@@ -14,12 +15,9 @@ import json
 import os
 import pkgutil
 import select
-import shutil
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -42,6 +40,9 @@ class Server(NamedTuple):
 
 @contextlib.contextmanager
 def serving(modules: Sequence[str]) -> Iterator[Server]:
+    import subprocess
+    import tempfile
+
     # It must import this very copy of rebatch, which may not be installed where it runs.
     code = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as m; m.serve()"
     command = [sys.executable, "-P", "-c", code, str(Path(__file__).parent.parent)]
@@ -85,6 +86,8 @@ def call(address: str | None, function: str, *arguments: str) -> int:
 
 def serve() -> None:
     """The server. It ends when its standard input does, so it never outlives its parent."""
+    import shutil
+
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     listener = socket.socket(fileno=int(sys.argv[2]))
     listener.set_inheritable(False)
@@ -104,6 +107,8 @@ def serve() -> None:
 
 
 def _answer(connection: socket.socket) -> NoReturn:
+    import tempfile
+
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         streams = socket.recv_fds(connection, 1, len(_STREAMS))[1]

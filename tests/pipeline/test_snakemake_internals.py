@@ -1,5 +1,6 @@
 """Each test names the function that a new release of Snakemake has broken."""
 
+import subprocess
 import sys
 import threading
 from unittest import mock
@@ -56,13 +57,22 @@ def test_lift_cap_on_threads(workflow):
     assert workflow.cores == sys.maxsize
 
 
-def test_cancel_timers():
-    before = set(threading.enumerate())
-    JobScheduler._schedule_reevalutation(mock.Mock(), 100)
-    [timer] = set(threading.enumerate()) - before
-    internals.cancel_timers()
-    timer.join(50)
-    assert not timer.is_alive()
+def test_exit_promptly(tmp_path):
+    (tmp_path / "Snakefile").write_text(
+        "from rebatch.pipeline.snakemake_internals import exit_promptly\n"
+        "exit_promptly()\n"
+        "rule:\n    output: touch('done')\n"
+    )
+    command = [sys.executable, "-m", "snakemake", "--cores=1", "--max-jobs-per-timespan=9/1h"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=100)
+
+
+def test_the_scheduler_is_still_woken_after_exit_promptly(monkeypatch):
+    monkeypatch.setattr(JobScheduler, "_schedule_reevalutation", None)
+    internals.exit_promptly()
+    scheduler = mock.Mock(_open_jobs=threading.Semaphore(0))
+    JobScheduler._schedule_reevalutation(scheduler, 0)
+    assert scheduler._open_jobs.acquire(timeout=100)
 
 
 def test_site():

@@ -10,6 +10,7 @@ def wait(task, rule):
     getattr(checkpoints, rule).get(key=task.key, version=task.versions[rule])
 
 
+snakemake_internals.exit_promptly()
 IS_DRY_RUN = snakemake_internals.is_dry_run(workflow)
 DEPLOYS = snakemake_internals.deploys_software(workflow)
 SITE = (

@@ -6,7 +6,9 @@ only the tested releases.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import io
 import sys
 import threading
@@ -16,6 +18,7 @@ from typing import Any
 
 from snakemake.cli import parse_args
 from snakemake.common.configfile import load_configfile
+from snakemake.scheduling.job_scheduler import JobScheduler
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 from rebatch.pipeline.nodes import Site
@@ -62,11 +65,20 @@ def lift_cap_on_threads(workflow: Any) -> None:
     set_total(workflow, "_cores", sys.maxsize)
 
 
-def cancel_timers() -> None:
-    """The scheduler leaves a timer running, for which the process would wait before it exits."""
-    for thread in threading.enumerate():
-        if isinstance(thread, threading.Timer):
-            thread.cancel()
+def exit_promptly() -> None:
+    """Spare this process, which may be a cluster's job, two delays at its exit.
+
+    Python would wait for a timer of one second that the scheduler leaves running, and then collect
+    the garbage of all that Snakemake has imported.
+    """
+
+    def reevaluate_later(scheduler: Any, delay: int) -> None:
+        timer = threading.Timer(delay, scheduler._open_jobs.release)
+        timer.daemon = True
+        timer.start()
+
+    JobScheduler._schedule_reevalutation = reevaluate_later  # in Snakemake's spelling
+    atexit.register(gc.freeze)
 
 
 def site(arguments: Sequence[str] | None = None) -> Site:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import gc
 import math
 import signal
 import subprocess
@@ -78,4 +76,3 @@ def as_controller() -> None:
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, interrupt)
-    atexit.register(gc.freeze)  # collecting all that Snakemake has imported would delay its exit

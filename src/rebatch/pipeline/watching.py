@@ -14,7 +14,7 @@ from typing import Any
 
 from snakemake_interface_logger_plugins.common import LogEvent
 
-from rebatch.pipeline import changes, dry_run, snakemake_internals, summary, tasks
+from rebatch.pipeline import changes, dry_run, summary, tasks
 from rebatch.pipeline.handover import VERBOSE_VARIABLE, Handover
 from rebatch.pipeline.preloading import logged_cause
 from rebatch.pipeline.session import Run
@@ -78,7 +78,6 @@ class Watcher:
             self._show_table(result)
 
     def close(self) -> None:
-        snakemake_internals.cancel_timers()
         self._progress.close()
         if self._a_job_failed:
             self._say(f"Snakemake's log: {', '.join(self._logs)}")
