@@ -36,6 +36,7 @@ class Server:
             (self.state / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             (self.state / "bin" / name).chmod(0o755)
         self.profile = ROOT / "profiles/pbs"
+        self.poll_seconds = 0.02
         self.controllers = []
         self.plan()
 
@@ -49,7 +50,7 @@ class Server:
         path = f"{self.state / 'bin'}{os.pathsep}{os.environ['PATH']}"
         with (self.state / "printed").open("w") as printed:
             controller = subprocess.Popen(
-                [*command, "--pbs-poll-seconds", "0.2", *arguments],
+                [*command, "--pbs-poll-seconds", str(self.poll_seconds), *arguments],
                 cwd=self.work,
                 env=os.environ | {"PATH": path, "HOME": str(self.home)},
                 stdout=printed,

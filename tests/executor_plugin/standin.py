@@ -8,7 +8,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -73,24 +72,11 @@ def qsub(arguments):
     else:
         save(number, job_state="R" if outcome == "run" else "Q")
         (STATE / f"{number}.sh").write_bytes(Path(arguments[-1]).read_bytes())
-        output = str(Path(given["-o"]).absolute())
-        runner = subprocess.Popen(
-            [
-                sys.executable,
-                "-IS",
-                __file__,
-                STATE,
-                "mom",
-                str(number),
-                outcome,
-                given["-N"],
-                output,
-            ],
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        (STATE / f"{number}.pid").write_text(str(runner.pid))
+        if (runner := os.fork()) == 0:
+            mom(number, outcome, given["-N"], Path(given["-o"]).absolute())
+            sys.exit()
+        os.setpgid(runner, runner)
+        (STATE / f"{number}.pid").write_text(str(runner))
     if outcome == "cut off":
         fail(183, "qsub: End of File")
     print(f"{number}.head")
@@ -98,9 +84,12 @@ def qsub(arguments):
         fail(162, "qsub: Communication failure")
 
 
-def mom(arguments):
+def mom(number, outcome, name, output):
     """Run one job, as PBS's execution daemon pbs_mom does on a node."""
-    number, outcome, name, output = arguments
+    for stream in (1, 2):  # the caller of qsub reads them to their end
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    import subprocess  # every call of qstat would otherwise pay for it
+
     while not (STATE / f"{number}.pid").exists():  # qsub must write it before it is removed
         time.sleep(0.01)
     if outcome == "late":  # the job leaves the server several polls before its files appear
@@ -122,8 +111,8 @@ def mom(arguments):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
-    if Path(output).parent.is_dir():
-        Path(output).write_bytes(done.stdout)
+    if output.parent.is_dir():
+        output.write_bytes(done.stdout)
     (STATE / f"{number}.pid").unlink(missing_ok=True)
     save(number, job_state="F", Exit_status=done.returncode)
 
@@ -176,7 +165,6 @@ def qdel(arguments):
 
 
 if __name__ == "__main__":
-    if sys.argv[2] != "mom":
-        with (STATE / "calls").open("a") as file:
-            file.write(json.dumps(sys.argv[2:]) + "\n")
-    {"qsub": qsub, "qstat": qstat, "qdel": qdel, "mom": mom}[sys.argv[2]](sys.argv[3:])
+    with (STATE / "calls").open("a") as file:
+        file.write(json.dumps(sys.argv[2:]) + "\n")
+    {"qsub": qsub, "qstat": qstat, "qdel": qdel}[sys.argv[2]](sys.argv[3:])

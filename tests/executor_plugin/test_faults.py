@@ -9,6 +9,10 @@ import signal
 import pytest
 from executor_plugin.server import AWKWARD, PATIENCE, Server, wait_for
 
+PREAMBLE = """
+from rebatch.pipeline.snakemake_internals import exit_promptly
+exit_promptly()
+"""
 RULE = """
 rule {name}:
     output: "out/{name}"
@@ -42,7 +46,7 @@ def workflow(server, *names):
     queues = {"misrouted": "nowhere"}
     rules = [RULE.format(name=name, queue=queues.get(name, "workq")) for name in names]
     target = f"rule all:\n    input: {[f'out/{name}' for name in names]}\n"
-    (server.work / "Snakefile").write_text("".join([target, *rules]))
+    (server.work / "Snakefile").write_text("".join([PREAMBLE, target, *rules]))
     (server.work / "work.sh").write_text(WORK)
     return ["--keep-going", "--nolock", "--ignore-incomplete", "--pbs-prologue", ". ./work.sh"]
 
@@ -90,7 +94,7 @@ def faulty(tmp_path_factory, warm_start):
     server = Server(tmp_path_factory.mktemp("faults"))
     server.plan(history=True, **{rule: outcomes for rule, (outcomes, _, _) in FAULTS.items()})
     try:
-        assert server.run(*workflow(server, *FAULTS), "--latency-wait", "1") == 1, server.printed
+        assert server.run(*workflow(server, *FAULTS), "--latency-wait=0") == 1, server.printed
         yield server
     finally:
         server.stop()
@@ -157,7 +161,7 @@ def test_outage_late_exit_status_and_lost_reply(server):
     wait_for(lambda: not server.live())
     assert ran(server) == ["a", "b", "late", "twice"]
     assert during[:2] == ["-E", "-f"] and len(during[2:]) >= 3  # one call for all jobs
-    assert "qstat will be tried again in 0.4 s" in server.printed
+    assert "qstat will be tried again in 0.04 s" in server.printed
     assert server.calls("qdel") == []
 
 
@@ -223,7 +227,7 @@ def test_paths_and_values_reach_the_job_as_text(server, monkeypatch):
     (inside / f"{name}.in").touch()
     settings.write_text("filed: from the file")
     snakefile.write_text(
-        "import os\n"
+        f"{PREAMBLE}import os\n"
         "rule only:\n"
         "    input: '{name}.in'\n"
         "    output: '{name}.txt'\n"

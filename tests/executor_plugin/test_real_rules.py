@@ -1,8 +1,15 @@
 import json
 
+import pytest
 from executor_plugin.server import ROOT
 from executor_plugin.tiny import write_project
 from support import by_name, policy, trust
+
+
+@pytest.fixture(autouse=True)
+def _fewer_polls(server):
+    """Each poll starts a process, which would take CPU time from the jobs."""
+    server.poll_seconds = 0.1
 
 
 def test_a_job_killed_on_every_attempt_leaves_a_report_with_the_cause(server):

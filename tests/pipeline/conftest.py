@@ -10,3 +10,4 @@ def _started_warm(warm_start):
 def _short_search(monkeypatch):
     """A tiny model gains up to thousands of rows, and each size would be timed and verified."""
     monkeypatch.setattr("rebatch.benchmark.search.LARGEST", 8)
+    monkeypatch.setenv("WARM_START_LARGEST_BATCH", "8")

@@ -1,28 +1,23 @@
-"""The workflow's own rules and resources, with jobs that only note when they run."""
+"""The workflow's own rules and resources, with jobs that do nothing."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 
 from support import QUICK, ROOT, policy
 
-# Each conversion waits for the other, so that both models' next jobs are ready at about one time.
-JOB = """
-import pathlib, sys, time
-output = sys.argv[3]
-rule = pathlib.Path(output).stem
-def note(word):
-    with open("turns.txt", "a") as file:
-        print(rule, word, file=file)
-note("starts")
-end = time.monotonic() + 60
-while pathlib.Path("turns.txt").read_text().count("convert starts") < 2 and time.monotonic() < end:
-    time.sleep(0.05)
-time.sleep(1 if rule == "convert" else 2)
-note("ends")
-pathlib.Path(output).write_text("{}")
-"""
+JOB = "import pathlib, sys; pathlib.Path(sys.argv[3]).write_text('{}')"
+
+
+def turns(folder, rule):
+    """Run up to `rule`, and return its jobs' starts and ends in the order that Snakemake saw."""
+    command = [sys.executable, "-m", "snakemake", "--configfile", "settings.json", "--cores", "4"]
+    done = subprocess.run([*command, "--until", rule], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    events = re.findall(rf"^(localrule {rule}:|Finished .*Rule: {rule})", done.stderr, re.MULTILINE)
+    return ["ends" if event.startswith("Finished") else "starts" for event in events]
 
 
 def test_local_jobs_take_turns_on_the_gpu(tmp_path):
@@ -37,13 +32,7 @@ def test_local_jobs_take_turns_on_the_gpu(tmp_path):
         policy(tmp_path / f"models/m{seed}.onnx", seed)
     config = QUICK | {"checkpoints": "models", "providers": ["cuda:1"], "threads": 1}
     (tmp_path / "settings.json").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "snakemake", "--configfile", "settings.json", "--cores", "4"]
-    done = subprocess.run(
-        [*command, "--until", "verify"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
 
-    turns = [line.split() for line in (tmp_path / "turns.txt").read_text().splitlines()]
-    assert [word for rule, word in turns if rule == "convert"][:2] == ["starts", "starts"]
-    on_gpu = [word for rule, word in turns if rule == "verify"]
-    assert len(on_gpu) >= 4 and on_gpu == ["starts", "ends"] * (len(on_gpu) // 2)
+    # In each run both models' jobs are ready from the start, so only the GPU can hold one back.
+    assert turns(tmp_path, "convert") == ["starts", "starts", "ends", "ends"]
+    assert turns(tmp_path, "verify") == ["starts", "ends", "starts", "ends"]

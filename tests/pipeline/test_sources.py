@@ -1,6 +1,7 @@
 """Checkpoints that are not plain ONNX files, and the optional stages, through Snakemake."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -31,10 +32,10 @@ def build(width):
 
 
 @pytest.fixture(scope="module")
-def warm_environment():
+def warm_start(warm_start):
     modules = ("rebatch.sources.pytorch", "torch.onnx._internal.exporter._compat", "torch._dynamo")
-    with warm.environment((*warm.MODULES, *modules)) as variables:
-        yield variables
+    with warm.environment(modules) as variables, mock.patch.dict(os.environ, variables):
+        yield
 
 
 @pytest.fixture

@@ -171,12 +171,13 @@ def test_a_job_that_dies_without_a_word_is_explained(tmp_path):
     policy(tmp_path / "ckpt" / "policy.onnx")
     (tmp_path / "fatal" / "onnx").mkdir(parents=True)
     path = os.pathsep.join([str(tmp_path / "fatal"), os.environ.get("PYTHONPATH", "")])
+    env = os.environ | {"PYTHONPATH": path, "WARM_START_CONTROLLER": "1"}
     for death, cause in [
         ("import os; os.kill(os.getpid(), 9)", "was killed"),
         ("raise ImportError('libfoo.so is missing')", "libfoo.so is missing"),
     ]:
         (tmp_path / "fatal" / "onnx" / "__init__.py").write_text(death)
-        done = run(tmp_path, "ckpt", env=os.environ | {"PYTHONPATH": path})
+        done = run(tmp_path, "ckpt", env=env)
         assert done.returncode == 1 and "Traceback" not in done.stdout + done.stderr
         assert re.search(f"policy +error .*{cause}", done.stdout), done.stdout
 

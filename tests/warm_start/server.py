@@ -25,6 +25,7 @@ from pathlib import Path
 from rebatch.forking import _WITHOUT_THREADS
 
 MODULES = (
+    "rebatch.benchmark.search",
     "rebatch.cli.parser",
     "rebatch.cli.pipeline",
     "rebatch.pipeline.applying.jobs",
@@ -33,6 +34,7 @@ MODULES = (
     "rebatch.pipeline.snakemake_internals",
     "rebatch.pipeline.stages",
     "rebatch.pipeline.watching",
+    "rebatch.report.write",
     "matplotlib.backends.backend_svg",
     "smart_open",
 )
@@ -41,7 +43,10 @@ _HIGH = 500  # above every file descriptor that a process of the tests inherits
 
 @contextlib.contextmanager
 def environment(modules=MODULES):
-    """Yields the variables that make a process use a server with these modules."""
+    """Yields the variables that make a process use a server with these modules.
+
+    If another server's variables are in force, this one starts as a fork of it.
+    """
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
         socket.socket(socket.AF_UNIX) as listener,
@@ -52,7 +57,7 @@ def environment(modules=MODULES):
             [sys.executable, "-P", __file__, str(listener.fileno()), *modules],
             pass_fds=[listener.fileno()],
             stdin=subprocess.PIPE,
-            env=cold() | _WITHOUT_THREADS,
+            env=os.environ | _WITHOUT_THREADS,
         ):
             listener.close()
             path = filter(None, [str(Path(__file__).parent), cold().get("PYTHONPATH")])
@@ -117,6 +122,8 @@ def stand_in(connection):
     os.environ.clear()
     os.environ.update(variables)
     tempfile.tempdir = None
+    if largest := os.environ.get("WARM_START_LARGEST_BATCH"):
+        sys.modules["rebatch.benchmark.search"].LARGEST = int(largest)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # If the caller is killed, the kernel's SIGIO ends this process.

@@ -8,13 +8,19 @@ import sys
 
 
 def is_worth_a_fork(arguments):
+    # A test that puts its own libraries first needs processes that have not imported the real ones.
+    is_first = __file__ == f"{os.environ['PYTHONPATH'].split(os.pathsep)[0]}/sitecustomize.py"
     match arguments:
         case ["-m", "snakemake" | "rebatch", *_]:
-            return True
+            return is_first or "WARM_START_CONTROLLER" in os.environ  # only its jobs need them
+        case _ if not is_first:
+            return False
         case ["-P", "-c", _, _, _, first_module, *_]:
             return first_module.startswith("rebatch.pipeline")  # the preloader
+        case ["-P", script, *_] if script.endswith("launch.py"):
+            return "REBATCH_PRELOADER" not in os.environ
         case ["-P", script, *_]:
-            return script.endswith("launch.py") and "REBATCH_PRELOADER" not in os.environ
+            return script.endswith("warm_start/server.py")  # a server with further modules
     return False
 
 
@@ -38,9 +44,7 @@ def hand_over(address):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-# A test that puts its own libraries first needs a process that has not imported the real ones.
-_is_first = __file__ == f"{os.environ['PYTHONPATH'].split(os.pathsep)[0]}/sitecustomize.py"
-if _is_first and is_worth_a_fork(sys.orig_argv[1:]):
+if is_worth_a_fork(sys.orig_argv[1:]):
     try:
         hand_over(os.environ["WARM_START_ADDRESS"])
     except Exception as error:  # Python would print it, and do the work a second time
