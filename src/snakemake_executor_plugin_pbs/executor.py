@@ -240,7 +240,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         With it, PBS leaves out a job without saying whether it is in the history, and does not
         look for one on another server. So such a job is asked for again, unless it has succeeded.
         """
-        flags = [*["-x"] * self._ask_history, "-f"]
+        flags = ["-x", "-f"] if self._ask_history else ["-f"]
         if not self._groups_jobs:
             return self._run("qstat", *flags, *entries)
         grouped = self._run("qstat", "-E", *flags, *entries)
@@ -279,7 +279,8 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             elif attributes is not None and not replies.has_ended(attributes):
                 entry.gone_since = None
                 if comment := replies.why_stuck(attributes):
-                    self._fail(entry, f"PBS will not run the job: {comment}", False, delete=True)
+                    cause = f"PBS will not run the job: {comment}"
+                    self._fail(entry, cause, retry=False, delete=True)
             elif reply.lists_all_jobs:
                 entry.gone_since = entry.gone_since or time.monotonic()
                 last = entry.last_attributes

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rebatch.errors import ModelError
-from rebatch.pipeline import changes, tasks
+from rebatch.pipeline import tasks
 from rebatch.pipeline.handover import Handover
 from rebatch.pipeline.plan import Plan
 from rebatch.pipeline.session import Run
@@ -83,7 +83,7 @@ def _work(run: Run, jobs: Sequence[Any]) -> Iterator[PlannedWork]:
             state="missing",
             problem=found.problem,
         )
-    for name, path in changes.unlisted(run.plan).items():
+    for name, path in run.plan.unlisted.items():
         yield PlannedWork(label=name, state="no longer listed", published=str(path))
 
 
@@ -137,7 +137,7 @@ def _lines(work: PlannedWork) -> Iterator[str]:
     if work.state == "no longer listed":
         yield f"{work.label} is no longer listed, and stays published: {work.published}"
         return
-    yield work.label + f" from {', '.join(work.sources)}" * bool(work.sources)
+    yield f"{work.label} from {', '.join(work.sources)}" if work.sources else work.label
     if work.problem:
         yield f"  {work.problem}"
     if not work.jobs:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from rebatch.errors import UsageError, quoted
-from rebatch.files import stamps
+from rebatch.files import layout, stamps
 from rebatch.pipeline import resources, tasks, versioning
 from rebatch.pipeline.config import Config
 from rebatch.pipeline.discovery import FoundModel, discover
 from rebatch.pipeline.nodes import Site
-from rebatch.pipeline.outlook import Outlook, no_longer_listed
 from rebatch.pipeline.ownership import Ledger
 from rebatch.pipeline.series import Roster
 from rebatch.pipeline.tasks import IDENTIFY, EntryTask, InTurnTask, ModelTask, Task
@@ -26,6 +27,16 @@ from rebatch.settings import JobSettings
 
 # What the jobs import.
 PRELOADED = ("rebatch.pipeline.jobs", "rebatch.pipeline.stages", "rebatch.report.page")
+
+
+class Outlook(BaseModel):
+    """How a model stands against the last run in the same results folder."""
+
+    checkpoint: str
+    name: str
+    state: Literal["new", "changed", "unchanged", "no longer listed"]
+    redo: list[versioning.Redo] = []  # in the order in which the stages run
+    published: Path | None = None  # the published file that was there before the run
 
 
 class Plan(BaseModel):
@@ -54,6 +65,15 @@ class Plan(BaseModel):
         return {(outlook.checkpoint, outlook.name): outlook for outlook in self.outlooks}
 
     @property
+    def unlisted(self) -> dict[str, Path]:
+        """The files that earlier runs published for models that this run lacks, by their labels."""
+        return {
+            label(outlook.checkpoint, outlook.name): outlook.published
+            for outlook in self.outlooks
+            if outlook.state == "no longer listed" and outlook.published
+        }
+
+    @property
     def suits_a_preloader(self) -> bool:
         """A GPU's driver cannot be used after a fork, and nothing says when it is first loaded."""
         has_work = any(outlook.redo for outlook in self.outlooks)
@@ -80,17 +100,18 @@ def make_plan(config: Config, site: Site) -> Plan:
     by_entry, left_out = discover(config, ledger.lists)
     found = [model for members in by_entry.values() for model in members]
     planned, entries = [], []
-    checkpoints: dict[str, list[ModelTask]] = {}
     for name, members in by_entry.items():
-        planned += (own := _model_tasks(name, members, config, site))
+        own = _model_tasks(name, members, config, site)
+        planned += own
         if len(own) > 1 or any({"drift", *tasks.REUSING} & {*task.stages} for task, _ in own):
             entries.append(_entry_task(name, [task for task, _ in own]))
     models = [task for task, _ in planned]
     _check_nothing_is_lost(outdir, models, ledger)
+    checkpoints: dict[str, list[ModelTask]] = {}
     for task in models:
         checkpoints.setdefault(task.found.checkpoint, []).append(task)
     groups = [members for members in checkpoints.values() if len(members) > 1]
-    timed, listed = config.benchmark.enabled, {(model.checkpoint, model.name) for model in found}
+    timed = config.benchmark.enabled
     warnings = [*left_out, *config.unmatched(model.name for model in found)]
     warnings += [
         f"set-resources: there is no rule {rule!r}, so its resources go unused. "
@@ -109,8 +130,19 @@ def make_plan(config: Config, site: Site) -> Plan:
         in_turn=[_in_turn_task(members, config, site) for members in groups if timed],
         baseline=None if config.baseline is None else baseline.read(config.baseline),
         warnings=warnings,
-        outlooks=[*(outlook for _, outlook in planned), *no_longer_listed(outdir, listed)],
+        outlooks=[*(outlook for _, outlook in planned), *_no_longer_listed(outdir, found, ledger)],
     )
+
+
+def _no_longer_listed(outdir: Path, found: list[FoundModel], ledger: Ledger) -> Iterator[Outlook]:
+    """The models whose published files stay although they are gone from the config."""
+    listed = {(model.checkpoint, model.name) for model in found}
+    for checkpoint, name in sorted((one.checkpoint, one.name) for one in ledger.all()):
+        published = outdir / checkpoint / layout.batched_name(name)
+        if (checkpoint, name) not in listed and published.exists():
+            yield Outlook(
+                checkpoint=checkpoint, name=name, state="no longer listed", published=published
+            )
 
 
 def _check_nothing_is_lost(outdir: Path, models: list[ModelTask], ledger: Ledger) -> None:

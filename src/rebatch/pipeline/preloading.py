@@ -19,6 +19,7 @@ from rebatch.errors import SurroundingsError
 
 # Starts the line of a log that says why its job failed. The PBS plugin writes such lines too.
 CAUSE = "Cause: "
+NO_CAUSE = "It was killed, or the run was stopped."  # for a log without such a line
 _ADDRESS = "REBATCH_PRELOADER"
 
 
@@ -45,7 +46,7 @@ def run_job(function: str, log: str, *arguments: str) -> int:
     except SurroundingsError as error:
         return _failed(log, str(error))
     if status < 0:
-        hint = ", as happens when memory runs out" * (status == -signal.SIGKILL)
+        hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
         return _failed(log, f"It was killed by signal {-status}{hint}.")
     return status
 

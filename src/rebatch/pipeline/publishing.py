@@ -140,9 +140,10 @@ def withdraw(task: ModelTask, source: Source) -> None:
 
 
 def _is_of(publication: Publication, task: ModelTask, source: Source) -> bool:
+    has_same_hash = source.sha256 == publication.source.sha256
     if source.sha256 and task.found.kind == "file":
-        return source.sha256 == publication.source.sha256
-    return source.sha256 == publication.source.sha256 or _source_is_unchanged(publication, task)
+        return has_same_hash
+    return has_same_hash or _source_is_unchanged(publication, task)
 
 
 def _source_is_unchanged(publication: Publication, task: ModelTask) -> bool:

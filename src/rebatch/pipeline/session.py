@@ -43,7 +43,12 @@ class Run:
         self.config = Config.of(dict(config)).anchored()
         self._plan = make_plan(self.config, site) if site else None
         self.site = site
-        self._root = _link("out", self.config.outdir)
+        root = _link("out", self.config.outdir)
+        self._work = f"{root}/{tasks.WORK}"
+        self.reports = [f"{root}/{name}" for name in REPORT_FILES]
+        self.report_log = f"{self._work}/report.log"
+        # This file exists only if the report of the current plan says that all models passed.
+        self.marker = f"{self._work}/passed-{self._plan.version if self._plan else 'unplanned'}"
         package = _link("rebatch", Path(rebatch.__file__).resolve().parent).absolute()
         self.launcher = str(package / "pipeline" / "launch.py")
         self.gpus = resources.gpus(self.config.providers)
@@ -59,25 +64,10 @@ class Run:
         return self._plan
 
     def record(self, rule: str) -> str:
-        return f"{self._root}/{tasks.WORK}/{{key}}/{{version}}/{rule}.json"
+        return f"{self._work}/{{key}}/{{version}}/{rule}.json"
 
     def log(self, rule: str) -> str:
-        return self.record(rule).removesuffix(".json") + ".log"
-
-    @property
-    def marker(self) -> str:
-        """A file that exists only if the report of the current plan says that all models passed."""
-        return (
-            f"{self._root}/{tasks.WORK}/passed-{self._plan.version if self._plan else 'unplanned'}"
-        )
-
-    @property
-    def report_log(self) -> str:
-        return f"{self._root}/{tasks.WORK}/report.log"
-
-    @property
-    def reports(self) -> list[str]:
-        return [f"{self._root}/{name}" for name in REPORT_FILES]
+        return f"{self._work}/{{key}}/{{version}}/{rule}.log"
 
     @property
     def final_records(self) -> list[Any]:
@@ -133,8 +123,7 @@ class Run:
 
     def _records(self, task: Task, stage: str) -> list[str]:
         rule = self.roles.rule(task, stage)
-        place = f"{self._root}/{tasks.WORK}/{task.key}/{task.versions[stage]}"
-        return [f"{place}/{rule}.json"] if rule else []
+        return [f"{self._work}/{task.key}/{task.versions[stage]}/{rule}.json"] if rule else []
 
     def memory(self, rule: str) -> Callable[[Any, int], int]:
         return lambda wildcards, attempt: resources.memory_mib(rule, self._size(wildcards), attempt)

@@ -19,7 +19,7 @@ from rebatch.files import install, layout, stamps
 from rebatch.pipeline import blame, publishing, series, tasks, timings
 from rebatch.pipeline.series import Roster
 from rebatch.pipeline.sourcing import fetch, load_and_stamp, source
-from rebatch.pipeline.tasks import IN_TURN, InTurnTask, ModelTask, Task
+from rebatch.pipeline.tasks import IN_TURN, InTurnTask, ModelTask
 from rebatch.results import ChainResult, ModelResult, Recommendation, Verification
 
 _log = logging.getLogger("rebatch")
@@ -50,7 +50,7 @@ def tune(task: ModelTask, result: ModelResult) -> None:
 
 def reuse_plan(task: ModelTask, result: ModelResult) -> None:
     """Build the variant that tuning kept for the model's series."""
-    timed = _stored(task, "tune").model
+    timed = timings.load(task, "tune").model
     assert timed is not None and timed.tuning is not None
     source, path = Path(result.source.path), task.model_written_by("tune")
     tuned = retune_file(source, path, task.settings, timed.tuning, None, _log.info)
@@ -130,7 +130,7 @@ def benchmark(task: ModelTask, result: ModelResult) -> None:
 
 def reuse_timings(task: ModelTask, result: ModelResult) -> None:
     """Take the timings of the model's series, and verify the sizes that they recommend."""
-    timed = _stored(task, "benchmark").model
+    timed = timings.load(task, "benchmark").model
     assert timed is not None and timed.recommendation is not None
     _verify_recommended(task, result, timed.recommendation)
     for name in _TIMINGS:
@@ -139,18 +139,9 @@ def reuse_timings(task: ModelTask, result: ModelResult) -> None:
     _credit(task, result, timed)
 
 
-def _stored(task: Task, stage: str) -> timings.Stored:
-    if (stored := timings.load(task, stage, Roster.of(task))) is None:
-        raise SurroundingsError(f"No {stage} results of its series are stored.")
-    return stored
-
-
 def _credit(task: ModelTask, result: ModelResult, timed: ModelResult) -> None:
-    is_same = (timed.checkpoint, timed.name, timed.source.sha256) == (
-        result.checkpoint,
-        result.name,
-        result.source.sha256,
-    )
+    has_same_name = (timed.checkpoint, timed.name) == (result.checkpoint, result.name)
+    is_same = has_same_name and timed.source.sha256 == result.source.sha256
     result.timings_from = None if is_same else series.name_for(task, timed.checkpoint, timed.name)
 
 
@@ -167,7 +158,7 @@ def time_in_turn(
     files = {p: s for member in models for p, s in member.bases["benchmark"].files.items()}
     sources = [record.source for _, record in members]
     if reuses:
-        timed = _stored(task, IN_TURN).in_turn
+        timed = timings.load(task, IN_TURN).in_turn
         assert timed is not None and timed.recommendation is not None
         points, recommendation = timed.points, timed.recommendation
     else:

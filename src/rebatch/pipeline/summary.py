@@ -9,7 +9,7 @@ from pathlib import Path
 from rebatch.pipeline import publishing, series, tasks, timings
 from rebatch.pipeline.discovery import FoundModel
 from rebatch.pipeline.plan import Plan
-from rebatch.pipeline.preloading import logged_cause
+from rebatch.pipeline.preloading import NO_CAUSE, logged_cause
 from rebatch.pipeline.series import Roster
 from rebatch.pipeline.tasks import EntryTask, InTurnTask, ModelTask, Task
 from rebatch.report import baseline
@@ -94,7 +94,7 @@ def _why_unfinished(task: Task, stage: str) -> str:
     log = task.log(stage)
     if not log.exists():
         return f"The {stage} job did not start before the run ended. The next run tries again."
-    cause = logged_cause(log) or "It was killed, or the run was stopped."
+    cause = logged_cause(log) or NO_CAUSE
     return (
         f"The {log.stem} job did not finish: {cause.rstrip('.')}. "
         f"The next run tries again. Its log is {log}."

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from rebatch.errors import SurroundingsError
 from rebatch.files import stamps
 from rebatch.pipeline import series, tasks
 from rebatch.pipeline.series import Roster
@@ -69,9 +70,11 @@ def path_for(task: Task, stage: str, roster: Roster | None) -> Path | None:
     return _folder(task) / name
 
 
-def load(task: Task, stage: str, roster: Roster | None) -> Stored | None:
-    path = path_for(task, stage, roster)
-    return tasks.read(Stored, path) if path else None
+def load(task: Task, stage: str) -> Stored:
+    path = path_for(task, stage, Roster.of(task))
+    if path is None or (stored := tasks.read(Stored, path)) is None:
+        raise SurroundingsError(f"No {stage} results of its series are stored.")
+    return stored
 
 
 def save(task: Task, stage: str, result: ModelResult | ChainResult) -> None:

@@ -35,7 +35,6 @@ _VERIFYING = {*VerifySettings.model_fields, "external_data"}
 _RUNNING = {"inputs", "custom_op_libraries"}
 _SETTINGS = {
     "fetch": set(),
-    "source": set(),
     # The original is run to settle doubtful axes, and to find a custom operator's shapes.
     "convert": {*ConvertSettings.model_fields, *_RUNNING, "external_data", "allow_nan"},
     "tune": {*TuneSettings.model_fields, "time_every_model"},
@@ -72,9 +71,7 @@ def _installed(*packages: str) -> dict[str, str]:
 
 def settings_read_by(stage: str, found: FoundModel) -> list[str]:
     """A setting that no stage claims counts for all of them, so a new one cannot be forgotten."""
-    own = _SETTINGS[stage] | (
-        _SOURCE_SETTINGS.get(found.kind, set()) if stage == "source" else set()
-    )
+    own = _SOURCE_SETTINGS.get(found.kind, set()) if stage == "source" else _SETTINGS[stage]
     claimed = set().union(*_SETTINGS.values())
     return [name for name in JobSettings.model_fields if name in own or name not in claimed]
 

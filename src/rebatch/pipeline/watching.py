@@ -14,9 +14,10 @@ from typing import Any
 
 from snakemake_interface_logger_plugins.common import LogEvent
 
-from rebatch.pipeline import changes, dry_run, summary, tasks
+from rebatch.files import stamps
+from rebatch.pipeline import dry_run, summary, tasks
 from rebatch.pipeline.handover import VERBOSE_VARIABLE, Handover
-from rebatch.pipeline.preloading import logged_cause
+from rebatch.pipeline.preloading import NO_CAUSE, logged_cause
 from rebatch.pipeline.session import Run
 from rebatch.pipeline.tasks import ModelTask, Task
 from rebatch.pipeline.waiting import Waits
@@ -30,7 +31,7 @@ class Watcher:
     def __init__(self, run: Run) -> None:
         self._run, self._plan = run, run.plan
         self._tasks = {task.key: task for task in run.plan.tasks}
-        self._before = changes.published_stamps(run.plan)
+        self._before = self._published_stamps()
         self._handover = Handover.received()
         self._has_started = self._a_job_failed = False
         self._job_counts = ""  # Snakemake's table of them, which it leaves out if there are no jobs
@@ -83,8 +84,8 @@ class Watcher:
             self._say(f"Snakemake's log: {', '.join(self._logs)}")
         elif self._result is None:
             for record in self._held:
-                is_error = record.levelno >= logging.ERROR
-                self._say("error: " * is_error + record.getMessage())
+                prefix = "error: " if record.levelno >= logging.ERROR else ""
+                self._say(prefix + record.getMessage())
         if self._has_started and not self._held:
             if self._is_dry and self._job_counts and not self._foreseen:  # as under `--quiet`
                 self._say(self._job_counts)
@@ -101,8 +102,17 @@ class Watcher:
     def _show_table(self, result: Summary) -> None:
         if self._handover:
             self._handover.conclude(result, self._plan.outdir / "summary.json")
-        changed = changes.compare(self._before, changes.published_stamps(self._plan))
-        outcome.show_outcome(result, self._plan.outdir, changed, changes.unlisted(self._plan))
+        changes = dict.fromkeys(self._before, "withdrawn")
+        for label, stamp in self._published_stamps().items():
+            if label not in self._before:
+                changes[label] = "new"
+            else:
+                changes[label] = "unchanged" if stamp == self._before[label] else "updated"
+        outcome.show_outcome(result, self._plan.outdir, changes, self._plan.unlisted)
+
+    def _published_stamps(self) -> dict[str, str]:
+        published = (task for task in self._plan.models if task.published.exists())
+        return {task.label: stamps.stamp(task.published) for task in published}
 
     def _say(self, text: str) -> None:
         if not self._is_verbose:
@@ -142,7 +152,7 @@ class Watcher:
 
     def _job_fails(self, job: dict[str, Any]) -> None:
         logged = logged_cause(Path(job["log"][0]))
-        cause = logged or job["rule_msg"] or "It was killed, or the run was stopped."
+        cause = logged or job["rule_msg"] or NO_CAUSE
         line = f"{job['rule_name']} job failed: {' '.join(cause.split())}"
         if job["jobid"] in self._jobs:
             self._say(one_line(f"{self._jobs[job['jobid']][0].label}: the {line}"))

@@ -26,7 +26,7 @@ from rebatch.pipeline import preloading, resources, starting, tasks
 from rebatch.pipeline.applying import sizing
 from rebatch.pipeline.applying.plan import WORK, Plan, Prepared
 from rebatch.pipeline.config import absolute
-from rebatch.pipeline.preloading import logged_cause
+from rebatch.pipeline.preloading import NO_CAUSE, logged_cause
 from rebatch.results import Applied, Shard
 from rebatch.settings import ApplySettings
 
@@ -120,9 +120,10 @@ def _require_all(plan: Plan, done: Mapping[int, Shard]) -> Prepared:
         return prepared
     logs = [plan.folder / "prepare.log", *(plan.marker_of(n).with_suffix(".log") for n in missing)]
     if not any(log.exists() for log in logs):  # such as a profile that Snakemake refuses
-        *_, last = "", *(plan.folder / _LOG).read_text("utf-8", "replace").strip().splitlines()
+        lines = (plan.folder / _LOG).read_text("utf-8", "replace").strip().splitlines()
+        last = lines[-1] if lines else ""
         raise SurroundingsError(f"No job was started: {last} See {plan.folder / _LOG}.")
-    cause = next(filter(None, map(logged_cause, logs)), "It was killed, or the run was stopped.")
+    cause = next(filter(None, map(logged_cause, logs)), NO_CAUSE)
     what = f"{len(missing)} of {len(shards)} shards are missing" if missing else "No shard was run"
     raise SurroundingsError(
         f"{what}, since a job did not finish: {cause.rstrip('.')}. The same command goes on from "
@@ -147,10 +148,11 @@ def _foreseen(
         )
     shards = [done.get(shard.number, shard) for shard in plan.shards(cuts)]
     site, requests = snakemake_internals.site(command[command.index("--snakefile") :]), {}
-    for rule in ["prepare"] * (prepared is None) + ["shard"] * (len(done) < len(shards)):
-        asked = {"mem_mb": plan.memory_mib(), "runtime": plan.minutes(prepared), "gpu": plan.gpus}
-        threads = plan.prepare_threads if rule == "prepare" else plan.shard_threads
-        requests[rule] = site.foreseen(rule, threads, asked)
+    asked = {"mem_mb": plan.memory_mib(), "runtime": plan.minutes(prepared), "gpu": plan.gpus}
+    if prepared is None:
+        requests["prepare"] = site.foreseen("prepare", plan.prepare_threads, asked)
+    if len(done) < len(shards):
+        requests["shard"] = site.foreseen("shard", plan.shard_threads, asked)
     return Applied(
         folder=str(plan.out), rows=plan.rows, shards=shards, requests=requests, notes=notes
     )

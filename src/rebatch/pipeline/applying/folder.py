@@ -63,12 +63,14 @@ def has_results(plan: Plan) -> bool:
 
 def difference(plan: Plan, earlier: Plan | None) -> str | None:
     """What the earlier run's results are of, if not of the same as this plan's."""
-    if earlier and not plan.model.holds_the_same_as(earlier.model):
+    if earlier is None:
+        return None
+    if not plan.model.holds_the_same_as(earlier.model):
         return f"another model than the one that is in {plan.model.path} now"
-    if earlier and not plan.data.holds_the_same_as(earlier.data):
+    if not plan.data.holds_the_same_as(earlier.data):
         return f"other data than what is in {plan.data.path} now"
     for name in ("columns", "axes", "state", "operators"):
-        if earlier and getattr(plan.settings, name) != getattr(earlier.settings, name):
+        if getattr(plan.settings, name) != getattr(earlier.settings, name):
             return f"a run with other `{name}`"
     return None
 
@@ -90,7 +92,7 @@ def survey(plan: Plan, force: bool) -> tuple[dict[int, Shard], list[str]]:
         f"{plan.out} also holds {quoted((path.relative_to(plan.out) for path in others), 3)}, so "
         "it does not read as one table. Readers skip a name that starts with '_'."
     )
-    return own, [note] * bool(others)
+    return own, [note] if others else []
 
 
 def _sorted_out(plan: Plan) -> tuple[dict[int, Shard], list[Path], list[Path]]:
