@@ -18,9 +18,9 @@ from rebatch.graph import queries
 from rebatch.graph.editor import Editor
 from rebatch.graph.einsum import subscripts
 from rebatch.graph.shapes import dims_of, fixed_shape_of
+from rebatch.transforms.matching import exclusive_producer
 
 _Rewrite = Callable[[Editor, ir.Node], ir.Value | None]
-_OLDEST_OPSET = 7  # before it, operators broadcast only if an attribute says so
 # For one row, a layer with fewer results gains less from a Gemm than its two Reshapes cost.
 _FEWEST_RESULTS = 512
 
@@ -41,7 +41,7 @@ def fuse(model: ir.Model) -> bool:
 
 def _apply(model: ir.Model, rewrites: Mapping[str, _Rewrite]) -> bool:
     editor, changed = Editor(model.graph, "fused/"), False
-    for node in list(model.graph) if editor.opset >= _OLDEST_OPSET else ():
+    for node in list(model.graph):
         if (rewrite := rewrites.get(queries.operator(node))) is None:
             continue
         if node.outputs[0].dtype != ir.DataType.FLOAT or _is_weight(node.outputs[0]):
@@ -69,13 +69,12 @@ def _large_product_with_bias(editor: Editor, add: ir.Node) -> ir.Value | None:
 def _product_with_bias(editor: Editor, add: ir.Node) -> ir.Value | None:
     """`MatMul` and `Add` become a `Gemm`. Adding a short bias alone can cost as much as both."""
     for result, bias in (add.inputs, add.inputs[::-1]):
-        if (product := _only_for_one(result, "MatMul")) is None or not _is_weight(bias):
+        product = exclusive_producer(result, "MatMul")
+        if product is None or not _is_weight(bias) or _is_quantized(product):
             continue
         x, weight = product.inputs
         dims, sizes = dims_of(x), fixed_shape_of(weight)
-        if not (x and weight and _is_weight(weight) and sizes and len(sizes) == 2 and all(sizes)):
-            continue
-        if _is_quantized(product):
+        if not (_is_weight(weight) and sizes and len(sizes) == 2 and all(sizes)):
             continue
         # The runtime fuses a product of two matrices by itself.
         if dims is None or len(dims) < 3 or dims[:-1].count(None) > 1 or 0 in dims:
@@ -94,9 +93,7 @@ def _einsum_with_weight(editor: Editor, einsum: ir.Node) -> ir.Value | None:
 def _einsum_as_product(editor: Editor, einsum: ir.Node) -> ir.Value | None:
     """An `Einsum` of two operands becomes a `MatMul`, and a weight is rearranged only once."""
     terms, output = subscripts(einsum)
-    if len(terms) != 2 or _is_quantized(einsum):
-        return None
-    if (sizes := _label_sizes(einsum, terms)) is None:
+    if len(terms) != 2 or _is_quantized(einsum) or not (sizes := _label_sizes(einsum, terms)):
         return None
     operands = zip(terms, einsum.inputs, strict=True)
     (own, x), (other, y) = sorted(operands, key=lambda operand: _is_weight(operand[1]))
@@ -138,7 +135,7 @@ def _label_sizes(einsum: ir.Node, terms: list[str]) -> dict[str, int] | None:
 def _gather_of_slices(editor: Editor, gather: ir.Node) -> ir.Value | None:
     """`GatherElements` with one index repeated over a whole slice becomes a `Gather`."""
     data, repeated = gather.inputs
-    if (expand := _only_for_one(repeated, "Expand")) is None:
+    if (expand := exclusive_producer(repeated, "Expand")) is None:
         return None
     indices = expand.inputs[0]
     whole, picked, given = map(fixed_shape_of, (data, repeated, indices))
@@ -154,12 +151,12 @@ def _gather_of_slices(editor: Editor, gather: ir.Node) -> ir.Value | None:
 def _gelu(editor: Editor, outer: ir.Node) -> ir.Value | None:
     """PyTorch writes x * (0.5 * (erf + 1)). The runtime knows a GELU as (x * 0.5) * (erf + 1)."""
     for x, halved in (outer.inputs, outer.inputs[::-1]):
-        if (inner := _only_for_one(halved, "Mul")) is None:
+        if (inner := exclusive_producer(halved, "Mul")) is None:
             continue
         for half, gate in (inner.inputs, inner.inputs[::-1]):
-            number, add = queries.constant(half), _only_for_one(gate, "Add")
+            number, add = queries.constant(half), exclusive_producer(gate, "Add")
             is_half = number is not None and number.size == 1 and number.item() == 0.5
-            if is_half and add and any(_only_for_one(term, "Erf") for term in add.inputs):
+            if is_half and add and any(exclusive_producer(term, "Erf") for term in add.inputs):
                 return editor.op("Mul", editor.op("Mul", x, half), gate)
     return None
 
@@ -186,13 +183,6 @@ _IF_FASTER: dict[str, _Rewrite] = _ALWAYS | {
     "Elu": _elu_from_exp,
     "GatherElements": _gather_of_slices,
 }
-
-
-def _only_for_one(value: ir.Value | None, op_type: str) -> ir.Node | None:
-    """The node of this type that computes `value`, if a single node needs it."""
-    if value is None or (node := value.producer()) is None or queries.operator(node) != op_type:
-        return None
-    return node if len(value.uses()) == 1 and not value.is_graph_output() else None
 
 
 def _is_quantized(product: ir.Node) -> bool:

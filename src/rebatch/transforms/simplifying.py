@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -23,7 +23,7 @@ from rebatch.results import Optimization, OptimizationStep
 from rebatch.runtime.session import Saving, Session
 from rebatch.settings import DataMode, Optimizing, RuntimeSettings
 
-TIED_KEY = "rebatch.tied_to"
+_TIED_KEY = "rebatch.tied_to"
 _HIDDEN = "rebatch.hidden"
 
 
@@ -60,10 +60,11 @@ def optimize(
     model.metadata_props[marks.OPTIMIZED] = marks.of_source(source.name, loaded.sha256)
     del loaded  # the model's memory is freed once onnxruntime's graph takes its place
 
-    def run_pass(name: str, work: Callable[[], object]) -> None:
+    @contextlib.contextmanager
+    def step(name: str) -> Iterator[None]:
         started, before = time.perf_counter(), queries.count_nodes(model)
         try:
-            work()
+            yield
         except ir.passes.PassError as error:
             raise ModelError(
                 f"Cannot optimise {source}: the pass '{name}' failed: {error.__cause__ or error}"
@@ -74,30 +75,26 @@ def optimize(
         )
 
     if options.inline:
-        run_pass("inline functions", lambda: InlinePass()(model))
+        with step("inline functions"):
+            InlinePass()(model)
     with _random_operators_hidden(model), _rows_check_kept(model.graph):
-        run_pass(
-            "onnxscript optimizer", lambda: optimizer.optimize_ir(model, inline=options.inline)
-        )
-        run_pass("onnxscript rewriter", lambda: rewriter.rewrite(model))
-    run_pass("save", lambda: save.save(model, portable, data))
+        with step("onnxscript optimizer"):
+            optimizer.optimize_ir(model, inline=options.inline)
+        with step("onnxscript rewriter"):
+            rewriter.rewrite(model)
+    with step("save"):
+        save.save(model, portable, data)
     with tempfile.TemporaryDirectory(prefix=".optimizing-", dir=portable.parent) as scratch:
         saving = Saving(Path(scratch, "runtime.onnx"), options.aot_inlining)
-
-        def optimize_in_runtime() -> None:
-            nonlocal model
+        with step(f"onnxruntime, {options.level} level"):
             Session(portable, runtime, level=options.level, saving=saving)
             model = load(saving.path).model
-
-        run_pass(f"onnxruntime, {options.level} level", optimize_in_runtime)
         if result.tied_to:
-            model.metadata_props[TIED_KEY] = result.tied_to
+            model.metadata_props[_TIED_KEY] = result.tied_to
         else:
             _drop_unused_opsets(model)
-        run_pass(
-            "save onnxruntime's graph",
-            lambda: save.save(model, tied if result.tied_to else portable, data),
-        )
+        with step("save onnxruntime's graph"):
+            save.save(model, tied if result.tied_to else portable, data)
     return result
 
 
@@ -118,29 +115,31 @@ def _random_operators_hidden(model: ir.Model) -> Iterator[None]:
     An unknown domain prevents the folding, and a unique attribute the merging. A node that has a
     random one in its subgraph or function gets the attribute too.
     """
-    bodies = [model.graph, *(function.graph for function in model.functions.values())]
     opset = model.opset_imports.get("", 1)
-    nodes = queries.all_nodes(model)
 
     def draws(node: ir.Node) -> bool:
         called = model.functions.get(node.op_identifier())
         inner = [*(n for graph in queries.subgraphs(node) for n in graph), *(called or ())]
         return is_random(node) or any(map(draws, inner))
 
-    for number, node in enumerate(node for node in nodes if draws(node)):
+    for number, node in enumerate(filter(draws, queries.all_nodes(model))):
         node.attributes[_HIDDEN] = ir.AttrInt64(_HIDDEN, number)
         if is_random(node):
             node.domain = _HIDDEN
-    for body in bodies:
+    for body in _bodies(model):
         body.opset_imports[_HIDDEN] = 1
     yield
-    for body in [model.graph, *(function.graph for function in model.functions.values())]:
+    for body in _bodies(model):
         body.opset_imports.pop(_HIDDEN, None)
         for node in queries.nested(body):
             node.attributes.pop(_HIDDEN, None)
             if node.domain == _HIDDEN:
                 node.domain = ""
                 body.opset_imports.setdefault("", opset)
+
+
+def _bodies(model: ir.Model) -> list[ir.Graph]:
+    return [model.graph, *(function.graph for function in model.functions.values())]
 
 
 def _drop_unused_opsets(model: ir.Model) -> None:

@@ -19,15 +19,12 @@ def widen(model: ir.Model) -> bool:
     """Rewrite an annotated model, keeping its input and output types. Returns whether it did."""
     graph = model.graph
     readers = [node for node in graph if any(map(_is_half, node.inputs))]
-    if (
-        not readers
-        or any(map(queries.subgraphs, graph))
-        or not all(map(_works_in_float32, readers))
-    ):
+    if not readers or any(map(queries.subgraphs, graph)):
+        return False
+    if not all(map(_works_in_float32, readers)):
         return False
     # These take their type from their operands, and so become float32 with them.
-    retyped = {v for node in readers if node.op_type != "Cast" for v in node.outputs}
-    retyped = set(filter(_is_half, retyped))
+    retyped = {v for n in readers if n.op_type != "Cast" for v in n.outputs if _is_half(v)}
     read = dict.fromkeys(v for node in readers for v in node.inputs if v and _is_half(v))
     editor = Editor(graph, "widened/")
     for value in (value for value in read if value not in retyped):

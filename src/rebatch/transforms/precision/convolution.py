@@ -18,12 +18,11 @@ _FEWEST_INPUTS, _FEWEST_OUTPUTS = 256, 64
 
 
 def applies(product: Product) -> bool:
-    node, weights = product.node, product.weights
     return (
-        queries.attribute(node, "group", 1) == 1
-        and weights[0].size >= _FEWEST_INPUTS
-        and len(weights) >= _FEWEST_OUTPUTS
-        and all(map(_image, (product.x, node.outputs[0])))
+        queries.attribute(product.node, "group", 1) == 1
+        and product.summed >= _FEWEST_INPUTS
+        and len(product.weights) >= _FEWEST_OUTPUTS
+        and all(map(_image, (product.x, product.node.outputs[0])))
     )
 
 
@@ -42,7 +41,7 @@ def patches(editor: Editor, product: Product, levels: ir.Value, zero_point: int)
         zero = editor.constant(zero_point, ir.DataType.UINT8)
         levels = editor.op("Pad", levels, [0, 0, 0, 0, 1, 0], zero)
     windows = editor.op("Gather", levels, sources.astype(np.int32), axis=1)
-    return editor.op("Reshape", windows, [0, 0, product.weights[0].size])
+    return editor.op("Reshape", windows, [0, 0, product.summed])
 
 
 def image(editor: Editor, product: Product, y: ir.Value) -> ir.Value:

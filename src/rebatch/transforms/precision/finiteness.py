@@ -9,9 +9,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.graph import queries
 from rebatch.graph.editor import Editor
 from rebatch.runtime.arrays import Array
+from rebatch.transforms.matching import producer
 
 _NAN_ONLY_FROM_NAN = ("Relu", "Elu", "Tanh", "Sigmoid")
 _LARGEST = 1e30  # of a bound or a bias, so that neither can overflow by itself
@@ -29,20 +29,11 @@ class Witnesses:
 
     def of(self, editor: Editor, x: ir.Value) -> ir.Value | None:
         """A number for each vector of `x`, which is not finite if the vector holds NaN."""
-        node = x.producer()
-        if node is None:
-            return None
-        if queries.operator(node) in _NAN_ONLY_FROM_NAN and node.inputs[0] in self._layers:
+        if (node := producer(x, *_NAN_ONLY_FROM_NAN)) and node.inputs[0] in self._layers:
             return self._layers[node.inputs[0]][0]
-        if (y := _silu_input(node)) in self._layers:  # it makes NaN of -inf as well
-            return editor.op("Mul", *self._layers[y])
+        if mul := producer(x, "Mul"):  # a SiLU makes NaN of -inf as well
+            for y, gate in mul.inputs, mul.inputs[::-1]:
+                sigmoid = producer(gate, "Sigmoid")
+                if sigmoid and sigmoid.inputs[0] is y and y in self._layers:
+                    return editor.op("Mul", *self._layers[y])
         return None
-
-
-def _silu_input(node: ir.Node) -> ir.Value | None:
-    if queries.operator(node) == "Mul":
-        for y, gate in node.inputs, node.inputs[::-1]:
-            sigmoid = gate.producer() if gate else None
-            if sigmoid and queries.operator(sigmoid) == "Sigmoid" and sigmoid.inputs[0] is y:
-                return y
-    return None

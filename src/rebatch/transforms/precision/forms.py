@@ -39,10 +39,10 @@ def apply_forms(
         raise ModelError(f"Lowering its precision needs opset {OPSET}, and it has {opset}.")
     chosen = []
     for node in queries.nested(model.graph):
-        if (name := node.outputs[0].name or "") in forms:
-            product = product_of(node)
-            if product is not None and forms[name] in forms_of(product, opset):
-                chosen.append((name, product))
+        name = node.outputs[0].name or ""
+        product = product_of(node) if name in forms else None
+        if product is not None and forms[name] in forms_of(product, opset):
+            chosen.append((name, product))
     if missing := forms.keys() - {name for name, _ in chosen}:
         name = min(missing)
         raise ModelError(f"It has no layer {name!r} that can be computed in {forms[name]}.")

@@ -17,24 +17,12 @@ _FLOAT = ir.DataType.FLOAT
 # than a rounding. Sums over many values, divisions and exponentials stay in float32.
 _BETWEEN_BFLOAT16 = {
     *RESHAPING,
-    "Transpose",
-    "Concat",
-    "Add",
-    "Sub",
-    "Mul",
-    "Relu",
-    "Sigmoid",
-    "Tanh",
+    *("Transpose", "Concat", "Add", "Sub", "Mul", "Relu", "Sigmoid", "Tanh"),
 }
 _BETWEEN = {
     ir.DataType.BFLOAT16: _BETWEEN_BFLOAT16,
     ir.DataType.FLOAT16: {*_BETWEEN_BFLOAT16, "Elu", "LeakyRelu", "Erf", "Gelu", "MaxPool"},
 }
-_BFLOAT16_CONV_OPSET = 22
-
-
-def has_bfloat16(layer: ir.Node, opset: int) -> bool:
-    return layer.op_type != "Conv" or opset >= _BFLOAT16_CONV_OPSET
 
 
 def narrow(editor: Editor, graph: ir.Graph, layers: Mapping[ir.Node, ir.DataType]) -> None:

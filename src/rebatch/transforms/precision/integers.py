@@ -15,12 +15,13 @@ from rebatch.graph import queries
 from rebatch.graph.editor import Editor
 from rebatch.graph.shapes import dims_of
 from rebatch.runtime.arrays import Array
+from rebatch.transforms.matching import has_one_use
 from rebatch.transforms.precision import convolution, ranges, rounding
 from rebatch.transforms.precision.finiteness import Witnesses
 from rebatch.transforms.precision.products import Product, stored
 
 # With larger blocks, the kernel adds up the last row of an odd batch in another order.
-BLOCK = 64
+_LARGEST_BLOCK = 64
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)  # a row of zeros is divided by this
 
 
@@ -79,7 +80,7 @@ class IntegerLayers:
         editor = self._editor = self._editor.before(product.node)
         matrix, x = product.matrix(), self._input(product)
         inputs, outputs = matrix.shape
-        size = min(BLOCK, max(32, 1 << (inputs - 1).bit_length()))
+        size = min(_LARGEST_BLOCK, max(32, 1 << (inputs - 1).bit_length()))
         weights, scales = map(self._weight, rounding.by_block(matrix, size))
         last, bias = _bias(product, outputs)
         y = editor.op(
@@ -110,14 +111,8 @@ class IntegerLayers:
         """The input as uint8 levels, and the size of one level."""
         editor, node, point = self._editor, product.node, chosen.zero_point
         factors = None if chosen.smoothing is None else chosen.smoothing.tobytes()
-        key = (
-            node.graph,
-            product.x,
-            product.is_convolution,
-            product.transposes_input,
-            point,
-            factors,
-        )
+        layout = product.is_convolution, product.transposes_input
+        key = node.graph, product.x, layout, point, factors
         if key in self._inputs:
             return self._inputs[key]
         x, axes = self._input(product), [1, 2] if product.is_convolution else [-1]
@@ -129,7 +124,9 @@ class IntegerLayers:
             end = editor.op(reduction, x, axes=axes, keepdims=1)
             return editor.op("Mul", end, 1 / levels)
 
-        steps = [step("ReduceMax", 255 - point), *([step("ReduceMin", -point)] if point else [])]
+        steps = [step("ReduceMax", 255 - point)]
+        if point:
+            steps.append(step("ReduceMin", -point))
         scale = editor.op("Max", *steps, _SMALLEST_SCALE)
         if witness is None:
             total = editor.op("ReduceSum", x, axes=axes, keepdims=1)
@@ -196,10 +193,9 @@ def _bias(product: Product, outputs: int) -> tuple[ir.Node, Array | None]:
     node, result = product.node, product.node.outputs[0]
     if (bias := _own_bias(product)) is not None:
         return node, np.broadcast_to(bias, outputs).copy()
-    uses = list(result.uses())
-    if node.op_type == "MatMul" and len(uses) == 1 and not result.is_graph_output():
-        user, index = uses[0]
-        if queries.operator(user) == "Add" and user.graph is node.graph and not product.operand:
+    if node.op_type == "MatMul" and product.operand == 0 and has_one_use(result):
+        ((user, index),) = result.uses()
+        if queries.operator(user) == "Add" and user.graph is node.graph:
             bias = stored(user.inputs[1 - index])
             if bias is not None and bias.shape == (outputs,):
                 return user, bias

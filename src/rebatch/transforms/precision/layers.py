@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +14,13 @@ from rebatch.graph.dependence import ancestors, dependents
 from rebatch.graph.operators import is_discontinuous
 from rebatch.graph.shapes import dims_of
 from rebatch.results.tuning import Form
-from rebatch.transforms.precision import convolution, halves
+from rebatch.transforms.precision import convolution
 from rebatch.transforms.precision.products import Product, product_of
 
 HALF_FORMS: tuple[Form, ...] = ("float16", "bfloat16")
 
 _MOST_INT8_INPUTS = 2**31 // (255 * 128)  # a longer sum could overflow its 32 bits
+_BFLOAT16_CONV_OPSET = 22
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,13 @@ def find_layers(model: ir.Model, state: Mapping[str, str] | None = None) -> list
     before_jump = ancestors(jumps)
     after_state = set(dependents(graph, (v for v in graph.inputs if v.name in state.values())))
     before_state = ancestors(v.producer() for v in graph.outputs if v.name in state)
+    loops = (node for node in queries.nested(graph) if node.op_type != "If")
+    bodies = (body for loop in loops for body in queries.subgraphs(loop))
+    in_loop = {node for body in bodies for node in queries.nested(body)}
     found = []
     for outer in graph:
         fed_back = outer in before_state and not after_state.isdisjoint(outer.outputs)
-        for node, in_loop in _with_loops(outer, False):
+        for node in queries.nested([outer]):
             product = product_of(node)
             if product is None or not (forms := forms_of(product, model.opset_imports[""])):
                 continue
@@ -61,7 +65,7 @@ def find_layers(model: ir.Model, state: Mapping[str, str] | None = None) -> list
                     forms=forms,
                     multiply_adds=_multiply_adds(product),
                     before_discontinuity=outer in before_jump,
-                    recurrent=fed_back or in_loop,
+                    recurrent=fed_back or node in in_loop,
                     nested=node is not outer,
                 )
             )
@@ -73,34 +77,21 @@ def forms_of(product: Product, opset: int) -> tuple[Form, ...]:
     if not np.isfinite(largest):
         return ()
     forms: list[Form] = []
-    if _summed(product) <= _MOST_INT8_INPUTS:
+    if product.summed <= _MOST_INT8_INPUTS:
         if not product.is_convolution:
             forms += ["int8", "int8_blocks"]
         elif convolution.applies(product):
             forms.append("int8_convolution")
     if largest <= np.finfo(np.float16).max:
         forms.append("float16")
-    if halves.has_bfloat16(product.node, opset):
+    if not product.is_convolution or opset >= _BFLOAT16_CONV_OPSET:
         forms.append("bfloat16")
     return tuple(forms)
 
 
-def _summed(product: Product) -> int:
-    shape = product.weights.shape
-    return math.prod(shape[1:]) if product.is_convolution else shape[0]
-
-
 def _multiply_adds(product: Product) -> int:
     results = math.prod(size or 1 for size in dims_of(product.node.outputs[0]) or ())
-    return max(results * _summed(product), product.weights.size)
-
-
-def _with_loops(node: ir.Node, in_loop: bool) -> Iterator[tuple[ir.Node, bool]]:
-    """The node and those inside it, each with whether a loop runs it."""
-    yield node, in_loop
-    for graph in queries.subgraphs(node):
-        for inner in graph:
-            yield from _with_loops(inner, in_loop or node.op_type != "If")
+    return max(results * product.summed, product.weights.size)
 
 
 def _can_flip(node: ir.Node) -> bool:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from rebatch.graph import queries
 from rebatch.graph.shapes import dims_of
 from rebatch.runtime.arrays import Array
+from rebatch.transforms.matching import producer
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Product:
     @property
     def is_convolution(self) -> bool:
         return self.node.op_type == "Conv"
+
+    @property
+    def summed(self) -> int:
+        """How many products are summed for each result."""
+        return self.weights[0].size if self.is_convolution else len(self.weights)
 
     @property
     def transposes_input(self) -> bool:
@@ -60,7 +66,9 @@ def product_of(node: ir.Node) -> Product | None:
     if node.domain or node.op_type not in ("MatMul", "Gemm", "Conv"):
         return None
     first, second = (stored(value) for value in node.inputs[:2])
-    operand, weights = (0, second) if first is None else (1, first if second is None else None)
+    if first is not None and second is not None:
+        return None
+    operand, weights = (0, second) if first is None else (1, first)
     if weights is None or weights.dtype != np.float32 or not weights.size:
         return None
     if node.op_type == "Conv":
@@ -77,8 +85,7 @@ def stored(value: ir.Value | None) -> Array | None:
         return None
     if value.const_value is not None:
         return value.const_value.numpy()
-    node = value.producer()
-    if node is None or node.domain or node.op_type not in ("Transpose", "Identity", "Cast"):
+    if (node := producer(value, "Transpose", "Identity", "Cast")) is None:
         return None
     if (array := stored(node.inputs[0])) is None or node.op_type == "Identity":
         return array

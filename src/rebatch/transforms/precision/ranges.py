@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.graph import queries
 from rebatch.graph.operators import RESHAPING
 from rebatch.runtime.arrays import Array
+from rebatch.transforms.matching import producer
 
 MIDDLE = 128
 _ZERO_POINTS = np.array([4, 8, 12, 16, 24, 32, 48, 64, 96, MIDDLE, 160, 192, 224])
@@ -83,8 +83,6 @@ def _smoothing(vectors: Array, weight_squares: Array) -> Array | None:
 
 
 def _is_never_negative(x: ir.Value | None) -> bool:
-    while x is not None and (node := x.producer()) is not None:
-        if queries.operator(node) not in {*RESHAPING, "Transpose", "MaxPool", "GlobalAveragePool"}:
-            return queries.operator(node) in ("Relu", "Abs")
+    while node := producer(x, *RESHAPING, "Transpose", "MaxPool", "GlobalAveragePool"):
         x = node.inputs[0]
-    return False
+    return producer(x, "Relu", "Abs") is not None
