@@ -1,8 +1,8 @@
 """Run a model as a torch module and in onnxruntime, and compare the two."""
 
 import copy
-import functools
 import warnings
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -76,10 +76,22 @@ def parse(text, opset=21, **weights):
     return model
 
 
-@functools.cache
 def standard_cases():
-    """The onnx package's operator tests, by name."""
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    """The onnx package's operator tests, by name.
+
+    Loading them spends most of its time on two things that are not used here: snippets for onnx's
+    manual, and the expected values of pools, which onnxruntime gives instead.
+    """
+
+    def blank_pool(padded, x_shape, kernel, strides, out_shape, *_, **__):
+        return np.zeros([*x_shape[:2], *out_shape], padded.dtype)
+
+    with (
+        mock.patch("onnx.backend.test.case.base.process_snippet"),
+        mock.patch("onnx.reference.ops.op_pool_common.pool", blank_pool),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+    ):
         return {case.name: case for case in load_model_tests(kind="node")}
 
 
