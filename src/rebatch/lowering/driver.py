@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from rebatch.lowering.host import HostNode
 from rebatch.lowering.module import LoweredModule
 from rebatch.lowering.registry import LOWERINGS
 from rebatch.lowering.writing import LIKE, Writer, literal
-from rebatch.runtime.arrays import Array
 from rebatch.runtime.faults import CHECK
 
 
@@ -34,7 +33,8 @@ def lower_model(model: ir.Model, libraries: Sequence[Path] = ()) -> LoweredModul
     writer = Writer()
     driver = _Driver(model, libraries, writer)
     names = [value.name or "" for value in graph.inputs]
-    driver.bind(graph.inputs, parameters := [Code(writer.plain_name(name)) for name in names])
+    parameters = [Code(writer.plain_name(name)) for name in names]
+    driver.bind(graph.inputs, parameters)
     with writer.definition("forward", ["self", *(code.text for code in parameters)]):
         declared = [
             [value.name, ["any" if size is None else size for size in shape], code]
@@ -48,7 +48,7 @@ def lower_model(model: ir.Model, libraries: Sequence[Path] = ()) -> LoweredModul
     module = writer.module()
     module.input_names = names
     module.output_names = [value.name or "" for value in graph.outputs[:count]]
-    module.host_nodes, module.waits = driver.host_nodes, next(iter(driver.waits), None)
+    module.host_nodes, module.waits = driver.host_nodes, driver.waits
     return module
 
 
@@ -59,18 +59,19 @@ class _Driver:
 
     def __init__(self, model: ir.Model, libraries: Sequence[Path], writer: Writer) -> None:
         self._model, self._libraries, self._writer = model, libraries, writer
+        self.weight, self.expression = writer.weight, writer.expression
         self.opset = model.opset_imports[""]
         self._codes: dict[ir.Value, Code] = {}
         self._on_host: set[ir.Value] = set()
         self._nodes: list[ir.Node] = []  # the node in hand, after those around it
         self.host_nodes: list[str] = []
-        self.waits: list[str] = []
+        self.waits: str | None = None  # the first reason for which the host waits
 
     def bind(self, values: Sequence[ir.Value], codes: Sequence[Code]) -> None:
         self._codes |= dict(zip(values, codes, strict=True))
 
     def write_nodes(self, graph: ir.Graph) -> None:
-        """Nodes whose results are constants or are not used are left out."""
+        """Write the nodes that the outputs need, and free each tensor after its last use."""
         needed, last_uses = set(graph.outputs), {}
         for node in reversed(graph):
             if any(value in needed and value.const_value is None for value in node.outputs):
@@ -85,18 +86,14 @@ class _Driver:
 
     def _write_node(self, node: ir.Node) -> None:
         self._nodes.append(node)
-        call, is_tuple = Call(node, self), len(node.outputs) > 1
+        call = Call(node, self)
         if (code := sizes.on_host(call)) is not None:
             self._on_host.update(node.outputs)
-        elif (code := self._lowered(call)) is None:
-            code, is_tuple = self._in_onnxruntime(node), True
-        targets = [self._writer.variable() for _ in node.outputs]
-        self._codes |= {
-            v: t for v, t in zip(node.outputs, targets, strict=True) if v.const_value is None
-        }
-        # A function may return more outputs than the node has.
-        names = ", ".join([*(target.text for target in targets), *["*_"] * is_tuple])
-        self._writer.line(f"{names} = {code.text}")
+        else:
+            code = self._lowered(call) or self._in_onnxruntime(call)
+        targets = {value: self._writer.variable() for value in node.outputs}
+        self._codes |= {v: target for v, target in targets.items() if v.const_value is None}
+        self._writer.line(f"{', '.join(target.text for target in targets.values())} = {code.text}")
         self._nodes.pop()
 
     def _lowered(self, call: Call) -> Code | None:
@@ -111,13 +108,14 @@ class _Driver:
         except Unsupported:
             return None
 
-    def _in_onnxruntime(self, node: ir.Node) -> Code:
-        if queries.subgraphs(node):  # their weights have to be in the node's own copy
+    def _in_onnxruntime(self, call: Call) -> Code:
+        if queries.subgraphs(call.node):  # their weights have to be in the node's own copy
             ir.external_data.load_to_model(self._model)
-        host = HostNode(node, self._model, self._libraries)
+        host = HostNode(call.node, self._model, self._libraries)
         self.host_nodes.append(host.label)
         self.note_wait("runs in onnxruntime")
-        return self.expression(host, LIKE, *map(self.tensor, HostNode.operands(node)))
+        operands = map(self.tensor, HostNode.operands(call.node))
+        return call.outputs_from(self.expression(host, LIKE, *operands))
 
     def is_on_host(self, value: ir.Value) -> bool:
         return value in self._on_host or value.const_value is not None
@@ -129,9 +127,8 @@ class _Driver:
             return self.expression(sizes.as_tensor, self._codes[value], rank, dtype, LIKE)
         if value not in self._codes:
             assert value.const_value is not None, "a graph defines each value before its use"
-            self._codes[value] = self.weight(
-                value.name or "", value.const_value.numpy(), is_trained
-            )
+            array = value.const_value.numpy()
+            self._codes[value] = self.weight(value.name or "", array, is_trained)
         return self._codes[value]
 
     def numbers(self, value: ir.Value) -> Code | list[Any]:
@@ -160,12 +157,6 @@ class _Driver:
             self._writer.line(f"return {literal(results)}")
         return name
 
-    def weight(self, name: str, array: Array, is_trained: bool = True) -> Code:
-        return self._writer.weight(name, array, is_trained)
-
-    def expression(self, function: Callable[..., Any], *args: Any, **keywords: Any) -> Code:
-        return self._writer.expression(function, *args, **keywords)
-
     def note_wait(self, reason: str) -> None:
         node = self._nodes[-1]
-        self.waits += [f"the node {queries.label(node)!r} ({node.op_type}) {reason}"] * bool(reason)
+        self.waits = self.waits or f"the node {queries.label(node)!r} ({node.op_type}) {reason}"

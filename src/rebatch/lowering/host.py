@@ -69,7 +69,8 @@ class HostNode:
             for (name, dtype), operand in zip(self._types.items(), operands, strict=True)
         }
         found = self._session(feed).call(feed)
-        sources = [x for x in _leaves(operands) if isinstance(x, Tensor) and x.requires_grad]
+        items = (x for value in operands for x in (value if isinstance(value, list) else [value]))
+        sources = [x for x in items if isinstance(x, Tensor) and x.requires_grad]
         return tuple(
             self._from_host(found.get(name or ""), like, sources) for name in self._outputs
         )
@@ -116,18 +117,13 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
-def _leaves(values: Sequence[Any]) -> list[Any]:
-    return [x for value in values for x in (value if isinstance(value, list) else [value])]
-
-
 def _to_host(value: Any, dtype: ir.DataType | None) -> Any:
     if isinstance(value, list):
         return [_to_host(item, dtype) for item in value]
     if isinstance(value, Tensor):
         return tensors.to_array(value.float() if dtype == ir.DataType.FLOAT else value)
-    return (
-        value.astype(object) if isinstance(value, np.ndarray) and value.dtype.kind == "U" else value
-    )
+    is_text = isinstance(value, np.ndarray) and value.dtype.kind == "U"
+    return value.astype(object) if is_text else value
 
 
 def _type_of(value: Any, dtype: ir.DataType | None, dims: Dims | None = None) -> onnx.TypeProto:

@@ -33,12 +33,8 @@ class LoweredModule(torch.nn.Module):
 
 def with_forward(code: str, functions: Mapping[str, Callable[..., Any]]) -> LoweredModule:
     """An empty module of a class of its own, since torch.compile keeps its results by class."""
-    scope = {
-        "__name__": __name__.replace(".", "_"),
-        "_inf": math.inf,
-        "_nan": math.nan,
-        **functions,
-    }
+    scope: dict[str, Any] = {"_inf": math.inf, "_nan": math.nan, **functions}
+    scope["__name__"] = __name__.replace(".", "_")
     file = f"<rebatch module {abs(hash(code)):x}>"
     linecache.cache[file] = len(code), None, code.splitlines(keepends=True), file  # for tracebacks
     exec(compile(code, file, "exec"), scope)

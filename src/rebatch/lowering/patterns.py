@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -114,6 +115,7 @@ def _factors(value: Value, depth: int = _MOST_FACTORS) -> tuple[float, list[Valu
 
 
 def _is_multiple(value: Value, number: float, factors: list[Value]) -> bool:
+    """Whether a value is the product of `number` and `factors`."""
     scale, found = _factors(value)
     return found == factors and _is_close(scale, number, value)
 
@@ -131,7 +133,9 @@ def _plus_number(value: Value) -> tuple[Value, float | None]:
 def _gated(editor: Editor, node: ir.Node) -> Value:
     """SiLU and GELU multiply their input by a function of it."""
     scale, factors = _product(node)
-    for x, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
+    if len(factors) != 2:
+        return None
+    for x, gate in (factors, factors[::-1]):
         if scale == 1 and (sigmoid := _inner(gate, "Sigmoid")) and sigmoid.inputs[0] is x:
             return editor.op("QuickGelu", x, alpha=1.0, domain=_MICROSOFT)
         term, one = _plus_number(gate)
@@ -145,6 +149,7 @@ def _gated(editor: Editor, node: ir.Node) -> Value:
 
 
 def _is_gelu_cubic(value: Value, x: Value) -> bool:
+    """Whether a value is sqrt(2 / pi) * (x + 0.044715 * x ** 3)."""
     scale, (total, *others) = _factors(value)
     if others or not _is_close(scale, math.sqrt(2 / math.pi), x):
         return False
@@ -185,6 +190,7 @@ def _by_root(node: ir.Node) -> tuple[Value, ir.Node | None]:
 
 
 def _norm(editor: Editor, node: ir.Node | None, weight: Value = None, bias: Value = None) -> Value:
+    """An RMSNorm is x / sqrt(mean(x * x) + epsilon), and a LayerNorm centres `x` first."""
     x, root = _by_root(node) if node else (None, None)
     variance, epsilon = _plus_number(root.inputs[0] if root else None)
     squares, shape = _mean_over_last(variance)
@@ -192,15 +198,12 @@ def _norm(editor: Editor, node: ir.Node | None, weight: Value = None, bias: Valu
         return None
     if any(value and fixed_shape_of(value) != tuple(shape) for value in (weight, bias)):
         return None
+    settings: dict[str, Any] = {"shape": shape, "epsilon": epsilon, "domain": _OWN}
     if centring := _inner(x, "Sub", readers=2):
         whole, mean = centring.inputs
         if _mean_over_last(mean) == (whole, shape):
-            return editor.op(
-                "LayerNorm", whole, weight, bias, shape=shape, epsilon=epsilon, domain=_OWN
-            )
-    if bias is None:
-        return editor.op("RMSNorm", x, weight, shape=shape, epsilon=epsilon, domain=_OWN)
-    return None
+            return editor.op("LayerNorm", whole, weight, bias, **settings)
+    return editor.op("RMSNorm", x, weight, **settings) if bias is None else None
 
 
 def _scaled_norm(editor: Editor, mul: ir.Node | None, bias: Value = None) -> Value:

@@ -18,13 +18,12 @@ Plan = Callable[[Call], Code]
 # The annotation of a function's parameter says how it gets that input, as in `Call`'s methods.
 Fixed = Tensor  # a tensor that is never trained, such as a running mean
 Sizes = list[int]
-Numbers = list[float]
 Number = float
 Scalar = Tensor | float
 _OPERANDS: dict[str, Callable[[Call, int], Any]] = {
     **dict.fromkeys(("Tensor", "list[Tensor]", "Any"), Call.tensor),
-    **dict.fromkeys(("Sizes", "Numbers"), Call.sizes),
     **dict.fromkeys(("Number", "int"), Call.number),
+    "Sizes": Call.sizes,
     "Fixed": lambda call, index: call.tensor(index, is_trained=False),
     "Scalar": Call.scalar,
 }
@@ -33,7 +32,6 @@ _OPERANDS: dict[str, Callable[[Call, int], Any]] = {
 @dataclass(frozen=True)
 class Lowering:
     plan: Plan
-    family: str
     types: Collection[ir.DataType]  # those that it takes besides the ones that torch computes in
 
 
@@ -51,8 +49,7 @@ def planned(*operators: str, types: Collection[ir.DataType] = ()) -> Callable[[P
             domain, _, operator = name.rpartition("::")
             if (domain, operator) in LOWERINGS:
                 raise ValueError(f"{name} has two lowerings.")
-            family = plan.__module__.rpartition(".")[2]
-            LOWERINGS[domain, operator] = Lowering(plan, family, types)
+            LOWERINGS[domain, operator] = Lowering(plan, types)
         return plan
 
     return register
@@ -74,10 +71,11 @@ def lowering(
             if not when(call):
                 raise Unsupported
             code = invoke_with_operands(call, function)
-            call.waits(waits)
+            if waits:
+                call.waits(waits)
             return code
 
-        plan.__module__ = function.__module__
+        plan.__module__ = function.__module__  # its family in the table of docs/torch.md
         planned(*operators, types=types)(plan)
         return function
 

@@ -27,7 +27,7 @@ _WHOLE = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _LONGEST = 64
 
 
-def is_short_and_whole(value: ir.Value) -> bool:
+def _is_short_and_whole(value: ir.Value) -> bool:
     shape = value.shape
     if value.dtype not in _WHOLE or shape is None or len(shape) > 1:
         return False
@@ -46,7 +46,7 @@ def on_host(call: Call) -> Code | None:
     if op == "SequenceLength":
         return call.invoke(length, call.tensor(0))
     operands = list(filter(None, node.inputs))
-    if not operands or not all(map(is_short_and_whole, (*operands, *node.outputs))):
+    if not operands or not all(map(_is_short_and_whole, (*operands, *node.outputs))):
         return None
     if not all(map(call.scope.is_on_host, operands)):
         return None
@@ -170,8 +170,10 @@ def as_tensor(sizes: Sizes, rank: int, dtype: int, like: Tensor) -> Tensor:
 
 def require_shapes(inputs: list[tuple[str, list[int | str], Tensor]]) -> None:
     """torch would broadcast an axis of size 1, where onnxruntime refuses the input."""
+    if torch.jit.is_tracing():
+        return
     first = None
-    for name, dims, tensor in () if torch.jit.is_tracing() else inputs:
+    for name, dims, tensor in inputs:
         shape = tensor.shape
         fits = len(shape) == len(dims)
         for size, wanted in zip(shape, dims, strict=False):

@@ -8,24 +8,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from rebatch.errors import UsageError
 from rebatch.runtime.arrays import Array
 
 _T = ir.DataType
-# torch computes in these types. It can hold and move those that follow, but little more.
-COMPUTED = {
-    **{_T.FLOAT: torch.float32, _T.DOUBLE: torch.float64, _T.BOOL: torch.bool},
-    **{_T.FLOAT16: torch.float16, _T.BFLOAT16: torch.bfloat16, _T.UINT8: torch.uint8},
-    **{_T.INT8: torch.int8, _T.INT16: torch.int16, _T.INT32: torch.int32, _T.INT64: torch.int64},
-}
-TYPES = {
-    **COMPUTED,
-    **{_T.UINT16: torch.uint16, _T.UINT32: torch.uint32, _T.UINT64: torch.uint64},
-    **{_T.FLOAT8E4M3FN: torch.float8_e4m3fn, _T.FLOAT8E4M3FNUZ: torch.float8_e4m3fnuz},
-    **{_T.FLOAT8E5M2: torch.float8_e5m2, _T.FLOAT8E5M2FNUZ: torch.float8_e5m2fnuz},
-}
+_FLOATS = (_T.FLOAT, _T.DOUBLE, _T.FLOAT16, _T.BFLOAT16)
+COMPUTED = (*_FLOATS, _T.BOOL, _T.UINT8, _T.INT8, _T.INT16, _T.INT32, _T.INT64)
+# torch can hold and move these, but computes little in them.
+WIDE_UNSIGNED = (_T.UINT16, _T.UINT32, _T.UINT64)
+_FLOAT8 = (_T.FLOAT8E4M3FN, _T.FLOAT8E4M3FNUZ, _T.FLOAT8E5M2, _T.FLOAT8E5M2FNUZ)
+TYPES = {dtype: to_torch_dtype(dtype) for dtype in (*COMPUTED, *WIDE_UNSIGNED, *_FLOAT8)}
 _BY_NUMBER = {int(dtype): torch_dtype for dtype, torch_dtype in TYPES.items()}
 _BY_NUMPY = {dtype.numpy(): torch_dtype for dtype, torch_dtype in TYPES.items()}
 _NUMPY = {torch_dtype: dtype for dtype, torch_dtype in _BY_NUMPY.items()}
@@ -48,6 +43,11 @@ def within(number: Any, dtype: torch.dtype) -> Any:
         largest = torch.finfo(dtype).max
         return max(-largest, min(number, largest))
     return number
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32 at least, for functions that torch lacks in narrower types, or that overflow."""
+    return x if x.dtype == torch.float64 else x.float()
 
 
 def is_empty(x: Tensor) -> bool:

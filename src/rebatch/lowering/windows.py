@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import functional
 
 from rebatch.lowering.sizes import Sizes, most
 
@@ -53,7 +53,7 @@ def padded(x: Tensor, pads: Sizes, value: float = 0.0) -> Tensor:
     """Pad the last axes, or crop them where a pad is negative."""
     rank = len(pads) // 2
     pairs = [pads[side + k] for k in reversed(range(rank)) for side in (0, rank)]
-    return functional.pad(x, pairs, value=value)
+    return F.pad(x, pairs, value=value)
 
 
 def sums(x: Tensor, axis: int, size: int, stride: int = 1, dilation: int = 1) -> Tensor:

@@ -41,7 +41,8 @@ class Writer:
         stem = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:60]
         stem = stem if stem[:1].isalpha() and not keyword.iskeyword(stem) else f"x_{stem}"
         names = itertools.chain([stem], (f"{stem}_{number}" for number in self._numbers))
-        self._taken.add(name := next(name for name in names if name not in self._taken))
+        name = next(name for name in names if name not in self._taken)
+        self._taken.add(name)
         return name
 
     def line(self, text: str) -> None:
@@ -61,8 +62,8 @@ class Writer:
         parts = [*map(literal, args), *(f"{name}={literal(v)}" for name, v in keywords.items())]
         return Code(f"{self._functions[function]}({', '.join(parts)})")
 
-    def weight(self, text: str, array: Array, is_trained: bool) -> Code:
-        name, tensor = self.plain_name(text), tensors.from_array(array)
+    def weight(self, name: str, array: Array, is_trained: bool = True) -> Code:
+        name, tensor = self.plain_name(name), tensors.from_array(array)
         is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
         is_weight = is_float and tensor.element_size() > 1 and tensor.dim() and tensor.numel()
         if is_trained and is_weight and max(tensor.max(), -tensor.min()) < _LARGEST_WEIGHT:
@@ -75,8 +76,10 @@ class Writer:
         module = with_forward("\n".join([*self._lines, ""]), functions)
         module.register_buffer("_like", torch.zeros(0, dtype=torch.float32), persistent=False)
         for name, weight in self._weights.items():
-            is_buffer = type(weight) is torch.Tensor
-            (module.register_buffer if is_buffer else module.__setattr__)(name, weight)
+            if type(weight) is torch.Tensor:
+                module.register_buffer(name, weight)
+            else:  # a parameter, or an array of a type that torch lacks
+                setattr(module, name, weight)
         return module.eval()
 
 

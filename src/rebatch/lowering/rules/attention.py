@@ -10,17 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rebatch.graph.shapes import dims_of
 from rebatch.lowering import sizes
 from rebatch.lowering.call import Call
 from rebatch.lowering.registry import Fixed, lowering
 
 _HUGE = 1e38
-
-
-def _rank(call: Call, index: int) -> int | None:
-    dims = dims_of(call.value(index))
-    return None if dims is None else len(dims)
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
@@ -118,7 +112,7 @@ def attention(
     qk_matmul_output_mode: int = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
-) -> Any:
+) -> tuple[Tensor | None, ...]:
     q = _heads(query, q_num_heads)
     key = _after(past_key, _heads(key, kv_num_heads))
     value = _after(past_value, _heads(value, kv_num_heads))
@@ -137,18 +131,17 @@ def attention(
     right = 0 if is_causal else right_window_size
     if max(left_window_size, right) >= 0 and not is_triangle:
         ahead = _places(k) - (_places(q)[:, None] + offset)
-        bias = _hiding(bias, ahead <= right, q, lowest) if right >= 0 else bias
-        bias = (
-            _hiding(bias, ahead >= -left_window_size, q, lowest) if left_window_size >= 0 else bias
-        )
+        if right >= 0:
+            bias = _hiding(bias, ahead <= right, q, lowest)
+        if left_window_size >= 0:
+            bias = _hiding(bias, ahead >= -left_window_size, q, lowest)
     if is_fused:
         bias = None if bias is None else bias.masked_fill(bias == lowest, -math.inf)
         y, shown = _attended(q, k, v, bias, scale, is_triangle), None
     else:
         stages = _stages(q, k, bias, scale, softcap)
         y, shown = stages[3] @ v, stages[qk_matmul_output_mode]
-    y = _joined(y) if query.dim() == 3 else y
-    return (y, key, value, shown) if outputs > 1 else y
+    return _joined(y) if query.dim() == 3 else y, key, value, shown
 
 
 def _unpadded(padding: Tensor, k: Tensor) -> Tensor:
@@ -183,7 +176,7 @@ def _padded_attention(
 
 def _is_plain_packed(call: Call) -> bool:
     is_special = call.attribute("do_rotary") or call.attribute("past_present_share_buffer")
-    return not is_special and (not call.value(3) or _rank(call, 3) in (1, 2, 3))
+    return not is_special and (not call.value(3) or call.rank(3) in (1, 2, 3))
 
 
 @lowering("com.microsoft::Attention", when=_is_plain_packed)
@@ -204,7 +197,7 @@ def packed_attention(
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
-) -> Any:
+) -> tuple[Tensor, ...]:
     packed = F.linear(x, weights.t(), bias)
     parts = packed.split(qkv_hidden_sizes, 2) if qkv_hidden_sizes else packed.chunk(3, 2)
     q, k, v = (_heads(part, num_heads) for part in parts)
@@ -214,12 +207,12 @@ def packed_attention(
     y = _padded_attention(
         q, k, v, padding, attention_bias, cached, unidirectional, scale, mask_filter_value
     )
-    return (y, torch.stack([k, v])) if outputs > 1 else y
+    return (y, torch.stack([k, v])) if outputs > 1 else (y,)
 
 
 def _is_plain_multi_head(call: Call) -> bool:
     """Keys that are split into heads already are a cache, to which the kernel adds nothing."""
-    ranks = [_rank(call, index) for index in range(3)]
+    ranks = [call.rank(index) for index in range(3)]
     is_cached = ranks == [3, 4, 4] and not any(map(call.value, (3, 6, 7)))
     is_cached = is_cached and len(call.node.outputs) == 1
     return (ranks == [3, 3, 3] or is_cached) and len(call.node.outputs) < 4
@@ -236,12 +229,11 @@ def multi_head_attention(
     past_key: Tensor | None,
     past_value: Tensor | None,
     *,
-    outputs: int,
     num_heads: int,
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
-) -> Any:
+) -> tuple[Tensor, ...]:
     if bias is not None:
         size = q.shape[2]
         q, k, v = q + bias[:size], k + bias[size : 2 * size], v + bias[2 * size :]
@@ -251,15 +243,13 @@ def multi_head_attention(
     y = _padded_attention(
         q, k, v, padding, attention_bias, cached, unidirectional, scale, mask_filter_value
     )
-    return (y, k, v) if outputs > 1 else y
+    return y, k, v
 
 
 def _is_plain_grouped(call: Call) -> bool:
     """The size of the new cache is an input, which must not have to be read from the device."""
-    total = call.value(6)
     is_special = call.attribute("smooth_softmax", 0) == 1 or call.attribute("qk_output")
-    is_known = total is not None and call.scope.is_on_host(total)
-    return is_known and not is_special and len(call.node.outputs) < 4
+    return call.is_on_host(6) and not is_special and len(call.node.outputs) < 4
 
 
 @lowering("com.microsoft::GroupQueryAttention", when=_is_plain_grouped)
@@ -274,7 +264,6 @@ def group_query_attention(
     cos: Fixed | None,
     sin: Fixed | None,
     *,
-    outputs: int,
     num_heads: int,
     kv_num_heads: int,
     scale: float = 0.0,
@@ -284,7 +273,7 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
     qk_output: int = 0,
-) -> Any:
+) -> tuple[Tensor, ...]:
     if k is None or v is None:
         counts = [num_heads, kv_num_heads, kv_num_heads]
         q, k, v = _heads(q, sum(counts)).split(counts, 1)
@@ -305,7 +294,7 @@ def group_query_attention(
         y = _stages(q, k, bias, scale, softcap)[3] @ v
     else:
         y = _attended(q, k, v, bias, scale or None)
-    return (_joined(y), key, value) if outputs > 1 else _joined(y)
+    return _joined(y), key, value
 
 
 def _cache(past: Tensor | None, new: Tensor, places: Tensor, length: int) -> Tensor:
@@ -322,9 +311,8 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     turned = x[..., :size]
     a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, 3)
     halves = [a * cos - b * sin, a * sin + b * cos]
-    return torch.cat(
-        [*([torch.stack(halves, 4).flatten(3)] if interleaved else halves), x[..., size:]], 3
-    )
+    parts = [torch.stack(halves, 4).flatten(3)] if interleaved else halves
+    return torch.cat([*parts, x[..., size:]], 3)
 
 
 @lowering("RotaryEmbedding")

@@ -27,10 +27,10 @@ def plan_if(call: Call) -> Code:
     return call.invoke(branch, call.number(0), *branches)
 
 
-def branch(condition: Any, then: Body, otherwise: Body) -> Any:
+def branch(condition: Any, then: Body, otherwise: Body) -> tuple[Any, ...]:
     if isinstance(condition, Tensor):  # a comparison of sizes, which are tensors only in a trace
         tensors.refuse_tracing("a branch that depends on the sizes")
-    return _unpacked(then() if condition else otherwise())
+    return tuple(then() if condition else otherwise())
 
 
 @planned("Loop", types=tensors.TYPES)
@@ -44,7 +44,7 @@ def plan_loop(call: Call) -> Code:
 
 def loop(
     body: Body, count: Any, condition: Any, carried: list[Any], empties: list[Empty], like: Tensor
-) -> Any:
+) -> tuple[Any, ...]:
     """onnxruntime heeds the body's condition even where the node has none to start with."""
     if isinstance(count, Tensor):
         tensors.refuse_tracing("a loop whose length depends on the sizes")
@@ -54,7 +54,7 @@ def loop(
         goes_on, *results = body([turn], goes_on, *carried)
         carried, turn = results[:size], turn + 1
         turns.append(results[size:])
-    return _unpacked([*carried, *(_stacked(turns, k, e, 0, like) for k, e in enumerate(empties))])
+    return (*carried, *[_stacked(turns, k, empty, 0, like) for k, empty in enumerate(empties)])
 
 
 @planned("Scan", types=tensors.TYPES)
@@ -81,7 +81,7 @@ def scan(
     output_backwards: list[int],
     empties: list[Empty],
     like: Tensor,
-) -> Any:
+) -> tuple[Any, ...]:
     size = len(values) - len(axes)
     carried, turns = values[:size], []
     parts = [
@@ -96,7 +96,7 @@ def scan(
         _stacked(turns[:: -1 if output_backwards[k] else 1], k, empty, output_axes[k], like)
         for k, empty in enumerate(empties)
     ]
-    return _unpacked([*carried, *stacked])
+    return (*carried, *stacked)
 
 
 def _empties(outputs: Any) -> list[Empty]:
@@ -107,7 +107,3 @@ def _stacked(turns: list[list[Tensor]], k: int, empty: Empty, axis: int, like: T
     if turns:
         return torch.stack([results[k] for results in turns], axis)
     return like.new_zeros([0, *empty[1]], dtype=tensors.torch_type(empty[0], like)).movedim(0, axis)
-
-
-def _unpacked(results: list[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)

@@ -5,18 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rebatch.graph.shapes import dims_of
 from rebatch.lowering import sizes, windows
+from rebatch.lowering.activations import activated, has_known_activation
 from rebatch.lowering.call import Call
 from rebatch.lowering.registry import Sizes, lowering
-from rebatch.lowering.rules.linalg import activated, has_known_activation
 
 _FORWARD = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 
 
 def _is_in_torch(call: Call) -> bool:
-    dims = dims_of(call.value(1)) or dims_of(call.value(0))
+    dims = call.dims(1) or call.dims(0)
     rank = len(dims) - 2 if dims else len(call.attribute("kernel_shape", ()))
     return 1 <= rank <= len(_FORWARD) and has_known_activation(call)
 
@@ -46,7 +45,7 @@ def convolve(
         x, pads = windows.padded(x, pads), [0] * rank
     y = _FORWARD[rank - 1](x, weight, bias, strides, pads[:rank], dilations, group)
     y = y if summand is None else y + summand
-    return activated(y, activation, *(activation_params or ())) if activation else y
+    return activated(y, activation, *(activation_params or ()))
 
 
 @lowering("ConvTranspose", when=_is_in_torch)

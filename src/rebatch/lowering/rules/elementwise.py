@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import functional
 
-from rebatch.graph.shapes import dims_of, fixed_shape_of
+from rebatch.graph.shapes import fixed_shape_of
 from rebatch.lowering import tensors
 from rebatch.lowering.call import Call, Code
 from rebatch.lowering.registry import Fixed, Scalar, lowering, planned
@@ -28,7 +27,7 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     **{"Xor": torch.logical_xor, "Not": torch.logical_not},
     **{"BitwiseAnd": torch.bitwise_and, "BitwiseOr": torch.bitwise_or},
     **{"BitwiseXor": torch.bitwise_xor, "BitwiseNot": torch.bitwise_not},
-    **{"HardSwish": functional.hardswish, "Mish": functional.mish, "Softsign": functional.softsign},
+    **{"HardSwish": F.hardswish, "Mish": F.mish, "Softsign": F.softsign},
 }
 _VARIADIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Max": torch.maximum,
@@ -36,8 +35,6 @@ _VARIADIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Sum": torch.add,
     "Mean": torch.add,
 }
-# torch can convert these as ONNX does. It does not saturate at the limits of the 8-bit floats.
-_UNSIGNED = (ir.DataType.UINT16, ir.DataType.UINT32, ir.DataType.UINT64)
 
 
 @planned(*_DIRECT)
@@ -98,13 +95,13 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
     return x.isposinf() if detect_positive else torch.zeros_like(x, dtype=torch.bool)
 
 
-@lowering("Cast", types=_UNSIGNED)
+@lowering("Cast", types=tensors.WIDE_UNSIGNED)
 def cast(x: Tensor, *, to: int, like: Tensor, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`saturate` and `round_mode` concern only the 8-bit floats."""
+    """`saturate` and `round_mode` concern only the 8-bit floats, which torch cannot saturate."""
     return x.to(tensors.torch_type(to, like))
 
 
-@lowering("CastLike", types=_UNSIGNED)
+@lowering("CastLike", types=tensors.WIDE_UNSIGNED)
 def cast_like(x: Tensor, target: Fixed, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return x.to(target.dtype)
 
@@ -127,13 +124,13 @@ def _bound(bound: Scalar | None, limit: float, x: Tensor) -> Any:
 
 @lowering("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return functional.leaky_relu(x, alpha)
+    return F.leaky_relu(x, alpha)
 
 
 @planned("PRelu")
 def plan_prelu(call: Call) -> Code:
     """torch's own kernel takes floats, with one slope or one for each place along axis 1."""
-    dims, slopes = dims_of(call.value(0)), fixed_shape_of(call.value(1))
+    dims, slopes = call.dims(0), fixed_shape_of(call.value(1))
     dtype, is_direct = call.node.outputs[0].dtype, False
     if dims is not None and slopes is not None and dtype is not None and dtype.is_floating_point():
         axes = enumerate(slopes, len(dims) - len(slopes))
@@ -151,7 +148,7 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 
 @lowering("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return functional.elu(x, alpha)
+    return F.elu(x, alpha)
 
 
 @lowering("Celu")
@@ -168,12 +165,12 @@ def selu(
 
 @lowering("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return functional.gelu(x, approximate=approximate)
+    return F.gelu(x, approximate=approximate)
 
 
 @lowering("Swish")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return functional.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x)
+    return F.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x)
 
 
 @lowering("SwiGLU")
@@ -184,14 +181,14 @@ def swish_gated(gate: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @lowering("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     if abs(alpha - 1 / 6) < 1e-8 and beta == 0.5:  # a sixth, rounded to float32
-        return functional.hardsigmoid(x)
+        return F.hardsigmoid(x)
     return (alpha * x + beta).clamp(0, 1)
 
 
 @lowering("Softplus")
 def softplus(x: Tensor) -> Tensor:
     """torch's default returns `x` itself from 20 on, which is too early for float64."""
-    return functional.softplus(x, threshold=40)
+    return F.softplus(x, threshold=40)
 
 
 @lowering("ThresholdedRelu")

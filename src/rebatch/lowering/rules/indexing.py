@@ -130,7 +130,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 
 
 @lowering("Unique", waits=_COUNTS)
-def unique(x: Tensor, *, outputs: int, axis: int | None = None, sorted: int = 1) -> Any:
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis)
     along = None if x.dim() == 1 else axis  # torch is far slower when it is given an axis
     _, groups, counts = x.detach().unique(return_inverse=True, return_counts=True, dim=along)
@@ -139,5 +139,4 @@ def unique(x: Tensor, *, outputs: int, axis: int | None = None, sorted: int = 1)
     if not sorted:
         firsts, order = firsts.sort()
         groups, counts = order.argsort()[groups], counts[order]
-    values = x.index_select(axis, firsts)
-    return (values, firsts, groups, counts) if outputs > 1 else values
+    return x.index_select(axis, firsts), firsts, groups, counts

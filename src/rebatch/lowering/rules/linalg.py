@@ -1,46 +1,15 @@
-"""Products of matrices, and the activations that onnxruntime fuses with them."""
+"""Products of matrices."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import functional
 
+from rebatch.lowering.activations import activated, has_known_activation
 from rebatch.lowering.call import Call
 from rebatch.lowering.registry import lowering
-
-_ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
-    "": lambda x, _a, _b: x,
-    "Relu": lambda x, _a, _b: x.relu(),
-    "Tanh": lambda x, _a, _b: x.tanh(),
-    "Sigmoid": lambda x, _a, _b: x.sigmoid(),
-    "Softplus": lambda x, _a, _b: functional.softplus(x),
-    "Softsign": lambda x, _a, _b: functional.softsign(x),
-    "Elu": lambda x, a, _b: functional.elu(x, a),
-    "LeakyRelu": lambda x, a, _b: functional.leaky_relu(x, a),
-    "HardSigmoid": lambda x, a, b: (a * x + b).clamp(0, 1),
-    "Clip": lambda x, a, b: x.clamp(a, b),
-}
-
-
-def has_known_activation(call: Call) -> bool:
-    return call.attribute("activation", "") in _ACTIVATIONS
-
-
-def activated(x: Tensor, name: str, first: float = 0.0, second: float = 0.0) -> Tensor:
-    return _ACTIVATIONS[name](x, first, second)
-
-
-def takes_floats(call: Call) -> bool:
-    x = call.value(0)
-    return x is not None and (x.dtype is None or x.dtype.is_floating_point())
-
-
-def widened(x: Tensor) -> Tensor:
-    """In float32 at least, for the functions that torch lacks in narrower types."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from rebatch.lowering.tensors import widened
 
 
 @lowering("MatMul")
@@ -59,7 +28,7 @@ def summed_products(a: Tensor, b: Tensor) -> Tensor:
 @lowering(
     "Gemm",
     "com.microsoft::FusedGemm",
-    when=lambda call: takes_floats(call) and has_known_activation(call),
+    when=lambda call: call.takes_floats() and has_known_activation(call),
 )
 def gemm(
     a: Tensor,
@@ -76,12 +45,12 @@ def gemm(
 ) -> Tensor:
     a = a.t() if transA else a
     if transB and alpha == beta == 1 and (c is None or c.dim() == 1):
-        y = functional.linear(a, b, c)
+        y = F.linear(a, b, c)
     elif c is None:
         y = _scaled(torch.mm(a, b.t() if transB else b), alpha)
     else:
         y = torch.addmm(c, a, b.t() if transB else b, alpha=alpha, beta=beta)
-    return activated(y, activation, activation_alpha, activation_beta) if activation else y
+    return activated(y, activation, activation_alpha, activation_beta)
 
 
 @lowering("com.microsoft::FusedMatMul")
@@ -111,7 +80,7 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 def _is_plain_einsum(call: Call) -> bool:
     """An implicit output is in alphabetical order, which is ambiguous if the cases are mixed."""
     text = call.attribute("equation")
-    return takes_floats(call) and ("->" in text or text in (text.lower(), text.upper()))
+    return call.takes_floats() and ("->" in text or text in (text.lower(), text.upper()))
 
 
 @lowering("Einsum", when=_is_plain_einsum)

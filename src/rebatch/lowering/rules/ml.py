@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import functional
 
 from rebatch.lowering.call import Call, Code, Unsupported
 from rebatch.lowering.registry import lowering, planned
@@ -56,7 +56,7 @@ def plan_regressor(call: Call) -> Code:
 
 
 def regress(x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-    return functional.linear(torch.atleast_2d(x).to(matrix.dtype), matrix, bias)
+    return F.linear(torch.atleast_2d(x).to(matrix.dtype), matrix, bias)
 
 
 @lowering("ai.onnx.ml::ArrayFeatureExtractor")

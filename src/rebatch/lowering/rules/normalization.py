@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import functional
 
 from rebatch.graph.shapes import dims_of
 from rebatch.lowering import windows
 from rebatch.lowering.call import Call, Code, Unsupported
 from rebatch.lowering.registry import Fixed, invoke_with_operands, lowering, planned
-from rebatch.lowering.rules.linalg import widened
+from rebatch.lowering.tensors import widened
 
 
 def _has_one_type(call: Call) -> bool:
     return len({value.dtype for value in call.node.inputs if value is not None} - {None}) <= 1
 
 
-def _is_used(call: Call, *places: int) -> bool:
-    outputs = [value for k, value in enumerate(call.node.outputs) if k in places]
-    return any(value.uses() or value.is_graph_output() for value in outputs)
-
-
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape([*values.shape, *[1] * (x.dim() - 1 - values.dim())])
 
 
-def _is_inference(call: Call) -> bool:
-    return len(call.node.outputs) == 1 and not call.attribute("training_mode")
+def _is_plain_batch_norm(call: Call) -> bool:
+    is_training = len(call.node.outputs) > 1 or call.attribute("training_mode")
+    return not is_training and _has_one_type(call)
 
 
-@lowering("BatchNormalization", when=lambda call: _is_inference(call) and _has_one_type(call))
+@lowering("BatchNormalization", when=_is_plain_batch_norm)
 def batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -87,7 +81,7 @@ def fused_group_norm(
 ) -> Tensor:
     x = x.movedim(-1, 1) if channels_last else x
     y = torch.group_norm(x, groups, scale.to(x.dtype), bias.to(x.dtype), epsilon)
-    y = functional.silu(y) if activation else y
+    y = F.silu(y) if activation else y
     return y.movedim(1, -1) if channels_last else y
 
 
@@ -115,7 +109,7 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Any:
+) -> tuple[Tensor, ...]:
     shape = x.shape[axis:]
     if not is_centred:
         y = torch.rms_norm(x, shape, scale if fits else None, epsilon)
@@ -124,7 +118,7 @@ def layer_norm(
     if not fits:
         y = y * scale if bias is None else torch.addcmul(bias, y, scale)
     if outputs == 1:
-        return y
+        return (y,)
     x, axes = widened(x), list(range(axis % x.dim(), x.dim()))
     mean = x.mean(axes, keepdim=True)
     variance = (x - mean if is_centred else x).square().mean(axes, keepdim=True)
@@ -134,7 +128,7 @@ def layer_norm(
 
 def _leaves_statistics(call: Call) -> bool:
     """The second and third outputs are meant for training, and not every kernel fills them."""
-    return not _is_used(call, 1, 2)
+    return not any(value.uses() or value.is_graph_output() for value in call.node.outputs[1:3])
 
 
 @lowering("com.microsoft::SkipLayerNormalization", when=_leaves_statistics)
@@ -145,27 +139,18 @@ def skip_layer_norm(
     shift: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    outputs: int,
     epsilon: float = 1e-12,
-) -> Any:
+) -> tuple[Tensor, None, None, Tensor]:
     total = x + skip if bias is None else x + skip + bias
-    y = torch.layer_norm(total, scale.shape, scale, shift, epsilon)
-    return y if outputs == 1 else (y, None, None, total)
+    return torch.layer_norm(total, scale.shape, scale, shift, epsilon), None, None, total
 
 
 @lowering("com.microsoft::SkipSimplifiedLayerNormalization", when=_leaves_statistics)
 def skip_rms_norm(
-    x: Tensor,
-    skip: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    outputs: int,
-    epsilon: float = 1e-12,
-) -> Any:
+    x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+) -> tuple[Tensor, None, None, Tensor]:
     total = x + skip if bias is None else x + skip + bias
-    y = torch.rms_norm(total, scale.shape, scale, epsilon)
-    return y if outputs == 1 else (y, None, None, total)
+    return torch.rms_norm(total, scale.shape, scale, epsilon), None, None, total
 
 
 @lowering("com.microsoft::EmbedLayerNormalization")
@@ -180,18 +165,17 @@ def embed_layer_norm(
     mask: Tensor | None = None,
     position_ids: Tensor | None = None,
     *,
-    outputs: int,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
-) -> Any:
+) -> tuple[Tensor, ...]:
     if position_ids is None:
         position_ids = torch.arange(ids.shape[1], device=ids.device)
-    total = functional.embedding(ids, words) + functional.embedding(position_ids, positions)
+    total = F.embedding(ids, words) + F.embedding(position_ids, positions)
     if segment_ids is not None and segments is not None:
-        total = total + functional.embedding(segment_ids, segments)
+        total = total + F.embedding(segment_ids, segments)
     y = torch.layer_norm(total, scale.shape, scale, bias, epsilon)
     lengths = ids.new_zeros(ids.shape[0]) if mask is None else (mask == 1).sum(1, dtype=ids.dtype)
-    return y if outputs == 1 else (y, lengths, total)
+    return y, lengths, total
 
 
 @lowering("LpNormalization")
@@ -218,5 +202,5 @@ def local_response_norm(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     pads = [0, 0] * (x.dim() - 2) + [(size - 1) // 2, size // 2]
-    total = windows.sums(functional.pad(widened(x).square(), pads), 1, size)
+    total = windows.sums(F.pad(widened(x).square(), pads), 1, size)
     return (x * (bias + alpha / size * total).pow(-beta)).to(x.dtype)

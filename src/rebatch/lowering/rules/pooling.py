@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import functional
 
-from rebatch.graph.shapes import dims_of
 from rebatch.lowering import sizes, windows
 from rebatch.lowering.call import Call
 from rebatch.lowering.registry import Sizes, lowering
-from rebatch.lowering.rules.linalg import widened
+from rebatch.lowering.tensors import limits, widened
 
-_MAXIMA = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)
-_MEANS = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
+_MAXIMA = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
+_MEANS = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 
 
 def _is_in_torch(call: Call) -> bool:
@@ -25,7 +23,7 @@ def _is_in_torch(call: Call) -> bool:
     rank, spans = len(kernel), windows.spans(kernel, call.attribute("dilations", [1] * len(kernel)))
     if call.attribute("auto_pad", "").startswith("SAME"):
         return rank <= len(_MAXIMA) and spans == list(kernel)
-    pads, dims = call.attribute("pads", [0, 0] * rank), (dims_of(call.value(0)) or ())[2:]
+    pads, dims = call.attribute("pads", [0, 0] * rank), (call.dims(0) or ())[2:]
     fits = (n is None or n + pads[k] + pads[rank + k] >= spans[k] for k, n in enumerate(dims))
     return rank <= len(_MAXIMA) and all(fits)
 
@@ -42,24 +40,25 @@ def max_pool(
     pads: Sizes | None = None,
     storage_order: int = 0,
     strides: Sizes | None = None,
-) -> Any:
+) -> tuple[Tensor, ...]:
     rank = len(kernel_shape)
     strides, dilations, pool = strides or [1] * rank, dilations or [1] * rank, _MAXIMA[rank - 1]
     spans = windows.spans(kernel_shape, dilations)
     pads = _pads(x, spans, strides, pads, auto_pad)
     is_float = x.is_floating_point()
     if outputs == 1 and is_float and spans == kernel_shape and _suit_torch(pads, kernel_shape):
-        return _floored(pool(x, kernel_shape, strides, pads[:rank], ceil_mode=bool(ceil_mode)), x)
+        y = pool(x, kernel_shape, strides, pads[:rank], ceil_mode=bool(ceil_mode))
+        return (_floored(y, x),)
     pads = _reached(x, spans, strides, pads) if ceil_mode else pads
     wide = windows.padded(x if is_float else x.float(), pads, -math.inf)
     y, places = pool(wide, kernel_shape, strides, 0, dilations, return_indices=True)
     y = _floored(y, x).to(x.dtype)
-    return y if outputs == 1 else (y, _indices(places, x, wide, pads, storage_order))
+    return (y,) if outputs == 1 else (y, _indices(places, x, wide, pads, storage_order))
 
 
 def _floored(maxima: Tensor, x: Tensor) -> Tensor:
     """onnxruntime starts each maximum at the type's lowest number, and not at minus infinity."""
-    return maxima.clamp(min=(torch.finfo if x.is_floating_point() else torch.iinfo)(x.dtype).min)
+    return maxima.clamp(min=limits(x.dtype).min)
 
 
 def _indices(places: Tensor, x: Tensor, wide: Tensor, pads: Sizes, is_reversed: int) -> Tensor:

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rebatch.errors import UsageError
-from rebatch.graph.shapes import dims_of
 from rebatch.lowering import tensors
 from rebatch.lowering.call import Call, Code, Unsupported
 from rebatch.lowering.registry import Fixed, invoke_with_operands, lowering, planned
 from rebatch.lowering.rules.convolution import convolve
+from rebatch.lowering.tensors import widened
 from rebatch.runtime.arrays import Array
 
 _T = ir.DataType
@@ -25,10 +25,6 @@ LEVELS = {
 }
 _PACKED = (_T.INT4, _T.UINT4, _T.INT2, _T.UINT2)  # torch lacks them, so they are widened once
 _DIVIDES_IN_SCALE_TYPE = 23
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -113,7 +109,7 @@ def dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int, dtype: int, like: Tensor
 ) -> Tensor:
     steps = x.float() if zero is None else x.float() - _spread(zero.float(), x, axis, block)
-    y = steps * _spread(_wide(scale), x, axis, block)
+    y = steps * _spread(widened(scale), x, axis, block)
     return y.to(tensors.torch_type(dtype, like) if dtype else scale.dtype)
 
 
@@ -128,9 +124,9 @@ def round_trip(
     block_size: int = 0,
 ) -> Tensor:
     """Quantise and dequantise. Within the range of the levels, the gradient passes unchanged."""
-    scale = _spread(_wide(scale), x, axis, block_size)
+    scale = _spread(widened(scale), x, axis, block_size)
     zero = None if zero is None else _spread(zero.float(), x, axis, block_size)
-    levels = _levels(_wide(x) / scale, zero, bounds)
+    levels = _levels(widened(x) / scale, zero, bounds)
     return ((levels if zero is None else levels - zero) * scale).to(x.dtype)
 
 
@@ -146,16 +142,13 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return levels.to(torch.uint8), scale.to(x.dtype), zero.to(torch.uint8)
 
 
-def _by_row(parameter: Tensor) -> Tensor:
-    return parameter[:, None] if parameter.dim() == 1 else parameter
-
-
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
     return x.double() if zero is None else x.double() - zero
 
 
 def _sums(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    a_zero = a_zero if a_zero is None or a.dim() == 1 else _by_row(a_zero)
+    if a_zero is not None and a_zero.dim() == 1 and a.dim() > 1:  # one for each row
+        a_zero = a_zero[:, None]
     return _centred(a, a_zero) @ _centred(b, b_zero)
 
 
@@ -194,7 +187,7 @@ def product_to_float(
     b_zero: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    y = _sums(a, b, a_zero, b_zero).float() * (_wide(a_scale) * _wide(b_scale))
+    y = _sums(a, b, a_zero, b_zero).float() * (widened(a_scale) * widened(b_scale))
     return (y if bias is None else y + bias).to(b_scale.dtype)
 
 
@@ -202,48 +195,39 @@ def product_to_float(
 def dynamic_product(
     a: Tensor, b: Tensor, b_scale: Fixed, b_zero: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    levels, scale, zero = dynamic_quantize(_wide(a))
+    levels, scale, zero = dynamic_quantize(widened(a))
     return product_to_float(levels, b, scale, b_scale, zero, b_zero, bias)
 
 
-def _window(call: Call, weights: int) -> list[Any]:
-    if not 3 <= len(dims_of(call.value(weights)) or ()) <= 5:
+def _window(call: Call, weights: int) -> dict[str, Any]:
+    if call.rank(weights) not in (3, 4, 5):
         raise Unsupported
-    window = [call.attribute(name) for name in ("dilations", "pads", "strides")]
-    return [call.attribute("auto_pad", "NOTSET"), call.attribute("group", 1), *window]
+    return call.attributes("auto_pad", "group", "dilations", "pads", "strides")
 
 
 @planned("ConvInteger")
 def plan_integer_convolution(call: Call) -> Code:
-    return call.invoke(integer_convolution, _window(call, 1), *map(call.tensor, range(4)))
+    window = _window(call, 1)
+    return call.invoke(integer_convolution, *map(call.tensor, range(4)), **window)
 
 
 def integer_convolution(
-    window: list[Any], x: Tensor, w: Tensor, x_zero: Tensor | None, w_zero: Tensor | None
+    x: Tensor, w: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, **window: Any
 ) -> Tensor:
-    auto_pad, group, dilations, pads, strides = window
     w = _centred(w, None if w_zero is None else _spread(w_zero, w, 0, 0))
-    sums = convolve(
-        _centred(x, x_zero),
-        w,
-        auto_pad=auto_pad,
-        group=group,
-        dilations=dilations,
-        pads=pads,
-        strides=strides,
-    )
+    sums = convolve(_centred(x, x_zero), w, **window)
     return sums.round().long().int()  # cuDNN may use a transform, which is a little off
 
 
 @planned("QLinearConv")
 def plan_quantized_convolution(call: Call) -> Code:
     window = _window(call, 3)
-    return call.invoke(quantized_convolution, window, *(call.tensor(k, False) for k in range(9)))
+    return call.invoke(quantized_convolution, *(call.tensor(k, False) for k in range(9)), **window)
 
 
-def quantized_convolution(window: list[Any], *operands: Any) -> Tensor:
+def quantized_convolution(*operands: Any, **window: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = operands
-    sums = integer_convolution(window, x, w, x_zero, w_zero)
+    sums = integer_convolution(x, w, x_zero, w_zero, **window)
     sums = sums if bias is None else sums + _spread(bias, sums, 1, 0)
     factor = x_scale.float() * w_scale.float() / y_scale.float()
     return _requantized(sums, _spread(factor, sums, 1, 0), y_zero)
@@ -262,9 +246,8 @@ def plan_block_product(call: Call) -> Code:
     offset: Any = 1 << (bits - 1)
     if zero is not None:
         zero = zero.reshape(columns, -1)
-        offset = (_unpacked(zero, bits) if zero.dtype == np.uint8 else zero)[
-            :, : levels.shape[1], None
-        ]
+        offset = _unpacked(zero, bits) if zero.dtype == np.uint8 else zero
+        offset = offset[:, : levels.shape[1], None]
     matrix = (levels - offset) * scales.reshape(columns, -1, 1).astype(np.float32)
     matrix = matrix.reshape(columns, -1)[:, : call.attribute("K")].astype(scales.dtype)
     rounds = call.attribute("accuracy_level") == 4
@@ -283,7 +266,7 @@ def block_product(x: Tensor, weight: Tensor, bias: Tensor | None, block: int) ->
     """With a `block`, each run of that many inputs is rounded to int8, as onnxruntime does."""
     if block:
         size = weight.shape[1]
-        blocks = F.pad(_wide(x), [0, (block - size % block) % block]).unflatten(-1, (-1, block))
+        blocks = F.pad(widened(x), [0, (block - size % block) % block]).unflatten(-1, (-1, block))
         largest = blocks.detach().abs().amax(-1, keepdim=True)
         largest = largest.where(largest != 0, 1)
         blocks = _rounded(blocks * (largest.new_full((), 127) / largest)) * (largest / 127)

@@ -6,51 +6,40 @@ Bernoulli: onnxruntime draws a 1 with the chance 1 - p, so no lowering could agr
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from rebatch.lowering import tensors
 from rebatch.lowering.call import Call
-from rebatch.lowering.registry import Fixed, Number, Scalar, Sizes, lowering
+from rebatch.lowering.registry import Fixed, Number, Scalar, lowering
 
 
 def _has_no_seed(call: Call) -> bool:
     return "seed" not in call.node.attributes
 
 
-def _blank(x: Tensor | None, shape: Sizes | None, dtype: int, like: Tensor) -> Tensor:
-    kind = x.dtype if x is not None and not dtype else tensors.torch_type(dtype or 1, like)
-    return like.new_empty((shape or []) if x is None else x.shape, dtype=kind)
-
-
-@lowering("RandomNormal", "RandomNormalLike", when=_has_no_seed)
-def normal(
+@lowering(
+    "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", when=_has_no_seed
+)
+def draw(
     x: Fixed | None = None,
     *,
+    operator: str,
     like: Tensor,
     shape: list[int] | None = None,
     dtype: int = 0,
     mean: float = 0.0,
     scale: float = 1.0,
-) -> Tensor:
-    noise = torch.randn_like(_blank(x, shape, dtype, like))
-    return noise if (mean, scale) == (0, 1) else noise * scale + mean
-
-
-@lowering("RandomUniform", "RandomUniformLike", when=_has_no_seed)
-def uniform(
-    x: Fixed | None = None,
-    *,
-    like: Tensor,
-    shape: list[int] | None = None,
-    dtype: int = 0,
     low: float = 0.0,
     high: float = 1.0,
 ) -> Tensor:
-    noise = torch.rand_like(_blank(x, shape, dtype, like))
-    return noise if (low, high) == (0, 1) else noise * (high - low) + low
+    kind = x.dtype if x is not None and not dtype else tensors.torch_type(dtype or 1, like)
+    blank = like.new_empty((shape or []) if x is None else x.shape, dtype=kind)
+    if operator.startswith("RandomNormal"):
+        noise, offset, factor = torch.randn_like(blank), mean, scale
+    else:
+        noise, offset, factor = torch.rand_like(blank), low, high - low
+    return noise if (offset, factor) == (0, 1) else noise * factor + offset
 
 
 @lowering("Multinomial", when=_has_no_seed)
@@ -73,11 +62,11 @@ def dropout(
     opset: int,
     outputs: int,
     seed: int = 0,
-) -> Any:
+) -> tuple[Tensor, ...]:
     """The file says whether it is training, so `module.train()` changes nothing."""
     if training:
         mask = torch.rand_like(x, dtype=torch.float32) >= ratio
         x = x * mask / (1 - ratio)
     elif outputs > 1:  # onnxruntime's mask is all zeros before opset 12
         mask = torch.full_like(x, int(opset >= 12), dtype=torch.bool if opset >= 10 else x.dtype)
-    return (x, mask) if outputs > 1 else x
+    return (x, mask) if outputs > 1 else (x,)

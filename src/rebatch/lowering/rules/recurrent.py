@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rebatch.graph.shapes import dims_of
 from rebatch.lowering import tensors
+from rebatch.lowering.activations import activated
 from rebatch.lowering.call import Call, Code, Unsupported
 from rebatch.lowering.registry import planned
 
@@ -38,7 +38,7 @@ def plan_recurrent(call: Call) -> Code:
     names = [name for own in activations for name, *_ in own]
     is_usual = not (variant or call.value(7)) and clip is None
     is_usual &= names == _USUAL[kind] * len(backwards)
-    layout, dims = call.attribute("layout", 0), dims_of(call.value(0))
+    layout, dims = call.attribute("layout", 0), call.dims(0)
     return call.invoke(
         recurrent,
         kind,
@@ -103,7 +103,7 @@ def recurrent(
     layout: int,
     is_one_step: bool,
     outputs: int,
-) -> Any:
+) -> tuple[Tensor, ...]:
     """`settings` has the last arguments of `_step` for each direction, unless they are torch's."""
     x = x.transpose(0, 1) if layout else x  # [T, N, C]
     # The sequence kernels cannot be compiled, and cuDNN would copy the weights for a single step.
@@ -129,12 +129,13 @@ def recurrent(
         joined.append(torch.stack(parts, axis) if len(parts) > 1 else parts[0].unsqueeze(axis))
     if layout:
         joined[0] = joined[0].permute(2, 0, 1, 3)  # [T, D, N, H] -> [N, T, D, H]
-    return tuple(joined) if outputs > 1 else joined[0]
+    return tuple(joined)
 
 
 def _sequence(kind: str, x: Tensor, state: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
     # cuDNN keeps what a backward pass needs only in training, which changes nothing else here.
     trains = torch.is_grad_enabled() or torch.jit.is_tracing()
+    # The weights, has_biases, num_layers, dropout, train, bidirectional and batch_first.
     options = weights, len(weights) > 2, 1, 0.0, trains, False, False
     layers = [s.unsqueeze(0).contiguous() for s in state]
     if kind == "LSTM":
@@ -163,9 +164,8 @@ def _stepped(
         elif kind == "LSTM":
             new = list(torch.lstm_cell(step, state, *weights))
         else:
-            new = [
-                (torch.gru_cell if kind == "GRU" else torch.rnn_tanh_cell)(step, *state, *weights)
-            ]
+            cell = torch.gru_cell if kind == "GRU" else torch.rnn_tanh_cell
+            new = [cell(step, *state, *weights)]
         if lengths is None:
             state = new
             ys.append(new[0])
@@ -191,7 +191,7 @@ def _step(
     """The variant of a GRU resets before its product, and that of an LSTM couples two gates."""
 
     def gate(k: int, total: Tensor) -> Tensor:
-        return _activated(total if clip is None else total.clamp(-clip, clip), *activations[k])
+        return activated(total if clip is None else total.clamp(-clip, clip), *activations[k])
 
     h, fed = state[0], F.linear(x, *weights[::2])
     if kind == "GRU":
@@ -211,16 +211,4 @@ def _step(
     i = gate(0, i)
     c = (1 - i if is_variant else gate(0, f)) * c + i * gate(1, new)
     o = gate(0, o if peepholes is None else o + to_o * c)
-    return [o * _activated(c, *activations[2]), c]
-
-
-def _activated(x: Tensor, name: str, alpha: float = 0.0, beta: float = 0.0) -> Tensor:
-    if name in ("sigmoid", "tanh", "relu"):
-        return x.sigmoid() if name == "sigmoid" else x.tanh() if name == "tanh" else x.relu()
-    if name in ("softsign", "softplus"):
-        return F.softsign(x) if name == "softsign" else F.softplus(x)
-    if name in ("leakyrelu", "elu"):
-        return F.leaky_relu(x, alpha) if name == "leakyrelu" else F.elu(x, alpha)
-    if name in ("affine", "hardsigmoid"):
-        return alpha * x + beta if name == "affine" else (alpha * x + beta).clamp(0, 1)
-    return alpha * (beta * x).tanh() if name == "scaledtanh" else x.where(x > alpha, 0)
+    return [o * activated(c, *activations[2]), c]

@@ -16,6 +16,7 @@ from rebatch.lowering import tensors
 from rebatch.lowering.call import Call
 from rebatch.lowering.registry import Sizes, lowering
 from rebatch.lowering.rules.shape import distinct_axes
+from rebatch.lowering.tensors import widened
 
 
 def _sum(x: Tensor, axes: Sizes, keep: bool) -> Tensor:
@@ -49,11 +50,6 @@ def _extreme(x: Tensor, axes: Sizes, keep: bool, is_max: bool) -> Tensor:
     return torch.full_like(_sum(x, axes, keep), low if is_max else high)
 
 
-def _widened(x: Tensor) -> Tensor:
-    """A sum can overflow in float16 although its logarithm is small."""
-    return x.float() if x.dtype == torch.float16 else x
-
-
 _REDUCTIONS: dict[str, Callable[[Tensor, Sizes, bool], Tensor]] = {
     "ReduceSum": _sum,
     "ReduceMean": _mean,
@@ -63,8 +59,9 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sizes, bool], Tensor]] = {
     "ReduceL1": lambda x, axes, keep: _sum(x.abs(), axes, keep),
     "ReduceL2": _length,
     "ReduceSumSquare": lambda x, axes, keep: _sum(x * x, axes, keep),
-    "ReduceLogSum": lambda x, axes, keep: _widened(x).sum(axes, keep).log().to(x.dtype),
-    "ReduceLogSumExp": lambda x, axes, keep: _widened(x).logsumexp(axes, keep).to(x.dtype),
+    # A sum can overflow in float16 although its logarithm is small.
+    "ReduceLogSum": lambda x, axes, keep: widened(x).sum(axes, keep).log().to(x.dtype),
+    "ReduceLogSumExp": lambda x, axes, keep: widened(x).logsumexp(axes, keep).to(x.dtype),
 }
 
 

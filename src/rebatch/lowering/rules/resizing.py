@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import functional
 
-from rebatch.graph.shapes import dims_of, shape_of
+from rebatch.graph.shapes import shape_of
 from rebatch.lowering import sizes, tensors
 from rebatch.lowering.call import Call, Code, Unsupported
 from rebatch.lowering.registry import Sizes, lowering, planned
-from rebatch.lowering.rules.linalg import takes_floats, widened
+from rebatch.lowering.tensors import widened
 from rebatch.lowering.windows import holds
 
 Ratio = list[Any]  # an axis's scale, and its new length over its old as numerator and denominator
@@ -32,13 +32,13 @@ _FINEST = 256  # a scale that is a multiple of one over this gives a length with
 
 @planned("Resize", "Upsample")
 def plan_resize(call: Call) -> Code:
-    dims, is_old = dims_of(call.value(0)), call.opset < 11
+    dims, is_old = call.dims(0), call.opset < 11
     mode = call.attribute("mode", "nearest").replace("bilinear", "linear")
-    if dims is None or not (mode == "nearest" or takes_floats(call)):
+    if dims is None or not (mode == "nearest" or call.takes_floats()):
         raise Unsupported
     axes = [axis % len(dims) for axis in call.attribute("axes", range(len(dims)))]
     transform = call.attribute("coordinate_transformation_mode", "half_pixel")
-    settings = {name: call.attribute(name) for name in _SETTINGS if name in call.node.attributes}
+    settings = call.attributes(*_SETTINGS)
     settings |= {"mode": mode, "transform": "asymmetric" if is_old else transform}
     settings["rounding"] = "old" if is_old else call.attribute("nearest_mode", "round_prefer_floor")
     if transform == _CROP and settings.get("antialias"):  # onnxruntime crops only some axes then
@@ -46,7 +46,7 @@ def plan_resize(call: Call) -> Code:
     if transform == _CROP:
         settings["roi"] = call.sizes(1)
     policy = call.attribute("keep_aspect_ratio_policy", "stretch")
-    has_sizes = call.value(3) is not None and dims_of(call.value(3)) != (0,)
+    has_sizes = call.value(3) is not None and call.dims(3) != (0,)
     if has_sizes and policy == "stretch":
         kept = _kept_axes(call, mode)
         return call.invoke(resize, call.tensor(0), axes, call.sizes(3), kept, **settings)
@@ -121,17 +121,19 @@ def resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
 ) -> Tensor:
+    """Give `axes` new `lengths`, except those that are `kept`."""
     new = {axis: n for axis, n in zip(axes, lengths, strict=True) if axis not in kept}
     is_plain = not (antialias or exclude_outside) and cubic_coeff_a == -0.75
     if is_plain and (name := _torch_mode(x, new, scales, mode, transform, rounding)):
         extents = [new.get(k, x.shape[k]) for k in range(2, x.dim())]
         corners = None if mode == "nearest" else transform == "align_corners"
-        return functional.interpolate(x, extents, mode=name, align_corners=corners)
+        return F.interpolate(x, extents, mode=name, align_corners=corners)
     y, masks = x if mode == "nearest" else widened(x), []
     for axis, length in new.items():
         size, place = x.shape[axis], axes.index(axis)
         if scales is None and holds(size == length):
             continue
+        # The old and the new length are tensors from here on, so that they may be symbolic.
         n, m = (sizes.as_tensor([k], 0, int(ir.DataType.DOUBLE), x) for k in (size, length))
         scale = _rounded(m / n) if scales is None else torch.full_like(n, scales[axis])
         steps = torch.arange(length, dtype=n.dtype, device=x.device)
@@ -169,9 +171,8 @@ def _torch_mode(
     rounding: str,
 ) -> str:
     """The mode in which `interpolate` gives the same for these lengths, if there is one."""
-    if not (x.is_floating_point() and 3 <= x.dim() <= 5) or any(
-        holds(n == 0) for n in new.values()
-    ):
+    is_image = x.is_floating_point() and 3 <= x.dim() <= 5
+    if not is_image or any(holds(n == 0) for n in new.values()):
         return ""
     if not all(k > 1 or (scales is None and holds(n == x.shape[k])) for k, n in new.items()):
         return ""
@@ -244,7 +245,7 @@ def _is_grid_in_torch(call: Call) -> bool:
     if mode == "nearest" and call.attribute("padding_mode") == "reflection":
         return False
     ranks = (4,) if "cubic" in mode else (4, 5)
-    return takes_floats(call) and len(dims_of(call.value(0)) or ()) in ranks
+    return call.takes_floats() and call.rank(0) in ranks
 
 
 @lowering("GridSample", when=_is_grid_in_torch)
@@ -258,7 +259,7 @@ def grid_sample(
 ) -> Tensor:
     mode = f"bi{mode}" if mode in ("linear", "cubic") else mode
     image = widened(x)
-    y = functional.grid_sample(image, grid.to(image.dtype), mode, padding_mode, bool(align_corners))
+    y = F.grid_sample(image, grid.to(image.dtype), mode, padding_mode, bool(align_corners))
     return y.to(x.dtype)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rebatch.graph.shapes import dims_of
 from rebatch.lowering import tensors
 from rebatch.lowering.call import Call, Code, Unsupported
 from rebatch.lowering.registry import Sizes, lowering, planned
@@ -55,7 +54,7 @@ def plan_split(call: Call) -> Code:
     if call.value(1) is None:
         return call.invoke(split, call.tensor(0), 1 if keeps else None, axis)
     # onnxruntime heeds `keepdims` beside a scalar, although ONNX says to ignore it.
-    if (dims := dims_of(call.value(1))) is None or not (dims or keeps):
+    if (dims := call.dims(1)) is None or not (dims or keeps):
         raise Unsupported
     return call.invoke(split, call.tensor(0), call.sizes(1) if dims else call.number(1), axis)
 

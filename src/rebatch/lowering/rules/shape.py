@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import functional
 
 from rebatch.errors import UsageError
 from rebatch.lowering import tensors
@@ -30,7 +30,7 @@ def plan_reshape(call: Call) -> Code:
     """The engine guards an assumption with a Reshape that fails, as `Builder.zero_unless` says."""
     name, data = call.node.name or "", call.constant(0)
     is_guard = name.startswith(CHECK) and data is not None and data.tolist() == [0]
-    if is_guard and (shape := call.value(1)) is not None and not call.scope.is_on_host(shape):
+    if is_guard and not call.is_on_host(1):
         return call.invoke(guard, call.tensor(1), name.removeprefix(CHECK).partition("~")[0])
     return invoke_with_operands(call, reshape)
 
@@ -111,12 +111,11 @@ def tile(x: Tensor, repeats: Sizes) -> Tensor:
 @lowering("Split", types=tensors.TYPES)
 def split_parts(
     x: Tensor, split: Sizes | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
-) -> Any:
+) -> tuple[Tensor, ...]:
     if not split:
         size = (x.shape[axis] + outputs - 1) // outputs
         split = [size] * (outputs - 1) + [x.shape[axis] - size * (outputs - 1)]
-    parts = x.split_with_sizes(split, axis)
-    return parts if outputs > 1 else parts[0]
+    return x.split_with_sizes(split, axis)
 
 
 @planned("Slice", types=tensors.TYPES)
@@ -200,17 +199,17 @@ def _pad_from_inside(x: Tensor, widths: Sizes, mode: str) -> Tensor:
     count = max(len(widths) // 2, x.dim() - 2)  # torch pads all axes but the first one or two
     is_direct = mode in _TORCH_PADS and count <= min(3, x.dim() - 1)
     if is_direct and x.is_floating_point() and not tensors.is_empty(x):
-        return functional.pad(x, widths + [0] * (2 * count - len(widths)), _TORCH_PADS[mode])
+        return F.pad(x, widths + [0] * (2 * count - len(widths)), _TORCH_PADS[mode])
     for k in range(len(widths) // 2):
         before, after, size = widths[2 * k], widths[2 * k + 1], x.shape[-1 - k]
         if not (_is_zero(before) and _is_zero(after)):
             places = torch.arange(-before, size + after, device=x.device)
             if mode == "reflect":
                 places = size - 1 - (places.abs() - (size - 1)).abs()
+            elif mode == "wrap":
+                places = places % size
             else:
-                places = (
-                    places % size if mode == "wrap" else places.clamp(min=0).clamp(max=size - 1)
-                )
+                places = places.clamp(min=0).clamp(max=size - 1)
             x = x.index_select(-1 - k, places)
     return x
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import functional
 
-from rebatch.graph.shapes import dims_of
 from rebatch.lowering import windows
 from rebatch.lowering.call import Call
 from rebatch.lowering.registry import lowering
-from rebatch.lowering.rules.linalg import widened
+from rebatch.lowering.tensors import widened
 
 
 def _has_fitting_length(call: Call) -> bool:
@@ -20,7 +19,7 @@ def _has_fitting_length(call: Call) -> bool:
         return True
     axis = call.attribute("axis", 1 if call.opset < 20 else -2)
     axis = axis if call.value(2) is None else call.constant(2)
-    length, dims = call.constant(1), dims_of(call.value(0))
+    length, dims = call.constant(1), call.dims(0)
     if length is None or axis is None or dims is None:
         return False
     return dims[np.asarray(axis).item()] == length.item() // 2 + 1
@@ -68,7 +67,7 @@ def _transformed(x: Tensor, length: int | None, axis: int, inverse: int, oneside
         # The transform is linear, so that of an imaginary part is added after a quarter turn.
         real, imaginary = pairs[..., 1:, :].sum(-2).unbind(-1)
         return (pairs[..., 0, :] + torch.stack([-imaginary, real], -1)).to(x.dtype)
-    parts = functional.pad(parts, [0, 2 - x.shape[-1]])
+    parts = F.pad(parts, [0, 2 - x.shape[-1]])
     numbers = torch.complex(parts[..., 0], parts[..., 1])
     if onesided:
         return torch.fft.irfft(numbers, length, axis)[..., None].to(x.dtype)
