@@ -171,6 +171,44 @@ def test_shape_arithmetic_stays_on_the_host():
     check(parse(text, **numbers), compiles=True, x=weights(3, 6))
 
 
+def of_the_batch_size(body):
+    """A module that computes `y` from the number of rows `n`, and from `few`, which is n < 4."""
+    text = f"(float[batch] x) => (y) {{ n = Shape(x)  few = Less(n, four)  {body} }}"
+    return lowered(parse(text, four=[4], three=[3], table=[5, 6, 7], yes=[True]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Where(few, four, n)",
+        "y = Not(few)",
+        "y = And(few, yes)",
+        "y = Max(n, four)",
+        "d = Sub(n, four)  y = Div(d, three)",
+        "k = Cast<to=7>(few)  y = Add(k, k)",
+    ],
+)
+def test_a_trace_follows_arithmetic_on_sizes(body):
+    module = of_the_batch_size(body)
+    traced = torch.jit.trace(module, torch.ones(2))
+    for x in map(torch.ones, (3, 9)):
+        torch.testing.assert_close(traced(x), module(x))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Gather(table, n)",
+        "y = Slice(table, n, four)",
+        """y = Loop(three, yes, x) <body = b (int64 i, bool go, float[batch] v) => (on, next) {
+            on = Identity(few)  next = Add(v, v) }>""",
+    ],
+)
+def test_a_trace_is_refused_where_python_decides_on_a_size(body):
+    with pytest.raises(rebatch.UsageError, match="that depends on the sizes"):
+        torch.jit.trace(of_the_batch_size(body), torch.ones(2))
+
+
 BRANCH = """(float[batch,2] x, bool flag) => (float[batch,2] y) {
     y = If(flag) <then_branch = a () => (float[batch,2] p) { p = Tanh(x) },
                   else_branch = b () => (float[batch,2] q) { q = Add(x, x) }> }"""

@@ -19,7 +19,7 @@ from torch import Tensor
 from rebatch.errors import UsageError, counted
 from rebatch.graph.operators import RESHAPING
 from rebatch.lowering.call import Call, Code
-from rebatch.lowering.tensors import torch_type, within
+from rebatch.lowering.tensors import refuse_traced, torch_type, within
 from rebatch.signature.axes import BATCH
 
 Sizes = list[Any]
@@ -87,6 +87,8 @@ def total(sizes: Sizes, _axes: Sizes | None = None) -> Sizes:
 
 
 def pick(sizes: Sizes, indices: Sizes) -> Sizes:
+    for index in indices:
+        refuse_traced(index, "an index into a shape")
     return [sizes[index] for index in indices]
 
 
@@ -98,6 +100,8 @@ def cut(
     sizes: Sizes, starts: Sizes, ends: Sizes, _axes: Sizes | None = None, steps: Sizes | None = None
 ) -> Sizes:
     step = steps[0] if steps else 1
+    for number in (starts[0], ends[0], step):
+        refuse_traced(number, "a slice of a shape")
     # Going backwards, ONNX starts at the first item where Python would find nothing.
     return sizes[max(starts[0], -len(sizes)) : ends[0] : step]
 
@@ -105,8 +109,20 @@ def cut(
 def elementwise(op: str, *operands: Sizes) -> Sizes:
     lengths = [len(sizes) for sizes in operands]
     count = 0 if 0 in lengths else max(lengths)
-    compute = _ELEMENTWISE[op]
+    compute = functools.partial(_traced, op) if torch.jit.is_tracing() else _ELEMENTWISE[op]
     return [compute(*[sizes[k % len(sizes)] for sizes in operands]) for k in range(count)]
+
+
+def _traced(op: str, *items: Any) -> Any:
+    """A trace records operations on tensors, and would keep a choice that Python makes.
+
+    Truth values are 0 and 1 here, since a cast to a whole number leaves them as they are.
+    """
+    deciding = items[:1] if op == "Where" else items
+    if not any(isinstance(item, Tensor) for item in deciding):
+        return _ELEMENTWISE[op](*items)
+    operands = [item if isinstance(item, Tensor) else torch.tensor(int(item)) for item in items]
+    return _OF_TENSORS.get(op, _ELEMENTWISE[op])(*operands).long()
 
 
 def _quotient(a: Any, b: Any) -> Any:
@@ -144,6 +160,11 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Not": lambda a: not a,
     "Cast": functools.partial(operator.ne, 0),
     "Where": lambda test, a, b: a if test else b,
+}
+_OF_TENSORS: dict[str, Callable[..., Tensor]] = {
+    "Div": functools.partial(torch.div, rounding_mode="trunc"),
+    "Not": torch.logical_not,
+    "Where": lambda test, a, b: torch.where(test != 0, a, b),
 }
 _OTHERS: dict[str, Callable[..., Sizes]] = {
     "Gather": pick,

@@ -79,6 +79,12 @@ def refuse_tracing(what: str) -> None:
         )
 
 
+def refuse_traced(number: Any, what: str) -> None:
+    """For a number on which Python decides. Only a trace makes a tensor of one."""
+    if isinstance(number, Tensor):
+        refuse_tracing(f"{what} that depends on the sizes")
+
+
 def read(tensor: Tensor) -> list[Any]:
     """A tensor's values in Python, for which the host has to wait."""
     refuse_tracing("a node whose sizes or branch depend on the data")

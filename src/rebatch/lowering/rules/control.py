@@ -28,8 +28,7 @@ def plan_if(call: Call) -> Code:
 
 
 def branch(condition: Any, then: Body, otherwise: Body) -> tuple[Any, ...]:
-    if isinstance(condition, Tensor):  # a comparison of sizes, which are tensors only in a trace
-        tensors.refuse_tracing("a branch that depends on the sizes")
+    tensors.refuse_traced(condition, "a branch")
     return tuple(then() if condition else otherwise())
 
 
@@ -46,12 +45,13 @@ def loop(
     body: Body, count: Any, condition: Any, carried: list[Any], empties: list[Empty], like: Tensor
 ) -> tuple[Any, ...]:
     """onnxruntime heeds the body's condition even where the node has none to start with."""
-    if isinstance(count, Tensor):
-        tensors.refuse_tracing("a loop whose length depends on the sizes")
+    tensors.refuse_traced(count, "a loop's length")
+    tensors.refuse_traced(condition, "a loop's start")
     turn, goes_on, size = 0, [True if condition is None else condition], len(carried)
     turns = []
     while goes_on[0] and (count is None or turn < count):
         goes_on, *results = body([turn], goes_on, *carried)
+        tensors.refuse_traced(goes_on[0], "a loop's end")
         carried, turn = results[:size], turn + 1
         turns.append(results[size:])
     return (*carried, *[_stacked(turns, k, empty, 0, like) for k, empty in enumerate(empties)])

@@ -35,8 +35,7 @@ def erase(sequence: list[Tensor], position: int = -1) -> list[Tensor]:
 
 
 def _place(position: Any, length: int, last: int) -> int:
-    if isinstance(position, Tensor):
-        tensors.refuse_tracing("a position in a sequence that depends on the sizes")
+    tensors.refuse_traced(position, "a position in a sequence")
     if not -length <= position <= last:
         raise IndexError(f"The position {position} is outside a sequence of {length} tensors.")
     return position + length if position < 0 else position
