@@ -15,6 +15,7 @@ from rebatch.settings import Axis
 
 _MAX_ELEMENTS = 16  # an input up to this size may be a setting, such as a rate or an axis
 _MAX_CANDIDATES = 4  # each one costs a conversion
+_NO_LOOP = "No node then needs a loop."
 
 
 def on_loops(transform: Transform, conversion: Conversion) -> list[str]:
@@ -31,8 +32,8 @@ def on_loops(transform: Transform, conversion: Conversion) -> list[str]:
     if not conversion.looped:
         gain = "The rows then need not be sorted into groups by the branch that they take."
     else:
-        gain = f"{best} of the {_cost(conversion)} looped nodes then remain." if best else ""
-    return [f"{_share(names)} {gain or 'No node then needs a loop.'}"]
+        gain = f"{best} of the {_cost(conversion)} looped nodes then remain." if best else _NO_LOOP
+    return [f"{_share(names)} {gain}"]
 
 
 def on_ragged_output(transform: Transform) -> str:
@@ -40,7 +41,7 @@ def on_ragged_output(transform: Transform) -> str:
     ways = []
     if found := _best_sharing(transform):
         names, other = found
-        ways += [_share(names), *["No node then needs a loop."] * (not other.looped)]
+        ways = [_share(names)] if other.looped else [_share(names), _NO_LOOP]
     try:
         _converted(transform, {}, pad_ragged=True)
     except RebatchError as error:

@@ -19,6 +19,7 @@ from rebatch.runtime.faults import CHECK
 
 Operand = ir.Value | Array | Sequence[int] | int | None
 END = np.iinfo(np.int64).max
+TO_THE_END = 2**31 - 1  # a Slice's bound from which it means the end of any axis
 _POOLED_BYTES = 256
 
 
@@ -32,19 +33,8 @@ class Draft:
     outputs: list[ir.Value]
     attributes: dict[str, Any]  # an ir.Attr, a plain value, or a Builder for a subgraph
     name: str | None = None
-    loops: list[LoopedNode] = field(
-        default_factory=list
-    )  # the nodes inside, if it is a per-row loop
+    loops: list[LoopedNode] = field(default_factory=list)  # the nodes inside a per-row loop
     groups: list[str] = field(default_factory=list)  # the If nodes by which it groups the rows
-
-
-@functools.cache
-def exists(op_type: str, opset: int) -> bool:
-    """Whether the opset has this operator.
-
-    onnxruntime adds a few operators of its own to the standard domain, at every opset.
-    """
-    return onnx.defs.has(op_type, opset, "") or not onnx.defs.has(op_type)
 
 
 @functools.cache
@@ -99,10 +89,10 @@ class Builder:
     def non_tensor_output(self, value: ir.Value, type_: ir.TypeProtocol | None) -> None:
         """Return a sequence or an optional. Identity takes those only from opset 14 and 16 on."""
         own = value in self.inputs or any(value in draft.outputs for draft in self.drafts)
-        self.outputs.append(
-            value if own and value not in self.outputs else self.op("Identity", value)
-        )
-        self.outputs[-1].type = type_
+        if not own or value in self.outputs:
+            value = self.op("Identity", value)
+        value.type = type_
+        self.outputs.append(value)
 
     def zero(self, dtype: ir.DataType) -> ir.Value:
         return self.constant("" if dtype == ir.DataType.STRING else 0, dtype)
@@ -131,9 +121,8 @@ class Builder:
     ) -> Draft:
         values = [v if v is None or isinstance(v, ir.Value) else self.constant(v) for v in inputs]
         kept = {name: value for name, value in attributes.items() if value is not None}
-        self.drafts.append(
-            Draft(op_type, domain, values, [ir.Value() for _ in range(outputs)], kept)
-        )
+        results = [ir.Value() for _ in range(outputs)]
+        self.drafts.append(Draft(op_type, domain, values, results, kept))
         return self.drafts[-1]
 
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
@@ -141,7 +130,8 @@ class Builder:
         return self.node(op_type, inputs, attributes).outputs[0]
 
     def require(self, op_type: str) -> None:
-        if not exists(op_type, self.opset):
+        # onnxruntime adds a few operators of its own to the standard domain, at every opset.
+        if not onnx.defs.has(op_type, self.opset, "") and onnx.defs.has(op_type):
             raise Decline(f"batching it needs {op_type}, which opset {self.opset} lacks")
 
     def with_axes(
@@ -158,18 +148,20 @@ class Builder:
     def unsqueeze(self, x: ir.Value, *axes: int) -> ir.Value:
         return self.with_axes("Unsqueeze", x, axes) if axes else x
 
-    def slice(self, x: ir.Value, axis: int, start: int, end: int = END) -> ir.Value:
+    def slice(self, x: Operand, axis: int, start: int, end: int = END) -> ir.Value:
         if self.opset < 10:
             return self.op("Slice", x, starts=[start], ends=[end], axes=[axis])
         return self.op("Slice", x, [start], [end], [axis])
 
     def concat(self, *parts: Operand, axis: int = 0) -> ir.Value:
-        return self.op("Concat", *parts, axis=axis)
+        """Join the parts. An empty list among them is left out."""
+        kept = (part for part in parts if not isinstance(part, Sequence) or part)
+        return self.op("Concat", *kept, axis=axis)
 
     def cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.op("Cast", x, to=int(dtype))
 
-    def sizes(self, x: ir.Value, start: int, end: int = END) -> ir.Value:
+    def sizes(self, x: Operand, start: int, end: int = END) -> ir.Value:
         return self.slice(self.op("Shape", x), 0, start, end)
 
     def reshape(self, x: ir.Value, *parts: Operand) -> ir.Value:
@@ -220,6 +212,11 @@ class Builder:
         """The index of each row, shaped to broadcast against stacked rows of this rank."""
         return self.unsqueeze(self.arange(self.batch), *range(1, rank + 1))
 
+    def places_in(self, order: ir.Value) -> ir.Value:
+        """Where each row is in `order`, which lists the numbers of all rows."""
+        scatter = "ScatterElements" if self.opset >= 11 else "Scatter"
+        return self.op(scatter, order, order, self.arange(self.batch))
+
     def checked_index(self, index: ir.Value, size: ir.Value | int, wraps: bool = True) -> ir.Value:
         """Make an index non-negative, and make the run fail if it is out of range.
 
@@ -233,3 +230,29 @@ class Builder:
         faults = self.op("Equal", self.op("Less", flat, size), self.op("Less", flat, lowest))
         zero = self.zero_unless(faults, "An index is out of range.")
         return self.op("Gather", self.op("Add", self.arange(size), zero), index)
+
+    def open_loop(self) -> tuple[Builder, ir.Value]:
+        """Start a `Loop`. Returns its body and the iteration number."""
+        body = self.subgraph()
+        row = body.input(ir.DataType.INT64, ())
+        for _ in range(2):  # the condition, and a flag: before opset 11 a loop must carry something
+            body.output(body.input(ir.DataType.BOOL, ()), ir.DataType.BOOL, ())
+        return body, row
+
+    def collect(self, body: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """Carry a sequence that gains `value` in each iteration. Returns its initial value."""
+        items = body.input(None, None)
+        body.outputs.append(body.op("SequenceInsert", items, value))
+        items.type = body.outputs[-1].type = ir.SequenceType(ir.TensorType(dtype))
+        return self.op("SequenceEmpty", dtype=int(dtype))
+
+    def close_loop(
+        self, body: Builder, carried: Sequence[ir.Value] = (), count: ir.Value | None = None
+    ) -> Draft:
+        """Emit a `Loop` that runs `count` times, or by default once for each row.
+
+        Its outputs are the flag of `open_loop`, the carried values and the stacked results.
+        """
+        true = self.constant(True, ir.DataType.BOOL)
+        inputs = [self.squeeze(self.batch if count is None else count, 0), true, true, *carried]
+        return self.node("Loop", inputs, {"body": body}, len(body.outputs) - 1)

@@ -10,9 +10,8 @@ import onnx_ir as ir
 
 from rebatch.engine.builder import Builder, Operand
 from rebatch.engine.decline import Decline
-from rebatch.engine.values import Batched, Layout, Shared, Value
+from rebatch.engine.values import SHARED, Batched, Layout, Placement, Shared, Value
 from rebatch.graph import queries
-from rebatch.graph.shapes import dims_of
 
 
 @dataclass
@@ -29,6 +28,11 @@ class Call:
         if (value := self.optional(index)) is None:
             raise Decline(f"input {index} is missing")
         return value
+
+    @property
+    def operands(self) -> list[Value]:
+        """All inputs, none of which may be missing."""
+        return [self[index] for index in range(len(self.inputs))]
 
     def optional(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -48,8 +52,9 @@ class Call:
             raise Decline(f"input {index} differs between rows")
         return None if value is None else value.value
 
-    def shared_from(self, start: int) -> list[ir.Value | None]:
-        return [self.shared(index) for index in range(start, len(self.inputs))]
+    def shared_except(self, *indices: int) -> list[Operand]:
+        """The inputs, which must be shared, with None for the caller to replace at `indices`."""
+        return [None if k in indices else self.shared(k) for k in range(len(self.inputs))]
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return queries.attribute(self.node, name, default)
@@ -59,8 +64,7 @@ class Call:
 
     def row(self, index: int = 0) -> Value:
         """The shape and type that an output has for one row."""
-        output = self.node.outputs[index]
-        return Value(dims_of(output), output.dtype if queries.is_tensor(output) else None)
+        return Value.of(self.node.outputs[index])
 
     def emit(self, inputs: Sequence[Operand], **changes: Any) -> list[ir.Value]:
         """Emit this operator on other inputs. An attribute that is set to None is dropped."""
@@ -73,14 +77,24 @@ class Call:
                 value.name = ""
         return draft.outputs
 
+    def emit_batched(
+        self, inputs: Sequence[Operand], layout: Layout, **changes: Any
+    ) -> list[Batched]:
+        """Emit this operator on other inputs, for which all its results have this layout."""
+        outputs = self.emit(inputs, **changes)
+        return [self.result(value, layout, index) for index, value in enumerate(outputs)]
+
     def result(self, value: ir.Value, layout: Layout, index: int = 0) -> Batched:
         row = self.row(index)
         if layout and row.shape is None and self.node.outputs[index].name != "":
             raise Decline("the rank of its result is not known")
-        return Batched(row.shape, row.dtype, self.builder, layout, {layout: value})
+        return row.batched(self.builder, value, layout)
 
-    def results(self, values: Iterable[ir.Value], layout: Layout) -> list[Batched]:
-        return [self.result(value, layout, index) for index, value in enumerate(values)]
+    def results(self, values: Iterable[ir.Value], placements: Iterable[Placement]) -> list[Value]:
+        return [
+            self.shared_result(value, k) if place == SHARED else self.result(value, place, k)
+            for k, (value, place) in enumerate(zip(values, placements, strict=False))
+        ]
 
     def shared_result(self, value: ir.Value, index: int = 0) -> Shared:
         row = self.row(index)

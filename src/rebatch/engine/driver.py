@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,18 @@ from rebatch.engine import views
 from rebatch.engine.builder import Builder, takes_input, typed
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
-from rebatch.engine.fallback import RowLoop
 from rebatch.engine.suspects import Suspects
-from rebatch.engine.values import Batched, Layout, Shared, Value
+from rebatch.engine.values import SHARED, Batched, Placement, Shared, Value
+from rebatch.engine.waiting import Declined, RowLoop
 from rebatch.errors import ModelError
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.operators import is_random
 from rebatch.graph.shapes import dims_of
 
-Rule = Callable[["Context", Call], Value | Sequence[Value]]
+Results = Value | Sequence[Value]  # one for each output of a node
+Rule = Callable[["Context", Call], Results]
+Argument = Value | Sequence[int] | int | None  # plain integers stand for an int64 constant
 
 _FOLDED_SIZE = 1024  # a larger constant is left to the runtime to compute, to keep the file small
 
@@ -35,7 +38,8 @@ class Facts:
     ragged: dict[ir.Value, ir.Node]
     find_rule: Callable[[str, str, int], Rule | None]  # by domain, operator and opset
     suspects: Suspects
-    run_in_groups: Callable[..., None]  # `groups.run_in_groups`, which builds on this module
+    run_declined: Callable[[Context, Declined], None]  # from `fallback`, which imports this module
+    group_levels: int = 0  # how many groups of rows the graph that is being emitted lies within
     # The runtime's fusions depend on which values are constants and on the shapes that the file
     # stores. To get the original's fusions, nothing is folded and these shapes are kept, by name.
     folds: bool = True
@@ -61,7 +65,8 @@ class Context:
         self.facts, self.builder = facts, builder
         self._parent, self._select_rows, self._single_row = parent, select_rows, single_row
         self._values: dict[ir.Value, Value] = {}
-        self.loop = RowLoop(self, facts.ragged)
+        ragged = () if single_row else facts.ragged
+        self.loop = RowLoop(builder, ragged, functools.partial(facts.run_declined, self))
 
     def child(
         self,
@@ -72,23 +77,18 @@ class Context:
         """A subgraph's context. If it runs on some rows only, `select_rows` picks them."""
         return Context(self.facts, builder, self, select_rows, single_row or self._single_row)
 
-    @property
-    def sees_batch(self) -> bool:
-        return not self._single_row
+    def child_for_rows(self, body: Builder, numbers: ir.Value, **changes: Any) -> Context:
+        """The context of a subgraph whose batch is these rows. `changes` apply to its facts."""
+        body.batch = body.op("Shape", numbers)
 
-    def run_in_groups(
-        self,
-        nodes: Sequence[ir.Node],
-        waiting: dict[ir.Value, Batched],
-        aliases: dict[ir.Value, ir.Value],
-    ) -> None:
-        self.facts.run_in_groups(self, nodes, waiting, aliases)
+        def select_rows(x: Batched) -> Batched:
+            layout = views.default_layout(x.shape)
+            return x.batched(body, views.take_rows(body, x, layout, numbers), layout)
+
+        return Context(replace(self.facts, **changes), body, self, select_rows, self._single_row)
 
     def bind(self, originals: Iterable[ir.Value], values: Iterable[Value]) -> None:
         self._values.update(zip(originals, values, strict=False))
-
-    def bound(self, original: ir.Value) -> Value | None:
-        return self._values.get(original)
 
     def lookup(self, original: ir.Value) -> Value:
         if original in self._values:
@@ -115,7 +115,15 @@ class Context:
     def loop_all(self, graph: ir.Graph, reason: str) -> None:
         """Put the whole graph into one per-row loop."""
         for node in graph:
-            self.loop.add(node, reason)
+            self.bind(node.outputs, self.loop.add(node, reason))
+
+    def emit_declined(self, declined: Declined) -> None:
+        """Emit the nodes that an enclosing graph has declined."""
+        for node in declined.nodes:
+            self.emit_node(node)
+            for alias, original in declined.aliases.items():
+                if original in node.outputs:
+                    self.bind([alias], [self.lookup(original)])
 
     def emit_node(self, node: ir.Node) -> None:
         """Emit one node of the original, batched if possible and in the per-row loop if not."""
@@ -128,8 +136,9 @@ class Context:
             except Decline as reason:
                 if self._single_row:  # a row could not be picked, and another loop would not help
                     raise
-                self.loop.add(node, str(reason))
-        self.loop.note_aliases(node.outputs)
+                self.bind(node.outputs, self.loop.add(node, str(reason)))
+        for output in node.outputs:
+            self.loop.note_alias(output, self._values.get(output))
         self.loop.visited.update(queries.nested([node]))
 
     def dispatch(self, node: ir.Node) -> None:
@@ -144,29 +153,29 @@ class Context:
         self.bind(node.outputs, results)
         self._keep_names(node, results, emitted)
 
-    def view(self, value: Value, layout: Layout) -> ir.Value:
+    def view(self, value: Value, layout: Placement) -> ir.Value:
         return views.view(self.builder, value, layout)
 
     def constant(self, content: Any, dtype: ir.DataType = ir.DataType.INT64) -> Shared:
         value = self.builder.constant(content, dtype)
         return Shared(np.shape(content), dtype, value, value.const_value)
 
-    def apply(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+    def apply(self, op_type: str, *inputs: Argument, **attributes: Any) -> Value:
         """Apply an operator to each row, batched. This lets a rule build on other rules."""
         return self.apply_all(op_type, inputs, attributes)[0]
 
+    def cast(self, x: Value, dtype: ir.DataType) -> Value:
+        return self.apply("Cast", x, to=int(dtype))
+
     def apply_all(
-        self,
-        op_type: str,
-        inputs: Sequence[Value | None],
-        attributes: dict[str, Any],
-        outputs: int = 1,
+        self, op_type: str, inputs: Sequence[Argument], attributes: dict[str, Any], outputs: int = 1
     ) -> list[Value]:
         self.builder.require(op_type)
         axes = attributes.get("axes")
         if axes is not None and takes_input(op_type, "axes", self.builder.opset):
-            inputs, attributes = [*inputs, self.constant(axes)], attributes | {"axes": None}
-        operands = [None if value is None else self.placeholder(value) for value in inputs]
+            inputs, attributes = [*inputs, axes], attributes | {"axes": None}
+        values = [x if x is None or isinstance(x, Value) else self.constant(x) for x in inputs]
+        operands = [None if value is None else self.placeholder(value) for value in values]
         listed = ir.convenience.convert_attributes(attributes)
         node = ir.Node("", op_type, operands, listed, num_outputs=outputs)
         self.facts.analysis.annotate([node])
@@ -192,10 +201,8 @@ class Context:
         node = call.node
         if node in self.facts.suspects:
             raise Decline("its rule gave other results than the original")
-        rule = self.facts.find_rule(
-            node.domain, node.op_type, self.builder.opsets.get(node.domain, 1)
-        )
-        if rule is None:
+        opset = self.builder.opsets.get(node.domain, 1)
+        if (rule := self.facts.find_rule(node.domain, node.op_type, opset)) is None:
             raise Decline("the operator has no batching rule")
         results = rule(self, call)
         results = [results] if isinstance(results, Value) else results
@@ -209,7 +216,7 @@ class Context:
             for name, found in call.node.attributes.items()
             if found.type == ir.AttributeType.GRAPH
         }
-        outputs = call.emit(call.shared_from(0), **bodies)
+        outputs = call.emit(call.shared_except(), **bodies)
         for original, value in zip(call.node.outputs, outputs, strict=False):
             if original.name in self.facts.stored_shapes and original.type is not None:
                 value.type, value.shape = original.type, self.facts.stored_shapes[original.name]
@@ -226,11 +233,10 @@ class Context:
             inputs.append(Shared(dims_of(original), original.dtype, value))
         results = self.child(body, single_row=True).run(graph, inputs)
         for original, result in zip(graph.outputs, results, strict=True):
-            assert isinstance(result, Shared)
             if queries.is_tensor(original):
-                body.output(result.value, original.dtype, result.shape)
+                body.output(self.view(result, SHARED), original.dtype, result.shape)
             else:
-                body.non_tensor_output(result.value, original.type)
+                body.non_tensor_output(self.view(result, SHARED), original.type)
         return body
 
     def _weight(self, original: ir.Value) -> Shared:

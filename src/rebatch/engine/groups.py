@@ -7,9 +7,8 @@ condition as a shared value. If all rows agree, that is one call for the whole b
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -17,8 +16,8 @@ from rebatch.engine import views
 from rebatch.engine.builder import Builder, Draft
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
-from rebatch.engine.fallback import close_loop, collect, open_loop
 from rebatch.engine.values import STACKED, Batched, Shared
+from rebatch.engine.waiting import Declined
 from rebatch.graph import queries
 from rebatch.graph.ragged import Raggedness
 
@@ -27,15 +26,10 @@ _MAX_CONDITIONS = 6  # each one can double the number of groups
 _MAX_LEVELS = 2  # of groups within groups, since each nests the graph one level deeper
 
 
-def run_in_groups(
-    context: Context,
-    nodes: Sequence[ir.Node],
-    waiting: Mapping[ir.Value, Batched],
-    aliases: Mapping[ir.Value, ir.Value],
-    levels: int = _MAX_LEVELS,
-) -> None:
-    """Compute the `waiting` results of `nodes`, or raise `Decline` if groups do not help."""
-    ragged, builder = context.facts.ragged, context.builder
+def run_in_groups(context: Context, declined: Declined) -> None:
+    """Compute the results that wait for these nodes, or raise `Decline` if groups do not help."""
+    nodes, waiting, aliases = list(declined.nodes), declined.waiting, declined.aliases
+    ragged, level, builder = context.facts.ragged, context.facts.group_levels, context.builder
     branches = [
         node
         for node in nodes
@@ -45,7 +39,7 @@ def run_in_groups(
         and isinstance(context.lookup(condition), Batched)
     ]
     conditions = list(dict.fromkeys(queries.operands(node)[0] for node in branches))
-    if not conditions or not levels or builder.opset < _OPSET:
+    if not conditions or level == _MAX_LEVELS or builder.opset < _OPSET:
         raise Decline("there is no condition to group the rows by")
     conditions = conditions[:_MAX_CONDITIONS]
     inside = set(queries.nested(nodes))
@@ -60,26 +54,17 @@ def run_in_groups(
 
     keys = _keys(context, conditions)
     distinct = builder.op("Unique", keys)
-    body, group = open_loop(builder)
+    body, group = builder.open_loop()
     members = body.op("Equal", keys, body.op("Gather", distinct, group))
     numbers = body.squeeze(body.op("NonZero", members), 0)
-    body.batch = body.op("Shape", numbers)
-    facts = dataclasses.replace(
-        context.facts,
-        ragged=_ragged_in_group(context, nodes, conditions, set(waiting) - set(aliases)),
-        run_in_groups=functools.partial(run_in_groups, levels=levels - 1),
-    )
-    inner = Context(facts, body, context, functools.partial(views.some_rows, body, numbers=numbers))
+    in_group = _ragged_in_group(context, nodes, conditions, set(waiting) - set(aliases))
+    inner = context.child_for_rows(body, numbers, ragged=in_group, group_levels=level + 1)
     first = body.op("Gather", numbers, 0)
     for condition in conditions:
         rows = context.lookup(condition)
         agreed = body.op("Gather", context.view(rows, STACKED), first)
         inner.bind([condition], [Shared(rows.shape, rows.dtype, agreed)])
-    for node in nodes:
-        inner.emit_node(node)
-        for alias, original in aliases.items():
-            if original in node.outputs:
-                inner.bind([alias], [inner.lookup(original)])
+    inner.emit_declined(declined)
     parts = [inner.view(inner.lookup(value), STACKED) for value in results]
     looped = {entry.node for draft in body.drafts for entry in draft.loops}
     if not (grouped := [name for name in map(queries.label, branches) if name not in looped]):
@@ -90,8 +75,8 @@ def run_in_groups(
         if value.name in names:  # verification looks for these names in the outer graph
             value.name = None
     types = [ir.DataType.INT64, *(waiting[value].type for value in results)]
-    empties = [collect(builder, body, *pair) for pair in zip([numbers, *parts], types, strict=True)]
-    loop = close_loop(builder, body, empties, builder.op("Shape", distinct))
+    empties = [builder.collect(body, *pair) for pair in zip([numbers, *parts], types, strict=True)]
+    loop = builder.close_loop(body, empties, builder.op("Shape", distinct))
     loop.groups = grouped
     joined = _in_order(builder, loop, [waiting[value] for value in results])
     for original, tensor in zip(results, joined, strict=True):
@@ -125,10 +110,9 @@ def _in_order(builder: Builder, loop: Draft, rows: Sequence[Batched]) -> list[ir
     """Join the groups' results in the order of the rows. An empty batch has no group to join."""
     some, none = builder.subgraph(), builder.subgraph()
     order, *parts = (some.op("ConcatFromSequence", part, axis=0) for part in loop.outputs[1:])
-    places = some.op("ScatterElements", order, order, some.arange(some.batch))
+    places = some.places_in(order)
     for row, part in zip(rows, parts, strict=True):
-        by_group = Batched(row.shape, row.dtype, some, STACKED, {STACKED: part})
-        ordered = views.take_rows(some, by_group, STACKED, places)
+        ordered = views.take_rows(some, row.batched(some, part, STACKED), STACKED, places)
         some.output(ordered, row.type, views.view_shape(row.shape, STACKED))
         shape = none.concat(none.batch, *([size or 0] for size in row.shape or ()))
         none.output(none.op("Expand", none.zero(row.type), shape), row.type, None)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from rebatch.engine import views
 from rebatch.engine.builder import Builder
-from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
+from rebatch.engine.values import STACKED, Batched, Placement, Value
 from rebatch.graph.shapes import Shape, dims_of
 from rebatch.settings import Axis
 from rebatch.signature.declaring import declare
@@ -16,16 +16,13 @@ from rebatch.signature.declaring import declare
 ROWS_CHECK = "rebatch/all_inputs_must_have_the_same_number_of_rows"  # the runtime's error shows it
 
 
-def layout_of(axis: Axis) -> Layout:
-    return axis if isinstance(axis, int) else STACKED
+def placement_of(axis: Axis) -> Placement:
+    return STACKED if axis == "new" else axis
 
 
 def add_input(builder: Builder, original: ir.Value, shape: Shape | None, axis: Axis) -> Value:
-    value = declare(builder.input(None, None), original, shape, axis)
-    if axis == "shared":
-        return Shared(dims_of(original), original.dtype, value)
-    layout = layout_of(axis)
-    return Batched(dims_of(original), original.dtype, builder, layout, {layout: value})
+    tensor = declare(builder.input(None, None), original, shape, axis)
+    return Value(dims_of(original), original.dtype).placed(builder, tensor, placement_of(axis))
 
 
 def count_rows(builder: Builder, inputs: Sequence[Value]) -> ir.Value:

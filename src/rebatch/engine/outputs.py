@@ -9,12 +9,13 @@ import onnx_ir as ir
 from rebatch.engine import interface, padding
 from rebatch.engine.builder import Builder
 from rebatch.engine.driver import Context
+from rebatch.engine.fallback import run_row_by_row
 from rebatch.engine.tiles import Tiles
-from rebatch.engine.values import STACKED, Batched, Shared
+from rebatch.engine.values import STACKED, Batched
 from rebatch.errors import ModelError
 from rebatch.graph import queries
 from rebatch.graph.ragged import Raggedness
-from rebatch.graph.shapes import Shape, compatible, dims_of, without_names
+from rebatch.graph.shapes import Dims, Shape, compatible, dims_of, without_names
 from rebatch.graph.squeezes import squeeze_behind, usual_ranks
 from rebatch.results import AxisChoice
 from rebatch.runtime.faults import CHECK, STACKING
@@ -22,6 +23,7 @@ from rebatch.settings import Axis, ConvertSettings
 from rebatch.signature.axes import lengths_name
 from rebatch.signature.choice import choose_outputs
 from rebatch.signature.declaring import declare, output_sizes
+from rebatch.signature.trace import Trace
 
 # These keep as many elements as the data has of some kind, so a fixed shape behind them is suspect.
 _SELECTING = {"NonMaxSuppression", "NonZero", "Unique", "Compress"}
@@ -33,6 +35,8 @@ class RaggedOutput(ModelError):
 
 
 class Outputs:
+    """The outputs of an analysed graph. `ragged` has those that need padding, with the cause."""
+
     def __init__(
         self,
         graph: ir.Graph,
@@ -131,29 +135,39 @@ class Outputs:
             if stacked is not None and (loop := loops.get(stacked)):
                 loop.name = f"{loop.name or STACKING.rstrip()} {self._broken_promise(value)}"
 
+    def traced_axes(self) -> dict[ir.Value, AxisChoice]:
+        """The axes of size 1 that are chosen for outputs at which an input's batch axis arrives."""
+        axes = [(v, c.axis) for v, c in self._inputs.items() if isinstance(c.axis, int)]
+        arrivals = Trace(self._graph, axes).arrivals
+        reached = {value for value in self._graph.outputs if arrivals.get(value)}
+        dims = _without_names(self._row_shapes())
+        return {
+            value: choice
+            for value, choice in self._choose(dims, reached).items()
+            if value in reached and isinstance(choice.axis, int)
+            if (dims[value] or ())[choice.axis : choice.axis + 1] == (1,)
+        }
+
+    def _row_shapes(self) -> dict[ir.Value, Shape | None]:
+        return {value: output_sizes(value, self._declared[value]) for value in self._graph.outputs}
+
+    def _choose(
+        self, dims: Mapping[ir.Value, Dims | None], batched: set[ir.Value]
+    ) -> dict[ir.Value, AxisChoice]:
+        graph, given = self._graph, self._settings.axes
+        return choose_outputs(graph, dims, self._declared, given, self._inputs, batched, self.state)
+
     def emit(
         self, context: Context, builder: Builder, tiles: Tiles | None
     ) -> dict[str, AxisChoice]:
-        graph = self._graph
-        values = {value: context.lookup(value) for value in graph.outputs}
-        rows = {v: output_sizes(v, self._declared[v]) for v in values}
+        graph, rows = self._graph, self._row_shapes()
+        batched = {value for value in rows if isinstance(context.lookup(value), Batched)}
         padded = self._pad(context, rows)
-        dims = {v: None if shape is None else without_names(shape) for v, shape in rows.items()}
-        chosen = choose_outputs(
-            graph,
-            dims,
-            self._declared,
-            self._settings.axes,
-            self._inputs,
-            {value for value, result in values.items() if isinstance(result, Batched)},
-            self.state,
-        )
-        messages = {value: self._broken_promise(value) for value in self._trusted}
+        dims = _without_names(rows)
+        chosen = self._choose(dims, batched)
         tensors = {
-            value: _output_tensor(
-                context, value, rows[value], chosen[value].axis, messages.get(value)
-            )
-            for value in values
+            value: self._tensor(context, value, rows[value], chosen[value].axis)
+            for value in rows
             if value not in self._inputs
         }
         self._name_loops(context)
@@ -168,7 +182,8 @@ class Outputs:
                 added = interface.add_output(builder, tensors[value], produced)
                 done[value] = declare(added, value, rows[value], chosen[value].axis)
         result = {value.name or "": choice for value, choice in chosen.items()}
-        for name, pad in padded.items():
+        for value, pad in padded.items():
+            name = value.name or ""
             lengths = ir.val(lengths_name(name), ir.DataType.INT64)
             shape: Shape = [len(pad.axes)] if len(pad.axes) > 1 else []
             declare(interface.add_output(builder, pad.lengths, produced), lengths, shape, "new")
@@ -177,7 +192,8 @@ class Outputs:
 
     def _pad(
         self, context: Context, rows: dict[ir.Value, Shape | None]
-    ) -> dict[str, padding.Padded]:
+    ) -> dict[ir.Value, padding.Padded]:
+        """Emit the ragged outputs, and open their ragged sizes in `rows`."""
         padded = {}
         taken = {value.name for value in self._declared}
         for value in self.ragged:
@@ -194,11 +210,9 @@ class Outputs:
             rows[value] = [
                 None if k in ragged and isinstance(s, int) else s for k, s in enumerate(shape)
             ]
-            padded[name] = context.loop.collectors[value] = padding.Padded(
-                result, list(ragged), varying
-            )
+            padded[value] = padding.Padded(result, list(ragged), varying)
         if padded:
-            context.loop.close()
+            run_row_by_row(context, context.loop.close(), padded)
         return padded
 
     def _varying_rank(self, value: ir.Value, declared: Shape) -> padding.VaryingRank | None:
@@ -217,26 +231,26 @@ class Outputs:
         )
         return padding.VaryingRank(rank, lost, message)
 
+    def _tensor(
+        self, context: Context, original: ir.Value, shape: Shape | None, axis: Axis
+    ) -> ir.Value:
+        builder, value = context.builder, context.lookup(original)
+        if axis != "shared" and not queries.is_tensor(original):
+            if isinstance(value, Batched) and 0 in value.views:  # ZipMap lists a map for each row
+                return value.views[0]
+            raise ModelError(
+                f"The output {original.name!r} is a {original.type}, and only tensors have a "
+                "batched form. Export the model with tensor outputs."
+            )
+        if isinstance(axis, int) and (value.shape is None or value.shape[axis] != 1):
+            # Only the declaration says that this axis has the size 1. Squeeze checks it in the run.
+            assert shape is not None
+            squeezed = builder.squeeze(context.view(value, STACKED), axis + 1)
+            if original in self._trusted:
+                builder.drafts[-1].name = CHECK + self._broken_promise(original)
+            return builder.move_axis(squeezed, len(shape), 0, axis)
+        return context.view(value, interface.placement_of(axis))
 
-def _output_tensor(
-    context: Context, original: ir.Value, shape: Shape | None, axis: Axis, if_ragged: str | None
-) -> ir.Value:
-    """`if_ragged` is the message for an output that turns out not to have its declared shape."""
-    value = context.lookup(original)
-    if axis == "shared":
-        assert isinstance(value, Shared)
-        return value.value
-    if not queries.is_tensor(original):
-        if isinstance(value, Batched) and 0 in value.views:  # ZipMap's list has a map for each row
-            return value.views[0]
-        raise ModelError(
-            f"The output {original.name!r} is a {original.type}, and only tensors have a batched "
-            "form. Export the model with tensor outputs."
-        )
-    if isinstance(axis, int) and (value.shape is None or value.shape[axis] != 1):
-        # Only the declaration says that this axis has the size 1. Squeeze checks it at run time.
-        assert shape is not None
-        squeezed = context.builder.squeeze(context.view(value, STACKED), axis + 1)
-        context.builder.drafts[-1].name = if_ragged and CHECK + if_ragged
-        return context.builder.move_axis(squeezed, len(shape), 0, axis)
-    return context.view(value, interface.layout_of(axis))
+
+def _without_names(rows: Mapping[ir.Value, Shape | None]) -> dict[ir.Value, Dims | None]:
+    return {value: None if shape is None else without_names(shape) for value, shape in rows.items()}

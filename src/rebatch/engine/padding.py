@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from rebatch.engine.builder import Builder
-from rebatch.engine.fallback import close_loop, open_loop
 from rebatch.engine.values import STACKED, Batched
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
@@ -61,19 +60,18 @@ class Padded:
         axes = body.op("Slice", list(lost) or [0], [0], body.unsqueeze(missing, 0))
         return body.op("Unsqueeze", row, axes)
 
-    def __call__(self, rows: ir.Value, shapes: ir.Value) -> None:
+    def stack(self, rows: ir.Value, shapes: ir.Value) -> None:
+        """Pad the sequence of rows, whose shapes are given, to the largest of them."""
         builder, dtype = self.value.scope, self.value.type
         largest = builder.largest(shapes)
-        body, number = open_loop(builder)
+        body, number = builder.open_loop()
         row = body.op("SequenceAt", rows, number)
         for axis in self.axes:  # Pad has kernels for few types
-            missing = body.op(
-                "Sub", body.slice(largest, 0, axis, axis + 1), body.sizes(row, axis, axis + 1)
-            )
+            wanted = body.slice(largest, 0, axis, axis + 1)
+            missing = body.op("Sub", wanted, body.sizes(row, axis, axis + 1))
             gap = body.concat(body.sizes(row, 0, axis), missing, body.sizes(row, axis + 1))
             row = body.concat(row, body.op("Expand", body.zero(dtype), gap), axis=axis)
         body.output(row, dtype, None)
-        self.value.views[STACKED] = close_loop(builder, body).outputs[1]
-        self.lengths = builder.op(
-            "Gather", shapes, self.axes if len(self.axes) > 1 else self.axes[0], axis=1
-        )
+        self.value.views[STACKED] = builder.close_loop(body).outputs[1]
+        ragged = self.axes if len(self.axes) > 1 else self.axes[0]
+        self.lengths = builder.op("Gather", shapes, ragged, axis=1)

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from rebatch.engine.driver import Context
-from rebatch.engine.values import STACKED, Batched, Shared
+from rebatch.engine.values import SHARED, STACKED, Shared, Value
 from rebatch.graph.selections import Selections
-from rebatch.graph.shapes import dims_of
 
 
 def join_selections(context: Context, graph: ir.Graph, found: Selections) -> Iterator[ir.Node]:
@@ -60,11 +59,9 @@ def _emit_joined(
             return None
         if original in joined and original.producer() in found.nodes:
             return joined[original]
-        value = context.lookup(original)
-        if (node, k) in found.masked:
-            return context.view(value, STACKED)
-        assert isinstance(value, Shared)
-        return value.value
+        return context.view(
+            context.lookup(original), STACKED if (node, k) in found.masked else SHARED
+        )
 
     for node in nodes:
         if node.outputs[0] not in joined:
@@ -73,6 +70,4 @@ def _emit_joined(
             joined.update(zip(node.outputs, draft.outputs, strict=True))
     (written,) = nodes[-1].outputs
     joined[written].name = written.name
-    result = Batched(dims_of(written), written.dtype, context.builder, STACKED)
-    result.views[STACKED] = joined[written]
-    context.bind([written], [result])
+    context.bind([written], [Value.of(written).batched(context.builder, joined[written], STACKED)])

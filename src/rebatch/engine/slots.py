@@ -49,11 +49,10 @@ class SlotGroups:
             if (place := frozen.inputs.get(value.name or "")) is None:
                 given[value] = interface.add_input(builder, value, shape, "shared")
                 continue
-            row, layout = place.row_shape(shape, slots), interface.layout_of(place.batch_axis)
+            row = place.row_shape(shape, slots)
             tensor = declare(builder.input(None, None), value, row, place.batch_axis)
-            given[value] = Batched(
-                without_names(row), value.dtype, builder, layout, {layout: tensor}
-            )
+            placement = interface.placement_of(place.batch_axis)
+            given[value] = Value(without_names(row), value.dtype).placed(builder, tensor, placement)
         self._rows = interface.count_rows(builder, list(given.values()))
         builder.batch = builder.op("Div", builder.op("Add", self._rows, [slots - 1]), [slots])
         self._total = builder.op("Mul", builder.batch, [slots])
@@ -112,8 +111,8 @@ class SlotGroups:
     def _merged(self, x: ir.Value, rank: int, axis: int, size: Operand) -> ir.Value:
         """Merge `axis` with the next one. A 0 copies the size at its place, so the rank is kept."""
         builder = self._builder
-        parts = [*([[0] * axis] if axis else []), size, [1, *[0] * (rank - axis - 2)]]
-        return builder.squeeze(builder.op("Reshape", x, builder.concat(*parts)), axis + 1)
+        target = builder.concat([0] * axis, size, [1, *[0] * (rank - axis - 2)])
+        return builder.squeeze(builder.op("Reshape", x, target), axis + 1)
 
     def describe(self, conversion: Conversion, given: Mapping[str, Axis]) -> None:
         """Make the conversion of a batch of groups describe the batch of rows."""

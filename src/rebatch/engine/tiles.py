@@ -10,9 +10,8 @@ from rebatch.engine import views
 from rebatch.engine.builder import typed
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
-from rebatch.engine.fallback import close_loop, open_loop
-from rebatch.engine.interface import layout_of
-from rebatch.engine.values import STACKED, Batched
+from rebatch.engine.interface import placement_of
+from rebatch.engine.values import STACKED, Batched, Value
 from rebatch.graph.shapes import Dims
 from rebatch.settings import Axis
 
@@ -41,7 +40,7 @@ class Tiles:
         is_real = builder.op("Less", indices, builder.batch)
         indices = builder.op("Where", is_real, indices, builder.op("Sub", builder.batch, [1]))
         table = builder.reshape(indices, listed, rows)
-        body, tile = open_loop(builder)
+        body, tile = builder.open_loop()
         # Tiles of one row have fixed shapes, and so get every fusion that the original gets.
         body.batch = builder.constant([1]) if size == 1 else rows
         numbers = body.op("Gather", table, tile)
@@ -52,7 +51,7 @@ class Tiles:
             # Inference loses the rank here, and without it the runtime skips fusions in the body.
             single = x.shape if x.shape is None or x.layout is not STACKED else (1, *x.shape)
             typed(value, x.dtype, single if size == 1 else views.view_shape(x.shape, x.layout))
-            return Batched(x.shape, x.dtype, body, x.layout, {x.layout: value})
+            return x.batched(body, value, x.layout)
 
         self.context = outer.child(body, selected)
 
@@ -62,15 +61,12 @@ class Tiles:
         """Join the tiles. `results` has each output's tensor for one tile, row shape and axis."""
         builder, body = self._outer, self.context.builder
         for original, (value, shape, axis) in results.items():
-            _require_numbers(original.dtype if isinstance(original.type, ir.TensorType) else None)
-            tile_shape = shape if axis == "shared" else views.view_shape(shape, layout_of(axis))
-            body.output(value, original.dtype, tile_shape)
-        loop = close_loop(builder, body, count=self._count)
+            _require_numbers(Value.of(original).dtype)
+            body.output(value, original.dtype, views.view_shape(shape, placement_of(axis)))
+        _, *stacks = builder.close_loop(body, count=self._count).outputs
         return {
             original: self._join_tiles(tiles, shape, axis)
-            for (original, (_, shape, axis)), tiles in zip(
-                results.items(), loop.outputs[1:], strict=True
-            )
+            for (original, (_, shape, axis)), tiles in zip(results.items(), stacks, strict=True)
         }
 
     def _join_tiles(self, tiles: ir.Value, shape: Dims | None, axis: Axis) -> ir.Value:
@@ -78,7 +74,7 @@ class Tiles:
         builder = self._outer
         if axis == "shared":
             return builder.op("Gather", tiles, 0)
-        at = layout_of(axis) or 0
+        at = 0 if axis == "new" else axis
         moved = builder.move_axis(tiles, len(shape or ()) + 1, 0, at)
         before, after = builder.sizes(moved, 0, at), builder.sizes(moved, at + 2)
         # Before opset 14 a size of 0 copies the one at its place, so the rank has to be kept.

@@ -14,7 +14,7 @@ from rebatch.engine.assemble import Assembly
 from rebatch.engine.builder import Builder
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context, Facts
-from rebatch.engine.groups import run_in_groups
+from rebatch.engine.fallback import run_declined
 from rebatch.engine.lengths.rewrite import FullExtents
 from rebatch.engine.outputs import Outputs
 from rebatch.engine.rules import declared, elementwise
@@ -27,18 +27,15 @@ from rebatch.errors import LoopError, ModelError, UsageError, require_known
 from rebatch.graph import prepare, queries
 from rebatch.graph.custom import CustomOperators
 from rebatch.graph.inference import ShapeAnalysis
-from rebatch.graph.prepare import take_defaults
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.selections import find_selections
-from rebatch.graph.shapes import declared_shape, without_names
-from rebatch.results import AxisChoice, Conversion, loop_causes
+from rebatch.graph.shapes import declared_shape
+from rebatch.results import AxisChoice, Conversion, LoopedNode, loop_causes
 from rebatch.settings import ConvertSettings
 from rebatch.signature.axes import row_shape
-from rebatch.signature.choice import choose_inputs, choose_outputs
-from rebatch.signature.declaring import output_sizes
+from rebatch.signature.choice import choose_inputs
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.states import as_text
-from rebatch.signature.trace import Trace
 from rebatch.signature.traced import Traced, traced_batch
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too
@@ -75,7 +72,7 @@ class Transform:
         self.model, self.settings = model, settings
         self._source_opset = model.opset_imports.get("")
         self._stored_shapes = _stored_shapes(model.graph)
-        self._defaults = take_defaults(model, settings.state.values())
+        self._defaults = prepare.take_defaults(model, settings.state.values())
         prepare.prepare(model)
         _check_nesting(model.graph)
         self._custom = CustomOperators(model, settings)
@@ -91,30 +88,12 @@ class Transform:
         The batch axes stay where they were. They are chosen by following the original's operators,
         and a rewrite may remove the very one that decided.
         """
-        kept = self._kept or self._chosen_axes()
+        kept = self._kept or _by_name(self._outputs.traced_axes() | self.inputs)
         if not change(self.model):
             return False
         self._kept = kept
         self.analyse_again()
         return True
-
-    def _chosen_axes(self) -> dict[str, AxisChoice]:
-        """Those of the inputs, and of the outputs at which an input's batch axis arrives."""
-        graph, inputs, outputs = self.model.graph, self.inputs, self._outputs
-        trace = Trace(graph, [(v, c.axis) for v, c in inputs.items() if isinstance(c.axis, int)])
-        sizes = {value: output_sizes(value, self._declared[value]) for value in graph.outputs}
-        dims = {v: None if shape is None else without_names(shape) for v, shape in sizes.items()}
-        reached = {value for value in graph.outputs if trace.arrivals.get(value)}
-        chosen = choose_outputs(
-            graph, dims, self._declared, self.settings.axes, inputs, reached, outputs.state
-        )
-        on_unit_axes = {
-            value: choice
-            for value, choice in chosen.items()
-            if value in reached and isinstance(choice.axis, int)
-            if (dims[value] or ())[choice.axis : choice.axis + 1] == (1,)
-        }
-        return {value.name or "": choice for value, choice in (on_unit_axes | inputs).items()}
 
     def analyse_again(self, min_opset: int = 1) -> None:
         """Repeat the analysis, at this opset or a later one."""
@@ -143,13 +122,13 @@ class Transform:
             self.inputs = {value: self._kept[value.name or ""] for value in graph.inputs}
         else:
             self.inputs = choose_inputs(self.model, self._declared, given)
-        batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
-        _check_inputs(self.inputs, batched)
+        self._batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
+        _check_inputs(self.inputs, self._batched)
         self.analysis = ShapeAnalysis(self.model.opset_imports)
         self.analysis.custom = self._custom
         shapes = {v: row_shape(self._declared[v], c.axis) for v, c in self.inputs.items()}
         self._raggedness = self.analysis.annotate_rows(
-            graph, shapes, batched, self._declared, self.settings.pad_ragged
+            graph, shapes, self._batched, self._declared, self.settings.pad_ragged
         )
         axes = given | {name: choice.axis for name, choice in self._kept.items()}
         settings = self.settings.model_copy(update={"axes": axes})
@@ -178,9 +157,8 @@ class Transform:
     def _hold_at_full_extent(self, suspects: Suspects) -> None:
         """Rewrite what follows a Slice with a length for each row, as long as that gets further."""
         while any(queries.operator(n) == "Slice" for n in self._raggedness.causes.values()):
-            batched = [value for value, choice in self.inputs.items() if choice.axis != "shared"]
-            shared = [value for value in self.inputs if value not in batched]
-            unvisited = Raggedness(batched, shared, self.analysis.windows)
+            shared = [value for value in self.inputs if value not in self._batched]
+            unvisited = Raggedness(self._batched, shared, self.analysis.windows)
             change = FullExtents(self.analysis, unvisited, self._is_elementwise, suspects)
             if not self.rewrite(change):
                 self.analyse_again()
@@ -191,7 +169,7 @@ class Transform:
         find_rule = functools.partial(declared.find_rule, self._custom)
         builder = Builder(self.model.opset_imports)
         ragged = self._raggedness.causes
-        facts = Facts(self.analysis, ragged, find_rule, suspects, run_in_groups)
+        facts = Facts(self.analysis, ragged, find_rule, suspects, run_declined)
         context = Context(facts, builder)
         shapes = {value: self._declared[value] for value in self.inputs}
         groups = SlotGroups(builder, self._frozen, shapes) if self._frozen else None
@@ -226,16 +204,10 @@ class Transform:
             groups.finish()
         assembly = Assembly(builder)
         if assembly.looped and self.settings.forbid_loops:
-            found = "; ".join(
-                f"{cause.examples} ({cause.operators}): {cause.reason}"
-                for cause in loop_causes(assembly.looped, repr)
-            )
-            raise LoopError(
-                f"Loops are forbidden, and {len(assembly.looped)} nodes need one: {found}."
-            )
+            raise _loop_error(assembly.looped)
         batched = self._wrap(assembly.graph)
         conversion = Conversion(
-            inputs={value.name or "": choice for value, choice in self.inputs.items()},
+            inputs=_by_name(self.inputs),
             outputs=outputs,
             state=self._outputs.state,
             initial_state={name: as_text(value) for name, value in self._defaults.items()},
@@ -280,13 +252,23 @@ class Transform:
 
     def _note_opset(self) -> list[str]:
         before, after = self._source_opset, self.model.opset_imports[""]
-        return (
-            [] if before in (None, after) else [f"The opset was raised from {before} to {after}."]
-        )
+        if before in (None, after):
+            return []
+        return [f"The opset was raised from {before} to {after}."]
 
     def traced_batch(self) -> Traced | None:
         """Where the original seems to have a batch above 1, if a row is one whole call of it."""
         return traced_batch(self.model.graph, self._declared, self.inputs)
+
+
+def _by_name(choices: Mapping[ir.Value, AxisChoice]) -> dict[str, AxisChoice]:
+    return {value.name or "": choice for value, choice in choices.items()}
+
+
+def _loop_error(looped: list[LoopedNode]) -> LoopError:
+    causes = loop_causes(looped, repr)
+    found = "; ".join(f"{cause.examples} ({cause.operators}): {cause.reason}" for cause in causes)
+    return LoopError(f"Loops are forbidden, and {len(looped)} nodes need one: {found}.")
 
 
 def _name_views(context: Context, originals: list[ir.Value]) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, Literal
 
 import onnx_ir as ir
 
 from rebatch.engine.builder import Builder
 from rebatch.engine.decline import Decline
 from rebatch.graph import queries
-from rebatch.graph.shapes import Dims, fully_fixed
+from rebatch.graph.shapes import Dims, dims_of, fully_fixed
 from rebatch.runtime.arrays import Array
 
 # A row of shape S is laid out *stacked*, as [B, *S], or *merged* into an axis k, which then has
@@ -19,6 +19,9 @@ from rebatch.runtime.arrays import Array
 # axis of size 1. B is the batch size. A *view* is the tensor that holds all rows in one layout.
 Layout = int | None
 STACKED: Final = None
+# How a value enters or leaves a graph: as a view, or as the one tensor of a shared value.
+Placement = Layout | Literal["shared"]
+SHARED: Final = "shared"
 
 
 @dataclass(eq=False)
@@ -27,6 +30,11 @@ class Value:
 
     shape: Dims | None
     dtype: ir.DataType | None
+
+    @staticmethod
+    def of(original: ir.Value) -> Value:
+        """The shape and type of a value of the original. Only a tensor has them."""
+        return Value(dims_of(original), original.dtype if queries.is_tensor(original) else None)
 
     @property
     def dims(self) -> Dims:
@@ -57,6 +65,16 @@ class Value:
     def axis(self, axis: int) -> int:
         """Turn a negative axis into the non-negative one."""
         return axis if axis >= 0 else axis + self.rank
+
+    def batched(self, scope: Builder, view: ir.Value, layout: Layout) -> Batched:
+        """Rows of this shape and type, which `view` holds in this layout."""
+        return Batched(self.shape, self.dtype, scope, layout, {layout: view})
+
+    def placed(self, scope: Builder, tensor: ir.Value, placement: Placement) -> Value:
+        """The same for a tensor that may be shared instead."""
+        if placement == SHARED:
+            return Shared(self.shape, self.dtype, tensor)
+        return self.batched(scope, tensor, placement)
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from rebatch.engine.builder import Builder
 from rebatch.engine.decline import Decline
-from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
+from rebatch.engine.values import SHARED, STACKED, Batched, Layout, Placement, Shared, Value
 from rebatch.graph.shapes import Dims, fully_fixed
 
 # Before this opset a 0 in a Reshape's target copies the input's size at that place. An open size
@@ -18,11 +18,11 @@ from rebatch.graph.shapes import Dims, fully_fixed
 _ALLOWS_ZERO = 14
 
 
-def view(builder: Builder, x: Value, layout: Layout) -> ir.Value:
-    """The tensor that holds all rows of `x`. A shared value is repeated for each."""
+def view(builder: Builder, x: Value, layout: Placement) -> ir.Value:
+    """The tensor that holds all rows of `x`. In a layout, a shared value is repeated for each."""
     if isinstance(x, Shared):
-        return _repeated(builder, x, layout)
-    assert isinstance(x, Batched)
+        return x.value if layout == SHARED else _repeated(builder, x, layout)
+    assert isinstance(x, Batched) and layout != SHARED
     if x.compute:
         x.compute()
     if layout not in x.views:
@@ -30,9 +30,9 @@ def view(builder: Builder, x: Value, layout: Layout) -> ir.Value:
     return x.views[layout]
 
 
-def view_shape(shape: Dims | None, layout: Layout) -> Dims | None:
-    if shape is None:
-        return None
+def view_shape(shape: Dims | None, layout: Placement) -> Dims | None:
+    if shape is None or layout == SHARED:
+        return shape
     return (None, *shape) if layout is STACKED else (*shape[:layout], None, *shape[layout + 1 :])
 
 
@@ -44,7 +44,8 @@ def common_layout(operands: Sequence[Value], used_axes: Collection[int]) -> Layo
     """A layout for operands of equal rank that keeps the batch off `used_axes`."""
     layouts = {x.layout for x in operands if isinstance(x, Batched)}
     # Of several layouts, later operators are most likely to need the outermost.
-    batch_axis = STACKED if STACKED in layouts else min(h for h in layouts if h is not STACKED)
+    merged = [layout for layout in layouts if layout is not STACKED]
+    batch_axis = STACKED if STACKED in layouts else min(merged, default=STACKED)
     if batch_axis is STACKED or any(x.shape is None for x in operands):
         return STACKED
     if batch_axis in {operands[0].axis(axis) for axis in used_axes}:
@@ -68,11 +69,8 @@ def reshaped(x: Batched, shape: tuple[int, ...], axis: int | None = None) -> Bat
 
 def _layout_after_reshape(x: Batched, shape: tuple[int, ...]) -> Layout:
     """The layout of a new shape that leaves the elements where they are, if there is one."""
-    places = [
-        k
-        for k in range(len(shape))
-        if math.prod(shape[:k]) == _elements_before_batch(x.fixed, x.layout)
-    ]
+    before = _elements_before_batch(x.fixed, x.layout)
+    places = [k for k in range(len(shape)) if math.prod(shape[:k]) == before]
     if units := [k for k in places if shape[k] == 1]:
         return x.layout if x.layout in units else units[0]
     if x.layout is STACKED or not places or places[0] == len(shape) - 1:
@@ -118,13 +116,6 @@ def take_rows(builder: Builder, x: Batched, layout: Layout, numbers: ir.Value) -
     return builder.op("Gather", flat, builder.op("Gather", places, numbers))
 
 
-def some_rows(builder: Builder, x: Batched, numbers: ir.Value) -> Batched:
-    """The rows of `x` with these numbers, as a smaller batch in `builder`."""
-    layout = default_layout(x.shape)
-    value = take_rows(builder, x, layout, numbers)
-    return Batched(x.shape, x.dtype, builder, layout, {layout: value})
-
-
 def _elements_before_batch(shape: tuple[int, ...], layout: Layout) -> int:
     """How many elements of a row come before the batch in memory order."""
     return 1 if layout is STACKED else math.prod(shape[:layout])
@@ -145,9 +136,8 @@ def _make_view(x: Batched, layout: Layout) -> ir.Value:
     if layout is not STACKED:
         return _merge(builder, view(builder, x, STACKED), x.shape, layout)
     if not x.views and x.reshape_of is not None and shape is not None:
-        return builder.op(
-            "Reshape", view(builder, x.reshape_of, STACKED), _reshape_target(shape, STACKED)
-        )
+        source = view(builder, x.reshape_of, STACKED)
+        return builder.op("Reshape", source, _reshape_target(shape, STACKED))
     if not x.views:
         raise Decline("it passes on a sequence or a ragged value")
     source_layout, value = next(iter(x.views.items()))
@@ -167,9 +157,8 @@ def _same_memory_order(x: Batched, shape: tuple[int, ...], layout: Layout) -> ir
     ]
     target = _reshape_target(shape, layout)
     for source_shape, source_layout, value in found:
-        if (
-            _reshape_target(source_shape, source_layout) == target
-        ):  # the open size is then the same too
+        # The open size is then the same too.
+        if _reshape_target(source_shape, source_layout) == target:
             return value
     return x.scope.op("Reshape", found[0][2], target) if found else None
 
@@ -225,9 +214,7 @@ def _repeated(builder: Builder, x: Shared, layout: Layout) -> ir.Value:
         return stacked if layout is STACKED else _merge(builder, stacked, None, layout)
     value, axis = (builder.unsqueeze(x.value, 0), 0) if layout is STACKED else (x.value, layout)
     after = x.rank - axis - (layout is not STACKED)
-    counts = builder.concat(
-        *filter(None, [[1] * axis]), builder.batch, *filter(None, [[1] * after])
-    )
+    counts = builder.concat([1] * axis, builder.batch, [1] * after)
     # Tile is the only choice for a size above 1. Expand has kernels for more types.
     grows_unit_axis = layout is STACKED or x.dims[axis] == 1
     return builder.op("Expand" if grows_unit_axis and builder.opset >= 8 else "Tile", value, counts)

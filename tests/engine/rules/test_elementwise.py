@@ -34,6 +34,14 @@ U8_POINT = {"s": 0.1, "z": np.uint8(120)}
     Case("y = Relu(x)", x=F(1, 0, 3)),
     Case("y = com.microsoft.QLinearAdd(x, s, z, b, s, z, s, z)", x=U8(1, 3), b=U8(3), **U8_POINT),
     Case(
+        "y = com.microsoft.QLinearAdd(x, own, z, x, s, z, s, z)",
+        loops="QLinearAdd",
+        when="own",
+        x=U8(1, 3),
+        own=Pos(),
+        **U8_POINT,
+    ),
+    Case(
         "y = Clip(x, a, b)",
         x=Rows([np.nan, 1], [2.0, 3]),
         a=Rows(0.0, np.nan, 1),

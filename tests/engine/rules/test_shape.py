@@ -75,6 +75,14 @@ U8_POINT = {"s": 0.1, "p": np.uint8(120)}
         z=U8(1, 3),
         **U8_POINT,
     ),
+    Case(
+        "y = com.microsoft.QLinearConcat<axis=1>(s, p, x, own, p, x, s, p)",
+        loops="QLinearConcat",
+        when="own",
+        x=U8(1, 3),
+        own=F(low=0.2),
+        **U8_POINT,
+    ),
     Case("y = Squeeze(x, a)", x=F(1, 3, 1), a=np.zeros(0, int)),
 )
 def test_rows_match(case, opset):

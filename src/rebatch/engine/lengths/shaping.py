@@ -7,6 +7,7 @@ import math
 
 import onnx_ir as ir
 
+from rebatch.engine.builder import TO_THE_END
 from rebatch.engine.call import required_integers
 from rebatch.engine.decline import Decline
 from rebatch.engine.lengths.pairing import to_fixed_size
@@ -14,8 +15,6 @@ from rebatch.engine.lengths.writer import INT64, Full, Length, Writer
 from rebatch.graph import queries, sums, symbols
 from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Shape, Size
-
-_TO_THE_END = 2**31 - 1
 
 
 def slice_(w: Writer, node: ir.Node, x: Full, *_: Full | None) -> list[Full]:
@@ -27,7 +26,7 @@ def slice_(w: Writer, node: ir.Node, x: Full, *_: Full | None) -> list[Full]:
     steps = required_integers(node, "steps", 4) or [1] * len(starts)
     for k, (signed, step, *totals) in enumerate(zip(axes, steps, starts, ends, strict=True)):
         axis, known = signed % x.rank, [sums.constant_value(total) for total in totals]
-        if (known[0], step) == (0, 1) and (known[1] or 0) >= _TO_THE_END:
+        if (known[0], step) == (0, 1) and (known[1] or 0) >= TO_THE_END:
             continue
         pairs = list(zip(bounds, known, strict=True))
         start, end = (
@@ -37,10 +36,8 @@ def slice_(w: Writer, node: ir.Node, x: Full, *_: Full | None) -> list[Full]:
         if axis in x.lengths or any(n is None and w.raggedness.differs(b) for b, n in pairs):
             x = _cut(w, x, axis, (start, end), totals, step)
         else:
-            x = Full(
-                w.op("Slice", x.value, w.vector([start]), w.vector([end]), [axis], [step]),
-                x.lengths,
-            )
+            cut = w.op("Slice", x.value, w.vector([start]), w.vector([end]), [axis], [step])
+            x = Full(cut, x.lengths)
     return [x]
 
 
@@ -53,7 +50,7 @@ def _cut(
     step: int,
 ) -> Full:
     """Cut one axis between bounds that differ between rows, or one that has a length already."""
-    if not 0 < step < _TO_THE_END:
+    if not 0 < step < TO_THE_END:
         raise Decline("it runs backwards")
     size, extent = w.size(x, axis), w.extent(x, axis)
     start, end = (
@@ -62,7 +59,7 @@ def _cut(
     )
     count = w.op("Div", w.op("Add", w.most(w.op("Sub", end, start), 0), step - 1), step)
     asked = sums.subtract(totals[1], totals[0])
-    if is_short := 0 < (most := sums.constant_value(asked) or 0) < _TO_THE_END:
+    if is_short := 0 < (most := sums.constant_value(asked) or 0) < TO_THE_END:
         extent = w.least(extent, most)
     key = (x.shape[axis], step, *(frozenset(t for t in total.items() if t[1]) for total in totals))
     length = w.new_length(key, count, extent, asked if step == 1 else None)
@@ -114,8 +111,7 @@ def squeeze(w: Writer, node: ir.Node, x: Full, *_: Full | None) -> list[Full]:
     x = Full(x.value, dict(x.lengths))
     for axis in sorted(x.lengths.keys() & axes):
         to_fixed_size(w, node, x, axis, 1)
-    value = w.like(node, x.value, *node.inputs[1:])[0]
-    return [Full(value, {k - sum(a < k for a in axes): n for k, n in x.lengths.items()})]
+    return [Full(w.like(node, x.value, *node.inputs[1:])[0], x.lengths_without(axes))]
 
 
 def cast_like(w: Writer, node: ir.Node, x: Full, like: Full) -> list[Full]:
@@ -166,15 +162,13 @@ def _between_lengths(w: Writer, sizes: Shape) -> list[object]:
     """The lengths in order, with the product of the sizes before, between and after them."""
     runs: list[list[Size]] = [[]]
     for size in sizes:
-        runs += [[size], []] if size in w.known else []
-        runs[-1] += [] if size in w.known else [size]
-    return [
-        (
-            math.prod(size for size in run if isinstance(size, int)),
-            collections.Counter(size for size in run if not isinstance(size, int)),
-        )
-        for run in runs
-    ]
+        if size in w.known:
+            runs += [[size], []]
+        else:
+            runs[-1].append(size)
+    fixed = (math.prod(size for size in run if isinstance(size, int)) for run in runs)
+    named = (collections.Counter(s for s in run if not isinstance(s, int)) for run in runs)
+    return list(zip(fixed, named, strict=True))
 
 
 def reshape(w: Writer, node: ir.Node, x: Full, target: Full) -> list[Full]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,10 +53,17 @@ class Full:
 
     @property
     def type(self) -> ir.DataType:
-        if self.value.dtype in (None, ir.DataType.STRING):  # parsing a string can fail
+        dtype = self.value.dtype
+        if dtype is None or dtype == ir.DataType.STRING:  # parsing a string can fail
             raise Decline("an operand is not known to hold numbers")
-        assert self.value.dtype is not None
-        return self.value.dtype
+        return dtype
+
+    def lengths_on(self, axes: Container[int]) -> dict[int, Length]:
+        return {axis: length for axis, length in self.lengths.items() if axis in axes}
+
+    def lengths_without(self, axes: Collection[int]) -> dict[int, Length]:
+        """The other lengths, at the places that they have once these axes are removed."""
+        return {k - sum(a < k for a in axes): n for k, n in self.lengths.items() if k not in axes}
 
 
 class Writer:
@@ -107,9 +114,8 @@ class Writer:
         return self.op("Concat", *(self.op("Unsqueeze", n, axes=[0]) for n in items), axis=0)
 
     def least(self, a: Operand, b: Operand) -> ir.Value:
-        return self.op(
-            "Where", self.op("Less", a, b), a, b
-        )  # Min takes no integers before opset 12
+        """The smaller of two integers. Min and Max take none before opset 12."""
+        return self.op("Where", self.op("Less", a, b), a, b)
 
     def most(self, a: Operand, b: Operand) -> ir.Value:
         return self.op("Where", self.op("Less", a, b), b, a)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Final, Literal
+from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -12,37 +11,17 @@ from rebatch.engine.builder import Builder
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
-from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
+from rebatch.engine.values import SHARED, STACKED, Batched, Placement, Value
 from rebatch.graph.operators import USUALLY_TRUE
 
 Branch = Callable[[Context], Sequence[Value]]
-Placement = Layout | Literal["shared"]  # how a value enters or leaves a subgraph
-SHARED: Final = "shared"
 
 
-def placement_for(batched: bool, layout: Layout) -> Placement:
-    return layout if batched else SHARED
-
-
-def boundary_tensor(context: Context, value: Value, placement: Placement) -> ir.Value:
-    if placement == SHARED:
-        assert isinstance(value, Shared)
-        return value.value
-    return context.view(value, placement)
-
-
-def result(call: Call, value: ir.Value, placement: Placement, index: int) -> Value:
-    return (
-        call.shared_result(value, index)
-        if placement == SHARED
-        else call.result(value, placement, index)
-    )
-
-
-def add_result(context: Context, value: Value, placement: Placement) -> None:
-    """Return a value from the subgraph that `context` emits."""
-    shape = value.shape if placement == SHARED else views.view_shape(value.shape, placement)
-    context.builder.output(boundary_tensor(context, value, placement), value.dtype, shape)
+def add_results(context: Context, values: Iterable[Value], placements: Iterable[Placement]) -> None:
+    """Return values from the subgraph that `context` emits."""
+    for value, placement in zip(values, placements, strict=True):
+        shape = views.view_shape(value.shape, placement)
+        context.builder.output(context.view(value, placement), value.dtype, shape)
 
 
 @rule("If")
@@ -51,7 +30,7 @@ def if_(context: Context, call: Call) -> Sequence[Value]:
     rows = [call.row(k) for k in range(len(call.node.outputs))]
     branches: list[Branch] = [lambda c: c.run(then), lambda c: c.run(otherwise)]
     if not call.is_batched(0):
-        return _either(context, call, boundary_tensor(context, call[0], SHARED), branches)
+        return _either(context, call, context.view(call[0], SHARED), branches)
 
     def routed(inner: Context) -> list[Batched]:
         return route(inner, call[0], branches[0], branches[1], rows)
@@ -68,20 +47,18 @@ def _either(
     context: Context, call: Call, condition: ir.Value, branches: Sequence[Branch]
 ) -> list[Value]:
     """All rows take the same one of two branches."""
-    rows = [call.row(k) for k in range(len(call.node.outputs))]
     inner = [context.child(context.builder.subgraph()) for _ in branches]
     results = [branch(own) for branch, own in zip(branches, inner, strict=True)]
-    placements = [
-        placement_for(
-            any(isinstance(value, Batched) for value in pair), views.default_layout(row.shape)
-        )
-        for row, *pair in zip(rows, *results, strict=True)
+    placements: list[Placement] = [
+        views.default_layout(call.row(k).shape)
+        if any(isinstance(value, Batched) for value in pair)
+        else SHARED
+        for k, pair in enumerate(zip(*results, strict=True))
     ]
     for branch, values in zip(inner, results, strict=True):
-        for value, placement in zip(values, placements, strict=True):
-            add_result(branch, value, placement)
+        add_results(branch, values, placements)
     outputs = call.emit([condition], then_branch=inner[0].builder, else_branch=inner[1].builder)
-    return [result(call, outputs[k], placement, k) for k, placement in enumerate(placements)]
+    return call.results(outputs, placements)
 
 
 def route(
@@ -110,35 +87,17 @@ def route(
         else _on_rows_if_any(context, taking[0], then, rows),
         _on_rows_if_any(context, taking[1], otherwise, rows),
     ]
-    order = builder.concat(*taking)
-    scatter = "ScatterElements" if builder.opset >= 11 else "Scatter"
-    places = builder.op(scatter, order, order, builder.arange(builder.batch))
-    results = []
+    places, results = builder.places_in(builder.concat(*taking)), []
     for row, *pair in zip(rows, *parts, strict=True):
-        sorted_by_branch = _stacked(builder, row, _join(builder, pair, row))
-        results.append(
-            _stacked(builder, row, views.take_rows(builder, sorted_by_branch, STACKED, places))
-        )
+        by_branch = row.batched(builder, _join(builder, pair, row), STACKED)
+        in_order = views.take_rows(builder, by_branch, STACKED, places)
+        results.append(row.batched(builder, in_order, STACKED))
     return results
-
-
-def _stacked(builder: Builder, row: Value, value: ir.Value) -> Batched:
-    return Batched(row.shape, row.dtype, builder, STACKED, {STACKED: value})
-
-
-def _has_rows(builder: Builder, numbers: ir.Value) -> ir.Value:
-    return builder.op("Greater", builder.op("Size", numbers), 0)
-
-
-def _context_for_rows(context: Context, numbers: ir.Value) -> Context:
-    body = context.builder.subgraph()
-    body.batch = body.op("Shape", numbers)
-    return context.child(body, lambda x: views.some_rows(body, x, numbers))
 
 
 def _on_rows(context: Context, numbers: ir.Value, branch: Branch) -> list[ir.Value]:
     """Run a branch on one row or more, in the graph that `context` emits."""
-    inner = _context_for_rows(context, numbers)
+    inner = context.child_for_rows(context.builder.subgraph(), numbers)
     results = [inner.view(value, STACKED) for value in branch(inner)]
     context.builder.drafts += inner.builder.drafts
     return results
@@ -148,8 +107,9 @@ def _on_rows_if_any(
     context: Context, numbers: ir.Value, branch: Branch, rows: Sequence[Value]
 ) -> list[ir.Value]:
     """Run a branch on some rows. Many kernels fail on zero rows, so it is then skipped."""
-    builder, inner = context.builder, _context_for_rows(context, numbers)
-    body, skipped = inner.builder, builder.subgraph()
+    builder = context.builder
+    body, skipped = builder.subgraph(), builder.subgraph()
+    inner = context.child_for_rows(body, numbers)
     for value, row in zip(branch(inner), rows, strict=True):
         body.output(inner.view(value, STACKED), row.type, views.view_shape(row.shape, STACKED))
         # Before opset 11 onnxruntime would assume a constant's shape for both branches.
@@ -157,7 +117,8 @@ def _on_rows_if_any(
         shape = skipped.concat(none, *(none if size is None else [size] for size in row.dims))
         skipped.output(skipped.op("Expand", skipped.zero(row.type), shape), row.type, None)
     branches = {"then_branch": body, "else_branch": skipped}
-    return builder.node("If", [_has_rows(builder, numbers)], branches, len(rows)).outputs
+    has_rows = builder.op("Greater", builder.op("Size", numbers), 0)
+    return builder.node("If", [has_rows], branches, len(rows)).outputs
 
 
 def _join(builder: Builder, parts: Sequence[ir.Value], row: Value) -> ir.Value:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from rebatch.engine import views
+from rebatch.engine.builder import Operand
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
-from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value
+from rebatch.engine.values import STACKED, Batched, Layout, Shared, Value, shifted
 from rebatch.graph import queries
 from rebatch.graph.evaluator import find_schema, node_proto, type_proto
 from rebatch.graph.shapes import fully_fixed
@@ -22,36 +23,50 @@ WITHOUT_WHERE = {
 }
 
 
+def input_views(context: Context, call: Call, layouts: Mapping[int, Layout]) -> list[Operand]:
+    """The operator's inputs, with a view for each that `layouts` lists. The rest must be shared."""
+    inputs = call.shared_except(*layouts)
+    for k, value in enumerate(call.inputs):
+        if value is not None and k in layouts:
+            inputs[k] = context.view(value, layouts[k])
+    return inputs
+
+
+def batch_inputs(
+    context: Context, call: Call, positions: Iterable[int], layout: Layout, **changes: Any
+) -> list[Batched]:
+    """Run the operator on views of these inputs. They and all its results have one layout."""
+    inputs = input_views(context, call, dict.fromkeys(positions, layout))
+    return call.emit_batched(inputs, layout, **changes)
+
+
 def batch_first_input(
     context: Context, call: Call, layout: Layout, **changes: Any
 ) -> list[Batched]:
     """Run the operator on a view of its first input. The others must be shared."""
-    x, others = call.batched(), call.shared_from(1)
-    return call.results(call.emit([context.view(x, layout), *others], **changes), layout)
+    return batch_inputs(context, call, [0], layout, **changes)
+
+
+def merge_into_sample_axis(context: Context, call: Call, *positions: int) -> list[Batched]:
+    """Merge the batch into the first axis of these inputs, such as the N of a Conv's NCHW."""
+    return batch_inputs(context, call, positions, 0)
+
+
+def batch_beside_axis(
+    context: Context, call: Call, axis: int, positions: Sequence[int] = (0,)
+) -> list[Batched]:
+    """Batch an operator that works along `axis` of these inputs, which have one rank."""
+    layout = views.common_layout([call[k] for k in positions], [axis])
+    return batch_inputs(context, call, positions, layout, axis=shifted(axis, layout))
 
 
 def layout_avoiding(x: Value, used_axes: Collection[int]) -> Layout:
     return views.common_layout([x], used_axes)
 
 
-def merge_into_sample_axis(
-    context: Context,
-    call: Call,
-    inputs: Mapping[int, int],
-    outputs: Mapping[int, int] | None = None,
-    **changes: Any,
-) -> list[Batched]:
-    """Merge the batch into the operator's own sample axis, such as the N of a Conv's NCHW.
-
-    `inputs` and `outputs` give that axis by position. An input that is not listed must be shared,
-    and an output that is not listed has it first.
-    """
-    operands = [
-        call.shared(k) if k not in inputs or value is None else context.view(value, inputs[k])
-        for k, value in enumerate(call.inputs)
-    ]
-    results = call.emit(operands, **changes)
-    return [call.result(value, (outputs or {}).get(k, 0), k) for k, value in enumerate(results)]
+def layout_without(x: Value, layout: Layout, axes: Iterable[int]) -> Layout:
+    """What a layout of `x` becomes when these axes are removed."""
+    return layout if layout is STACKED else layout - sum(x.axis(axis) < layout for axis in axes)
 
 
 def broadcast(
@@ -70,9 +85,8 @@ def broadcast(
         views.with_rank(context.builder, x, rank) if isinstance(x, Batched) else x for x in operands
     ]
     # The operands of full rank decide the layout. Those of lower rank adapt to it.
-    leaders = [x for x in batched if x.rank == rank] or [
-        x for x in aligned if isinstance(x, Batched)
-    ]
+    leaders = [x for x in batched if x.rank == rank]
+    leaders = leaders or [x for x in aligned if isinstance(x, Batched)]
     layout = views.common_layout(leaders, range(rank - used_axes, rank))
     if layout is not STACKED:
         back = layout - rank
@@ -97,15 +111,25 @@ def batch_in_front(
 
 
 def reshape(context: Context, x: Value, shape: Sequence[int]) -> Value:
-    return context.apply("Reshape", x, context.constant(list(shape)))
+    return context.apply("Reshape", x, list(shape))
 
 
 def select(context: Context, condition: Value, chosen: Value, other: Value) -> Value:
     """Apply Where, also to the types for which onnxruntime has no Where kernel."""
     if chosen.type not in WITHOUT_WHERE:
         return context.apply("Where", condition, chosen, other)
-    wide = (context.apply("Cast", x, to=int(ir.DataType.INT64)) for x in (chosen, other))
-    return context.apply("Cast", context.apply("Where", condition, *wide), to=int(chosen.type))
+    wide = (context.cast(x, ir.DataType.INT64) for x in (chosen, other))
+    return context.cast(context.apply("Where", condition, *wide), chosen.type)
+
+
+def affine(context: Context, x: Value, scale: Value, bias: Value | None) -> Value:
+    x = context.apply("Mul", x, scale)
+    return x if bias is None else context.apply("Add", x, bias)
+
+
+def per_channel(context: Context, parameter: Value, x: Value) -> Value:
+    """A parameter of the shape [C], made to broadcast against an `x` of [N, C, ...]."""
+    return views.unsqueezed(context.builder, parameter, range(1, x.rank - 1))
 
 
 def expand_like(context: Context, x: Value, like: Value) -> Value:

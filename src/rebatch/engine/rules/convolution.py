@@ -8,12 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from rebatch.engine import views
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
-from rebatch.engine.driver import Context
+from rebatch.engine.driver import Context, Results
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import merge_into_sample_axis, reshape
+from rebatch.engine.rules.common import merge_into_sample_axis, per_channel, reshape
 from rebatch.engine.values import STACKED, Batched, Value
 from rebatch.runtime.arrays import Array
 
@@ -23,22 +22,18 @@ from rebatch.runtime.arrays import Array
 @rule("QLinearConv", "QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT)
 @rule("NhwcConv", "NhwcMaxPool", "GroupNorm", domain=MICROSOFT)
 def by_sample(context: Context, call: Call) -> list[Batched]:
-    return merge_into_sample_axis(context, call, {0: 0})
+    return merge_into_sample_axis(context, call, 0)
 
 
+@rule("CausalConvWithState")
 @rule("FusedConv", domain=MICROSOFT)
-def fused_conv(context: Context, call: Call) -> list[Batched]:
-    return merge_into_sample_axis(context, call, {0: 0, 3: 0})
+def with_state_or_residual(context: Context, call: Call) -> list[Batched]:
+    return merge_into_sample_axis(context, call, 0, 3)
 
 
 @rule("DeformConv")
 def deform_conv(context: Context, call: Call) -> list[Batched]:
-    return merge_into_sample_axis(context, call, {0: 0, 2: 0, 4: 0})
-
-
-@rule("CausalConvWithState")
-def causal_conv(context: Context, call: Call) -> list[Batched]:
-    return merge_into_sample_axis(context, call, {0: 0, 3: 0})
+    return merge_into_sample_axis(context, call, 0, 2, 4)
 
 
 def _row_offsets(context: Context, x: Value) -> ir.Value:
@@ -49,7 +44,7 @@ def _row_offsets(context: Context, x: Value) -> ir.Value:
 
 @rule("MaxPool")
 def max_pool(context: Context, call: Call) -> list[Batched]:
-    results = merge_into_sample_axis(context, call, {0: 0})
+    results = merge_into_sample_axis(context, call, 0)
     if len(results) > 1 and call.node.outputs[1].name != "":  # the indices span all rows
         stacked = context.view(results[1], STACKED)
         own = context.builder.op("Sub", stacked, _row_offsets(context, call[0]))
@@ -67,24 +62,24 @@ def max_unpool(context: Context, call: Call) -> list[Batched]:
     size = math.prod(row.fixed)
     inside = builder.checked_index(context.view(call[1], STACKED), size, wraps=False)
     moved = builder.op("Add", inside, _row_offsets(context, row))
-    indices = Batched(call[1].shape, call[1].dtype, builder, STACKED, {STACKED: moved})
+    indices = call[1].batched(builder, moved, STACKED)
     inputs = [context.view(call[0], 0), context.view(indices, 0)]
     if call.optional(2):
         inputs.append(builder.concat(builder.op("Mul", builder.batch, row.fixed[0]), row.fixed[1:]))
-    return call.results(call.emit(inputs), 0)
+    return call.emit_batched(inputs, 0)
 
 
 @rule("Conv", "ConvTranspose")
-def conv(context: Context, call: Call) -> Value | list[Batched]:
+def conv(context: Context, call: Call) -> Results:
     if not call.is_batched(1, 2):
-        return merge_into_sample_axis(context, call, {0: 0})
+        return merge_into_sample_axis(context, call, 0)
     if call.is_batched(1):
         y = _with_per_row_kernels(context, call)
     else:
         y = context.apply(call.op_type, call[0], call[1], **call.node.attributes)
     if (bias := call.optional(2)) is None:
         return y
-    return context.apply("Add", y, views.unsqueezed(context.builder, bias, range(1, y.rank - 1)))
+    return context.apply("Add", y, per_channel(context, bias, y))
 
 
 def _with_per_row_kernels(context: Context, call: Call) -> Value:
@@ -99,11 +94,9 @@ def _with_per_row_kernels(context: Context, call: Call) -> Value:
     rank = len(lengths)
     for k in reversed(range(rank)):  # [N, C, *L] -> [N, C, K0, P0, K1, P1, ...]
         zero = context.constant(0, x.type)
-        slot = apply("Expand", zero, context.constant([*x.fixed[: 2 + k], 1, *x.fixed[3 + k :]]))
-        table = _input_positions(call, k, lengths[k], kernel[k], places[k])
-        x = apply(
-            "Gather", apply("Concat", x, slot, axis=2 + k), context.constant(table), axis=2 + k
-        )
+        slot = apply("Expand", zero, [*x.fixed[: 2 + k], 1, *x.fixed[3 + k :]])
+        table = context.constant(_input_positions(call, k, lengths[k], kernel[k], places[k]))
+        x = apply("Gather", apply("Concat", x, slot, axis=2 + k), table, axis=2 + k)
     order = [0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2)]
     depth = channels // groups * math.prod(kernel)
     patches = reshape(context, apply("Transpose", x, perm=order), [samples, groups, depth, -1])

@@ -12,7 +12,7 @@ from rebatch.engine import registry
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context, Rule
-from rebatch.engine.rules.common import broadcast
+from rebatch.engine.rules.common import batch_inputs, broadcast
 from rebatch.engine.values import Batched
 from rebatch.errors import suggestion
 from rebatch.graph import queries
@@ -35,19 +35,18 @@ def elementwise(context: Context, call: Call) -> list[Batched]:
     for k, value in operands.items():
         if not isinstance(value, Batched) and value.shape == call.row().shape is not None:
             inputs[k] = context.view(value, layout)
-    return call.results(call.emit([inputs.get(k) for k in range(len(call.inputs))]), layout)
+    return call.emit_batched([inputs.get(k) for k in range(len(call.inputs))], layout)
 
 
 def on_axis(context: Context, call: Call, axis: int) -> list[Batched]:
     """Each batched input and each output has its rows on `axis`. Shared inputs stay as they are."""
-    inputs = []
-    for k, value in enumerate(call.inputs):
-        if isinstance(value, Batched) and value.shape is not None and axis >= value.rank:
+    positions = [k for k in range(len(call.inputs)) if call.is_batched(k)]
+    for k in positions:
+        if call[k].shape is not None and axis >= call[k].rank:
             raise Decline(f"`operators` gives it axis {axis}, which its input {k} lacks")
-        inputs.append(context.view(value, axis) if isinstance(value, Batched) else call.shared(k))
     if any(value.shape is not None and axis >= len(value.shape) for value in call.node.outputs):
         raise Decline(f"`operators` gives it axis {axis}, which one of its results lacks")
-    return call.results(call.emit(inputs), axis)
+    return batch_inputs(context, call, positions, axis)
 
 
 def notes(model: ir.Model, claimed: Iterable[str], looped: Sequence[LoopedNode]) -> list[str]:

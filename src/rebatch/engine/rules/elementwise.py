@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from rebatch.engine.call import Call
-from rebatch.engine.driver import Context
+from rebatch.engine.driver import Context, Results
 from rebatch.engine.registry import MICROSOFT, ML, rule
-from rebatch.engine.rules.common import batch_first_input, broadcast, reshape
+from rebatch.engine.rules.common import batch_first_input, batch_inputs, broadcast, reshape
 from rebatch.engine.values import STACKED, Batched, Value
 
 
 @rule("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Erf")
 @rule("Exp", "Expm1", "Log", "Log1p", "Not", "BitwiseNot", "IsInf", "IsNaN", "Cast", "BitCast")
-@rule(
-    "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"
-)
+@rule("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")
+@rule("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")
 @rule("Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Celu", "Selu", "Gelu", "Mish", "Swish")
 @rule("Sigmoid", "HardSigmoid", "HardSwish", "Softplus", "Softsign", "Shrink", "RegexFullMatch")
 @rule("Gelu", "QuickGelu", "QLinearSigmoid", "QLinearLeakyRelu", domain=MICROSOFT)
@@ -27,17 +26,15 @@ def unary(context: Context, call: Call) -> list[Batched]:
 @rule("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
 @rule("Max", "Min", "Sum", "Mean", since=8)
 def broadcasting(context: Context, call: Call) -> list[Batched]:
-    operands = [call[k] for k in range(len(call.inputs))]
-    inputs, layout = broadcast(context, operands)
+    inputs, layout = broadcast(context, call.operands)
     if call.op_type in ("SwiGLU", "GeGLU"):  # these need equal shapes
-        inputs = [context.view(x, layout) for x in operands]
-    return call.results(call.emit(inputs), layout)
+        inputs = [context.view(x, layout) for x in call.operands]
+    return call.emit_batched(inputs, layout)
 
 
 @rule("Max", "Min", "Sum", "Mean", until=8)
 def equal_shapes(context: Context, call: Call) -> list[Batched]:
-    inputs = [context.view(call[k], STACKED) for k in range(len(call.inputs))]
-    return call.results(call.emit(inputs), STACKED)
+    return batch_inputs(context, call, range(len(call.inputs)), STACKED)
 
 
 @rule("PRelu")
@@ -45,7 +42,7 @@ def prelu(context: Context, call: Call) -> list[Batched]:
     (x, slope), layout = broadcast(context, [call[0], call[1]])
     if not call.is_batched(0):  # only the slope may be broadcast
         x = context.view(call[0], layout)
-    return call.results(call.emit([x, slope]), layout)
+    return call.emit_batched([x, slope], layout)
 
 
 @rule("Identity")
@@ -55,12 +52,11 @@ def identity(context: Context, call: Call) -> Value:
 
 @rule("CastLike")
 def cast_like(context: Context, call: Call) -> Value:
-    attributes = {name: call.attribute(name) for name in call.node.attributes}
-    return context.apply("Cast", call[0], to=int(call[1].type), **attributes)
+    return context.apply("Cast", call[0], to=int(call[1].type), **call.node.attributes)
 
 
 @rule("Clip")
-def clip(context: Context, call: Call) -> Value | list[Batched]:
+def clip(context: Context, call: Call) -> Results:
     if not call.is_batched(1, 2):
         return batch_first_input(context, call, call.batched().layout)
     x = call[0]
@@ -77,7 +73,6 @@ def clip(context: Context, call: Call) -> Value | list[Batched]:
 
 @rule("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def quantized_binary(context: Context, call: Call) -> list[Batched]:
-    (a, b), layout = broadcast(context, [call[0], call[3]])
-    return call.results(
-        call.emit([a, call.shared(1), call.shared(2), b, *call.shared_from(4)]), layout
-    )
+    inputs = call.shared_except(0, 3)
+    (inputs[0], inputs[3]), layout = broadcast(context, [call[0], call[3]])
+    return call.emit_batched(inputs, layout)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from rebatch.engine import views
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
-from rebatch.engine.driver import Context
+from rebatch.engine.driver import Context, Results
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import batch_first_input, batch_in_front, layout_avoiding
+from rebatch.engine.rules.common import (
+    batch_beside_axis,
+    batch_first_input,
+    batch_in_front,
+    batch_inputs,
+    input_views,
+    layout_avoiding,
+)
 from rebatch.engine.values import STACKED, Batched, Value, shifted
 from rebatch.graph.shapes import fully_fixed
 from rebatch.runtime.faults import CHECK
@@ -40,9 +46,7 @@ def gather_quantized(context: Context, call: Call) -> Batched:
 def _shared_data(context: Context, call: Call, axis: int) -> Batched:
     """Gather from shared data. The indices' axes, the batch among them, replace `axis`."""
     indices = call.batched(1)
-    value = call.emit(
-        [call.shared(0), context.view(indices, indices.layout), *call.shared_from(2)]
-    )[0]
+    (value,) = call.emit(input_views(context, call, {1: indices.layout}))
     if indices.layout is STACKED:
         return batch_in_front(context, call, value, axis)
     return call.result(value, axis + indices.layout)
@@ -52,12 +56,7 @@ def _shared_indices(context: Context, call: Call, axis: int) -> Batched:
     x, indices = call.batched(), call[1]
     fixed, known = fully_fixed(call.row().shape), indices.constant
     picks_only_element = known is not None and known.size == 1 and known.item() in (0, -1)
-    if (
-        picks_only_element
-        and fixed is not None
-        and fully_fixed(x.shape) is not None
-        and x.fixed[axis] == 1
-    ):
+    if picks_only_element and fixed is not None and fully_fixed(x.shape) and x.fixed[axis] == 1:
         return views.reshaped(x, fixed)
     # With the batch behind `axis`, strings would move in blocks, which onnxruntime's Gather drops.
     keeps_layout = indices.shape is not None and x.dtype != ir.DataType.STRING
@@ -81,13 +80,10 @@ def _per_row_data_and_indices(context: Context, call: Call, axis: int) -> Batche
 
 @rule("GatherElements")
 def gather_elements(context: Context, call: Call) -> list[Batched]:
-    x, indices, axis = call[0], call[1], call.attribute("axis", 0)
+    axis = call.attribute("axis", 0)
     if not call.is_batched(0):  # the indices may be of any length on `axis`, so x is not copied
-        axis = x.axis(axis)
-        return call.results(call.emit([call.shared(0), context.view(indices, axis)]), axis)
-    layout = views.common_layout([x, indices], [axis])
-    inputs = [context.view(x, layout), context.view(indices, layout)]
-    return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
+        return batch_inputs(context, call, [1], call[0].axis(axis))
+    return batch_beside_axis(context, call, axis, [0, 1])
 
 
 def with_row_numbers(context: Context, indices: Value) -> ir.Value:
@@ -103,21 +99,20 @@ def with_row_numbers(context: Context, indices: Value) -> ir.Value:
 def gather_nd(context: Context, call: Call) -> list[Batched]:
     batch_dims = call.attribute("batch_dims", 0)
     if not call.is_batched(0) and not batch_dims:
-        return call.results(call.emit([call.shared(0), context.view(call[1], STACKED)]), STACKED)
+        return batch_inputs(context, call, [1], STACKED)
+    if context.builder.opset >= 12:
+        return batch_inputs(context, call, [0, 1], STACKED, batch_dims=batch_dims + 1)
     x = context.view(call[0], STACKED)
-    if context.builder.opset < 12:
-        return call.results(call.emit([x, with_row_numbers(context, call[1])]), STACKED)
-    indices = context.view(call[1], STACKED)
-    return call.results(call.emit([x, indices], batch_dims=batch_dims + 1), STACKED)
+    return call.emit_batched([x, with_row_numbers(context, call[1])], STACKED)
 
 
 @rule("OneHot")
-def one_hot(context: Context, call: Call) -> Value | list[Batched]:
+def one_hot(context: Context, call: Call) -> Results:
     axis = call.attribute("axis", -1)
     if not call.is_batched(2):
         return batch_first_input(context, call, STACKED, axis=shifted(axis, STACKED))
     if call.is_batched(1):
         raise Decline("its depth differs between rows")
-    indices, depth = (context.apply("Cast", call[k], to=int(ir.DataType.INT64)) for k in (0, 1))
-    hot = context.apply("OneHot", indices, depth, context.constant(np.arange(2)), axis=axis)
+    indices, depth = (context.cast(call[k], ir.DataType.INT64) for k in (0, 1))
+    hot = context.apply("OneHot", indices, depth, [0, 1], axis=axis)
     return context.apply("Gather", call[2], hot)

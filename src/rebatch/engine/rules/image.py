@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from rebatch.engine import views
 from rebatch.engine.builder import Operand
@@ -23,31 +22,28 @@ _SHIFTING_MODES = ("tf_crop_and_resize", "tf_half_pixel_for_nn")
 @rule("GridSample")
 @rule("GridSample", domain=MICROSOFT)
 def grid_sample(context: Context, call: Call) -> list[Batched]:
-    return merge_into_sample_axis(context, call, {0: 0, 1: 0})
+    return merge_into_sample_axis(context, call, 0, 1)
 
 
 @rule("AffineGrid")
 def affine_grid(context: Context, call: Call) -> list[Batched]:
     builder, size = context.builder, call.shared(1)
-    assert size is not None
     samples = builder.op("Mul", builder.slice(size, 0, 0, 1), builder.batch)
-    size = builder.concat(samples, builder.slice(size, 0, 1))
-    return call.results(call.emit([context.view(call[0], 0), size]), 0)
+    whole = builder.concat(samples, builder.slice(size, 0, 1))
+    return call.emit_batched([context.view(call[0], 0), whole], 0)
 
 
 @rule("RoiAlign")
 def roi_align(context: Context, call: Call) -> list[Batched]:
     builder, x = context.builder, call[0]
-    boxes = context.view(call[1], 0)
     if not call.is_batched(0):
-        return call.results(call.emit([call.shared(0), boxes, context.view(call[2], 0)]), 0)
+        return merge_into_sample_axis(context, call, 1, 2)
+    boxes = context.view(call[1], 0)
     if (images := x.dims[0]) is None:
         raise Decline("the number of images in a row is not fixed")
     own = builder.checked_index(context.view(call[2], STACKED), images, wraps=False)
     moved = builder.op("Add", own, builder.op("Mul", builder.row_numbers(1), images))
-    return call.results(
-        call.emit([context.view(x, 0), boxes, builder.op("Reshape", moved, [-1])]), 0
-    )
+    return call.emit_batched([context.view(x, 0), boxes, builder.op("Reshape", moved, [-1])], 0)
 
 
 @rule("Resize", "Upsample")
@@ -78,8 +74,11 @@ def _added_axes(call: Call, keeps_first: bool) -> int:
     return 2 if call[0].rank <= 3 else 0
 
 
-def _with_leading_axes(context: Context, call: Call, added: int) -> ir.Value:
-    return context.view(views.unsqueezed(context.builder, call[0], range(added)), 0)
+def _inputs(context: Context, call: Call, added: int) -> list[Operand]:
+    """The operator's inputs, of which the first has the added axes."""
+    inputs = call.shared_except(0)
+    inputs[0] = context.view(views.unsqueezed(context.builder, call[0], range(added)), 0)
+    return inputs
 
 
 def _resized(call: Call, inputs: list[Operand], added: int, **changes: Any) -> Batched:
@@ -93,8 +92,9 @@ def _resize_listed_axes(context: Context, call: Call, axes: list[int]) -> Batche
     added = _added_axes(call, keeps_first=0 not in axes)
     if 0 in axes and not added:
         raise Decline("it lists its first axis among those that it interpolates")
-    inputs: list[Operand] = [_with_leading_axes(context, call, added), *call.shared_from(1)]
-    return _resized(call, inputs, added, axes=[axis + added for axis in axes])
+    return _resized(
+        call, _inputs(context, call, added), added, axes=[axis + added for axis in axes]
+    )
 
 
 def _resize_by_scales(context: Context, call: Call) -> Batched:
@@ -102,7 +102,7 @@ def _resize_by_scales(context: Context, call: Call) -> Batched:
     position, listed = min(2, len(call.inputs) - 1), call.attribute("scales")
     known = listed or call[position].constant
     added = _added_axes(call, keeps_first=known is not None and known[0] == 1)
-    inputs: list[Operand] = [_with_leading_axes(context, call, added), *call.shared_from(1)]
+    inputs = _inputs(context, call, added)
     if listed:
         return _resized(call, inputs, added, scales=[*[1.0] * added, *listed])
     ones = np.ones(added, np.float32)
@@ -118,38 +118,27 @@ def _resize_to_sizes(context: Context, call: Call) -> Batched:
         raise Decline("the batch size would change its aspect ratio")
     first = call[0].dims[0]
     added = _added_axes(call, keeps_first=first is not None and call.row().dims[0] == first)
-    view = _with_leading_axes(context, call, added)
-    inputs: list[Operand] = [view, *call.shared_from(1)]
+    builder, inputs = context.builder, _inputs(context, call, added)
     if (scales := _integer_scales(call)) is not None:
         inputs[2:] = [np.array([*[1] * added, *scales], np.float32)]
     else:
-        inputs[3] = _batched_sizes(context, call, view, added)
+        leading = builder.sizes(inputs[0], 0, added or 1)
+        inputs[3] = builder.concat(leading, builder.slice(inputs[3], 0, 0 if added else 1))
     return _resized(call, inputs, added, axes=None)
 
 
 def _integer_scales(call: Call) -> list[int] | None:
     """The scales, if all are integers. onnxruntime's blocked layouts need constant scales."""
     before, after = fully_fixed(call[0].shape), fully_fixed(call.row().shape)
-    if (
-        before is None
-        or after is None
-        or any(not b or a % b for b, a in zip(before, after, strict=True))
-    ):
+    if before is None or after is None or 0 in before:
         return None
-    return [a // b for b, a in zip(before, after, strict=True)]
-
-
-def _batched_sizes(context: Context, call: Call, view: ir.Value, added: int) -> ir.Value:
-    builder, sizes = context.builder, call.shared(3)
-    assert sizes is not None
-    return builder.concat(
-        builder.sizes(view, 0, added or 1), builder.slice(sizes, 0, 0 if added else 1)
-    )
+    scales, rests = np.divmod(after, before)
+    return None if rests.any() else scales.tolist()
 
 
 @rule("STFT")
 def stft(context: Context, call: Call) -> list[Batched]:
-    return merge_into_sample_axis(context, call, {0: 0})
+    return merge_into_sample_axis(context, call, 0)
 
 
 @rule("DFT")
@@ -159,5 +148,5 @@ def dft(context: Context, call: Call) -> list[Batched]:
     layout = 0 if x.axis(axis) else STACKED
     axis, view = x.axis(axis) + (layout is STACKED), context.view(x, layout)
     if is_input:
-        return call.results(call.emit([view, call.shared(1), axis]), layout)
-    return call.results(call.emit([view, call.shared(1)], axis=axis), layout)
+        return call.emit_batched([view, call.shared(1), axis], layout)
+    return call.emit_batched([view, call.shared(1)], layout, axis=axis)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import string
-from collections.abc import Callable
 
 import onnx_ir as ir
 
@@ -12,20 +11,26 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import batch_first_input, broadcast, layout_avoiding
+from rebatch.engine.rules.common import (
+    batch_first_input,
+    batch_inputs,
+    broadcast,
+    input_views,
+    layout_avoiding,
+)
 from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
 from rebatch.graph.einsum import subscripts
 
 
-def product(
-    context: Context,
-    call: Call,
-    a: Value,
-    b: Value,
-    emit: Callable[[ir.Value, ir.Value], ir.Value],
-) -> Batched:
-    """Batch an operator that treats its operands' shapes as MatMul does."""
-    builder = context.builder
+def product(context: Context, call: Call, second: int = 1) -> Batched:
+    """Batch an operator that multiplies its inputs 0 and `second` as MatMul does."""
+    builder, a, b = context.builder, call[0], call[second]
+    inputs = call.shared_except(0, second)
+
+    def emit(x: ir.Value, y: ir.Value) -> ir.Value:
+        inputs[0], inputs[second] = x, y
+        return call.emit(inputs)[0]
+
     if isinstance(b, Shared) and b.rank <= 2:  # weights: the rows make one tall matrix
         layout = layout_avoiding(a, [-1])
         if b.rank == 2:
@@ -48,7 +53,7 @@ def matmul(context: Context, call: Call) -> Value:
     if isinstance(a, Shared) and a.shape and a.rank <= 2 and b.shape and b.rank == 1:
         # W @ x for each row is one product of all rows with the transpose of W.
         return context.apply("MatMul", b, context.apply("Transpose", a))
-    return product(context, call, a, b, lambda x, y: call.emit([x, y])[0])
+    return product(context, call)
 
 
 @rule("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
@@ -66,8 +71,7 @@ def gemm(context: Context, call: Call) -> Value:
     apply, a, b, c = context.apply, call[0], call[1], call.optional(2)
     bias_fits = c is None or (c.shape is not None and c.shape[:-1] in ((), (1,)))
     if not call.is_batched(1, 2) and bias_fits:
-        view = context.view(a, call.attribute("transA", 0))
-        return call.result(call.emit([view, *call.shared_from(1)])[0], 0)
+        return _with_taller_matrix(context, call)
     left, right = (
         apply("Transpose", x, perm=[1, 0]) if call.attribute(flag) else x
         for x, flag in ((a, "transA"), (b, "transB"))
@@ -86,8 +90,13 @@ def fused_gemm(context: Context, call: Call) -> Batched:
     bias = call.optional(2 if call.op_type == "FusedGemm" else 6)
     if bias is not None and bias.dims[:-1] not in ((), (1,)):
         raise Decline("its bias is a matrix")
-    view = context.view(call.batched(), call.attribute("transA", 0))
-    return call.result(call.emit([view, *call.shared_from(1)])[0], 0)
+    return _with_taller_matrix(context, call)
+
+
+def _with_taller_matrix(context: Context, call: Call) -> Batched:
+    """Batch a Gemm whose first matrix alone differs between rows."""
+    inputs = input_views(context, call, {0: call.attribute("transA", 0)})
+    return call.result(call.emit(inputs)[0], 0)
 
 
 @rule("BiasGelu", "FastGelu", "MatMulNBits", "MatMulBnb4", domain=MICROSOFT)
@@ -102,24 +111,18 @@ def of_matrices(context: Context, call: Call) -> list[Batched]:
 
 
 @rule("Einsum")
-def einsum(context: Context, call: Call) -> Batched:
+def einsum(context: Context, call: Call) -> list[Batched]:
     equation, (terms, output) = call.attribute("equation"), subscripts(call.node)
     if label := _batch_label(call, terms, output):
-        merged = [
-            context.view(call[k], term.index(label)) if label in term else call.shared(k)
-            for k, term in enumerate(terms)
-        ]
-        return call.result(call.emit(merged)[0], output.index(label))
+        layouts = {k: term.index(label) for k, term in enumerate(terms) if label in term}
+        return call.emit_batched(input_views(context, call, layouts), output.index(label))
     letter = next((free for free in string.ascii_letters if free not in equation), None)
     if letter is None:
         raise Decline("its equation uses every letter")
-    inputs = []
-    for k in range(len(terms)):
-        if call.is_batched(k):
-            terms[k] = letter + terms[k]
-        inputs.append(context.view(call[k], STACKED) if call.is_batched(k) else call.shared(k))
-    batched = f"{','.join(terms)}->{letter}{output}"
-    return call.result(call.emit(inputs, equation=batched)[0], STACKED)
+    positions = [k for k in range(len(terms)) if call.is_batched(k)]
+    terms = [letter + term if k in positions else term for k, term in enumerate(terms)]
+    equation = f"{','.join(terms)}->{letter}{output}"
+    return batch_inputs(context, call, positions, STACKED, equation=equation)
 
 
 def _batch_label(call: Call, terms: list[str], output: str) -> str | None:
@@ -129,9 +132,8 @@ def _batch_label(call: Call, terms: list[str], output: str) -> str | None:
     if first.layout is STACKED or "." in "".join(terms):
         return None
     label = term[first.layout]
-    if label not in output or any(
-        t.count(label) != call.is_batched(k) for k, t in enumerate(terms)
-    ):
+    only_in_batched = all(t.count(label) == call.is_batched(k) for k, t in enumerate(terms))
+    if label not in output or not only_in_batched:
         return None
     sizes = {x.dims[t.index(label)] for x, t in batched}  # a size of 1 may be broadcast
     return label if len(batched) == 1 or (len(sizes) == 1 and None not in sizes) else None

@@ -17,17 +17,9 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
-from rebatch.engine.rules.branches import (
-    SHARED,
-    Placement,
-    add_result,
-    boundary_tensor,
-    placement_for,
-    result,
-    route,
-)
+from rebatch.engine.rules.branches import add_results, route
 from rebatch.engine.rules.common import batch_in_front, reshape
-from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
+from rebatch.engine.values import SHARED, STACKED, Batched, Placement, Shared, Value, shifted
 from rebatch.graph import queries
 from rebatch.graph.inference import scan_axis
 from rebatch.graph.shapes import dims_of, shape_of
@@ -36,20 +28,16 @@ _BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
 
 
 def _body_input(body: Builder, original: ir.Value, placement: Placement) -> Value:
-    shape = dims_of(original)
     if not queries.is_tensor(original):
         raise Decline("it carries a sequence")
-    if placement == SHARED:
-        return Shared(shape, original.dtype, body.input(original.dtype, shape))
-    value = body.input(original.dtype, views.view_shape(shape, placement))
-    return Batched(shape, original.dtype, body, placement, {placement: value})
+    row = Value.of(original)
+    return row.placed(
+        body, body.input(row.dtype, views.view_shape(row.shape, placement)), placement
+    )
 
 
-def _placements(originals: Sequence[ir.Value], batched: Sequence[bool]) -> list[Placement]:
-    return [
-        placement_for(flag, views.default_layout(dims_of(v)))
-        for v, flag in zip(originals, batched, strict=False)
-    ]
+def _stacked_if_batched(values: Sequence[Value]) -> list[Placement]:
+    return [STACKED if isinstance(value, Batched) else SHARED for value in values]
 
 
 def _emit_body(
@@ -64,26 +52,22 @@ def _emit_body(
     batched = [isinstance(v, Batched) or o in known for v, o in zip(start, originals, strict=False)]
     while True:
         inner = context.child(context.builder.subgraph())
-        carried = _placements(originals, batched)
+        carried: list[Placement] = [
+            views.default_layout(dims_of(original)) if is_batched else SHARED
+            for original, is_batched in zip(originals, batched, strict=False)
+        ]
         placements: list[Placement] = [SHARED] * fixed
         placements += [*carried, *extra]
         body_inputs = [
             _body_input(inner.builder, *pair) for pair in zip(graph.inputs, placements, strict=True)
         ]
         results = inner.run(graph, body_inputs)
-        after = results[bool(fixed) :]
+        after = results[1:] if fixed else results  # a Loop's body returns its condition first
         grown = [was or isinstance(v, Batched) for was, v in zip(batched, after, strict=False)]
         if grown == batched:
             return inner, carried, results
         batched = grown
         known.update(itertools.compress(originals, batched))
-
-
-def _add_scan_outputs(inner: Context, scanned: Sequence[Value]) -> list[Placement]:
-    placements = [placement_for(isinstance(value, Batched), STACKED) for value in scanned]
-    for value, placement in zip(scanned, placements, strict=True):
-        add_result(inner, value, placement)
-    return placements
 
 
 @rule("Loop")
@@ -97,22 +81,17 @@ def loop(context: Context, call: Call) -> Sequence[Value]:
     if isinstance(keep_going, Batched):
         known.add(condition)
         return _until_all_stop(context, call, start)
-    add_result(inner, keep_going, SHARED)
-    for value, placement in zip(results, carried, strict=False):
-        add_result(inner, value, placement)
-    scanned = _add_scan_outputs(inner, results[len(start) :])
-    inputs = [boundary_tensor(context, *pair) for pair in zip(start, carried, strict=True)]
+    scanned = _stacked_if_batched(results[len(start) :])
+    add_results(inner, [keep_going, *results], [SHARED, *carried, *scanned])
+    inputs = [context.view(*pair) for pair in zip(start, carried, strict=True)]
     outputs = call.emit([call.shared(0), call.shared(1), *inputs], body=inner.builder)
-    finals = [result(call, outputs[k], placement, k) for k, placement in enumerate(carried)]
+    finals = call.results(outputs, carried)
     for k, placement in enumerate(scanned, len(start)):
         if placement == SHARED:
             finals.append(call.shared_result(outputs[k], k))
         else:  # after no iteration the runtime returns 0 for every open size, the batch too
-            whole = builder.op(
-                "Reshape",
-                outputs[k],
-                builder.concat([0], builder.batch, builder.sizes(outputs[k], 2)),
-            )
+            target = builder.concat([0], builder.batch, builder.sizes(outputs[k], 2))
+            whole = builder.op("Reshape", outputs[k], target)
             finals.append(batch_in_front(context, call, whole, 1, k))
     return finals
 
@@ -123,13 +102,11 @@ def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Seq
     if len(call.node.outputs) > len(start):
         raise Decline("it collects results, and its rows stop at different iterations")
     rows = [Value(dims_of(value), value.dtype) for value in graph.inputs[2:]]
-    carried = zip(graph.inputs[2:], call.node.inputs[2:], strict=True)
-    if any(
-        shape_of(inner) is None or shape_of(inner) != shape_of(first) for inner, first in carried
-    ):
-        raise Decline("a carried value may grow, and its rows stop at different iterations")
+    for carried, initial in zip(graph.inputs[2:], call.node.inputs[2:], strict=True):
+        if shape_of(carried) is None or shape_of(carried) != shape_of(initial):
+            raise Decline("a carried value may grow, and its rows stop at different iterations")
 
-    def is_going(scope: Context, flag: Value, iteration: Value) -> Value:
+    def is_going(scope: Context, flag: Value, iteration: Value | int) -> Value:
         flag = reshape(scope, flag, [])
         if trips is None:
             return flag
@@ -143,65 +120,50 @@ def _until_all_stop(context: Context, call: Call, start: Sequence[Value]) -> Seq
     inner = context.child(body)
     iteration = Shared((), _INT64, body.input(_INT64, ()))
     body.input(_BOOL, ())
-    going = _body_input(body, ir.val("going", _BOOL, ()), STACKED)
+    one_flag = Value((), _BOOL)
+    going = one_flag.batched(body, body.input(_BOOL, (None,)), STACKED)
     values = [_body_input(body, original, STACKED) for original in graph.inputs[2:]]
 
     def advance(scope: Context) -> Sequence[Value]:
         # The body may take these two as scalars or with the shape [1].
-        number, running = (
-            reshape(scope, value, [1] * len(dims_of(body_input) or ()))
-            for value, body_input in zip(
-                (iteration, scope.constant(True, _BOOL)), graph.inputs[:2], strict=True
-            )
-        )
+        number_rank, flag_rank = (len(dims_of(value) or ()) for value in graph.inputs[:2])
+        number = reshape(scope, iteration, [1] * number_rank)
+        running = reshape(scope, scope.constant(True, _BOOL), [1] * flag_rank)
         flag, *results = scope.run(graph, [number, running, *map(scope.import_value, values)])
         return [reshape(scope, flag, []), *results]
 
     def stay(scope: Context) -> Sequence[Value]:
         return [scope.constant(False, _BOOL), *map(scope.import_value, values)]
 
-    flag, *results = route(
-        inner, going, advance, stay, [Value((), _BOOL), *rows], then_has_rows=True
-    )
-    still = is_going(inner, flag, inner.apply("Add", iteration, inner.constant(1)))
+    flag, *results = route(inner, going, advance, stay, [one_flag, *rows], then_has_rows=True)
+    still = is_going(inner, flag, inner.apply("Add", iteration, 1))
     body.output(any_row(inner, still), _BOOL, ())
-    for value in (still, *results):
-        add_result(inner, value, STACKED)
-    first = is_going(
-        context, call.optional(1) or context.constant(True, _BOOL), context.constant(0)
-    )
+    stacked = [STACKED] * (1 + len(start))
+    add_results(inner, [still, *results], stacked)
+    first = is_going(context, call.optional(1) or context.constant(True, _BOOL), 0)
     inputs = [None, any_row(context, first), *(context.view(v, STACKED) for v in (first, *start))]
     outputs = context.builder.node("Loop", inputs, {"body": body}, 1 + len(start)).outputs
-    return call.results(outputs[1:], STACKED)
+    return call.results(outputs[1:], stacked)
 
 
 @rule("Scan", since=9)
 def scan(context: Context, call: Call) -> Sequence[Value]:
-    operands = [call[k] for k in range(len(call.inputs))]
+    operands = call.operands
     count = len(operands) - call.attribute("num_scan_inputs")
-    start, sequences = operands[:count], operands[count:]
-    sliced = [placement_for(isinstance(value, Batched), STACKED) for value in sequences]
+    start, sliced = operands[:count], _stacked_if_batched(operands[count:])
     inner, carried, results = _emit_body(context, call.attribute("body"), start, 0, sliced)
-    for value, placement in zip(results, carried, strict=False):
-        add_result(inner, value, placement)
-    scanned = _add_scan_outputs(inner, results[count:])
-
-    def axes(side: str, placements: Sequence[Placement]) -> list[int] | None:
-        given = [scan_axis(call.node, side, k) for k in range(len(placements))]
-        return [
-            a if p == SHARED else shifted(a, STACKED)
-            for a, p in zip(given, placements, strict=True)
-        ] or None
-
+    scanned = _stacked_if_batched(results[count:])
+    add_results(inner, results, [*carried, *scanned])
+    inputs = [context.view(*pair) for pair in zip(operands, [*carried, *sliced], strict=True)]
     outputs = call.emit(
-        [
-            boundary_tensor(context, *pair)
-            for pair in zip(operands, [*carried, *sliced], strict=True)
-        ],
+        inputs,
         body=inner.builder,
-        scan_input_axes=axes("input", sliced),
-        scan_output_axes=axes("output", scanned),
+        scan_input_axes=_scan_axes(call, "input", sliced) or None,
+        scan_output_axes=_scan_axes(call, "output", scanned) or None,
     )
-    return [
-        result(call, outputs[k], placement, k) for k, placement in enumerate([*carried, *scanned])
-    ]
+    return call.results(outputs, [*carried, *scanned])
+
+
+def _scan_axes(call: Call, side: str, placements: Sequence[Placement]) -> list[int]:
+    given = [(scan_axis(call.node, side, k), place) for k, place in enumerate(placements)]
+    return [axis if place == SHARED else shifted(axis, place) for axis, place in given]

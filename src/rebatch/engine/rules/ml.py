@@ -7,8 +7,8 @@ from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import ML, rule
-from rebatch.engine.rules.common import batch_first_input
-from rebatch.engine.values import STACKED, Batched
+from rebatch.engine.rules.common import batch_first_input, reshape
+from rebatch.engine.values import STACKED, Batched, Value
 
 
 @rule("Scaler", "Normalizer", "Imputer", domain=ML)
@@ -25,8 +25,8 @@ def same_rank(context: Context, call: Call) -> list[Batched]:
 @rule("FeatureVectorizer", domain=ML)
 def predict(context: Context, call: Call) -> list[Batched]:
     """A vector counts as one sample, and the results are matrices either way."""
-    tables = [views.with_rank(context.builder, call[k], 2) for k in range(len(call.inputs))]
-    return call.results(call.emit([context.view(table, 0) for table in tables]), 0)
+    tables = [views.with_rank(context.builder, x, 2) for x in call.operands]
+    return call.emit_batched([context.view(table, 0) for table in tables], 0)
 
 
 @rule("OneHotEncoder", domain=ML)
@@ -35,15 +35,9 @@ def one_hot_encoder(context: Context, call: Call) -> list[Batched]:
 
 
 @rule("ArrayFeatureExtractor", domain=ML)
-def select_features(context: Context, call: Call) -> Batched:
-    x = call[0]
+def select_features(context: Context, call: Call) -> Value:
+    table = views.with_rank(context.builder, call[0], 2)
     if not call.is_batched(1):
-        table = views.with_rank(context.builder, x, 2)
         return call.result(call.emit([context.view(table, 0), call.shared(1)])[0], 0)
     # scikit-learn's converter looks up class labels this way, with indices of any shape.
-    flat = context.apply("Reshape", call[1], context.constant([-1]))
-    picked = context.apply(
-        "Gather", views.with_rank(context.builder, x, 2), flat, axis=max(x.rank, 2) - 1
-    )
-    assert isinstance(picked, Batched)
-    return picked
+    return context.apply("Gather", table, reshape(context, call[1], [-1]), axis=table.rank - 1)

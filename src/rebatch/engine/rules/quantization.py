@@ -9,26 +9,23 @@ import onnx_ir as ir
 
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
-from rebatch.engine.driver import Context
+from rebatch.engine.driver import Context, Results
 from rebatch.engine.registry import MICROSOFT, rule
 from rebatch.engine.rules.common import (
+    affine,
+    batch_beside_axis,
     batch_first_input,
-    layout_avoiding,
     merge_into_sample_axis,
     reshape,
 )
 from rebatch.engine.rules.linalg import product
 from rebatch.engine.rules.zero_points import float_sums
-from rebatch.engine.values import STACKED, Batched, Value, shifted
+from rebatch.engine.values import STACKED, Batched, Value
 from rebatch.graph import queries
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 _QUANTIZES_ALONG_AXIS = 13
 WITHOUT_QUANTIZE_KERNEL = 28  # onnxruntime 1.32 loads this opset, but not its QuantizeLinear
-
-
-def _cast(context: Context, x: Value, dtype: ir.DataType) -> Value:
-    return context.apply("Cast", x, to=int(dtype))
 
 
 def _is_per_tensor(parameter: Value | None) -> bool:
@@ -42,12 +39,12 @@ def _scalar(context: Context, parameter: Value) -> Value:
 
 
 def _as_float(context: Context, x: Value) -> Value:
-    return x if x.type == _FLOAT else _cast(context, x, _FLOAT)
+    return x if x.type == _FLOAT else context.cast(x, _FLOAT)
 
 
 def _rounded_to(context: Context, x: Value, precision: ir.DataType) -> Value:
     """The nearest number of that precision, as float32."""
-    return _as_float(context, x if precision in (_FLOAT, x.type) else _cast(context, x, precision))
+    return _as_float(context, x if precision in (_FLOAT, x.type) else context.cast(x, precision))
 
 
 def _quantize(context: Context, quotient: Value, zero: Value, dtype: ir.DataType) -> Value:
@@ -62,21 +59,19 @@ def _quantize(context: Context, quotient: Value, zero: Value, dtype: ir.DataType
     bounds = np.iinfo(dtype.numpy())
     low, high = (context.constant(bound, _FLOAT) for bound in (bounds.min, bounds.max))
     raised = apply("Where", apply("Greater", levels, low), levels, low)
-    return _cast(context, apply("Min", raised, high), dtype)
+    return context.cast(apply("Min", raised, high), dtype)
 
 
 @rule("QuantizeLinear", "DequantizeLinear")
 @rule("QuantizeLinear", "DequantizeLinear", domain=MICROSOFT)
-def quantize_linear(context: Context, call: Call) -> Value | list[Batched]:
+def quantize_linear(context: Context, call: Call) -> Results:
     if call.attribute("block_size"):
         raise Decline("it quantises its input in blocks")
     if call.is_batched(1, 2):
         return _with_per_row_scale(context, call)
     if _is_per_tensor(call[1]):
         return batch_first_input(context, call, call.batched().layout)
-    axis = call.attribute("axis", 1)
-    layout = layout_avoiding(call[0], [axis])
-    return batch_first_input(context, call, layout, axis=shifted(axis, layout))
+    return batch_beside_axis(context, call, call.attribute("axis", 1))
 
 
 def _precision(context: Context, call: Call) -> ir.DataType:
@@ -113,7 +108,7 @@ def _with_per_row_scale(context: Context, call: Call) -> Value:
         quotient = _rounded_to(context, context.apply("Div", x, scale), precision)
         return _quantize(context, quotient, zero, result)
     y = context.apply("Mul", context.apply("Sub", x, zero), scale)
-    return y if result == _FLOAT else _cast(context, y, result)
+    return y if result == _FLOAT else context.cast(y, result)
 
 
 @rule("DynamicQuantizeLinear")
@@ -127,12 +122,12 @@ def dynamic_quantize(context: Context, call: Call) -> Sequence[Value]:
     scale = apply("Where", apply("Equal", span, zero), one, apply("Div", span, levels))
     exact = apply("Neg", apply("Div", low, scale))
     point = apply("Round", apply("Where", apply("Less", exact, levels), exact, levels))
-    point = _cast(context, point, ir.DataType.UINT8)
+    point = context.cast(point, ir.DataType.UINT8)
     return _quantize_rows(context, call, scale, point), scale, point
 
 
 @rule("MatMulInteger", "ConvInteger")
-def integer_product(context: Context, call: Call) -> Value | list[Batched]:
+def integer_product(context: Context, call: Call) -> Results:
     if call.is_batched(2):
         if call.op_type == "MatMulInteger" and _is_read_only_as_float(call.node.outputs[0]):
             point = _scalar(context, call[2])
@@ -140,10 +135,9 @@ def integer_product(context: Context, call: Call) -> Value | list[Batched]:
                 return sums
         return _with_per_row_zero_point(context, call)
     if call.op_type == "ConvInteger":
-        return merge_into_sample_axis(context, call, {0: 0})
-    zero_points = call.shared_from(2)
+        return merge_into_sample_axis(context, call, 0)
     _check_per_tensor(call, [2], 1, [3])
-    return product(context, call, call[0], call[1], lambda a, b: call.emit([a, b, *zero_points])[0])
+    return product(context, call)
 
 
 def _is_read_only_as_float(value: ir.Value) -> bool:
@@ -176,24 +170,16 @@ def _with_per_row_zero_point(context: Context, call: Call) -> Value:
 
     shape = apply("Shape", x)
     if call.op_type == "MatMulInteger" and x.rank > 1:  # one vector of ones is enough
-        shape = apply(
-            "Concat",
-            context.constant([1]),
-            apply("Gather", shape, context.constant([x.rank - 1])),
-            axis=0,
-        )
+        shape = apply("Concat", [1], apply("Gather", shape, [x.rank - 1]), axis=0)
     ones = apply("Expand", context.constant(1, x.type), shape)
-    point = _cast(context, _scalar(context, call[2]), _INT32)
+    point = context.cast(_scalar(context, call[2]), _INT32)
     return apply("Sub", linear(x), apply("Mul", point, linear(ones)))
 
 
 @rule("QLinearMatMul")
 def quantized_matmul(context: Context, call: Call) -> Batched:
-    left, right = [call.shared(1), call.shared(2)], call.shared_from(4)
     _check_per_tensor(call, [1, 2], 3, [4, 5])
-    return product(
-        context, call, call[0], call[3], lambda a, b: call.emit([a, *left, b, *right])[0]
-    )
+    return product(context, call, second=3)
 
 
 def _sums(
@@ -204,30 +190,23 @@ def _sums(
         sums = float_sums(context, x, weights, _scalar(context, point), weight_point)
         if sums is not None:
             return sums
-    return _cast(context, context.apply("MatMulInteger", x, weights, point, weight_point), _FLOAT)
-
-
-def _scaled(
-    context: Context, total: Value, a_scale: Value, b_scale: Value, bias: Value | None
-) -> Value:
-    y = context.apply("Mul", total, context.apply("Mul", a_scale, b_scale))
-    return y if bias is None else context.apply("Add", y, bias)
+    return context.cast(context.apply("MatMulInteger", x, weights, point, weight_point), _FLOAT)
 
 
 @rule("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_matmul(context: Context, call: Call) -> Value:
     a, scale, point = context.apply_all("DynamicQuantizeLinear", [call[0]], {}, outputs=3)
     total = _sums(context, a, call[1], point, call.optional(3))
-    return _scaled(context, total, scale, call[2], call.optional(4))
+    return affine(context, total, context.apply("Mul", scale, call[2]), call.optional(4))
 
 
 @rule("MatMulIntegerToFloat", domain=MICROSOFT)
 def matmul_to_float(context: Context, call: Call) -> Value:
     if not call.is_batched(*range(1, 7)) and call[1].rank == 2:
         _check_per_tensor(call, [2, 4], 1, [3, 5])
-        rest = call.shared_from(2)
-        return product(context, call, call[0], call[1], lambda a, b: call.emit([a, b, *rest])[0])
+        return product(context, call)
     if call[2].type != _FLOAT:
         raise Decline("its scales are not float32")
     total = _sums(context, call[0], call[1], call.optional(4), call.optional(5))
-    return _scaled(context, total, _scalar(context, call[2]), call[3], call.optional(6))
+    scale = context.apply("Mul", _scalar(context, call[2]), call[3])
+    return affine(context, total, scale, call.optional(6))

@@ -7,21 +7,25 @@ from collections.abc import Sequence
 from rebatch.engine.builder import takes_input
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
-from rebatch.engine.driver import Context
+from rebatch.engine.driver import Context, Results
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import batch_first_input, batch_function_body, layout_avoiding
+from rebatch.engine.rules.common import (
+    batch_beside_axis,
+    batch_first_input,
+    batch_function_body,
+    layout_avoiding,
+    layout_without,
+)
 from rebatch.engine.values import STACKED, Batched, Layout, Value, shifted
 
 
 def _layout_after(call: Call, layout: Layout, axes: Sequence[int]) -> Layout:
-    if layout is STACKED or call.attribute("keepdims", 1):
-        return layout
-    return layout - sum(call[0].axis(axis) < layout for axis in axes)
+    return layout if call.attribute("keepdims", 1) else layout_without(call[0], layout, axes)
 
 
 @rule("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSumSquare")
 @rule("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
-def reduce(context: Context, call: Call) -> Batched | list[Batched]:
+def reduce(context: Context, call: Call) -> Results:
     builder, x, axes = context.builder, call.batched(), call.integers("axes", 1)
     if not axes and call.attribute("noop_with_empty_axes"):
         return batch_first_input(context, call, x.layout)
@@ -50,12 +54,10 @@ def arg_reduce(context: Context, call: Call) -> Batched:
     return call.result(value, _layout_after(call, layout, [axis]))
 
 
-@rule("TopK", "Softmax", "LogSoftmax", "Hardmax", "LpNormalization", since=13)
-@rule("TopK", "LpNormalization", until=13)
+@rule("TopK", "LpNormalization")
+@rule("Softmax", "LogSoftmax", "Hardmax", since=13)
 def along_axis(context: Context, call: Call) -> list[Batched]:
-    axis = call.attribute("axis", -1)
-    layout = layout_avoiding(call.batched(), [axis])
-    return batch_first_input(context, call, layout, axis=shifted(axis, layout))
+    return batch_beside_axis(context, call, call.attribute("axis", -1))
 
 
 @rule("Softmax", "LogSoftmax", "Hardmax", until=13)
@@ -79,7 +81,7 @@ def over_trailing_axes(context: Context, call: Call, axis: int) -> list[Batched]
 def cumulative(context: Context, call: Call) -> list[Batched]:
     x, (axis,) = call.batched(), call.integers("axis", 1)
     layout = layout_avoiding(x, [axis])
-    return call.results(call.emit([context.view(x, layout), shifted(axis, layout)]), layout)
+    return call.emit_batched([context.view(x, layout), shifted(axis, layout)], layout)
 
 
 @rule("MeanVarianceNormalization", since=9)

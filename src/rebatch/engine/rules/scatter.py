@@ -6,22 +6,18 @@ import math
 
 import numpy as np
 
-from rebatch.engine import views
 from rebatch.engine.call import Call
 from rebatch.engine.driver import Context
 from rebatch.engine.registry import rule
-from rebatch.engine.rules.common import merge_into_sample_axis, reshape
+from rebatch.engine.rules.common import batch_beside_axis, merge_into_sample_axis, reshape
 from rebatch.engine.rules.gather import with_row_numbers
-from rebatch.engine.values import STACKED, Batched, Value, shifted
+from rebatch.engine.values import STACKED, Batched, Value
 from rebatch.graph.shapes import fully_fixed
 
 
 @rule("ScatterElements", "Scatter")
 def scatter_elements(context: Context, call: Call) -> list[Batched]:
-    operands, axis = [call[0], call[1], call[2]], call.attribute("axis", 0)
-    layout = views.common_layout(operands, [axis])
-    inputs = [context.view(x, layout) for x in operands]
-    return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
+    return batch_beside_axis(context, call, call.attribute("axis", 0), [0, 1, 2])
 
 
 @rule("ScatterND")
@@ -35,9 +31,8 @@ def scatter_nd(context: Context, call: Call) -> Value:
     if not (x.shape and x.shape[0] == 1 and indices.shape and indices.shape[-1]):
         return call.result(call.emit([context.view(x, STACKED), places, written])[0], STACKED)
     # The row's number replaces the index on the unit axis. A Reshape back would copy a whole cache.
-    rows, unit, rest = (
-        builder.slice(places, indices.rank, *span) for span in ((0, 1), (1, 2), (2,))
-    )
+    spans = (0, 1), (1, 2), (2,)
+    rows, unit, rest = (builder.slice(places, indices.rank, *span) for span in spans)
     rows = builder.op("Add", rows, builder.checked_index(unit, 1))
     places = builder.concat(rows, rest, axis=indices.rank)
     return call.result(call.emit([context.view(x, 0), places, written])[0], 0)
@@ -71,7 +66,7 @@ def _assign(context: Context, x: Value, updates: Value, box: list[range], axis: 
     span, size = box[axis], x.fixed[axis]
 
     def cut(start: int, end: int) -> Value:
-        return context.apply("Slice", x, *(context.constant([n]) for n in (start, end, axis)))
+        return context.apply("Slice", x, [start], [end], [axis])
 
     parts = [_assign(context, cut(span.start, span.stop), updates, box, axis + 1)]
     if span.start:
@@ -83,4 +78,4 @@ def _assign(context: Context, x: Value, updates: Value, box: list[range], axis: 
 
 @rule("TensorScatter")
 def tensor_scatter(context: Context, call: Call) -> list[Batched]:
-    return merge_into_sample_axis(context, call, {0: 0, 1: 0, 2: 0})
+    return merge_into_sample_axis(context, call, 0, 1, 2)

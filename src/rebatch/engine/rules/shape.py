@@ -8,9 +8,15 @@ import onnx_ir as ir
 from rebatch.engine import views
 from rebatch.engine.builder import END
 from rebatch.engine.call import Call
-from rebatch.engine.driver import Context
+from rebatch.engine.driver import Context, Results
 from rebatch.engine.registry import MICROSOFT, rule
-from rebatch.engine.rules.common import batch_first_input, layout_avoiding, select
+from rebatch.engine.rules.common import (
+    batch_beside_axis,
+    batch_first_input,
+    layout_avoiding,
+    layout_without,
+    select,
+)
 from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
 from rebatch.graph.shapes import fully_fixed
 
@@ -55,7 +61,6 @@ def reshape(context: Context, call: Call) -> Batched:
     builder, x, target = context.builder, call.batched(), call.shared(1)
     if (fixed := _fixed_result(call)) is not None:
         return views.reshaped(x, fixed)
-    assert target is not None
     # A 0 copies the input's size at its place, so the batch and the row's own zeros stay aligned.
     batch = builder.batch if call.attribute("allowzero") else [0]
     if x.layout == views.default_layout(x.shape) == views.default_layout(call.row().shape) == 0:
@@ -90,9 +95,7 @@ def squeeze(context: Context, call: Call) -> Batched:
     # With no axes the operator would also drop the batch, whenever it is 1.
     axes = call.integers("axes", 1) or [k for k, size in enumerate(x.fixed) if size == 1]
     layout = layout_avoiding(x, axes)
-    batch_axis = (
-        layout if layout is STACKED else layout - sum(x.axis(axis) < layout for axis in axes)
-    )
+    batch_axis = layout_without(x, layout, axes)
     if (fixed := _fixed_result(call)) is not None:
         return views.reshaped(x, fixed, batch_axis)
     moved = [shifted(axis, layout) for axis in axes]
@@ -100,53 +103,36 @@ def squeeze(context: Context, call: Call) -> Batched:
 
 
 @rule("Transpose")
-def transpose(context: Context, call: Call) -> Batched:
+def transpose(context: Context, call: Call) -> Results:
     x = call.batched()
     order = list(call.attribute("perm") or range(x.rank)[::-1])
     if order == sorted(order):
         return x
-    batch_axis = x.layout
+    at = x.layout
     # A batch that is merged into a longer axis would be moved out of last place again at once.
-    if (
-        batch_axis is STACKED
-        or x.shape is None
-        or (x.shape[batch_axis] != 1 and order[-1] == batch_axis)
-    ):
-        moved = call.emit([context.view(x, STACKED)], perm=[0, *(axis + 1 for axis in order)])
-        return call.result(moved[0], STACKED)
-    return call.result(
-        call.emit([context.view(x, batch_axis)], perm=order)[0], order.index(batch_axis)
-    )
+    if at is STACKED or x.shape is None or (x.shape[at] != 1 and order[-1] == at):
+        return batch_first_input(context, call, STACKED, perm=[0, *(axis + 1 for axis in order)])
+    return call.emit_batched([context.view(x, at)], order.index(at), perm=order)
 
 
 @rule("Concat")
-def concat(context: Context, call: Call) -> Value | list[Batched]:
-    parts, axis = [call[k] for k in range(len(call.inputs))], call.attribute("axis")
-    if len(parts) == 1:
-        return parts[0]
-    layout = views.common_layout(parts, [axis])
-    inputs = [context.view(part, layout) for part in parts]
-    return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
+def concat(context: Context, call: Call) -> Results:
+    if len(call.inputs) == 1:
+        return call[0]
+    return batch_beside_axis(context, call, call.attribute("axis"), range(len(call.inputs)))
 
 
 @rule("QLinearConcat", domain=MICROSOFT)
 def quantized_concat(context: Context, call: Call) -> list[Batched]:
-    tensors, axis = range(2, len(call.inputs), 3), call.attribute("axis")
-    layout = views.common_layout([call[k] for k in tensors], [axis])
-    inputs = [
-        context.view(call[k], layout) if k in tensors else call.shared(k)
-        for k in range(len(call.inputs))
-    ]
-    return call.results(call.emit(inputs, axis=shifted(axis, layout)), layout)
+    return batch_beside_axis(context, call, call.attribute("axis"), range(2, len(call.inputs), 3))
 
 
 @rule("Split")
-def split(context: Context, call: Call) -> Value | list[Batched]:
-    x, axis = call.batched(), call.attribute("axis", 0)
+def split(context: Context, call: Call) -> Results:
+    x = call.batched()
     if len(call.node.outputs) == 1:
         return x
-    layout = layout_avoiding(x, [axis])
-    return batch_first_input(context, call, layout, axis=shifted(axis, layout))
+    return batch_beside_axis(context, call, call.attribute("axis", 0))
 
 
 @rule("Expand")
@@ -175,7 +161,7 @@ def tile(context: Context, call: Call) -> Batched:
 
 @rule("Trilu")
 @rule("Trilu", domain=MICROSOFT)
-def trilu(context: Context, call: Call) -> Value | list[Batched]:
+def trilu(context: Context, call: Call) -> Results:
     x = call[0]
     if not call.is_batched(1):
         return batch_first_input(context, call, layout_avoiding(x, [-2, -1]))
@@ -188,7 +174,7 @@ def trilu(context: Context, call: Call) -> Value | list[Batched]:
 @rule("ReverseSequence")
 def reverse_sequence(context: Context, call: Call) -> list[Batched]:
     axis = call.attribute("batch_axis", 1)
-    return call.results(call.emit([context.view(call[0], axis), context.view(call[1], 0)]), axis)
+    return call.emit_batched([context.view(call[0], axis), context.view(call[1], 0)], axis)
 
 
 @rule("Compress")
@@ -196,5 +182,5 @@ def compress(context: Context, call: Call) -> list[Batched]:
     x, condition, axis = call.batched(), call.shared(1), call.attribute("axis")
     if axis is None:
         flat = context.builder.op("Flatten", context.view(x, STACKED), axis=1)
-        return call.results(call.emit([flat, condition], axis=1), STACKED)
+        return call.emit_batched([flat, condition], STACKED, axis=1)
     return batch_first_input(context, call, STACKED, axis=shifted(axis, STACKED))

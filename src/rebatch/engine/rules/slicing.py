@@ -5,16 +5,15 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from rebatch.engine.builder import TO_THE_END
 from rebatch.engine.call import Call
 from rebatch.engine.decline import Decline
-from rebatch.engine.driver import Context
+from rebatch.engine.driver import Context, Results
 from rebatch.engine.registry import rule
 from rebatch.engine.rules.common import batch_first_input, layout_avoiding, reshape, select
 from rebatch.engine.values import STACKED, Batched, Shared, Value, shifted
 from rebatch.graph import queries
 from rebatch.graph.windows import Window
-
-_TO_THE_END = 2**31 - 1
 
 
 @rule("Slice")
@@ -34,7 +33,7 @@ def slice_(context: Context, call: Call) -> Value:
     cuts = [
         (axis, start, end, step)
         for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True)
-        if (start, step) != (0, 1) or end < ((x.shape and x.shape[axis]) or _TO_THE_END)
+        if (start, step) != (0, 1) or end < ((x.shape and x.shape[axis]) or TO_THE_END)
     ]
     if not cuts:
         return x
@@ -51,41 +50,30 @@ def _bound_count(call: Call) -> int:
 
 
 def _element(context: Context, bounds: Value, index: int) -> Value:
-    picked = context.apply("Gather", bounds, context.constant(index))
-    return context.apply("Cast", picked, to=int(ir.DataType.INT64))
+    return context.cast(context.apply("Gather", bounds, index), ir.DataType.INT64)
 
 
-def _select(context: Context, condition: Value, chosen: Value | int, other: Value | int) -> Value:
-    both = (context.constant(v) if isinstance(v, int) else v for v in (chosen, other))
-    return context.apply("Where", condition, *both)
-
-
-def _clamp(context: Context, x: Value, low: Value | int, high: Value | int) -> Value:
-    low, high = (context.constant(v) if isinstance(v, int) else v for v in (low, high))
-    x = _select(context, context.apply("Less", x, low), low, x)
-    return _select(context, context.apply("Greater", x, high), high, x)
+def _clamp(context: Context, x: Value, low: int, high: Value | int) -> Value:
+    x = context.apply("Where", context.apply("Less", x, low), low, x)
+    return context.apply("Where", context.apply("Greater", x, high), high, x)
 
 
 def _slice_each_row(context: Context, call: Call, axes: list[int]) -> Value:
     """A window that has one length for all rows is a Gather at its start plus 0, 1, ..."""
-    apply, number = context.apply, context.constant
-    x, steps = call[0], call.integers("steps", 4) or [1] * len(axes)
+    apply, x, steps = context.apply, call[0], call.integers("steps", 4) or [1] * len(axes)
     window = context.facts.analysis.windows.get(call.node)
     for k, (axis, step) in enumerate(zip(map(x.axis, axes), steps, strict=True)):
         fixed_size, fixed_length = x.dims[axis], call.row().dims[axis]
         if step < 1 or (fixed_length is None and window is None):
             raise Decline("its window has no fixed length, or runs backwards")
-        if fixed_size is None:
-            size = apply("Gather", apply("Shape", x), number(axis))
-        else:
-            size = number(fixed_size)
+        size = apply("Gather", apply("Shape", x), axis) if fixed_size is None else fixed_size
         start, end = (_position(context, _element(context, call[at], k), size) for at in (1, 2))
         count = _count(context, start, end, step)
         length, offsets = _offsets(context, count, fixed_length, step)
         fits = apply("Equal", count, length)
         if window and axis in window.repeats:
-            single = _equal(context, count, 1)
-            fits, offsets = apply("Or", fits, single), _select(context, single, 0, offsets)
+            single = apply("Equal", count, 1)
+            fits, offsets = apply("Or", fits, single), apply("Where", single, 0, offsets)
         start = apply("Add", start, _zero_if(context, fits, _cut_short(call, window)))
         x = apply("Gather", x, apply("Add", start, offsets), axis=axis)
     return x
@@ -100,16 +88,16 @@ def _cut_short(call: Call, window: Window | None) -> str:
     )
 
 
-def _position(context: Context, bound: Value, size: Value) -> Value:
+def _position(context: Context, bound: Value, size: Value | int) -> Value:
     """Where a bound of a forward Slice lies on an axis of this size."""
-    wrap = _select(context, context.apply("Less", bound, context.constant(0)), size, 0)
+    wrap = context.apply("Where", context.apply("Less", bound, 0), size, 0)
     return _clamp(context, context.apply("Add", bound, wrap), 0, size)
 
 
 def _count(context: Context, start: Value, end: Value, step: int) -> Value:
-    apply, number = context.apply, context.constant
-    count = apply("Div", apply("Add", apply("Sub", end, start), number(step - 1)), number(step))
-    return _select(context, apply("Less", count, number(0)), 0, count)
+    apply = context.apply
+    count = apply("Div", apply("Add", apply("Sub", end, start), step - 1), step)
+    return apply("Where", apply("Less", count, 0), 0, count)
 
 
 def _offsets(context: Context, count: Value, fixed: int | None, step: int) -> tuple[Value, Value]:
@@ -130,24 +118,20 @@ def _zero_if(context: Context, holds: Value, message: str) -> Shared:
     return Shared((), ir.DataType.INT64, builder.zero_unless(faults, message))
 
 
-def _equal(context: Context, x: Value, number: int) -> Value:
-    return context.apply("Equal", x, context.constant(number))
-
-
 @rule("Range")
 def range_(context: Context, call: Call) -> Value:
     if call.node not in context.facts.analysis.windows:
         raise Decline("its length may differ between rows")
-    apply, (step,) = context.apply, call.integers("delta", 2)
-    start, end = (apply("Cast", call[k], to=int(ir.DataType.INT64)) for k in (0, 1))
+    (step,) = call.integers("delta", 2)
+    start, end = (context.cast(call[k], ir.DataType.INT64) for k in (0, 1))
     if start.rank or end.rank:
         raise Decline("its bounds are not scalars")
     _, offsets = _offsets(context, _count(context, start, end, step), call.row().dims[0], step)
-    return apply("Cast", apply("Add", start, offsets), to=int(call[0].type))
+    return context.cast(context.apply("Add", start, offsets), call[0].type)
 
 
 @rule("Pad")
-def pad(context: Context, call: Call) -> Value | list[Batched]:
+def pad(context: Context, call: Call) -> Results:
     if call.is_batched(1, 2):
         return _pad_each_row(context, call)
     builder, x = context.builder, call.batched()
@@ -155,20 +139,20 @@ def pad(context: Context, call: Call) -> Value | list[Batched]:
         layout = layout_avoiding(x, axes)
         moved = [shifted(axis, layout) for axis in axes]
         inputs = [context.view(x, layout), call.shared(1), call.shared(2), moved]
-        return call.results(call.emit(inputs), layout)
+        return call.emit_batched(inputs, layout)
     if (pads := queries.integers(call.node, "pads", 1)) is None:
         halves = builder.op("Reshape", call.shared(1), [2, -1])
         widened = builder.concat(np.zeros((2, 1), np.int64), halves, axis=1)
         inputs = [context.view(x, STACKED), builder.op("Reshape", widened, [-1]), call.shared(2)]
-        return call.results(call.emit(inputs), STACKED)
+        return call.emit_batched(inputs, STACKED)
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     layout = layout_avoiding(x, [k for k in range(len(before)) if before[k] or after[k]])
     if layout is not STACKED:
         return batch_first_input(context, call, layout)
     view, pads = context.view(x, STACKED), [0, *before, 0, *after]
     if builder.opset < 11:
-        return call.results(call.emit([view], pads=pads), STACKED)
-    return call.results(call.emit([view, pads, call.shared(2)]), STACKED)
+        return call.emit_batched([view], STACKED, pads=pads)
+    return call.emit_batched([view, pads, call.shared(2)], STACKED)
 
 
 def _pad_each_row(context: Context, call: Call) -> Value:
@@ -186,16 +170,14 @@ def _pad_each_row(context: Context, call: Call) -> Value:
         inside = _clamp(context, source, 0, size - 1)
         zero = _zero_if(
             context,
-            _equal(context, apply("Add", before, after), length - size),
+            apply("Equal", apply("Add", before, after), length - size),
             f"The Pad node {queries.label(call.node)!r} gives a row another size than the {length} "
             "that the file declares. Declare that size as open, and convert with --pad-ragged.",
         )
         x = apply("Gather", x, apply("Add", inside, zero), axis=axis)
         if mode == "constant":
-            kept = reshape(
-                context, apply("Equal", source, inside), [length, *[1] * (x.rank - axis - 1)]
-            )
-            x = select(context, kept, x, fill)
+            shape = [length, *[1] * (x.rank - axis - 1)]
+            x = select(context, reshape(context, apply("Equal", source, inside), shape), x, fill)
     return x
 
 

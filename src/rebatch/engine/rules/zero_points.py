@@ -14,6 +14,7 @@ from rebatch.engine.driver import Context
 from rebatch.engine.registry import MICROSOFT
 from rebatch.engine.rules.common import layout_avoiding
 from rebatch.engine.values import Batched, Shared, Value
+from rebatch.graph.shapes import fully_fixed
 from rebatch.runtime.arrays import Array
 
 _MOST_EXTRA_ROWS = 192  # about where the two passes become cheaper
@@ -33,11 +34,11 @@ def float_sums(
         return None
     apply, builder = context.apply, context.builder
     extra = [extended.fixed[0] - weights.fixed[0]]
-    if None in x.dims[:-1]:
-        leading = apply("Gather", apply("Shape", x), context.constant(np.arange(x.rank - 1)))
-        shape = apply("Concat", leading, context.constant(extra), axis=0)
+    if (fixed := fully_fixed(x.dims[:-1])) is None:
+        leading = apply("Gather", apply("Shape", x), list(range(x.rank - 1)))
+        shape = apply("Concat", leading, extra, axis=0)
     else:
-        shape = context.constant([*x.dims[:-1], *extra])
+        shape = context.constant([*fixed, *extra])
     wide = apply("Concat", x, apply("Expand", point, shape), axis=x.rank - 1)
     layout, one = layout_avoiding(wide, [-1]), builder.constant(1, ir.DataType.FLOAT)
     inputs = [context.view(wide, layout), extended.value, one, one]
