@@ -42,12 +42,8 @@ def run_row_by_row(context: Context, declined: Declined, padded: Mapping[ir.Valu
     def computed(original: ir.Value) -> ir.Value:
         return inner.view(inner.lookup(original), SHARED)
 
-    stacked = [
-        v
-        for v in waiting
-        if v.name != "" and v not in declined.aliases
-        if context.loop.is_stackable(v)
-    ]
+    results = [value for value in waiting if value.name != "" and value not in declined.aliases]
+    stacked = [value for value in results if context.loop.is_stackable(value)]
     ragged = {v: pad.adjusted(body, computed(v)) for v, pad in padded.items() if v in waiting}
     empties = [outer.collect(body, value, waiting[v].type) for v, value in ragged.items()]
     for original in stacked:
@@ -59,9 +55,9 @@ def run_row_by_row(context: Context, declined: Declined, padded: Mapping[ir.Valu
         LoopedNode(node=queries.label(node), operator=node.op_type, reason=reason)
         for node, reason in declined.nodes.items()
     ]
-    results = loop.outputs[1:]  # the sequences, the stacked values, and the sequences' shapes
-    for original, result in zip(stacked, results[len(ragged) :], strict=False):
+    outputs = loop.outputs[1:]  # the sequences, the stacked values, and the sequences' shapes
+    for original, result in zip(stacked, outputs[len(ragged) :], strict=False):
         waiting[original].views[STACKED], result.name = result, original.name
-    shapes = results[len(ragged) + len(stacked) :]
-    for original, rows, shape in zip(ragged, results, shapes, strict=False):
+    shapes = outputs[len(ragged) + len(stacked) :]
+    for original, rows, shape in zip(ragged, outputs, shapes, strict=False):
         padded[original].stack(rows, shape)

@@ -57,13 +57,13 @@ def matmul(context: Context, call: Call) -> Value:
 
 
 @rule("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
-def fused_matmul(context: Context, call: Call) -> Batched:
+def fused_matmul(context: Context, call: Call) -> list[Batched]:
     if call.attribute("transBatchA") or call.attribute("transBatchB"):
         raise Decline("it transposes its batch axes")
     if min(call[0].rank, call[1].rank) < 2:
         raise Decline("an operand is a vector")
     inputs, layout = broadcast(context, [call[0], call[1]], used_axes=2)
-    return call.result(call.emit(inputs)[0], layout)
+    return call.emit_batched(inputs, layout)
 
 
 @rule("Gemm")

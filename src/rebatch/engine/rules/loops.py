@@ -31,9 +31,8 @@ def _body_input(body: Builder, original: ir.Value, placement: Placement) -> Valu
     if not queries.is_tensor(original):
         raise Decline("it carries a sequence")
     row = Value.of(original)
-    return row.placed(
-        body, body.input(row.dtype, views.view_shape(row.shape, placement)), placement
-    )
+    tensor = body.input(row.dtype, views.view_shape(row.shape, placement))
+    return row.placed(body, tensor, placement)
 
 
 def _stacked_if_batched(values: Sequence[Value]) -> list[Placement]:
@@ -58,9 +57,8 @@ def _emit_body(
         ]
         placements: list[Placement] = [SHARED] * fixed
         placements += [*carried, *extra]
-        body_inputs = [
-            _body_input(inner.builder, *pair) for pair in zip(graph.inputs, placements, strict=True)
-        ]
+        placed = zip(graph.inputs, placements, strict=True)
+        body_inputs = [_body_input(inner.builder, *pair) for pair in placed]
         results = inner.run(graph, body_inputs)
         after = results[1:] if fixed else results  # a Loop's body returns its condition first
         grown = [was or isinstance(v, Batched) for was, v in zip(batched, after, strict=False)]
