@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from rebatch.files.load import SMALL_TENSOR_BYTES
 from rebatch.graph import queries
-from rebatch.graph.dependence import content_operands
+from rebatch.graph.dependence import content_operands, content_sources, reachable
 from rebatch.graph.prepare import prepare
 from rebatch.graph.shapes import shape_of
 
@@ -47,15 +47,15 @@ def _wiring(graph: ir.Graph, constants: dict[ir.Value, str]) -> Iterator[object]
     numbers: dict[ir.Node | ir.Graph | None, int] = {graph: 0}
 
     def refer(value: ir.Value) -> object:
-        while (node := value.producer()) and _is_identity(node) and node.inputs[0]:
-            value = node.inputs[0]
+        value = queries.before_identities(value)
         if value in constants:
             return constants[value]
-        if node is None:
+        if (node := value.producer()) is None:
             inputs = list(value.graph.inputs) if value.graph else []
             return "input", numbers.get(value.graph), value in inputs and inputs.index(value)
         if node not in numbers:
-            for owner in (node, *(a.value for a in _attributes(node) if _is_graph(a))):
+            graphs = [a.value for a in _attributes(node) if a.type == ir.AttributeType.GRAPH]
+            for owner in (node, *graphs):
                 numbers[owner] = len(numbers)
             met.append(node)
         return numbers[node], value.index()
@@ -82,7 +82,7 @@ def _constants(graph: ir.Graph) -> dict[ir.Value, str]:
             if (tensor := ir.convenience.get_const_tensor(first)) is not None:
                 found[first] = _describe_tensor(tensor, first in deciding)
         elif not queries.subgraphs(node) and all(v in found for v in queries.operands(node)):
-            if _is_identity(node) and node.inputs[0]:
+            if queries.operator(node) == "Identity" and node.inputs[0]:
                 found[first] = found[node.inputs[0]]
             elif node.inputs:
                 described = _describe(node, found.__getitem__)
@@ -96,17 +96,12 @@ def _deciding(graph: ir.Graph) -> set[ir.Value]:
     A condition that depends on the inputs is not followed, since all weights may lie before it.
     """
     varying = {value for inner in (graph, *graph.subgraphs()) for value in inner.inputs}
-    pending: list[ir.Value | None] = []
+    deciding: list[ir.Value | None] = []
     for node in queries.nested(graph):
         if not varying.isdisjoint(content_operands(node)):
             varying.update(node.outputs)
-        pending += node.inputs[_DECIDING.get(queries.operator(node), slice(0))]
-    found: set[ir.Value] = set()
-    while pending:
-        if (value := pending.pop()) and value not in found and value not in varying:
-            found.add(value)
-            pending += content_operands(source) if (source := value.producer()) else ()
-    return found
+        deciding += node.inputs[_DECIDING.get(queries.operator(node), slice(0))]
+    return set(reachable(deciding, lambda v: () if v in varying else content_sources(v))) - varying
 
 
 def _is_index(tensor: ir.TensorProtocol) -> bool:
@@ -129,7 +124,7 @@ def _describe(node: ir.Node, refer: Callable[[ir.Value], object]) -> object:
         return [None if value is None else refer(value) for value in values]
 
     def content(attribute: ir.Attr) -> object:
-        if _is_graph(attribute):
+        if attribute.type == ir.AttributeType.GRAPH:
             return len(attribute.value.inputs), each(attribute.value.outputs)
         if attribute.type == ir.AttributeType.TENSOR:
             return _describe_tensor(attribute.value)
@@ -145,11 +140,3 @@ def _describe(node: ir.Node, refer: Callable[[ir.Value], object]) -> object:
 
 def _attributes(node: ir.Node) -> list[ir.Attr]:
     return [node.attributes[name] for name in sorted(node.attributes)]
-
-
-def _is_graph(attribute: ir.Attr) -> bool:
-    return attribute.type == ir.AttributeType.GRAPH
-
-
-def _is_identity(node: ir.Node) -> bool:
-    return queries.operator(node) == "Identity"

@@ -13,14 +13,13 @@ import onnx_ir as ir
 
 from rebatch.errors import RebatchError
 from rebatch.graph import queries
-from rebatch.graph.evaluator import NodeEvaluator
+from rebatch.graph.evaluator import MAX_TRIED_ELEMENTS, NodeEvaluator
 from rebatch.graph.shapes import Shape, Size, dims_of, shape_of
 from rebatch.runtime.arrays import Array
 from rebatch.runtime.session import Session
 from rebatch.settings import Claim, ConvertSettings, RuntimeSettings
 
 _OPEN_SIZE = 8  # stands for each open size when an operator is tried
-_MAX_ELEMENTS = 1 << 23
 _DRAWS = ((0.0, 0.0), (0.0, 1.0), (0.5, 0.2), (0.0, 100.0))  # the mean and spread of each try
 
 
@@ -102,7 +101,7 @@ def _can_be_drawn(value: ir.Value) -> bool:
     """Integers may be indices or sizes, which a custom kernel need not check."""
     if value.shape is None or not queries.is_tensor(value) or value.dtype is None:
         return False
-    return value.dtype.is_floating_point() and math.prod(_trial_shape(value)) <= _MAX_ELEMENTS
+    return value.dtype.is_floating_point() and math.prod(_trial_shape(value)) <= MAX_TRIED_ELEMENTS
 
 
 def _feed(node: ir.Node, rng: np.random.Generator, mean: float, spread: float) -> dict[str, Array]:

@@ -75,7 +75,7 @@ def seed_draws(source: Path, destination: Path, seed: int) -> Path:
     model = instrument.open_model(source)
     # The attribute is a float32, which holds whole numbers up to 2**24.
     common = int(np.random.default_rng(seed).integers(1 << 20, 1 << 23))
-    for graph in (model.graph, *model.graph.subgraphs()):
+    for graph in model.graphs():
         for place, node in enumerate(node for node in graph if node.op_type != "Constant"):
             if is_random(node) and "seed" not in node.attributes:
                 kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
@@ -87,19 +87,17 @@ def pin(source: Path, destination: Path, fed: Iterable[str] = ()) -> Path:
     """Write a copy in which every normal and uniform draw is a fixed number."""
     model = instrument.open_model(source, fed)
     for node in queries.nested(model.graph):
-        if queries.operator(node).startswith("RandomNormal"):
-            at = queries.attribute(node, "mean", 0.0) + _PINNED_AT * queries.attribute(
-                node, "scale", 1.0
-            )
-            node.attributes.update(
-                {"mean": ir.AttrFloat32("mean", at), "scale": ir.AttrFloat32("scale", 1e-30)}
-            )
-        elif queries.operator(node).startswith("RandomUniform"):
-            low, high = queries.attribute(node, "low", 0.0), queries.attribute(node, "high", 1.0)
-            at = (
-                low
-                if (node.name or "").startswith(_DROPOUT_PREFIX)
-                else low + _PINNED_AT * (high - low)
-            )
-            node.attributes.update({k: ir.AttrFloat32(k, at) for k in ("low", "high")})
+        for name, number in _pinned_attributes(node).items():
+            node.attributes.add(ir.AttrFloat32(name, number))
     return _save(model, destination)
+
+
+def _pinned_attributes(node: ir.Node) -> dict[str, float]:
+    if queries.operator(node).startswith("RandomNormal"):
+        mean, scale = queries.attribute(node, "mean", 0.0), queries.attribute(node, "scale", 1.0)
+        return {"mean": mean + _PINNED_AT * scale, "scale": 1e-30}
+    if queries.operator(node).startswith("RandomUniform"):
+        low, high = queries.attribute(node, "low", 0.0), queries.attribute(node, "high", 1.0)
+        keeps_all = (node.name or "").startswith(_DROPOUT_PREFIX)
+        return dict.fromkeys(("low", "high"), low if keeps_all else low + _PINNED_AT * (high - low))
+    return {}

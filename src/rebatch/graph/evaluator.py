@@ -17,6 +17,7 @@ from rebatch.runtime.session import Session
 
 _INFERENCE_DATA_SIZE = 1024  # larger inputs are weights, whose content decides no shape
 _IR_VERSION = 10
+MAX_TRIED_ELEMENTS = 1 << 23  # of an input that is made up in order to try a node
 _SMALL_BYTES = 16 << 10  # of a node and its inputs. A session keeps the memory that it has used.
 
 
@@ -115,11 +116,11 @@ class NodeEvaluator:
 
     def probe_shapes(self, node: ir.Node) -> list[tuple[int, ...]] | None:
         """The shapes that the kernel really returns, found by running it on zeros."""
-        feed = {}
+        feed, constants = {}, _small_constants(node)
         for k, value in enumerate(node.inputs):
-            if value is not None and f"i{k}" not in _small_constants(node):
+            if value is not None and f"i{k}" not in constants:
                 shape = fixed_shape_of(value)
-                if shape is None or value.dtype is None or np.prod(shape) > 1 << 23:
+                if shape is None or value.dtype is None or np.prod(shape) > MAX_TRIED_ELEMENTS:
                     return None
                 feed[f"i{k}"] = np.zeros(shape, value.dtype.numpy())
         try:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.dependence import reachable
 from rebatch.graph.operators import RESHAPING
 
 Port = tuple[ir.Node, int]  # a node, and the place of a last state among its outputs
@@ -40,16 +41,13 @@ def through_memories(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value]]:
 
 def _moved_from(value: ir.Value) -> set[ir.Value]:
     """The values whose elements end up in this one without any arithmetic."""
-    pending, seen, sources = [value], {value}, set()
-    while pending:
-        node = (value := pending.pop()).producer()
-        if node is None or queries.operator(node) not in _MOVING:
-            sources.add(value)
-            continue
-        moved = {*filter(None, node.inputs if node.op_type == "Concat" else node.inputs[:1])}
-        pending += moved - seen
-        seen |= moved
-    return sources
+    return {source for source in reachable([value], _moved_operands) if not _moved_operands(source)}
+
+
+def _moved_operands(value: ir.Value) -> Sequence[ir.Value | None]:
+    if (node := value.producer()) is None or queries.operator(node) not in _MOVING:
+        return ()
+    return node.inputs if node.op_type == "Concat" else node.inputs[:1]
 
 
 def through_caches(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value]]:

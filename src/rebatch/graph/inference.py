@@ -14,13 +14,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rebatch.graph import attention, einsum, fourier, queries
+from rebatch.graph import queries
+from rebatch.graph.corrections import corrected_shapes, untouched_sizes
 from rebatch.graph.custom import CustomOperators, is_custom
 from rebatch.graph.evaluator import NodeEvaluator
 from rebatch.graph.operators import RESHAPING
-from rebatch.graph.queries import attribute, operator
+from rebatch.graph.queries import attribute
 from rebatch.graph.ragged import Raggedness
-from rebatch.graph.shapes import Shape, Size, dims_of, fixed_shape_of, shape_of
+from rebatch.graph.shapes import Shape, Size, ValueShapes, fixed_shape_of, shape_of
 from rebatch.graph.symbols import Symbols, broadcast_shape
 from rebatch.graph.windows import Window, find_windows, proven_sizes
 from rebatch.runtime.arrays import Array
@@ -36,7 +37,6 @@ _FOLDED = {
     *("Pad", "ScatterND", "Clip", "Pow", "Reciprocal"),
 }
 _MAX_FLOAT_SIZE = 1024
-_CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32}
 
 
 class ShapeAnalysis:
@@ -54,13 +54,12 @@ class ShapeAnalysis:
 
     def set_sizes(self, value: ir.Value, shape: Sequence[Size] | None) -> None:
         """Set a shape. Every open size gets a name, so that equal sizes can be recognised."""
-        if shape is None:
-            value.shape = None
-        else:
-            is_open = [size is None or (isinstance(size, int) and size < 0) for size in shape]
-            value.shape = ir.Shape(
-                [self._symbols.fresh() if o else s for o, s in zip(is_open, shape, strict=True)]
-            )
+        value.shape = None if shape is None else ir.Shape(map(self._named, shape))
+
+    def _named(self, size: Size) -> int | str:
+        if size is None or (isinstance(size, int) and size < 0):
+            return self._symbols.fresh()
+        return size
 
     def content(self, value: ir.Value | None) -> Shape | None:
         """The elements of a short tensor of sizes, as far as they are known."""
@@ -75,7 +74,7 @@ class ShapeAnalysis:
         graph: ir.Graph,
         shapes: Mapping[ir.Value, Sequence[Size] | None],
         batched: list[ir.Value],
-        declared: Mapping[ir.Value, Shape | None],
+        declared: ValueShapes,
         pad_ragged: bool = False,
     ) -> Raggedness:
         """Infer shapes and raggedness, and again whenever that shows a window not to be ragged."""
@@ -89,16 +88,16 @@ class ShapeAnalysis:
             self.windows |= found
 
     def annotate_for(
-        self, graph: ir.Graph, shapes: Mapping[ir.Value, Sequence[Size] | None]
+        self, graph: ir.Graph, shapes: Mapping[ir.Value, Sequence[Size] | None] | None = None
     ) -> None:
-        """Annotate a graph whose inputs have these shapes.
+        """Annotate a graph whose inputs have these shapes, or else the ones that they declare.
 
         Files use one name for sizes that differ, and onnxruntime does not hold inputs to it. So a
         name stands only for the first size that has it.
         """
         taken: set[Size] = set()
         for value in graph.inputs:
-            shape = shapes[value]
+            shape = shape_of(value) if shapes is None else shapes[value]
             sizes: Shape = []
             for size in shape or ():
                 sizes.append(None if isinstance(size, str) and size in taken else size)
@@ -128,19 +127,26 @@ class ShapeAnalysis:
                     self._annotate_loop(node)
                 case ("", "Scan") if self.opsets[""] >= 9:
                     self._annotate_scan(node)
-                case _ if queries.subgraphs(node):
-                    self._annotate_other_subgraphs(node)
+                case _ if bodies := queries.subgraphs(node):
+                    for body in bodies:
+                        for value in body.inputs:
+                            self.set_sizes(value, _rank_only(value))
+                        self.annotate_graph(body)
                 case _:
-                    self._infer(node)
-                    self._add_missing_shapes(node)
-                    if self.custom and is_custom(node):
-                        for value, described in self.custom.describe(node).items():
-                            self.set_sizes(value, described)
-                    for value, shape in attention.corrected_shapes(node).items():
-                        self.set_sizes(value, shape)
-                    if not node.domain:
-                        self._correct_shapes(node)
-                        self._fold(node)
+                    self._annotate_operator(node)
+
+    def _annotate_operator(self, node: ir.Node) -> None:
+        self._infer(node)
+        if self.custom and is_custom(node):
+            corrected: ValueShapes = self.custom.describe(node)
+        else:
+            corrected = corrected_shapes(node, self._evaluator)
+        for value, shape in corrected.items():
+            self.set_sizes(value, shape)
+        if not node.domain:
+            if not corrected:
+                self._complete_shape(node)
+            self._fold(node)
 
     def _infer(self, node: ir.Node) -> None:
         known = {size for value in node.inputs for size in shape_of(value) or ()}
@@ -152,38 +158,14 @@ class ShapeAnalysis:
             if proto.tensor_type.HasField("shape"):
                 self.set_sizes(value, [_size(dim, known) for dim in proto.tensor_type.shape.dim])
 
-    def _add_missing_shapes(self, node: ir.Node) -> None:
-        """Add the shapes that inference leaves out although the operator fixes them."""
-        outputs = [value for value in node.outputs if value.name != ""]
-        if operator(node) == "MeanVarianceNormalization" and node.inputs[0] is not None:
-            outputs[0].type = node.inputs[0].type
-            self.set_sizes(outputs[0], shape_of(node.inputs[0]))
-        elif operator(node) in ("GreaterOrEqual", "LessOrEqual") and outputs[0].shape is None:
+    def _complete_shape(self, node: ir.Node) -> None:
+        """Apply the corrections that depend on what this analysis assumes or has found."""
+        output = node.outputs[0]
+        if node.op_type in ("GreaterOrEqual", "LessOrEqual") and output.shape is None:
             # Before opset 16 onnx infers no shape for these.
             left, right = map(shape_of, node.inputs)
             if left is not None and right is not None and self.completes_comparisons:
-                self.set_sizes(outputs[0], broadcast_shape(left, right))
-        elif operator(node) == "STFT" and outputs[0].shape is None:
-            # onnx gives up on all sizes if one is open.
-            self.set_sizes(outputs[0], _spectrogram_shape(node))
-        elif operator(node) in ("RNN", "GRU", "LSTM"):
-            for value, rank in zip(node.outputs, (4, 3, 3), strict=False):
-                self.set_sizes(value, shape_of(value) or [None] * rank)
-        elif node.domain == "ai.onnx.ml" and any(fixed_shape_of(v) is None for v in outputs):
-            for value, shape in zip(
-                outputs, self._evaluator.probe_shapes(node) or (), strict=False
-            ):
-                self.set_sizes(value, shape)
-
-    def _correct_shapes(self, node: ir.Node) -> None:
-        output = node.outputs[0]
-        if _kernel_may_differ(node):
-            probed = self._evaluator.probe_shapes(node)
-            for k, value in enumerate(v for v in node.outputs if v.name != ""):
-                if probed:
-                    self.set_sizes(value, probed[k])
-                elif shape := shape_of(value):
-                    self.set_sizes(value, [*shape[:2], *[None] * len(shape[2:])])
+                self.set_sizes(output, broadcast_shape(left, right))
         elif queries.squeezes_every_unit_axis(node):
             # To onnxruntime an empty list of axes means all unit axes, and to onnx none.
             shape = shape_of(node.inputs[0])
@@ -194,15 +176,8 @@ class ShapeAnalysis:
             self.set_sizes(output, None if shape is None else [size for size in shape if size != 1])
         elif node.op_type == "Range" and node in self.windows:
             self.set_sizes(output, [self.assumed_sizes(node).get(0)])
-        elif _slices_backwards_to_the_end(node):
-            self.set_sizes(output, _untouched_sizes(node))
-        elif node.op_type == "STFT" and node.inputs[0] is not None:
-            output.type = node.inputs[0].type
-            self.set_sizes(output, fourier.stft_sizes(node))
-        elif node.op_type == "Einsum":
-            self.set_sizes(output, einsum.output_sizes(node))
         elif fixed_shape_of(output) is None:
-            better = self._symbols.output_sizes(node) or _untouched_sizes(node)
+            better = self._symbols.output_sizes(node) or untouched_sizes(node)
             if better is not None:
                 for axis, size in (self.assumed_sizes(node) | proven_sizes(node)).items():
                     better[axis] = size
@@ -221,14 +196,13 @@ class ShapeAnalysis:
                 _set_constant(value, ir.Tensor(array))
 
     def _annotate_if(self, node: ir.Node) -> None:
-        taken = queries.taken_branch(node)
-        branches = queries.subgraphs(node) if taken is None else [taken]
+        branches = queries.possible_subgraphs(node)
         for branch in branches:
             self.annotate_graph(branch)
         for k, value in enumerate(node.outputs):
             first, last = branches[0].outputs[k], branches[-1].outputs[k]
             value.type = first.type or last.type or value.type
-            value.const_value = None if taken is None else first.const_value
+            value.const_value = first.const_value if len(branches) == 1 else None
             self.set_sizes(value, _common_sizes(shape_of(first), shape_of(last)))
 
     def _annotate_loop(self, node: ir.Node) -> None:
@@ -239,11 +213,7 @@ class ShapeAnalysis:
         self._widen_carried_shapes(
             body, node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs
         )
-        trips = queries.constant(node.inputs[0])
-        runs_all_trips = trips is not None and trips.item() > 0 and _never_breaks(node, body)
-        length = (
-            int(trips.item()) if trips is not None and runs_all_trips else self._symbols.fresh()
-        )
+        length = _fixed_trips(node, body) or self._symbols.fresh()
         for value, item in zip(node.outputs[carried:], body.outputs[1 + carried :], strict=False):
             shape = shape_of(item)
             value.type = item.type or value.type
@@ -253,9 +223,8 @@ class ShapeAnalysis:
         body = attribute(node, "body")
         carried = len(node.inputs) - attribute(node, "num_scan_inputs")
         length: Size = None
-        for k, (whole, item) in enumerate(
-            zip(node.inputs[carried:], body.inputs[carried:], strict=True)
-        ):
+        scanned = zip(node.inputs[carried:], body.inputs[carried:], strict=True)
+        for k, (whole, item) in enumerate(scanned):
             if shape := shape_of(whole):
                 length = shape.pop(scan_axis(node, "input", k))
             item.type = item.type or (whole and whole.type)
@@ -268,9 +237,8 @@ class ShapeAnalysis:
         for value, fallback in zip(body.outputs, fallbacks, strict=True):
             if value.shape is None:
                 self.set_sizes(value, fallback)
-        for k, (value, item) in enumerate(
-            zip(node.outputs[carried:], body.outputs[carried:], strict=True)
-        ):
+        stacked = zip(node.outputs[carried:], body.outputs[carried:], strict=True)
+        for k, (value, item) in enumerate(stacked):
             value.type = item.type or value.type
             if (shape := shape_of(item)) is not None:
                 axis = scan_axis(node, "output", k) % (len(shape) + 1)
@@ -308,45 +276,30 @@ class ShapeAnalysis:
             value.type = inner.type
             self.set_sizes(value, shape)
 
-    def _annotate_other_subgraphs(self, node: ir.Node) -> None:
-        for graph in queries.subgraphs(node):
-            for value in graph.inputs:
-                self.set_sizes(value, _rank_only(value))
-            self.annotate_graph(graph)
-
 
 def scan_axis(node: ir.Node, side: str, index: int) -> int:
     axes = attribute(node, f"scan_{side}_axes")
     return axes[index] if axes else 0
 
 
-def _spectrogram_shape(stft: ir.Node) -> Shape:
-    signal, window = (shape_of(queries.optional_input(stft, k)) or [None] for k in (0, 2))
-    given = queries.integers(stft, "frame_length", 3)
-    length = given[0] if given else window[0]
-    if not isinstance(length, int):
-        return [signal[0], None, None, 2]
-    return [signal[0], None, length // 2 + 1 if attribute(stft, "onesided", 1) else length, 2]
-
-
 def _rank_only(value: ir.Value) -> Shape | None:
-    shape = dims_of(value)
+    shape = shape_of(value)
     return None if shape is None else [None] * len(shape)
 
 
-def _never_breaks(loop: ir.Node, body: ir.Graph) -> bool:
-    """onnxruntime heeds the body's condition even if the node is given none."""
+def _fixed_trips(loop: ir.Node, body: ir.Graph) -> int | None:
+    """How many iterations a loop has, if that is a constant and its condition never ends it."""
 
     def is_true(value: ir.Value) -> bool:
         known = queries.constant(value)
         return known is not None and bool(known.all())
 
-    start, keep_going = loop.inputs[1], body.outputs[0]
-    while (copy := keep_going.producer()) and operator(copy) == "Identity" and copy.inputs[0]:
-        keep_going = copy.inputs[0]
-    return (start is None or is_true(start)) and (
-        keep_going is body.inputs[1] or is_true(keep_going)
-    )
+    trips, start = queries.constant(loop.inputs[0]), loop.inputs[1]
+    if trips is None or trips.item() <= 0 or (start is not None and not is_true(start)):
+        return None
+    # onnxruntime heeds the body's condition even if the node is given none.
+    keep_going = queries.before_identities(body.outputs[0])
+    return int(trips.item()) if keep_going is body.inputs[1] or is_true(keep_going) else None
 
 
 def _type_of(proto: onnx.TypeProto) -> ir.TypeProtocol | None:
@@ -370,8 +323,8 @@ def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     for name, found in node.attributes.items():
         if name == "value":
             return found.value
-        if name in (*_CONSTANT_TYPES, "value_floats"):
-            return ir.Tensor(np.array(found.value, _CONSTANT_TYPES.get(name, np.float32)))
+        if name.startswith(("value_int", "value_float")):
+            return ir.Tensor(np.array(found.value, np.int64 if "int" in name else np.float32))
     return None
 
 
@@ -385,44 +338,6 @@ def _is_small(value: ir.Value) -> bool:
 
 def _is_foldable(value: ir.Value) -> bool:
     return value.const_value is not None and _is_small(value)
-
-
-def _kernel_may_differ(node: ir.Node) -> bool:
-    """Whether onnx's inference and onnxruntime's kernel may round a spatial size differently."""
-    if node.op_type in ("Resize", "Upsample"):
-        scales = queries.constant(queries.optional_input(node, min(2, len(node.inputs) - 1)))
-        return scales is not None and bool((scales % 1).any())
-    pads_itself = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
-    if node.op_type.endswith("Pool"):
-        return bool(attribute(node, "ceil_mode")) or (
-            pads_itself and "dilations" in node.attributes
-        )
-    return node.op_type == "ConvTranspose" and (pads_itself or "output_shape" in node.attributes)
-
-
-def _slices_backwards_to_the_end(node: ir.Node) -> bool:
-    """onnxruntime reads the largest integer as "to the end" for a negative step too."""
-    if node.op_type != "Slice":
-        return False
-    ends, steps = queries.integers(node, "ends", 2), queries.integers(node, "steps", 4)
-    bounds = zip(ends or (), steps or (), strict=False)
-    return any(step < 0 and end in (2**31 - 1, 2**63 - 1) for end, step in bounds)
-
-
-def _untouched_sizes(node: ir.Node) -> Shape | None:
-    """onnx gives up on every axis of a Slice, Pad or Tile once one bound is computed."""
-    shape = shape_of(node.inputs[0]) if node.op_type in ("Slice", "Pad", "Tile") else None
-    if not shape:
-        return None
-    axes = queries.integers(node, "axes", 3)
-    if (
-        axes == []
-        and node.op_type == "Slice"
-        and (starts := fixed_shape_of(queries.optional_input(node, 1)))
-    ):
-        axes = list(range(starts[0]))
-    touched = {axis % len(shape) for axis in axes} if axes else range(len(shape))
-    return [None if axis in touched else size for axis, size in enumerate(shape)]
 
 
 def _most_specific(first: Shape, second: Shape | None) -> Shape:

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from rebatch.files.load import outline
 from rebatch.files.save import write
-from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.editor import Editor
 from rebatch.graph.prepare import prepare, take_defaults
@@ -48,10 +47,9 @@ def start_session(model: ir.Model, settings: RuntimeSettings) -> Session:
 
     The shapes of computed values are erased first, so that the runtime infers them itself.
     """
-    for node in queries.nested(model.graph):
+    for node in model.graph:
         for value in node.outputs:
-            if value.graph is model.graph:
-                value.shape = None
+            value.shape = None
     with tempfile.TemporaryDirectory(prefix="rebatch-") as folder:
         path = Path(folder, "instrumented.onnx")
         write(model, path)

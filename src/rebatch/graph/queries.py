@@ -88,6 +88,19 @@ def taken_branch(node: ir.Node) -> ir.Graph | None:
     return attribute(node, "then_branch" if condition.item() else "else_branch")
 
 
+def possible_subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The subgraphs that may run, which leaves out the branch that an `If` never takes."""
+    taken = taken_branch(node)
+    return subgraphs(node) if taken is None else [taken]
+
+
+def before_identities(value: ir.Value) -> ir.Value:
+    """The value that this one is a copy of, through any number of Identity nodes."""
+    while (node := value.producer()) and operator(node) == "Identity" and node.inputs[0]:
+        value = node.inputs[0]
+    return value
+
+
 def data_inputs(graph: ir.Graph) -> list[ir.Value]:
     """The inputs that a caller feeds. Older files list their weights there too."""
     return [value for value in graph.inputs if value.name not in graph.initializers]

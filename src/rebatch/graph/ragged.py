@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 
 import onnx_ir as ir
 
@@ -18,6 +18,7 @@ _SHAPE_DECIDING_INPUTS = {
     **dict.fromkeys(["Reshape", "Expand", "Tile", "TopK", "Compress", "OneHot", "Split"], (1,)),
     **dict.fromkeys(["Squeeze", "Unsqueeze", "Upsample", "CenterCropPad", "AffineGrid"], (1,)),
     **dict.fromkeys(["Col2Im", "DFT", "Pad", "SplitToSequence"], (1,)),
+    "If": (0,),  # the branches' shapes may differ
     "MelWeightMatrix": (0, 1),
     "MaxUnpool": (2,),
     "Range": (0, 1, 2),
@@ -28,16 +29,13 @@ _SHAPE_DECIDING_INPUTS = {
 }
 
 
-def has_per_row_shape(node: ir.Node, differs: Callable[[ir.Value], bool]) -> bool:
-    """Whether the content of a value that `differs` between rows decides a shape in this node."""
+def _shape_deciding(node: ir.Node) -> list[ir.Value | None]:
+    """The values whose content decides a shape in this node."""
     name = queries.operator(node)
-    positions = _SHAPE_DECIDING_INPUTS.get(name, (1,) if name.startswith("Reduce") else ())
-    deciding = [queries.optional_input(node, position) for position in positions]
-    if name == "If":  # the branches' shapes may differ
-        deciding = [node.inputs[0]]
     if name == "Loop":
-        deciding = [*node.inputs[:2], queries.subgraphs(node)[0].outputs[0]]
-    return any(value is not None and differs(value) for value in deciding)
+        return [*node.inputs[:2], queries.subgraphs(node)[0].outputs[0]]
+    positions = _SHAPE_DECIDING_INPUTS.get(name, (1,) if name.startswith("Reduce") else ())
+    return [queries.optional_input(node, position) for position in positions]
 
 
 class Raggedness:
@@ -57,13 +55,12 @@ class Raggedness:
 
     def visit(self, graph: Iterable[ir.Node]) -> None:
         for node in graph:
-            taken = queries.taken_branch(node)
-            bodies = queries.subgraphs(node) if taken is None else [taken]
             read = [value for value in node.inputs if value is not None]
-            for body in bodies:
-                read += self._visit_body(node, body, read)
+            for body in queries.possible_subgraphs(node):
+                self._visit_body(node, body)
+                read.extend(body.outputs)
             cause = next((self.causes[value] for value in read if value in self.causes), None)
-            if not cause and node not in self._windows and has_per_row_shape(node, self.differs):
+            if not cause and self._decides_own_shape(node):
                 cause = node
             differs = is_random(node) or not self._differing.isdisjoint(read)
             # The shape of a value that is not ragged is the same for all rows.
@@ -72,7 +69,7 @@ class Raggedness:
             for value in node.outputs:
                 self._record(value, cause)
 
-    def _visit_body(self, node: ir.Node, body: ir.Graph, read: list[ir.Value]) -> list[ir.Value]:
+    def _visit_body(self, node: ir.Node, body: ir.Graph) -> None:
         """Visit a body again and again, until nothing more is learnt of its carried values."""
         # A loop's iteration number is the same for all rows.
         skipped = 1 if queries.operator(node) == "Loop" else 0
@@ -93,12 +90,14 @@ class Raggedness:
                     self._record(inner, self.causes[source])
             self.visit(body)
             if not inputs or before == (len(self._differing), len(self.causes)):
-                return list(body.outputs)
+                return
 
     def may_cause(self, node: ir.Node) -> bool:
         """Whether a node's result is ragged, and might be so even if its inputs were not."""
-        is_ragged = any(value in self.causes for value in node.outputs)
-        return is_ragged and node not in self._windows and has_per_row_shape(node, self.differs)
+        return any(value in self.causes for value in node.outputs) and self._decides_own_shape(node)
+
+    def _decides_own_shape(self, node: ir.Node) -> bool:
+        return node not in self._windows and not self._differing.isdisjoint(_shape_deciding(node))
 
     def differs(self, value: ir.Value) -> bool:
         return value in self._differing
@@ -108,9 +107,7 @@ class Raggedness:
 
     def ragged_axes(self, value: ir.Value) -> list[int]:
         shape = shape_of(value) or ()
-        return [
-            k for k, s in enumerate(shape) if isinstance(s, str) and s not in self._common_sizes
-        ]
+        return [k for k, s in enumerate(shape) if isinstance(s, str) and self.size_differs(s)]
 
     def _record(self, value: ir.Value, cause: ir.Node | None) -> None:
         if cause is None:

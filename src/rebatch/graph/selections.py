@@ -20,7 +20,7 @@ from rebatch.graph.dependence import ancestors
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.operators import is_random
 from rebatch.graph.queries import attribute, integers
-from rebatch.graph.shapes import dims_of, fully_fixed, shape_of
+from rebatch.graph.shapes import dims_of, fully_fixed, rank_of, shape_of
 
 
 class Role(enum.Enum):
@@ -178,7 +178,7 @@ class _Proof:
             case "Expand", [Role.COMMON | Role.ITEMS | Role.NUMBERS, Role.SIZES]:
                 target = node.inputs[1]
                 fits = self._is_shape_of_list(target) and self._lines_up(node.inputs[0], node)
-                if fits and dims_of(target) == (_rank(node.outputs[0]),):
+                if fits and dims_of(target) == (rank_of(node.outputs[0]),):
                     return Role.ITEMS if first is Role.COMMON else first
             case "Reshape", [Role.ITEMS | Role.NUMBERS, _]:
                 keeps_items = self._is_shape_of_list(node.inputs[1]) or _infers_the_count(node)
@@ -186,7 +186,7 @@ class _Proof:
             case "Unsqueeze", [Role.ITEMS | Role.NUMBERS, *_] if not others:
                 return first if _spares_items(integers(node, "axes", 1), node.outputs[0]) else None
             case "Concat", [Role.NUMBERS, *rest] if set(rest) == {Role.ITEMS}:
-                rank, dims = _rank(node.outputs[0]), dims_of(node.inputs[0])
+                rank, dims = rank_of(node.outputs[0]), dims_of(node.inputs[0])
                 is_last = rank > 1 and attribute(node, "axis") in (-1, rank - 1)
                 return Role.OWN_INDICES if is_last and dims and dims[-1] == 1 else None
             case "Concat" | "GatherElements", _ if set(roles) == {Role.ITEMS}:
@@ -207,7 +207,7 @@ class _Proof:
 
     def _lines_up(self, operand: ir.Value | None, node: ir.Node) -> bool:
         """Whether broadcasting gives each item its own part of an operand, or the same part."""
-        dims, rank = dims_of(operand), _rank(node.outputs[0])
+        dims, rank = dims_of(operand), rank_of(node.outputs[0])
         if dims is None or not rank:
             return operand is None
         if self._roles.get(operand) in _LISTS:
@@ -225,13 +225,9 @@ def _before_expanding(mask: ir.Value) -> ir.Value:
     return mask
 
 
-def _rank(value: ir.Value | None) -> int:
-    return len(shape_of(value) or ())
-
-
 def _spares_items(axes: list[int] | None, value: ir.Value | None) -> bool:
     """Whether these axes of a list are known, and the first is not among them."""
-    rank = _rank(value)
+    rank = rank_of(value)
     return bool(axes and rank and all(axis % rank for axis in axes))
 
 
@@ -247,10 +243,10 @@ def _infers_the_count(reshape: ir.Node) -> bool:
 def _works_within_items(node: ir.Node) -> bool:
     """Whether a node leaves alone the first axis of its first input, if the others are common."""
     name, items = node.op_type, node.inputs[0]
-    rank = _rank(items)
+    rank = rank_of(items)
     if name in _DEFAULT_AXIS:
         weights = node.inputs[1:] if name == "LayerNormalization" else ()
-        if any(dims_of(v) is None or _rank(v) >= rank for v in weights if v is not None):
+        if any(dims_of(v) is None or rank_of(v) >= rank for v in weights if v is not None):
             return False
         return _spares_items([attribute(node, "axis", _DEFAULT_AXIS[name])], items)
     if name.startswith("Reduce") or name in ("Squeeze", "CumSum"):
@@ -261,8 +257,8 @@ def _works_within_items(node: ir.Node) -> bool:
         pads = integers(node, "pads", 1)
         return queries.optional_input(node, 3) is None and bool(pads and pads[::rank] == [0, 0])
     if name == "MatMul":
-        return rank > 1 and _rank(node.inputs[1]) in (1, 2)
+        return rank > 1 and rank_of(node.inputs[1]) in (1, 2)
     if name == "Gemm":
         bias = queries.optional_input(node, 2)
-        return not attribute(node, "transA") and (bias is None or _rank(bias) == 1)
+        return not attribute(node, "transA") and (bias is None or rank_of(bias) == 1)
     return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from rebatch.graph.queries import is_tensor
@@ -9,6 +11,7 @@ from rebatch.graph.queries import is_tensor
 Size = int | str | None  # fixed, open under a name, or open without a name
 Shape = list[Size]
 Dims = tuple[int | None, ...]  # a shape without the names, for arithmetic on its fixed sizes
+ValueShapes = Mapping[ir.Value, Shape | None]
 
 
 def declared_shape(value: ir.Value) -> Shape | None:
@@ -30,6 +33,11 @@ def without_names(shape: Shape) -> Dims:
 def dims_of(value: ir.Value | None) -> Dims | None:
     shape = shape_of(value)
     return None if shape is None else without_names(shape)
+
+
+def rank_of(value: ir.Value | None) -> int:
+    """A tensor's rank, or 0 if that is not known."""
+    return len(shape_of(value) or ())
 
 
 def fully_fixed(dims: Dims | None) -> tuple[int, ...] | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from rebatch.graph import queries
+from rebatch.graph.dependence import reachable, sources_with_results
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.ragged import Raggedness
 from rebatch.graph.shapes import shape_of
@@ -24,18 +25,15 @@ class UsualRank:
 
 def squeeze_behind(value: ir.Value, ragged: Container[ir.Value]) -> ir.Node | None:
     """The Squeeze without axes, of a ragged value, that leaves the rank of `value` unknown."""
-    pending, seen = [value], {value}
-    while pending:
-        current = pending.pop()
-        if shape_of(current) is not None or (node := current.producer()) is None:
-            continue
-        if queries.squeezes_every_unit_axis(node) and node.inputs[0] in ragged:
+    for source in reachable([value], lambda v: sources_with_results(v) if _is_unranked(v) else ()):
+        node = source.producer() if _is_unranked(source) else None
+        if node and queries.squeezes_every_unit_axis(node) and node.inputs[0] in ragged:
             return node
-        results = [result for body in queries.subgraphs(node) for result in body.outputs]
-        unseen = [v for v in (*queries.operands(node), *results) if v not in seen]
-        pending += unseen
-        seen.update(unseen)
     return None
+
+
+def _is_unranked(value: ir.Value) -> bool:
+    return shape_of(value) is None
 
 
 def usual_ranks(graph: ir.Graph, batched: Container[ir.Value]) -> dict[str, UsualRank]:
@@ -56,5 +54,5 @@ def usual_ranks(graph: ir.Graph, batched: Container[ir.Value]) -> dict[str, Usua
 def _annotated_copy(graph: ir.Graph, squeezes_open_axes: bool) -> ir.Graph:
     copy, analysis = graph.clone(), ShapeAnalysis(graph.opset_imports)
     analysis.squeezes_open_axes = squeezes_open_axes
-    analysis.annotate_for(copy, {value: shape_of(value) for value in copy.inputs})
+    analysis.annotate_for(copy)
     return copy

@@ -19,13 +19,11 @@ from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Shape, Size, fixed_shape_of, shape_of
 from rebatch.runtime.arrays import Array
 
-_FIRST_PLACEHOLDER = 3 << 60
+_UNKNOWN = 3 << 60  # the placeholder for any number. Those of the named sizes follow it.
 _MAX_LENGTH = 16
 # Operators that only copy elements, and the positions of the inputs that they copy from.
 _COPIED_INPUTS = {
-    **dict.fromkeys(["Gather", "Slice", *RESHAPING], range(1)),
-    "Cast": range(1),
-    "Split": range(1),
+    **dict.fromkeys(["Gather", "Slice", "Cast", "Split", *RESHAPING], range(1)),
     "Concat": range(1 << 30),
     "Where": range(1, 3),
 }
@@ -37,7 +35,7 @@ class Symbols:
         self._evaluator = evaluator
         self._names: list[str | None] = [None]  # None: any number, which may be negative
         self._placeholders: dict[str, int] = {}
-        self._contents: dict[ir.Value, Array] = {}
+        self._contents: dict[ir.Value | None, Array] = {}
         self._count = 0
 
     def fresh(self) -> str:
@@ -49,7 +47,7 @@ class Symbols:
 
     def content(self, value: ir.Value | None) -> Shape | None:
         """The elements of a short integer tensor, as far as they are known."""
-        array = None if value is None else self._encoded(value)
+        array = self._encoded(value)
         return None if array is None else [self._decode(int(item)) for item in array.ravel()]
 
     def propagate(self, node: ir.Node) -> list[Array | None]:
@@ -95,53 +93,45 @@ class Symbols:
         if not any(v in self._contents or queries.constant(v) is not None for v in node.inputs):
             return []
         inputs = [
-            self._encoded(value) if value is not None and k in moved else queries.constant(value)
+            self._encoded(value) if k in moved else queries.constant(value)
             for k, value in enumerate(node.inputs)
         ]
         if any(a is None and v is not None for a, v in zip(inputs, node.inputs, strict=True)):
             return []
-        if all((inputs[k] == _FIRST_PLACEHOLDER).all() for k in moved[: len(inputs)]):  # type: ignore[union-attr]
+        if all(np.all(inputs[k] == _UNKNOWN) for k in moved[: len(inputs)]):
             return []
         return self._evaluator.evaluate(node, inputs) or []
 
     def _compare(self, node: ir.Node) -> list[Array]:
         """PyTorch asks of each size in `expand` whether it is -1, which no real size is."""
-        first = node.inputs[0]
-        left = None if first is None else self._contents.get(first)
-        right = queries.constant(node.inputs[1])
-        if (
-            left is None
-            or right is None
-            or (left == _FIRST_PLACEHOLDER).any()
-            or (right >= 0).any()
-        ):
+        left, right = self._contents.get(node.inputs[0]), queries.constant(node.inputs[1])
+        if left is None or right is None or (left == _UNKNOWN).any() or (right >= 0).any():
             return []
         return [np.asarray(left == right)]
 
-    def _encoded(self, value: ir.Value) -> Array | None:
-        shape = fixed_shape_of(value)
-        if value.dtype != ir.DataType.INT64 or shape is None or math.prod(shape) > _MAX_LENGTH:
+    def _encoded(self, value: ir.Value | None) -> Array | None:
+        if value is None or value.dtype != ir.DataType.INT64:
+            return None
+        if (shape := fixed_shape_of(value)) is None or math.prod(shape) > _MAX_LENGTH:
             return None
         known = queries.constant(value)
-        if known is None:
-            return self._contents.get(value, np.full(shape, _FIRST_PLACEHOLDER))
-        return known
+        return self._contents.get(value, np.full(shape, _UNKNOWN)) if known is None else known
 
     def _is_open(self, number: int) -> bool:
-        return 0 <= number - _FIRST_PLACEHOLDER < len(self._names)
+        return 0 <= number - _UNKNOWN < len(self._names)
 
     def _encode(self, size: Size) -> int:
         if size is None:
-            return _FIRST_PLACEHOLDER
+            return _UNKNOWN
         if isinstance(size, int):
             return size
         if size not in self._placeholders:
-            self._placeholders[size] = _FIRST_PLACEHOLDER + len(self._names)
+            self._placeholders[size] = _UNKNOWN + len(self._names)
             self._names.append(size)
         return self._placeholders[size]
 
     def _decode(self, number: int) -> Size:
-        return self._names[number - _FIRST_PLACEHOLDER] if self._is_open(number) else number
+        return self._names[number - _UNKNOWN] if self._is_open(number) else number
 
 
 def broadcast_size(first: Size, second: Size) -> Size:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from rebatch.graph import queries, sums
+from rebatch.graph.dependence import reachable, sources_with_results
 from rebatch.graph.operators import RESHAPING
 from rebatch.graph.queries import operator
 from rebatch.graph.ragged import Raggedness
-from rebatch.graph.shapes import Shape, Size, shape_of
+from rebatch.graph.shapes import Shape, Size, ValueShapes, shape_of
 from rebatch.graph.sums import Sum, Sums
 
 _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Where", "And", "Or"}
@@ -61,7 +62,7 @@ def find_windows(
     graph: ir.Graph,
     raggedness: Raggedness,
     sizes_in: Callable[[ir.Value], Shape | None],
-    declared: Mapping[ir.Value, Shape | None],
+    declared: ValueShapes,
     pad_ragged: bool,
 ) -> dict[ir.Node, Window]:
     """Nodes with a ragged result that need not have one. With them, more may be found.
@@ -88,9 +89,7 @@ def find_windows(
     return found
 
 
-def _required_sizes(
-    node: ir.Node, outputs: Mapping[ir.Value, Shape | None], raggedness: Raggedness
-) -> dict[int, int]:
+def _required_sizes(node: ir.Node, outputs: ValueShapes, raggedness: Raggedness) -> dict[int, int]:
     """The sizes that the file declares for a Slice or Pad, or that its uses cannot do without."""
     is_moving = operator(node) != "Range" and any(map(raggedness.differs, _bounds(node)))
     if not is_moving or not (shape := shape_of(node.inputs[0])):
@@ -193,17 +192,13 @@ def _fixes_sizes(node: ir.Node) -> bool:
 
 def _ragged_behind_outputs(graph: ir.Graph, raggedness: Raggedness) -> set[ir.Value]:
     """The ragged values that pass their raggedness on to an output."""
-    pending = [value for value in graph.outputs if value in raggedness.causes]
-    seen = set(pending)
-    while pending:
-        if (node := pending.pop().producer()) is not None:
-            results = [value for body in queries.subgraphs(node) for value in body.outputs]
-            read = {*queries.operands(node), *results} - seen
-            # A ragged size is also passed on as a number, from a Shape to a Reshape.
-            unseen = {v for v in read if v in raggedness.causes or v.dtype == ir.DataType.INT64}
-            pending += unseen
-            seen |= unseen
-    return seen
+
+    def passing_on(value: ir.Value) -> list[ir.Value]:
+        # A ragged size is also passed on as a number, from a Shape to a Reshape.
+        sources = sources_with_results(value)
+        return [v for v in sources if v in raggedness.causes or v.dtype == ir.DataType.INT64]
+
+    return set(reachable((v for v in graph.outputs if v in raggedness.causes), passing_on))
 
 
 def _repeats(node: ir.Node, lengths: Mapping[int, Size]) -> frozenset[int]:
