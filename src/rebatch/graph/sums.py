@@ -7,11 +7,12 @@ import itertools
 import math
 from collections.abc import Callable, Container, Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.graph.operators import RESHAPING
-from rebatch.graph.shapes import Shape, Size, dims_of, fixed_shape_of
+from rebatch.graph.shapes import Shape, Size, fixed_shape_of, rank_of
 
 Unknown = tuple[ir.Value, int] | str  # an element of a tensor, or the name of an open size
 # A sum of products of unknowns, each with its factor. The empty product holds the constant term.
@@ -57,17 +58,20 @@ class Sums:
             return self.of(first, depth) if node.outputs[0].dtype in INTEGERS else None
         if name in ("Gather", "Slice"):
             return _picked(node, self.of(first, depth))
-        rank = len(dims_of(first) or ())
+        rank = rank_of(first)
         parts = [part for value in node.inputs if (part := self.of(value, depth))]
         if rank > 2 or len(parts) < len(node.inputs):
             return None
         if name == "Concat":
             return [item for part in parts for item in part] if rank == 1 else None
-        zero: list[Sum] = [{}]
-        left, right = parts if len(parts) == 2 else (zero, parts[0])
-        combine = {"Add": add, "Mul": _multiply}.get(name, subtract)
-        count = max(len(left), len(right))
-        return [combine(left[k % len(left)], right[k % len(right)]) for k in range(count)]
+        if name == "Neg":
+            return [subtract({}, item) for item in parts[0]]
+        combine = {"Add": add, "Sub": subtract, "Mul": _multiply}[name]
+        left, right = (
+            np.array(part, object).reshape(fixed_shape_of(value) or ())
+            for part, value in zip(parts, node.inputs, strict=True)
+        )
+        return [combine(a, b) for a, b in np.broadcast(left, right)]
 
 
 def add(left: Sum, right: Sum) -> Sum:
@@ -107,7 +111,7 @@ def _is_short(total: Sum) -> bool:
 
 def _picked(node: ir.Node, items: list[Sum] | None) -> list[Sum] | None:
     """What a Gather or Slice with constant positions takes from a vector."""
-    if not items or len(dims_of(node.inputs[0]) or ()) != 1:
+    if not items or rank_of(node.inputs[0]) != 1:
         return None
     if node.op_type == "Gather":
         indices = queries.constant(node.inputs[1])
