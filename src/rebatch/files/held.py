@@ -26,19 +26,17 @@ class HeldFiles:
         return {name: self._content(name) for name in self._paths}
 
     def _content(self, name: str) -> bytes:
-        path = self._paths[name]
+        path, held = self._paths[name], self._open.get(name)
         with (
             contextlib.suppress(FileNotFoundError),
-            os.fdopen(os.dup(self._open[name]), "rb")
-            if name in self._open
-            else path.open("rb") as file,
+            path.open("rb") if held is None else os.fdopen(os.dup(held), "rb") as file,
         ):
             status = os.fstat(file.fileno())
             if _stamp(status) == self._stamps[name]:
+                if not status.st_size:
+                    return b""
                 # Reading would move a position that the processes of a fork have in common.
-                return (
-                    mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[:] if status.st_size else b""
-                )
+                return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[:]
         raise UsageError(
             f"{path} has changed since it was loaded, so a copy would run another model. Load it "
             "again, and assign the old runner's `state` to the new one."

@@ -13,9 +13,8 @@ _KEY = "rebatch.map_type"
 def hide_maps(graph: onnx.GraphProto) -> None:
     """Declare each map as a sequence, keeping its real type in the value's metadata."""
     for value in (*graph.input, *graph.output, *graph.value_info):
-        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField(
-            "map_type"
-        ):
+        item = value.type.sequence_type.elem_type
+        if value.type.HasField("map_type") or item.HasField("map_type"):
             value.metadata_props.add(key=_KEY, value=value.type.SerializeToString().hex())
             tensor = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
             value.type.CopyFrom(onnx.helper.make_sequence_type_proto(tensor))

@@ -52,10 +52,10 @@ def write(model: ir.Model, path: Path, data: DataMode = "auto") -> None:
     if data not in DATA_MODES:
         raise UsageError(f"external_data is {data!r}. Choose from {quoted(DATA_MODES)}.")
     tensors = stored_tensors(model)
-    if data == "auto" and not _needs_data_file(tensors):
-        stored = [_in_memory(tensor) for tensor in tensors]
-    else:
-        stored = _write_data(tensors, path, per_tensor=data == "per-tensor")
+    external = {}
+    if data != "auto" or _needs_data_file(tensors):
+        external = _write_data(tensors, path, per_tensor=data == "per-tensor")
+    stored = [external[k] if k in external else _in_memory(t) for k, t in enumerate(tensors)]
     replacements, originals = iter(stored), iter(tensors)
     replace_tensors(model, lambda _: next(replacements))
     try:
@@ -68,9 +68,8 @@ def write(model: ir.Model, path: Path, data: DataMode = "auto") -> None:
 
 def _needs_data_file(tensors: list[ir.TensorProtocol]) -> bool:
     on_disk = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
-    return (
-        on_disk > _KEEP_EXTERNAL_BYTES or sum(tensor.nbytes for tensor in tensors) > _INLINE_LIMIT
-    )
+    total = sum(tensor.nbytes for tensor in tensors)
+    return on_disk > _KEEP_EXTERNAL_BYTES or total > _INLINE_LIMIT
 
 
 def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -92,15 +91,15 @@ class _HashingWriter:
 
 def _write_data(
     tensors: list[ir.TensorProtocol], path: Path, per_tensor: bool
-) -> list[ir.TensorProtocol]:
-    """Write the large tensors beside `path`, and return what the model stores for each tensor."""
+) -> dict[int, ir.ExternalTensor]:
+    """Write the large tensors beside `path`, and return a reference to each by its index."""
     large = {
         index: tensor
         for index, tensor in enumerate(tensors)
         if tensor.nbytes > SMALL_TENSOR_BYTES and tensor.dtype != ir.DataType.STRING
     }
     if not large:
-        return [_in_memory(tensor) for tensor in tensors]
+        return {}
     scratch = path.with_name(".data")
     if per_tensor:
         scratch.mkdir()
@@ -117,18 +116,14 @@ def _write_data(
             tensor.tofile(_HashingWriter(file, digest.update))  # type: ignore[attr-defined]
     name = data_name(path, digest.hexdigest())
     scratch.replace(path.with_name(name))
-
-    def stored(index: int, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if index not in places:
-            return _in_memory(tensor)
-        member, offset = places[index]
-        return ir.ExternalTensor(
+    return {
+        index: ir.ExternalTensor(
             Path(name, member).as_posix(),
             offset,
-            tensor.nbytes,
-            tensor.dtype,
-            shape=ir.Shape(tensor.shape.numpy()),
-            name=tensor.name or "",
+            large[index].nbytes,
+            large[index].dtype,
+            shape=ir.Shape(large[index].shape.numpy()),
+            name=large[index].name or "",
         )
-
-    return [stored(index, tensor) for index, tensor in enumerate(tensors)]
+        for index, (member, offset) in places.items()
+    }

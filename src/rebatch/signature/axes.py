@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
+
+import onnx_ir as ir
 
 from rebatch.errors import UsageError
 from rebatch.graph.shapes import Dims, Shape, Size
@@ -38,11 +40,8 @@ def batch_candidates(shape: Shape, ruled_out: Container[int] = ()) -> list[int]:
     sizes = {k: size for k, size in enumerate(shape) if k not in ruled_out}
     named = [k for test in (says_batch, is_batch_name) for k in sizes if test(sizes[k])]
     units = [k for k, size in sizes.items() if size == 1]
-    open_ = [
-        k
-        for k, size in sizes.items()
-        if not isinstance(size, int) and not _OTHER_NAME.search(_words(size))
-    ]
+    open_ = [k for k, size in sizes.items() if not isinstance(size, int)]
+    open_ = [k for k in open_ if not _OTHER_NAME.search(_words(sizes[k]))]
     leading = [0] if 0 in open_ else []
     return named[:1] or [*leading, *units, *open_[len(leading) :]]
 
@@ -65,6 +64,11 @@ def given_axis(name: str, axis: Axis, shape: Shape | Dims | None) -> AxisChoice:
             f"row. Use {others}'new' to batch whole rows of the shape {list(shape)}."
         )
     return AxisChoice(axis=axis % len(shape), reason="given", basis="given")
+
+
+def integer_axes(choices: Mapping[ir.Value, AxisChoice]) -> dict[ir.Value, int]:
+    """The chosen axes that the original has already, which are neither new nor shared."""
+    return {value: c.axis for value, c in choices.items() if isinstance(c.axis, int)}
 
 
 def lengths_name(output: str) -> str:

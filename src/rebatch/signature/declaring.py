@@ -18,12 +18,9 @@ def output_sizes(value: ir.Value, declared: Shape | None) -> Shape | None:
         return declared or None
     if declared is None or len(declared) != len(inferred):
         declared = [None] * len(inferred)
-    return [
-        size
-        if isinstance(size, int)
-        else promise or (None if str(size).startswith(GENERATED_PREFIX) else size)
-        for size, promise in zip(inferred, declared, strict=True)
-    ]
+    own = [None if str(size).startswith(GENERATED_PREFIX) else size for size in inferred]
+    sizes = zip(own, declared, strict=True)
+    return [size if isinstance(size, int) else promise or size for size, promise in sizes]
 
 
 def declare(value: ir.Value, original: ir.Value, shape: Shape | None, axis: Axis) -> ir.Value:

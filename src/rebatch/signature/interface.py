@@ -11,7 +11,7 @@ from rebatch.errors import MismatchError, quoted
 from rebatch.graph import queries
 from rebatch.graph.shapes import Shape, compatible, shape_of, without_names
 from rebatch.settings import Axis
-from rebatch.signature.axes import is_batch_name, lengths_name, says_batch
+from rebatch.signature.axes import BATCH, is_batch_name, lengths_name, says_batch
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,9 @@ class Interface:
 
 def check_interfaces(original: Interface, batched: Interface) -> None:
     lengths = {lengths_name(name) for name in original.outputs} - set(original.outputs)
-    for kind, want, have in (
-        ("input", original.inputs, batched.inputs),
-        (
-            "output",
-            original.outputs,
-            {k: v for k, v in batched.outputs.items() if k not in lengths},
-        ),
-    ):
+    outputs = {name: spec for name, spec in batched.outputs.items() if name not in lengths}
+    sides = ("input", original.inputs, batched.inputs), ("output", original.outputs, outputs)
+    for kind, want, have in sides:
         if list(want) != list(have):
             raise MismatchError(
                 f"its {kind}s are {quoted(have)}, and the original's {quoted(want)}"
@@ -75,12 +70,11 @@ def input_axes(
     }
     if all(axis == "shared" for axis in axes.values()):
         raise MismatchError("none of its inputs has an open batch axis")
-    if any("batch" in (spec.shape or ()) for spec in batched.inputs.values()):
+    if any(BATCH in (spec.shape or ()) for spec in batched.inputs.values()):
         for name, spec in batched.inputs.items():  # an input without that name is shared
-            if spec.shape == original.inputs[name].shape and not any(
-                map(is_batch_name, spec.shape or ())
-            ):
-                axes[name] = "shared" if spec.shape is not None else axes[name]
+            is_unchanged = spec.shape is not None and spec.shape == original.inputs[name].shape
+            if is_unchanged and not _names_a_batch(spec):
+                axes[name] = "shared"
     return axes
 
 
@@ -88,14 +82,12 @@ def _input_axis(name: str, row: Shape | None, batch: Shape | None, guessed: Axis
     if row is None or batch is None:
         return guessed
     is_open = [k for k, size in enumerate(batch) if not isinstance(size, int)]
-    kept = batch[len(batch) - len(row) :]
-    if len(batch) - len(row) not in (0, 1) or not compatible(
-        without_names(kept), without_names(row)
-    ):
+    added = len(batch) - len(row)
+    if added not in (0, 1) or not compatible(without_names(batch[added:]), without_names(row)):
         raise MismatchError(
             f"its input {name!r} has the shape {batch}, which is not a batch of {row}"
         )
-    if len(batch) > len(row):
+    if added:
         return "new"
     if guessed == "shared" and batch == row:  # only the user shares an input
         return "shared"
@@ -115,6 +107,8 @@ def _input_axis(name: str, row: Shape | None, batch: Shape | None, guessed: Axis
 
 
 def names_its_batch(interface: Interface) -> bool:
-    return any(
-        is_batch_name(size) for spec in interface.inputs.values() for size in spec.shape or ()
-    )
+    return any(map(_names_a_batch, interface.inputs.values()))
+
+
+def _names_a_batch(spec: TensorSpec) -> bool:
+    return any(map(is_batch_name, spec.shape or ()))

@@ -64,9 +64,8 @@ def _stem(name: str, marks: set[str]) -> str:
     """What is common to `state_in` and `state_out`, or to `past.0.key` and `present.0.key`."""
     words = _words(name.replace("past_key_values", "past").replace("present_key_values", "present"))
     stem = "".join(word for word in words if word not in marks)
-    return (
-        f"cache{stem}" if {"past", "present"} & {*words} and not stem.strip("0123456789") else stem
-    )
+    is_only_numbered = not stem.strip("0123456789")
+    return f"cache{stem}" if is_only_numbered and {"past", "present"} & {*words} else stem
 
 
 def _returned_stem(output: str) -> str:

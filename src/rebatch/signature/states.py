@@ -21,6 +21,7 @@ from rebatch.graph.prepare import feedable_inputs
 from rebatch.runtime.arrays import Array
 from rebatch.signature import state_names
 from rebatch.signature.chains import Member, members_of
+from rebatch.signature.state_names import Match
 
 Fits = Callable[[str, str], bool]  # whether an output has the type and shape that an input takes
 
@@ -37,15 +38,14 @@ def find_states(model: ir.Model, fits: Fits) -> dict[str, Evidence]:
     outputs = {value.name or "": value for value in graph.outputs}
     # Some exporters list every weight as an input, among them the zeros that an LSTM starts from.
     lists_weights = all(value.is_graph_input() for value in graph.initializers.values())
+
+    def named(found: Iterable[tuple[ir.Value, ir.Value]]) -> list[Match]:
+        pairs = ((o, v) for o, v in found if not (lists_weights and v.is_initializer()))
+        return [Match(output.name or "", value.name or "") for output, value in pairs]
+
     by_graph = [
-        (
-            reason,
-            [(o.name or "", v.name or "") for o, v in found if not _is_weight(v, lists_weights)],
-        )
-        for reason, found in (
-            ("they are an operator's last and first state", feedback.through_memories(graph)),
-            ("the output is the input with new entries", feedback.through_caches(graph)),
-        )
+        ("they are an operator's last and first state", named(feedback.through_memories(graph))),
+        ("the output is the input with new entries", named(feedback.through_caches(graph))),
     ]
 
     def may_feed(output: str, name: str) -> bool:
@@ -66,20 +66,15 @@ def find_states(model: ir.Model, fits: Fits) -> dict[str, Evidence]:
         own = {member.prefix + name for name in member.inputs if name not in never}
         for reason, pairs in (*by_graph, *_by_name(member, required, may_feed)):
             free = own - {found.input for found in states.values()}
-            possible = [
-                (o, n) for o, n in pairs if n in free and o not in states and may_feed(o, n)
-            ]
-            states |= {output: Evidence(name, reason) for output, name in _unrivalled(possible)}
+            unused = [m for m in pairs if m.input in free and m.output not in states]
+            possible = _unrivalled([match for match in unused if may_feed(*match)])
+            states |= {match.output: Evidence(match.input, reason) for match in possible}
     return {output: states[output] for output in outputs if output in states}
-
-
-def _is_weight(value: ir.Value, lists_weights: bool) -> bool:
-    return lists_weights and value.is_initializer()
 
 
 def _by_name(
     member: Member, required: Sequence[str], may_feed: Fits
-) -> Iterable[tuple[str, list[tuple[str, str]]]]:
+) -> Iterable[tuple[str, list[Match]]]:
     """`required` are the member's inputs that have no default value."""
     prefix = member.prefix
     groups = [
@@ -88,7 +83,7 @@ def _by_name(
     ]
     leaves_a_signal = not {match.input for group in groups for match in group} >= {*required}
 
-    def is_state(match: state_names.Match) -> bool:
+    def is_state(match: Match) -> bool:
         names, is_first = (match.input, match.output), match.input in required[:1]
         is_signal = any(map(state_names.names_a_signal, names))
         if any(map(state_names.speaks_of_time, names)):
@@ -99,11 +94,11 @@ def _by_name(
         return leaves_a_signal and not is_first and not is_signal
 
     for group in groups:
-        pairs = [(prefix + m.output, prefix + m.input) for m in group if is_state(m)]
+        pairs = [Match(prefix + m.output, prefix + m.input) for m in group if is_state(m)]
         yield "their names agree", pairs
 
 
-def _unrivalled(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+def _unrivalled(pairs: Sequence[Match]) -> list[Match]:
     """The pairs whose output and input are in no other pair."""
     uses = Counter(name for pair in set(pairs) for name in pair)
     return [pair for pair in pairs if all(uses[name] == 1 for name in pair)]

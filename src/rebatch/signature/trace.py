@@ -7,14 +7,14 @@ result only steers the choice of axes: the batched model is right whichever is c
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
 from rebatch.graph import queries
 from rebatch.graph.einsum import subscripts
 from rebatch.graph.queries import attribute
-from rebatch.graph.shapes import Dims, dims_of
+from rebatch.graph.shapes import Dims, dims_of, rank_of
 
 Link = tuple[int, int, int, int]  # an input and its axis, then the output and axis it becomes
 
@@ -33,36 +33,37 @@ _FIRST_INPUT_ONLY = {"Slice", "Pad", "Tile", "TopK", "Split", "Resize", "Expand"
 class Trace:
     """The evidence on the candidates. Each integer is a bit mask, with one bit for a candidate."""
 
-    def __init__(self, graph: ir.Graph, candidates: Sequence[tuple[ir.Value, int]]) -> None:
-        self.arrivals: dict[ir.Value, dict[int, int]] = {}  # by value and axis
+    def __init__(self, graph: ir.Graph, candidates: Iterable[tuple[ir.Value, int]]) -> None:
+        self.arrivals: dict[ir.Value | None, dict[int, int]] = {}  # by value and axis
         self.required = 0  # a consumer has its batch on this axis
-        self.contradicted = (
-            0  # a consumer has its batch elsewhere, or joins tensors along this axis
-        )
+        self.contradicted = 0  # a consumer has its batch elsewhere, or joins tensors along it
         self.broadcast = 0  # broadcast against a longer axis of another input
         self.grown_to: set[int] = set()  # the sizes above 1 that candidates are stretched to
         self.aligned: set[int] = set()  # groups that arrive on the same axis of one value
         for bit, (value, axis) in enumerate(candidates):
             self.arrivals.setdefault(value, {})[axis] = 1 << bit
         self._visit(graph)
-        self.returned = 0  # arrives at an output
-        for value in graph.outputs:
+        self.returned = self.arriving_at(graph.outputs)
+
+    def arriving_at(self, values: Iterable[ir.Value | None]) -> int:
+        """The candidates that arrive on any axis of these values."""
+        found = 0
+        for value in values:
             for bits in self.arrivals.get(value, {}).values():
-                self.returned |= bits
+                found |= bits
+        return found
 
     def _visit(self, graph: ir.Graph) -> None:
         for node in graph:
-            if bodies := queries.subgraphs(node):
-                taken = queries.taken_branch(node)
-                for body in bodies if taken is None else [taken]:
+            if bodies := queries.possible_subgraphs(node):
+                for body in bodies:
                     self._visit_body(node, body)
             elif any(value in self.arrivals for value in node.inputs):
                 self._collect_evidence(node)
                 for source, axis, target, place in _links(node):
                     if target < len(node.outputs):
-                        self._send(
-                            self._bits(node.inputs[source], axis), node.outputs[target], place
-                        )
+                        bits = self._bits(node.inputs[source], axis)
+                        self._send(bits, node.outputs[target], place)
 
     def _visit_body(self, node: ir.Node, body: ir.Graph) -> None:
         scanned = attribute(node, "num_scan_inputs", 0)
@@ -70,35 +71,35 @@ class Trace:
         for k, (outer, inner) in enumerate(zip(node.inputs, body.inputs, strict=False)):
             self._forward(outer, inner, -1 if k >= carried else 0)
         self._visit(body)
-        results = list(body.outputs)[queries.operator(node) == "Loop" :]
-        kept = {"If": len(results), "Loop": carried - 2}.get(queries.operator(node), carried)
+        results = list(body.outputs)
+        if queries.operator(node) == "Loop":  # its counter and condition are not returned
+            results, carried = results[1:], carried - 2
+        kept = len(results) if queries.operator(node) == "If" else carried
         for k, (inner, outer) in enumerate(zip(results, node.outputs, strict=False)):
             self._forward(inner, outer, 1 if k >= kept else 0)
 
     def _forward(self, source: ir.Value | None, target: ir.Value, shift: int) -> None:
-        for axis, bits in list(self.arrivals.get(source, {}).items() if source else ()):
+        for axis, bits in list(self.arrivals.get(source, {}).items()):
             self._send(bits, target, axis + shift)
 
     def _bits(self, value: ir.Value | None, axis: int) -> int:
-        return self.arrivals.get(value, {}).get(axis, 0) if value else 0
+        return self.arrivals.get(value, {}).get(axis, 0)
 
     def _send(self, bits: int, value: ir.Value, axis: int) -> None:
         shape = dims_of(value)
         if not bits or axis < 0:
             return
+        axes = self.arrivals.setdefault(value, {})
         if shape is not None and (axis >= len(shape) or shape[axis] not in (1, None)):
-            self.arrivals.setdefault(value, {})
             self.grown_to.update(filter(None, shape[axis : axis + 1]))
             return
-        axes = self.arrivals.setdefault(value, {})
         if axes.get(axis, bits) != bits:
             self.aligned.add(axes[axis] | bits)
         axes[axis] = axes.get(axis, 0) | bits
 
     def _collect_evidence(self, node: ir.Node) -> None:
         for index, wanted in batch_axes(node).items():
-            value = queries.optional_input(node, index)
-            axes = self.arrivals.get(value, {}) if value else {}
+            axes = self.arrivals.get(queries.optional_input(node, index), {})
             self.required |= axes.get(wanted, 0)
             for bits in axes.values():
                 self.contradicted |= bits & ~axes.get(wanted, 0)
@@ -109,7 +110,7 @@ class Trace:
                 self.contradicted |= self._bits(value, attribute(node, "axis") % len(result))
         if queries.operator(node) in ("Add", "Sub", "Mul", "Div") and len(operands) == 2:
             for value in operands:
-                offset = len(result) - len(dims_of(value) or ())
+                offset = len(result) - rank_of(value)
                 for axis, size in enumerate(result[max(offset, 0) :]):
                     if size not in (1, None):
                         self.broadcast |= self._bits(value, axis)
@@ -131,12 +132,8 @@ def _links(node: ir.Node) -> Iterable[Link]:
     source, result = dims_of(node.inputs[0]), dims_of(node.outputs[0])
     if op in RECURRENT:
         axis = batch_axes(node)[0]
-        return [
-            (k, axis, out, 2 * axis if out == 0 else axis)
-            for k in (0, 5, 6)
-            for out in range(3)
-            if k < len(node.inputs)
-        ]
+        given = [k for k in batch_axes(node) if k < len(node.inputs)]
+        return [(k, axis, out, 2 * axis if out == 0 else axis) for k in given for out in range(3)]
     if op in _ATTENTION:
         return [(k, 0, out, 0) for k in range(len(node.inputs)) for out in range(len(node.outputs))]
     if op in _BATCH_FIRST or op == "Gemm" or node.domain == "ai.onnx.ml":
@@ -163,15 +160,12 @@ def _links(node: ir.Node) -> Iterable[Link]:
         return _in_order(0, kept, range(len(result))) if len(kept) == len(result) else []
     if op in _MATMULS:
         rows = [(0, k, 0, k + len(result) - len(source)) for k in range(len(source) - 1)]
-        return [
-            *rows,
-            *(link for link in _broadcast_links(node, [1]) if link[3] != len(result) - 2),
-        ]
-    if op in ("OneHot", "GatherND"):
-        index = int(op == "GatherND")
-        return _in_order(
-            index, range(len(dims_of(node.inputs[index]) or ()) - index), range(len(result))
-        )
+        right = [link for link in _broadcast_links(node, [1]) if link[3] != len(result) - 2]
+        return [*rows, *right]
+    if op == "OneHot":
+        return _in_order(0, range(len(source)), range(len(result)))
+    if op == "GatherND":
+        return _in_order(1, range(rank_of(node.inputs[1]) - 1), range(len(result)))
     if op == "ScatterND":
         return _broadcast_links(node, (0, 2))
     return _broadcast_links(node, range(1 if op in _FIRST_INPUT_ONLY else len(node.inputs)))
@@ -183,9 +177,9 @@ def _in_order(index: int, axes: Iterable[int], places: Iterable[int]) -> list[Li
 
 def _broadcast_links(node: ir.Node, indices: Iterable[int]) -> Iterator[Link]:
     for index in indices:
-        rank = len(dims_of(node.inputs[index]) or ())
+        rank = rank_of(node.inputs[index])
         for out, value in enumerate(node.outputs):
-            offset = len(dims_of(value) or ()) - rank
+            offset = rank_of(value) - rank
             yield from ((index, axis, out, axis + offset) for axis in range(rank))
 
 

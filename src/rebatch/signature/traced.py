@@ -8,16 +8,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from rebatch.graph import queries
-from rebatch.graph.shapes import Shape, dims_of
+from rebatch.graph.shapes import ValueShapes, dims_of
 from rebatch.results import AxisChoice
+from rebatch.signature.axes import integer_axes
 from rebatch.signature.trace import RECURRENT, Trace, batch_axes
 
 NEW_AXIS = AxisChoice(axis="new", reason="the model was traced at a batch above 1", basis="traced")
 _IMAGE_RANK = 4
 # These also multiply the tokens of one row, so their batch axis says nothing about the model's.
 _NOT_ONLY_ROWS = ("Gemm", "NonMaxSuppression")
-
-Declared = Mapping[ir.Value, Shape | None]
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Traced:
     size: int
 
 
-def may_be_traced(graph: ir.Graph, declared: Declared) -> bool:
+def may_be_traced(graph: ir.Graph, declared: ValueShapes) -> bool:
     """A test that needs no inferred shapes. Only a recurrent layer casts doubt on a leading 1."""
     first = declared[graph.inputs[0]] if graph.inputs else None
     if not first or len(first) < 2:
@@ -37,28 +36,27 @@ def may_be_traced(graph: ir.Graph, declared: Declared) -> bool:
     return first[0] != 1 or any(queries.operator(node) in RECURRENT for node in graph)
 
 
-def units_are_no_batch(graph: ir.Graph, declared: Declared, axes: Mapping[ir.Value, int]) -> bool:
+def units_are_no_batch(
+    graph: ir.Graph, declared: ValueShapes, axes: Mapping[ir.Value, int]
+) -> bool:
     """Whether the chosen `axes` only count a single channel, direction or time step.
 
     The graph must hold inferred shapes.
     """
     if any((declared[value] or [])[axis] != 1 for value, axis in axes.items()):
         return False
-    trace = Trace(graph, list(axes.items()))
+    trace = Trace(graph, axes.items())
     if trace.required:
         return False
-    first, bits = graph.inputs[0], {value: 1 << k for k, value in enumerate(axes)}
+    first = graph.inputs[0]
     shape = declared[first] or []
     for node, axes_of_node, size in _frozen_nodes(graph):
         if size not in shape:
             continue
-        arrived = 0
-        for operand in filter(None, (queries.optional_input(node, k) for k in axes_of_node)):
-            for found in trace.arrivals.get(operand, {}).values():
-                arrived |= found
+        arrived = trace.arriving_at(queries.optional_input(node, k) for k in axes_of_node)
         if axes.get(first) != 0 and arrived:
             return True
-        if queries.operator(node) in RECURRENT and arrived & bits.get(first, 0):
+        if queries.operator(node) in RECURRENT and arrived & trace.arriving_at([first]):
             return True
     # Grey images that are flattened, or reshaped from channels last, leave no trail to follow.
     outputs = [declared.get(value) or dims_of(value) or [] for value in graph.outputs]
@@ -72,10 +70,10 @@ def units_are_no_batch(graph: ir.Graph, declared: Declared, axes: Mapping[ir.Val
 
 
 def traced_batch(
-    graph: ir.Graph, declared: Declared, inputs: Mapping[ir.Value, AxisChoice]
+    graph: ir.Graph, declared: ValueShapes, inputs: Mapping[ir.Value, AxisChoice]
 ) -> Traced | None:
     """Where the batch seems to be, if rebatch has put a new axis in front of every input."""
-    if any(isinstance(choice.axis, int) for choice in inputs.values()):
+    if integer_axes(inputs):
         return None
     shapes = {
         value: shape
@@ -94,8 +92,9 @@ def traced_batch(
     leading = shapes[first][0]
     agree = all(shape[0] == leading for shape in shapes.values() if len(shape) > 1)
     returned = all(leading in (dims_of(value) or ()) for value in graph.outputs)
-    is_traced = isinstance(leading, int) and leading > 1 and (agree or returned)
-    return Traced(first.name or "", 0, int(leading or 0)) if is_traced else None
+    if isinstance(leading, int) and leading > 1 and (agree or returned):
+        return Traced(first.name or "", 0, leading)
+    return None
 
 
 def has_no_batch_axis(output: ir.Value, inputs: Mapping[ir.Value, AxisChoice]) -> bool:
@@ -103,7 +102,7 @@ def has_no_batch_axis(output: ir.Value, inputs: Mapping[ir.Value, AxisChoice]) -
     if any(choice.basis == "traced" for choice in inputs.values()):
         return True
     node = output.producer()
-    if node is None or any(isinstance(choice.axis, int) for choice in inputs.values()):
+    if node is None or integer_axes(inputs):
         return False
     return queries.operator(node) in RECURRENT and _batch_size(node) > 1
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rebatch.runtime.arrays import Array, Row
 from rebatch.settings import Axis
-from rebatch.signature.axes import lengths_name
+from rebatch.signature.axes import BATCH, lengths_name
 from rebatch.signature.interface import Interface
 from rebatch.signature.rows import batch_shape, find_axis, split
 
@@ -28,11 +28,8 @@ class Unbatcher:
     ) -> None:
         """With `one_row` both models return a single row, so nothing is split."""
         self._declared, self._declared_for_row = batched.outputs, original.outputs
-        self.padded = {
-            name
-            for name in original.outputs
-            if lengths_name(name) in batched.outputs and lengths_name(name) not in original.outputs
-        }
+        added = batched.outputs.keys() - original.outputs.keys()
+        self.padded = {name for name in original.outputs if lengths_name(name) in added}
         self.axes: dict[str, Axis] = dict.fromkeys(original.outputs if one_row else (), "shared")
         self._merges_inputs = any(
             isinstance(axis, int) and isinstance(size := shape[axis], int) and size > 1
@@ -65,7 +62,8 @@ class Unbatcher:
                 f"is ragged: the original gives {list(shapes[0])} for one row and "
                 f"{list(shapes[1])} for another (a conversion pads it with --pad-ragged)",
             )
-        axis = self.axes.get(name, self._find_axis(shapes[0], whole.shape, count))
+        if (axis := self.axes.get(name)) is None:
+            axis = self._find_axis(shapes[0], whole.shape, count)
         if axis is None or whole.shape != batch_shape(shapes[0], axis, count):
             raise ShapeMismatch(
                 name,
@@ -108,14 +106,11 @@ class Unbatcher:
         self, name: str, whole: Row, references: Sequence[Array | None], crop: bool
     ) -> list[Array]:
         """A padded row is the original's result followed by zeros, and its lengths must agree."""
-        declared, padded, lengths = (
-            self._declared[name].shape or [],
-            whole[name],
-            whole[lengths_name(name)],
-        )
+        declared = self._declared[name].shape or []
+        padded, lengths = whole[name], whole[lengths_name(name)]
         rank = max(reference.ndim for reference in references if reference is not None)
         # A reference may have lost axes to a Squeeze, so its rank alone does not tell.
-        axis: Axis = declared.index("batch") if "batch" in declared else "new"
+        axis: Axis = declared.index(BATCH) if BATCH in declared else "new"
         if padded.ndim > rank and axis == 0:
             axis = "new"
         self.axes |= {name: axis, lengths_name(name): "new"}
@@ -124,24 +119,23 @@ class Unbatcher:
             raise ShapeMismatch(
                 name, f"has the shape {list(padded.shape)}, which is not a batch of {count} rows"
             )
-        rows = []
-        for row, length, reference in zip(
-            split(padded, axis, count), lengths, references, strict=True
-        ):
-            if reference is not None and crop:
-                sizes = np.ravel(length).tolist()
-                shape = _unsqueezed(reference.shape, sizes, row.ndim)
-                if not _lengths_match(sizes, shape, row.shape):
-                    raise ShapeMismatch(
-                        lengths_name(name),
-                        f"says {length} for a row of the shape {list(reference.shape)}",
-                    )
-                inside = tuple(map(slice, shape))
-                if np.count_nonzero(row) != np.count_nonzero(row[inside]):
-                    raise ShapeMismatch(name, "is padded with values other than zero")
-                row = row[inside].reshape(reference.shape)
-            rows.append(row)
-        return rows
+        rows = zip(split(padded, axis, count), lengths, references, strict=True)
+        return [
+            _without_padding(name, row, length, wanted) if crop and wanted is not None else row
+            for row, length, wanted in rows
+        ]
+
+
+def _without_padding(name: str, row: Array, length: Array, reference: Array) -> Array:
+    sizes = np.ravel(length).tolist()
+    shape = _unsqueezed(reference.shape, sizes, row.ndim)
+    if not _lengths_match(sizes, shape, row.shape):
+        what = f"says {length} for a row of the shape {list(reference.shape)}"
+        raise ShapeMismatch(lengths_name(name), what)
+    inside = tuple(map(slice, shape))
+    if np.count_nonzero(row) != np.count_nonzero(row[inside]):
+        raise ShapeMismatch(name, "is padded with values other than zero")
+    return row[inside].reshape(reference.shape)
 
 
 def _unsqueezed(shape: tuple[int, ...], lengths: list[int], rank: int) -> tuple[int, ...]:
