@@ -34,17 +34,6 @@ class ModelError(RebatchError, ValueError):
         self.files = list(files)
 
 
-@contextlib.contextmanager
-def prefixed(context: str) -> Iterator[None]:
-    """Put a sentence, such as one that names the file, in front of an error about a model."""
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"{context} {error}", error.files) from error
-    except LoopError as error:
-        raise LoopError(f"{context} {error}") from error
-
-
 class MismatchError(RebatchError):
     """A model that rebatch produced returns other results than the model it was made from."""
 
@@ -61,6 +50,17 @@ class SurroundingsError(RebatchError, RuntimeError):
     """The machine is at fault, not the model, so a retry may succeed."""
 
     exit_status = 3
+
+
+@contextlib.contextmanager
+def prefixed(context: str) -> Iterator[None]:
+    """Put a sentence, such as one that names the file, in front of an error about a model."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{context} {error}", error.files) from error
+    except LoopError as error:
+        raise LoopError(f"{context} {error}") from error
 
 
 # A path that names nothing, or the wrong kind of thing, is wrong on every machine.

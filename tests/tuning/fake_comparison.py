@@ -1,6 +1,9 @@
 """A comparison whose result is given."""
 
+import functools
+
 from rebatch.benchmark.comparing import Comparison
+from rebatch.tuning.search import Search
 
 
 def comparing(seconds, waiting=0.0):
@@ -11,3 +14,8 @@ def comparing(seconds, waiting=0.0):
         return Comparison({key: [1 / s for s in taken[key]] for key in sides}, taken, waiting)
 
     return compare
+
+
+def load_variants_once(monkeypatch):
+    """One load shows that a variant runs, and a made-up timing needs no other."""
+    monkeypatch.setattr(Search, "side", functools.cache(Search.side))

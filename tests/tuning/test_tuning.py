@@ -16,7 +16,7 @@ from support import (
     weights,
     write_model,
 )
-from tuning.fake_comparison import comparing
+from tuning.fake_comparison import comparing, load_variants_once
 
 import rebatch
 from rebatch import demo, host
@@ -229,6 +229,7 @@ class Timer:
 @pytest.fixture
 def timer(monkeypatch, low_effort):
     timer = Timer()
+    load_variants_once(monkeypatch)
     monkeypatch.setattr(tuner, "time", timer)
     monkeypatch.setattr(search, "time", timer)
     monkeypatch.setattr(search, "best_times", timer.best_times)
@@ -368,6 +369,12 @@ def test_shares_are_left_out_on_request_and_for_random_draws(tmp_path, timer, tw
     text = "m (float[1, 3] x) => (float[1, 3] y) { r = RandomNormalLike(x)  y = Add(x, r) }"
     tune_on_two(write_model(tmp_path / "random.onnx", text), 4)
     assert timer.searched == ["plain", "tiles of 1", "tiles of 2"]
+
+
+def test_no_shares_alone_tunes_for_the_given_batch(tmp_path, timer, capsys):
+    source = policy(tmp_path / "m.onnx")
+    assert main(["convert", str(source), "--no-shares", "--batch", "2", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["models"][0]["tuning"]["batch"] == 2
 
 
 @pytest.mark.parametrize(("seconds", "tiled"), [(0.5, "routed, tiles of 1"), (2.0, "tiles of 1")])

@@ -7,7 +7,7 @@ import json
 import numpy as np
 import pytest
 from support import run_model, weights, write_model
-from tuning.fake_comparison import comparing
+from tuning.fake_comparison import comparing, load_variants_once
 
 import rebatch
 from rebatch import demo
@@ -40,9 +40,7 @@ def timings(monkeypatch, low_effort):
         return 2 - saved
 
     time_variants(monkeypatch, seconds)
-    # A second timing would load the variant again, only to get the same figure.
-    monkeypatch.setattr(search, "_FINAL_ROUNDS", 0)
-    monkeypatch.setattr(search, "_CHEAP_PART", 0)
+    load_variants_once(monkeypatch)
     monkeypatch.setattr(gains, "compare", comparing(lambda form: 1 / SPEEDUPS[form]))
     for module in (tuner, confirming):
         monkeypatch.setattr(module, "own_cpus", contextlib.nullcontext)

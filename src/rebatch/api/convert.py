@@ -73,11 +73,7 @@ def inspect(
 ) -> Conversion:
     """Say which axes `convert` would choose and which nodes would loop. Nothing is written."""
     settings = ConvertSettings.of({"axes": axes, "pad_ragged": pad_ragged, "operators": operators})
-    return inspect_file(Path(src).expanduser(), settings)
-
-
-def inspect_file(source: Path, settings: ConvertSettings) -> Conversion:
-    return Converter(source, settings).inspect()
+    return Converter(Path(src).expanduser(), settings).inspect()
 
 
 def tensor_names(source: Path) -> list[str]:

@@ -154,8 +154,8 @@ def run(
                 del timer
             result.thread_sweep += points
     result.timed_shapes = workloads[0].open_shapes() if len(workloads) == 1 else {}
-    for point in [*points, *recommendation.points] if memory else ():
-        if point.status == "ok":
+    for point in [*points, *recommendation.points]:
+        if memory and point.status == "ok":
             workloads[0].add_peaks(point)
     chosen = settings.choosing(workloads[0].pair.execution.provider)
     if len(workloads) == 1 and (number := chosen.provider.gpu) is not None:

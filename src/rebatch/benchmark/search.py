@@ -116,5 +116,7 @@ def advise(
             # Only the disturbance decides which timing stands, so a lucky one is not preferred.
             if not doubts.busy(again) or again.waiting < points[batch].waiting:
                 points[batch] = again
-            if not (patience := patience - doubts.busy(again)):
+            if doubts.busy(again):
+                patience -= 1
+            if not patience:
                 break

@@ -45,7 +45,8 @@ def best_times(
     """
     best = dict.fromkeys(calls, math.inf)
     end = clock() + seconds
-    while (rounds := rounds - 1) >= 0 or clock() < end:
+    while rounds > 0 or clock() < end:
+        rounds -= 1
         for key, call in calls.items():
             best[key] = min(best[key], _duration(call, clock))
     return best

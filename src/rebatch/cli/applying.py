@@ -81,5 +81,6 @@ def _summed_up(applied: Applied) -> Iterator[str]:
         yield f"{checked:,} rows were compared with the original, and agree."
     speed = f"{number(applied.rows_per_s)} rows/s" if applied.new_rows else "nothing left to do"
     earlier = applied.rows - applied.new_rows
-    counts = counted(applied.rows, "row") + f" ({earlier:,} from an earlier run)" * bool(earlier)
+    counts = counted(applied.rows, "row")
+    counts += f" ({earlier:,} from an earlier run)" if earlier else ""
     yield f"{counts}, {applied.failed:,} failed, {speed}. Results: {applied.folder}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from rebatch.api import evidence
-from rebatch.api.convert import inspect_file
+from rebatch.api.converter import Converter
 from rebatch.api.verify import replay_failure, verify_file
 from rebatch.cli.options import failure_folder, settings_for
 from rebatch.report import activity, terminal
@@ -40,7 +40,7 @@ def show_verification(arguments: Namespace, check: Verification) -> int:
 def inspect(arguments: Namespace) -> int:
     settings = settings_for(arguments, arguments.model)
     with activity.progress(f"Inspecting {arguments.model.name}"):
-        conversion = inspect_file(arguments.model, settings)
+        conversion = Converter(arguments.model, settings).inspect()
     if arguments.json:
         print(conversion.model_dump_json(indent=1))
     else:

@@ -35,8 +35,9 @@ class _Job(NamedTuple):
 
 def convert(arguments: Namespace) -> int:
     jobs = _jobs(arguments)
-    for source, destination, _ in () if arguments.force else jobs:
-        check_replaceable(source, destination, marks.CONVERTED)
+    if not arguments.force:
+        for job in jobs:
+            check_replaceable(job.source, job.destination, marks.CONVERTED)
     checks: list[tuple[str, Verification]] = []
     errors: list[RebatchError] = []
     reports: list[dict[str, Any]] = []

@@ -20,8 +20,9 @@ def optimize(arguments: Namespace) -> int:
     changes = given_options(arguments, Optimizing.model_fields)
     options = (configured.optimize or Optimizing()).part(Optimizing, **changes)
     settings = configured.part(OptimizeSettings, optimize=options)
-    for destination in () if arguments.force else destinations(portable, settings):
-        check_replaceable(source, destination, marks.OPTIMIZED)
+    if not arguments.force:
+        for destination in destinations(portable, settings):
+            check_replaceable(source, destination, marks.OPTIMIZED)
     with failure_folder(arguments) as folder, activity.progress(f"Optimising {source.name}"):
         result = optimize_verified(source, portable, settings, folder)
     check = result.verification

@@ -69,13 +69,11 @@ def _overridden(base: JobSettings, arguments: Namespace) -> JobSettings:
     if batch := getattr(arguments, "batch", None):
         sizes = changes.get("batch_sizes") or ",".join(map(str, base.batch_sizes or ()))
         changes["batch_sizes"] = f"{sizes},{batch}"
-    target = base.tune.model_dump() if base.tune else {}
-    if getattr(arguments, "tune", None) or getattr(arguments, "tune_seconds", None):
+    if given_options(arguments, ("tune", "tune_seconds", "no_shares")):  # each turns tuning on
+        target = base.target.model_dump()
         given = {"batch": batch, "seconds": arguments.tune_seconds}
         target |= {key: value for key, value in given.items() if value}
-        changes["tune"] = target
-    if getattr(arguments, "no_shares", None):
-        changes["tune"] = target | {"shares": False}
+        changes["tune"] = target | ({"shares": False} if arguments.no_shares else {})
     return base.part(JobSettings, **changes)
 
 

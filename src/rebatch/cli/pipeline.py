@@ -40,9 +40,10 @@ def run(arguments: Namespace) -> int:
             "To use its settings, add: --config config.yaml"
         )
     warn(() if arguments.verbose else plan.warnings)
-    dry_run = bool(arguments.dry_run or arguments.open_models)
+    dry_run = arguments.dry_run or arguments.open_models
     command = snakemake_command("Snakefile", arguments.profile, arguments.cores)
-    command += ["--dry-run"] * dry_run + arguments.snakemake_options
+    command += ["--dry-run"] if dry_run else []
+    command += arguments.snakemake_options
     with contextlib.ExitStack() as stack:
         # Snakemake writes its state into its working directory, so it does not run in the user's.
         folder = plan.outdir / tasks.WORK / "snakemake"

@@ -54,7 +54,8 @@ def _rows(section: Section, changes: Mapping[str, str], outdir: Path) -> Iterato
         if model.last_good:
             details = f"{details.rstrip('.')}. {wording.last_good(model, outdir)}"
         elif model.published:
-            details += f"{' Still published: ' * bool(details)}{outdir / model.published}"
+            path = outdir / model.published
+            details = f"{details} Still published: {path}" if details else str(path)
         name = model.label
         yield [name, model.status, changes.get(name, ""), wording.drift(model), *advice, details]
 

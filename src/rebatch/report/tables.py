@@ -51,10 +51,11 @@ def as_csv(summary: Summary) -> str:
     budgets = [model.verification and model.verification.budget for model in summary.models]
     budget_columns = _BUDGET_COLUMNS if any(budgets) else ()
     doubts = [_doubts(model) for model in summary.models]
-    optional = [*budget_columns, *["unreliable"] * any(doubts)]
+    optional = [*budget_columns, "unreliable"] if any(doubts) else budget_columns
     writer.writerow([*_MODEL_COLUMNS, *_POINT_COLUMNS, "cause", *optional, *_SERIES_COLUMNS])
     for model, budget, doubt in zip(summary.models, budgets, doubts, strict=True):
-        last = [getattr(budget, column, None) for column in budget_columns] + [doubt] * any(doubts)
+        last = [getattr(budget, column, None) for column in budget_columns]
+        last += [doubt] if any(doubts) else []
         last += _series_cells(model)
         points: list[Point | None] = [*model.benchmark] or [None]
         for point in points:

@@ -109,7 +109,9 @@ def axes(conversion: Conversion) -> list[Row]:
 def coverage(check: Verification) -> list[str]:
     """Which states were rolled out, and which outputs could not be compared as usual."""
     pairs = ", ".join(fold(f"{output} -> {name}" for output, name in check.state.items()))
-    rollout = [f"Rolled out for {check.rollout_steps} steps: {pairs}."] * bool(check.rollout_steps)
+    rollout = (
+        [f"Rolled out for {check.rollout_steps} steps: {pairs}."] if check.rollout_steps else []
+    )
     return rollout + fold(
         f"Output {output.name!r} is {output.status}: {output.note}."
         for output in check.outputs
@@ -132,7 +134,7 @@ def timings_from(model: ModelResult) -> str:
 def last_good(model: ModelResult, folder: Path = Path()) -> str:
     if (kept := model.last_good) is None:
         return ""
-    digest = f" (SHA-256 {kept.source.sha256[:12]})" * bool(kept.source.sha256)
+    digest = f" (SHA-256 {kept.source.sha256[:12]})" if kept.source.sha256 else ""
     return f"The published file stays, and is from the earlier source{digest}: {folder / kept.path}"
 
 
@@ -141,7 +143,7 @@ def accepted(check: Verification) -> list[str]:
     compared = sum(size.rows for size in check.sizes)
 
     def fraction(part: Accepted) -> str:
-        beyond = f", {part.beyond_bound:,} of them as no evidence" * bool(part.beyond_bound)
+        beyond = f", {part.beyond_bound:,} of them as no evidence" if part.beyond_bound else ""
         percent = 100 * part.rows / compared
         return f"{part.rows:,} of {compared:,} compared rows ({percent:.3g}%{beyond})"
 

@@ -26,9 +26,10 @@ def write_reports(summary: Summary, folder: Path) -> None:
             problems.append(str(error))
         except Exception as error:  # a chart that cannot be drawn must not cost the verdicts
             problems.append(f"Could not write {folder / name}: {error!r}.")
+    if 0 < len(problems) < len(REPORT_FILES):
+        problems.append("The report's other files were written.")
     if problems:
-        others = ["The report's other files were written."] * (len(problems) < len(REPORT_FILES))
-        raise SurroundingsError(" ".join([*problems, *others]))
+        raise SurroundingsError(" ".join(problems))
 
 
 def _as_html(summary: Summary) -> str:

@@ -51,7 +51,8 @@ def loop_causes(looped: Iterable[LoopedNode], spell: Callable[[str], str] = str)
 
 
 def _first(names: list[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" * (len(names) > most))
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 class Conversion(Result):

@@ -40,7 +40,9 @@ def lower(search: Search) -> Iterator[VariantPlan]:
                 yield from _by_layer(search, base, provider.forms, judge)
             except ModelError as error:
                 search.notes.append(f"Its layers could not be measured one by one. {error}")
-        for own in () if judge.forbids_flips else provider.precisions:
+        if judge.forbids_flips:
+            return
+        for own in provider.precisions:
             for plan in dict.fromkeys([search.best, base]):
                 yield plan.with_arithmetic((plan.lowering, own), provider.name)
 
