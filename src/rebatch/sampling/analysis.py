@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import onnx_ir as ir
 
 from rebatch.graph.cost import Cost, most_row_cost, row_cost
@@ -11,13 +14,18 @@ from rebatch.sampling.conflicts import Conflict, first_conflict
 from rebatch.sampling.sizes import Shapes
 
 
+class Costs(NamedTuple):
+    usual: Cost
+    most: Cost  # if every size that the data decide is as large as it can be
+
+
 class Analysis:
     """Any question may leave the graph annotated for other shapes than before."""
 
     def __init__(self, model: ir.Model) -> None:
         self.graph, self._opsets = model.graph, model.opset_imports
         self._annotated: Shapes | None = None
-        self._costs: dict[tuple[tuple[int, ...], ...], tuple[Cost, Cost]] = {}
+        self._costs: dict[tuple[tuple[int, ...], ...], Costs] = {}
         self._scales: Row = {}
 
     def annotate(self, shapes: Shapes) -> None:
@@ -35,27 +43,24 @@ class Analysis:
         self.annotate(shapes)
         return first_conflict(self.graph)
 
-    def cost(self, shapes: Shapes) -> Cost:
-        return self._both_costs(shapes)[0]
-
-    def most_cost(self, shapes: Shapes) -> Cost:
-        """The cost if every size that the data decide is as large as it can be."""
-        return self._both_costs(shapes)[1]
-
-    def _both_costs(self, shapes: Shapes) -> tuple[Cost, Cost]:
+    def costs(self, shapes: Shapes) -> Costs:
         key = tuple(shapes[value.name or ""] for value in self.graph.inputs)
         if key not in self._costs:
-            known = {
-                value: array
+            scales = {
+                value: ir.Tensor(array)
                 for value, shape in zip(self.graph.inputs, key, strict=True)
                 if (array := self._scales.get(value.name or "")) is not None
                 if array.shape == shape
             }
-            for value, array in known.items():
-                value.const_value, self._annotated = ir.Tensor(array), None
-            self.annotate(shapes)
-            self._costs[key] = row_cost(self.graph), most_row_cost(self.graph)
-            for value in known:
-                value.const_value = self._annotated = None
-            self.annotate(shapes)
+            self._annotate_with(scales, shapes)
+            self._costs[key] = Costs(row_cost(self.graph), most_row_cost(self.graph))
+            self._annotate_with(dict.fromkeys(scales), shapes)
         return self._costs[key]
+
+    def _annotate_with(
+        self, contents: Mapping[ir.Value, ir.TensorProtocol | None], shapes: Shapes
+    ) -> None:
+        for value, content in contents.items():
+            value.const_value = content
+            self._annotated = None
+        self.annotate(shapes)

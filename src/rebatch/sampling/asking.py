@@ -18,8 +18,8 @@ def behind_error(graph: ir.Graph, error: str) -> set[str]:
     """The inputs that reach the node which onnxruntime's message names."""
     named = re.search(r"running (\w+) node\. Name:'([^']*)'", error)
     op, name = named.groups() if named else ("", "")
-    alike = [node for node in graph if node.op_type == op]
-    nodes = [node for node in graph if name and node.name == name] or alike
+    nodes = [node for node in graph if name and node.name == name]
+    nodes = nodes or [node for node in graph if node.op_type == op]
     return set().union(*map(inputs_of, nodes))
 
 
@@ -40,6 +40,7 @@ def question(
         return is_setting and not x.is_given.all() and not np.isfinite(x.hint.high).all()
 
     def doubt(x: Input) -> tuple[bool, ...]:
+        """The signs that an input is the one to ask about, the strongest first."""
         is_integer = x.dtype.kind in "iu"
         by_values = is_guessed(x) and is_integer, is_open(x), is_guessed(x), is_integer
         return x.name in suspects, sizes_conflict and is_open(x), *by_values

@@ -1,10 +1,10 @@
-"""Find two sizes in a graph that have to be equal and are not, and input sizes that mend that."""
+"""Find two sizes in a graph that have to be equal and are not."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,14 +12,11 @@ import onnx_ir as ir
 from rebatch.graph import queries
 from rebatch.graph.dependence import ancestors
 from rebatch.graph.shapes import fixed_shape_of
-from rebatch.sampling.sizes import Dimension, Shapes, with_size
 
 _BROADCASTING = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "PRelu"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor"),
 }
-_MAX_STEPS = 4  # towards one solution, since strides make a size only roughly linear
-_MAX_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -27,9 +24,6 @@ class Conflict:
     node: ir.Node
     place: tuple[int, int]  # the numbers of the node and of its pair of sizes
     gap: int  # the difference between the two sizes
-
-    def is_fed_by(self, name: str) -> bool:
-        return name in inputs_of(self.node)
 
 
 def inputs_of(node: ir.Node) -> set[str]:
@@ -69,13 +63,13 @@ def _pairs(node: ir.Node) -> Iterator[tuple[int, int]]:
     if op == "MatMul" and second:
         yield first[-1], second[-min(len(second), 2)]
     elif op == "Gemm" and len(first) == len(second) == 2:
-        across, down = (queries.attribute(node, name, 0) for name in ("transA", "transB"))
-        yield first[1 - across], second[down]
+        trans_a, trans_b = (queries.attribute(node, name, 0) for name in ("transA", "transB"))
+        yield first[1 - trans_a], second[trans_b]
     elif op == "Conv" and len(first) == len(second) > 2:
         yield first[1], second[1] * queries.attribute(node, "group", 1)
-    elif op == "Concat":
+    elif op == "Concat" and all(map(math.prod, shapes)):  # an empty operand may have any shape
         axis = queries.attribute(node, "axis", 0) % len(first)
-        for other in shapes[1:] if all(map(math.prod, shapes)) else ():
+        for other in shapes[1:]:
             yield from (p for k, p in enumerate(zip(first, other, strict=False)) if k != axis)
     elif op == "Reshape" and sizes and min(sizes) >= 0:
         kept = (size or old for size, old in itertools.zip_longest(sizes, first[: len(sizes)]))
@@ -89,46 +83,3 @@ def _pairs(node: ir.Node) -> Iterator[tuple[int, int]]:
 def _broadcast_pairs(left: Sequence[int], right: Sequence[int]) -> Iterator[tuple[int, int]]:
     for pair in zip(reversed(left), reversed(right), strict=False):
         yield (1, 1) if 1 in pair else pair
-
-
-def resolved(
-    shapes: Shapes,
-    groups: Sequence[list[Dimension]],
-    conflict_at: Callable[[Shapes], Conflict | None],
-    additive: bool,
-) -> Shapes | None:
-    """Mend one conflict after another, each by changing one group of open dimensions.
-
-    If `additive`, a size must enter its conflict as a plain term, so that the graph states it.
-    """
-    while (conflict := conflict_at(shapes)) is not None:
-        # Later inputs first, since a cache or a mask usually follows the data that it belongs to.
-        suspects = [g for g in reversed(groups) if any(conflict.is_fed_by(x) for x, _ in g)]
-        tries = (_solved(shapes, group, conflict, conflict_at, additive) for group in suspects)
-        if (better := next(filter(None, tries), None)) is None:
-            return None
-        shapes = better
-    return shapes
-
-
-def _solved(
-    shapes: Shapes,
-    group: list[Dimension],
-    conflict: Conflict,
-    conflict_at: Callable[[Shapes], Conflict | None],
-    additive: bool,
-) -> Shapes | None:
-    """Find the size of one group at which the gap closes, by the secant method."""
-    before, gap = shapes[group[0][0]][group[0][1]], conflict.gap
-    size = before + abs(gap) if additive else 2 * before
-    for _ in range(2 if additive else _MAX_STEPS):
-        found = conflict_at(tried := with_size(shapes, group, size))
-        if found is None or found.place > conflict.place:
-            return tried
-        if found.place < conflict.place or found.gap == gap:
-            return None
-        slope = (found.gap - gap) / (size - before)
-        before, gap, size = size, found.gap, size - round(found.gap / slope)
-        if size == before or not 0 < size <= _MAX_SIZE or (additive and abs(slope) != 1):
-            return None
-    return None

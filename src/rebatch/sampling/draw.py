@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from rebatch.errors import UsageError
+from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array
-from rebatch.sampling.hints import Hint, is_mask
-from rebatch.sampling.text import draw_strings
+from rebatch.sampling.hints import Hint
 from rebatch.settings import Distribution, InputSpec
 
 # Rows take these scales one after another, because a value that leaks from a large row is easy to
@@ -55,7 +54,7 @@ class Input:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind not in "iubO"
+        return is_float(self.dtype)
 
     @property
     def is_given(self) -> Array:
@@ -80,8 +79,8 @@ def draw(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Arr
     count, size = len(scales), math.prod(x.shape)
     if x.spec.low is not None or x.spec.choices:
         values = _from_settings(x, x.spec, (count, size), rng)
-    elif x.dtype.kind == "O":
-        values = draw_strings(x.hint.strings, x.hint.is_sentence, (count, size), rng)
+    elif x.hint.vocabulary:
+        values = x.hint.vocabulary.draw(count * size, rng)
     else:
         values = _from_hints(x, scales, style, rng)
     values = values.astype(x.dtype).reshape(count, *x.shape)
@@ -101,32 +100,28 @@ def _from_settings(
 ) -> Array:
     if spec.choices:
         try:
-            texts = [str(choice) for choice in spec.choices]
-            choices = (
-                np.array(texts, object)
-                if x.dtype.kind == "O"
-                else np.array(spec.choices).astype(float)
-            )
+            if x.dtype.kind == "O":
+                choices = np.array([str(choice) for choice in spec.choices], object)
+            else:
+                choices = np.array(spec.choices).astype(float)
         except ValueError as error:
-            raise UsageError(
-                f"inputs.{x.name}: {spec.choices} are not {x.dtype} values."
-            ) from error
-        return choices[
-            _even_integers(
-                np.zeros(shape[1]), np.full(shape[1], len(choices) - 1), shape[0], rng
-            ).astype(int)
-        ]
+            message = f"inputs.{x.name}: {spec.choices} are not {x.dtype} values."
+            raise UsageError(message) from error
+        return choices[_even_integers(0, len(choices) - 1, shape, rng).astype(int)]
     if spec.low is None or spec.high is None or x.dtype.kind == "O":
         raise UsageError(f"inputs.{x.name}: give `choices`, or for numbers `low` and `high`.")
     if x.is_float:
         return rng.uniform(spec.low, spec.high, shape)
-    return _even_integers(np.full(shape[1], spec.low), np.full(shape[1], spec.high), shape[0], rng)
+    return _even_integers(spec.low, spec.high, shape, rng)
 
 
-def _even_integers(low: Array, high: Array, count: int, rng: np.random.Generator) -> Array:
-    """Draw `count` integers for each column, which cover its range evenly and include both ends."""
+def _even_integers(
+    low: Array | float, high: Array | float, shape: tuple[int, int], rng: np.random.Generator
+) -> Array:
+    """Draw [rows, columns] of integers. Each column covers its range evenly, with both ends."""
     low, width = np.ceil(low), np.maximum(np.floor(high) - np.ceil(low) + 1, 1)
-    fraction = (np.arange(count)[:, None] + rng.random((count, len(low)))) / count
+    count = shape[0]
+    fraction = (np.arange(count)[:, None] + rng.random(shape)) / count
     if count > 1:
         fraction[0], fraction[-1] = 0, 1
     return rng.permuted(low + np.minimum(np.floor(fraction * width), width - 1), axis=0)
@@ -134,41 +129,38 @@ def _even_integers(low: Array, high: Array, count: int, rng: np.random.Generator
 
 def _from_hints(x: Input, scales: Array, style: Style, rng: np.random.Generator) -> Array:
     """Draw flattened rows within the graph's bounds, and in `style` where it sets none."""
-    hint, count = x.hint, len(scales)
-    low, high = hint.low, hint.high
-    if not x.is_float:
-        default = _integer_range(x, style)
-        low = np.where(np.isfinite(low), low, np.minimum(default[0], high))
-        high = np.where(
-            np.isfinite(high), high, np.maximum(default[1], low + default[1] - default[0])
-        )
+    count, low, high = len(scales), x.hint.low, x.hint.high
+    if x.is_float:
+        values = _floats(len(low), x.dtype.itemsize > 4, scales, style, rng)
+        has_low, has_high = np.isfinite(low), np.isfinite(high)
+        at = has_low & np.isinf(high)
+        values[:, at] = low[at] + np.abs(values[:, at])
+        at = has_high & np.isinf(low)
+        values[:, at] = high[at] - np.abs(values[:, at])
+        at = has_low & has_high
+        values[:, at] = rng.uniform(low[at], high[at], (count, at.sum()))
+        at &= x.hint.is_integer
+        values[:, at] = _even_integers(low[at], high[at], (count, at.sum()), rng)
+    else:
+        first, last = _integer_range(x, style)
+        low = np.where(np.isfinite(low), low, np.minimum(first, high))
+        high = np.where(np.isfinite(high), high, np.maximum(last, low + last - first))
         if x.dtype.kind in "iu":
             bounds = np.iinfo(x.dtype)
             low, high = (np.clip(side, bounds.min, bounds.max) for side in (low, high))
-        values = _even_integers(low, high, count, rng)
-    else:
-        values = _floats(len(low), x.dtype.itemsize > 4, scales, style, rng)
-        for at, place in (
-            (np.isfinite(low) & np.isinf(high), lambda v, a, b: a + np.abs(v)),
-            (np.isinf(low) & np.isfinite(high), lambda v, a, b: b - np.abs(v)),
-            (np.isfinite(low) & np.isfinite(high), lambda v, a, b: rng.uniform(a, b, v.shape)),
-        ):
-            values[:, at] = place(values[:, at], low[at], high[at])
-        at = hint.is_integer & np.isfinite(low) & np.isfinite(high)
-        values[:, at] = _even_integers(low[at], high[at], count, rng)
+        values = _even_integers(low, high, (count, len(low)), rng)
     _exercise_comparisons(x, values, rng)
-    if is_mask(x.hint.own_name) and x.shape and not x.spec.columns and (high <= 1).all():
+    if x.hint.is_mask and x.shape and not x.spec.columns and (high <= 1).all():
         _shape_like_padding_masks(values.reshape(count, -1, x.shape[-1]), rng)
     return values
 
 
 def _integer_range(x: Input, style: Style) -> tuple[int, int]:
-    if x.dtype.kind == "b" or is_mask(x.hint.own_name):
+    if x.dtype.kind == "b" or x.hint.is_mask:
         return 0, 1
     if style == Style() and x.hint.is_hashed:  # a hash may drop the low bits of a small id
         return 0, _LARGEST_HASHED_ID
-    # A large tensor of 8- or 16-bit integers is probably an image or audio, which uses the whole
-    # range.
+    # Many 8- or 16-bit integers are probably an image or audio, which uses the whole range.
     if style == Style() and x.dtype.itemsize <= 2 and math.prod(x.shape) >= 16:
         return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     return style.integers
@@ -218,27 +210,19 @@ def _exercise_comparisons(x: Input, values: Array, rng: np.random.Generator) -> 
         if not conditions:
             continue
         elements, numbers = (np.concatenate(side) for side in zip(*conditions, strict=True))
-        if (
-            is_equality
-            and re.fullmatch(r"sr|.*rate.*", hint.own_name.lower())
-            and np.isin(numbers, _SAMPLE_RATES).any()
-        ):
+        if is_equality and hint.is_rate and np.isin(numbers, _SAMPLE_RATES).any():
             values[:, elements] = rng.choice(_SAMPLE_RATES[:2], (count, 1))
         for row in np.flatnonzero(rng.random(count) < (0.75 if is_equality else 0.4)):
             # Where one element is tested against several values, the last one picked wins.
-            picked = rng.permutation(len(elements))[
-                : max(1, int(len(elements) * rng.random() * 1.5))
-            ]
+            order = rng.permutation(len(elements))
+            picked = order[: max(1, int(len(elements) * rng.random() * 1.5))]
             at, wanted = elements[picked], numbers[picked]
             if not is_equality and x.is_float:
                 wanted = wanted + rng.standard_normal(len(at)) * (0.1 * np.abs(wanted) + 0.1)
             elif not is_equality:
                 wanted = np.round(wanted) + rng.integers(-1, 2, len(at))
-            inside = (
-                (wanted >= hint.low[at])
-                & (wanted <= hint.high[at])
-                & (is_equality | ~hint.is_integer[at])
-            )
+            inside = (wanted >= hint.low[at]) & (wanted <= hint.high[at])
+            inside &= is_equality | ~hint.is_integer[at]
             values[row, at[inside]] = wanted[inside]
 
 

@@ -5,6 +5,7 @@ What the user gave, as a range or as recorded rows, is never changed.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,6 @@ from rebatch.runtime.arrays import Array, Row
 from rebatch.sampling import landmarks
 from rebatch.sampling.draw import MAX_ZERO_ROW_SIZE, Input
 from rebatch.sampling.hazards import Hazards
-from rebatch.sampling.hints import is_mask
 
 # Each list starts with what matters most, because a slow model gets only a few rows of each kind.
 _LARGE = (300, 1e5, 40, 1e9, 3e3, 100, 1e7, 1e3, 1e12, 2e4)
@@ -29,13 +29,16 @@ _TINY_IN_FLOAT16 = (3e-3,)  # smaller values lose their digits in that type
 _SENTINELS = (-1, -999, 0, 1, -9999, 255, 9999)
 # The fraction of an input's elements that change. A fraction of 0 stands for one element.
 _FRACTIONS = (1, 0, 0.3)
+# A sign of 0 stands for both. Seven signs meet three fractions and the magnitudes in all ways.
+_SIGNS = (0, 0, 0, 1, -1, 1, -1)
 
 
 @dataclass(frozen=True)
 class Change:
-    """Gives new flattened values for one input, from its ordinary ones and the number of a turn."""
+    """Gives new flattened values for `x`, from its ordinary ones and the number of a turn."""
 
-    values: Callable[[Array, int], Array]
+    x: Input
+    values: Callable[[Input, Array, int], ArrayLike]
     elements: Array  # a mask of the elements that may change
     fractions: Sequence[float] = _FRACTIONS
 
@@ -86,44 +89,42 @@ class Extremes:
         if count < len(candidates):
             candidates = self._rng.choice(candidates, count, replace=False)
         with np.errstate(all="ignore"):
-            flat[candidates] = np.broadcast_to(change.values(flat, turn), flat.shape)[candidates]
+            values = change.values(change.x, flat, turn)
+            flat[candidates] = np.broadcast_to(values, flat.shape)[candidates]
         return flat.reshape(array.shape)
 
     def _changes(self, x: Input) -> Iterator[tuple[str, Change]]:
         free = ~x.is_given.ravel()
         if x.dtype.kind == "O":
-            yield "with empty strings", Change(lambda v, _: np.array("", object), free)
+            yield "with empty strings", Change(x, lambda *_: np.array("", object), free)
             return
-        if x.dtype.kind == "b" or (is_mask(x.hint.own_name) and (x.hint.high <= 1).all()):
-            patterns = Change(self._mask_pattern, free, (1,))
-            yield "with a mask that is all zero or has holes", patterns
+        if x.dtype.kind == "b" or (x.hint.is_mask and (x.hint.high <= 1).all()):
+            yield "with a mask that is all zero or has holes", Change(x, self._mask, free, (1,))
             return
         if x.name in self._hazards.keep_ordinary:
             return
-        is_whole = x.hint.is_integer | (not x.is_float)
+        whole = free & (x.hint.is_integer | (not x.is_float))
         if x.dtype.kind != "u":
-            yield "with negative integers", Change(self._negative(x), free & is_whole)
+            yield "with negative integers", Change(x, self._negative, whole)
         if x.name in self._hazards.keep_small:
             return
-        yield (
-            "with integers just outside their usual range",
-            Change(self._outside(x), free & is_whole),
-        )
-        yield "with sentinels and thresholds", Change(self._sentinels(x), free & ~x.hint.is_integer)
+        yield "with integers just outside their usual range", Change(x, self._outside, whole)
+        sentinels = functools.partial(self._sentinels, self._rng.permutation(self._landmarks))
+        yield "with sentinels and thresholds", Change(x, sentinels, free & ~x.hint.is_integer)
         if not x.is_float:
-            yield "with integers from their type's whole range", Change(self._wide(x), free)
+            yield "with integers from their type's whole range", Change(x, self._wide, free)
             return
-        free = free & ~is_whole
-        yield "with large values", Change(self._large(x), free)
+        free = free & ~whole
+        yield "with large values", Change(x, self._large, free)
         # A large input of tiny values is like a blank image, on which all positions tie.
         if free.size <= MAX_ZERO_ROW_SIZE or not self._has_ties:
-            yield "with tiny values", Change(self._tiny, free, (1, 1, 1, 1, 0.3))
-        yield "with NaN", Change(lambda v, _: np.array(np.nan), free, (0, 1, 0.3))
-        yield "with infinite values", Change(self._infinite, free, (0, 0, 0.3, 1, 1))
+            yield "with tiny values", Change(x, self._tiny, free, (1, 1, 1, 1, 0.3))
+        yield "with NaN", Change(x, lambda *_: np.nan, free, (0, 1, 0.3))
+        yield "with infinite values", Change(x, self._infinite, free, (0, 0, 0.3, 1, 1))
 
-    def _mask_pattern(self, values: Array, turn: int) -> Array:
+    def _mask(self, x: Input, ordinary: Array, turn: int) -> Array:
         """All zero, without the first token, padded at the start, or all one."""
-        position, size = np.arange(values.size), values.size
+        position, size = np.arange(ordinary.size), ordinary.size
         patterns = (
             np.zeros(size, bool),
             (position > 0) & (self._rng.random(size) < 0.5),
@@ -132,84 +133,62 @@ class Extremes:
         )
         return patterns[turn % len(patterns)]
 
-    def _negative(self, x: Input) -> Callable[[Array, int], Array]:
+    def _negative(self, x: Input, ordinary: Array, turn: int) -> Array:
         """An index counts from the end of its table, and other integers from -1 downwards."""
         span = x.hint.high - x.hint.low + 1
+        from_end = np.where(np.isfinite(span), ordinary - span, -1.0 - np.abs(ordinary))
+        small = -self._rng.integers(1, 4 if turn % 4 == 1 else 100, ordinary.shape)
+        return _within_type(small if turn % 2 else from_end, x)
 
-        def values(ordinary: Array, turn: int) -> Array:
-            from_end = np.where(np.isfinite(span), ordinary - span, -1.0 - np.abs(ordinary))
-            small = -self._rng.integers(1, 4 if turn % 4 == 1 else 100, ordinary.shape)
-            return _within_type(small if turn % 2 else from_end, x)
+    def _outside(self, x: Input, ordinary: Array, turn: int) -> Array:
+        high = np.where(np.isfinite(x.hint.high), x.hint.high, 9)
+        low = np.where(np.isfinite(x.hint.low), x.hint.low, 0)
+        far = high + self._rng.integers(1, 300, ordinary.shape)
+        return _within_type((far, high + 1, far, low - 1)[turn % 4], x)
 
-        return values
-
-    def _outside(self, x: Input) -> Callable[[Array, int], Array]:
-        def values(ordinary: Array, turn: int) -> Array:
-            high = np.where(np.isfinite(x.hint.high), x.hint.high, 9)
-            low = np.where(np.isfinite(x.hint.low), x.hint.low, 0)
-            far = high + self._rng.integers(1, 300, ordinary.shape)
-            return _within_type((far, high + 1, far, low - 1)[turn % 4], x)
-
-        return values
-
-    def _wide(self, x: Input) -> Callable[[Array, int], Array]:
+    def _wide(self, x: Input, ordinary: Array, turn: int) -> Array:
         """Integers with any number of bits, and the ends of the type."""
         info, rng = np.iinfo(x.dtype), self._rng
+        drawn = rng.integers(info.min, info.max, ordinary.shape, x.dtype, endpoint=True)
+        if turn % 4 == 3:
+            return rng.choice(np.array([info.min, info.max], x.dtype), ordinary.shape)
+        dropped_bits = rng.integers(0, info.bits - 4, ordinary.shape if turn % 4 == 2 else ())
+        return drawn >> dropped_bits.astype(x.dtype) if turn % 4 else drawn
 
-        def values(ordinary: Array, turn: int) -> Array:
-            drawn = rng.integers(info.min, info.max, ordinary.shape, x.dtype, endpoint=True)
-            if turn % 4 == 3:
-                return rng.choice(np.array([info.min, info.max], x.dtype), ordinary.shape)
-            dropped_bits = rng.integers(0, info.bits - 4, ordinary.shape if turn % 4 == 2 else ())
-            return drawn >> (dropped_bits * (turn % 4 > 0)).astype(x.dtype)
-
-        return values
-
-    def _sentinels(self, x: Input) -> Callable[[Array, int], Array]:
-        """The graph's own numbers exactly, since `<` and `<=` differ only there."""
-        rng = self._rng
-        own = rng.permutation(self._landmarks)
+    def _sentinels(self, own: Array, x: Input, ordinary: Array, turn: int) -> Array:
+        """The graph's `own` numbers exactly, since `<` and `<=` differ only there."""
         # Zero and one are in most graphs, and are rarely sentinels.
         own = own[np.argsort(np.isin(own, (0, 1)), kind="stable")]
         marks = np.concatenate([own, _SENTINELS])
         marks = marks[np.abs(marks) <= 1e12] if x.is_float else marks
+        if turn % 2 == 0 and (ordinary.size <= MAX_ZERO_ROW_SIZE or turn % len(_FRACTIONS)):
+            return _within_type(marks[turn // 2 % len(marks)], x)
+        mixed = self._rng.choice(own if len(own) and turn % 4 == 1 else marks, ordinary.shape)
         tests = [*x.hint.thresholds, *x.hint.equals]
+        for k in self._rng.permutation(len(tests)) if turn % 4 == 1 else ():
+            elements, numbers = tests[k]
+            mixed[elements] = numbers
+        return _within_type(np.where(np.abs(mixed) <= 1e12, mixed, ordinary), x)
 
-        def values(ordinary: Array, turn: int) -> Array:
-            if turn % 2 == 0 and (ordinary.size <= MAX_ZERO_ROW_SIZE or turn % len(_FRACTIONS)):
-                return _within_type(marks[turn // 2 % len(marks)], x)
-            mixed = rng.choice(own if len(own) and turn % 4 == 1 else marks, ordinary.shape)
-            for k in rng.permutation(len(tests)) if turn % 4 == 1 else ():
-                mixed[tests[k][0]] = tests[k][1]
-            return _within_type(np.where(np.abs(mixed) <= 1e12, mixed, ordinary), x)
-
-        return values
-
-    def _large(self, x: Input) -> Callable[[Array, int], Array]:
+    def _large(self, x: Input, ordinary: Array, turn: int) -> Array:
         """Go up a ladder of magnitudes, which also passes the graph's largest limit."""
         limits = np.abs(self._landmarks)
         largest = limits[limits < 1e30].max(initial=0)
         ladder = [*_LARGE[:2], largest * 30, *_LARGE[2:]] if largest > 1e3 else list(_LARGE)
-        # Seven rounds of signs and three of fractions meet each other and the ladder in all ways.
-        signs = (0, 0, 0, 1, -1, 1, -1)
+        scale = min(ladder[turn % len(ladder)], float(ml_dtypes.finfo(x.dtype).max) / 4)
+        drawn = self._rng.standard_normal(ordinary.size)
+        if sign := _SIGNS[turn % len(_SIGNS)]:
+            drawn = np.abs(drawn) * sign
+        # Half of the rows stay in the domain of a Log or Sqrt, where NaN would hide the rest.
+        if turn % 2 == 0:
+            drawn = np.where(np.isfinite(x.hint.low), np.abs(drawn), drawn)
+        return _within_type(drawn * scale, x)
 
-        def values(ordinary: Array, turn: int) -> Array:
-            drawn = self._rng.standard_normal(ordinary.size)
-            sign = signs[turn % len(signs)]
-            scale = min(ladder[turn % len(ladder)], float(ml_dtypes.finfo(x.dtype).max) / 4)
-            drawn = np.abs(drawn) * sign if sign else drawn
-            # Half of the rows stay in the domain of a Log or Sqrt, where NaN would hide the rest.
-            if turn % 2 == 0:
-                drawn = np.where(np.isfinite(x.hint.low), np.abs(drawn), drawn)
-            return _within_type(drawn * scale, x)
-
-        return values
-
-    def _tiny(self, ordinary: Array, turn: int) -> Array:
+    def _tiny(self, x: Input, ordinary: Array, turn: int) -> Array:
         scales = self._tiny_scales
         return self._rng.standard_normal(ordinary.size) * scales[turn % len(scales)]
 
-    def _infinite(self, ordinary: Array, turn: int) -> Array:
+    def _infinite(self, x: Input, ordinary: Array, turn: int) -> Array:
         signs = (1, -1, self._rng.choice((1, -1), ordinary.shape))
         return np.asarray(np.inf * signs[turn % 5 % 3])
 

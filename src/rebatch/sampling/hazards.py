@@ -62,14 +62,9 @@ def box_limits(graph: ir.Graph) -> dict[str, float]:
 def find_hazards(graph: ir.Graph, screened: Container[str] = ()) -> Hazards:
     """The types in `graph` must have been inferred. The caller checks the `screened` boxes."""
     nodes = list(queries.nested(graph))
-    sizes = [
-        value
-        for node in nodes
-        for value in _size_operands(node)
-        if not (
-            value and node.op_type == "RoiAlign" and node.graph is graph and value.name in screened
-        )
-    ]
+    crops = [node for node in graph if node.op_type == "RoiAlign"]
+    checked = {node for node in crops if node.inputs[1] and node.inputs[1].name in screened}
+    sizes = [value for node in nodes if node not in checked for value in _size_operands(node)]
     addresses = [value for node in nodes for value in _address_operands(node)]
     conditions = [value for node in nodes for value in _endless_loop_operands(node)]
     return Hazards(
@@ -82,7 +77,7 @@ def _size_operands(node: ir.Node) -> Iterator[ir.Value | None]:
     for index in _SIZE_OPERANDS.get(node.op_type, ()):
         yield queries.optional_input(node, index)
     # Dividing the smallest integer by -1 kills the process.
-    if node.op_type == "Div" and _is_integer(node.inputs[0]):
+    if node.op_type == "Div" and is_integer(node.inputs[0]):
         divisor = queries.constant(node.inputs[1])
         if divisor is None or (divisor == -1).any():
             yield node.inputs[0]
@@ -91,7 +86,7 @@ def _size_operands(node: ir.Node) -> Iterator[ir.Value | None]:
 def _address_operands(node: ir.Node) -> list[ir.Value | None]:
     if node.domain in ("", "ai.onnx.ml") and node.op_type not in _TRUSTING:
         return []
-    return [v for v in node.inputs if v and _is_integer(v) and v.dtype not in _QUANTISED]
+    return [v for v in node.inputs if v and is_integer(v) and v.dtype not in _QUANTISED]
 
 
 def _endless_loop_operands(node: ir.Node) -> list[ir.Value]:
@@ -104,7 +99,7 @@ def _endless_loop_operands(node: ir.Node) -> list[ir.Value]:
     return queries.operands(node) if is_endless else []
 
 
-def _is_integer(value: ir.Value | None) -> bool:
+def is_integer(value: ir.Value | None) -> bool:
     return value is not None and value.dtype is not None and value.dtype.is_integer()
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,12 +18,15 @@ from rebatch.graph.dependence import ancestors
 from rebatch.graph.queries import attribute
 from rebatch.graph.shapes import Dims, dims_of, fixed_shape_of
 from rebatch.runtime.arrays import Array
-from rebatch.sampling import landmarks
-from rebatch.sampling.hazards import find_hazards, inputs_behind
+from rebatch.sampling.hazards import find_hazards, inputs_behind, is_integer
 from rebatch.sampling.origins import Origins
+from rebatch.sampling.sizes import fitted
+from rebatch.sampling.text import Vocabulary
 from rebatch.signature.chains import own_input_names
 
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_INDEXING = {"Gather", "GatherElements", "GatherBlockQuantized", "Scatter", "ScatterElements"}
+_KEY_ATTRIBUTES = ("keys_int64s", "cats_int64s", "keys_floats", "pool_int64s")  # of lookup tables
 _DOMAINS = {
     "Log": (1e-6, np.inf),
     "Sqrt": (0, np.inf),
@@ -29,44 +35,39 @@ _DOMAINS = {
     **dict.fromkeys(["Asin", "Acos", "Atanh"], (-0.99, 0.99)),
     "Bernoulli": (0, 1),
 }
-_MASK_INPUT_POSITIONS = {
-    "Attention": 3,
-    "QAttention": 5,
-    "MultiHeadAttention": 4,
-    "EmbedLayerNormalization": 7,
-}
+# The position of the mask among the inputs of onnxruntime's fused operators.
+_MASKS = {"Attention": 3, "QAttention": 5, "MultiHeadAttention": 4, "EmbedLayerNormalization": 7}
 _MAX_LOOP_ITERATIONS = 6
 _HASHING = {"Mod", "BitwiseAnd", "BitwiseXor", "BitShift", "MurmurHash3"}
 _SCALES = (0.25, 2.0)  # by which a Resize may change a size
 _MAX_SCALE_SIZE = 8  # a larger input is data, even if a scale is computed from it
 _FEWEST_FRAMES = 8  # of an axis that a length masks after it is divided by a hop
 
+Tests = list[tuple[Array, Array]]  # each has some elements, and a number for each of them
+
 
 @dataclass
 class Hint:
     """What the graph says about one input. The arrays have an entry for each flattened element."""
 
-    own_name: str  # without the prefix of a chain, which says nothing about the values
     low: Array
     high: Array
     is_integer: Array  # true for an index or a count, even in a float tensor
-    equals: list[tuple[Array, Array]]  # elements, and a value that each is tested for
-    thresholds: list[tuple[Array, Array]]  # elements, and a value that each is compared with
-    strings: list[str] = field(default_factory=list)  # the strings that the graph looks for
-    is_sentence: bool = False  # whether the graph splits strings into words
-    is_length: bool = False  # whether it masks the positions along an axis
-    lacks_frames: bool = False  # whether that axis is too short at these sizes to show much
-    is_hashed: bool = False  # whether it is hashed before a lookup
-    is_scale: bool = False  # whether a Resize multiplies a size by it
+    equals: Tests  # the numbers that elements are tested for
+    thresholds: Tests  # the numbers that elements are compared with
+    vocabulary: Vocabulary | None  # if it holds strings
+    is_mask: bool  # whether it is named like a mask
+    is_rate: bool  # whether it is named like a sample rate
+    is_length: bool  # whether it masks the positions along an axis
+    lacks_frames: bool  # whether that axis is too short at these sizes to show much
+    is_hashed: bool  # whether it is hashed before a lookup
+    is_scale: bool  # whether a Resize multiplies a size by it
 
     def resized(self, old: tuple[int, ...], new: tuple[int, ...]) -> Hint:
         """This hint for an input of another shape, whose further elements repeat the first."""
-        source = np.arange(len(self.low)).reshape(old)
-        for axis, size in enumerate(new):
-            source = source.take(np.arange(size), axis, mode="wrap")
-        source = source.ravel()
+        source = fitted(np.arange(len(self.low)).reshape(old), new).ravel()
 
-        def moved(tests: list[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
+        def moved(tests: Tests) -> Tests:
             found = []
             for elements, numbers in tests:
                 by_element = np.full(len(self.low), np.nan)
@@ -85,6 +86,12 @@ class Hint:
         )
 
 
+class _Solution(NamedTuple):
+    elements: Array  # of the inputs, from which a value comes
+    values: list[Array]  # that these elements need for each target
+    clamped: bool  # whether a clamp lies on the way
+
+
 class _HintCollector:
     """Visits nodes, and traces what each requires of its operands back to input elements."""
 
@@ -97,28 +104,26 @@ class _HintCollector:
         self.is_integer = np.zeros(count, bool)
         self.is_length, self.lacks_frames, self.is_scale = np.zeros((3, count), bool)
         self.two_periods = np.zeros(count)  # of the longest Mod that an element goes through
-        self.equals: list[tuple[Array, Array]] = []
-        self.thresholds: list[tuple[Array, Array]] = []
+        self.equals: Tests = []
+        self.thresholds: Tests = []
 
-    def solve(
-        self, value: ir.Value | None, *targets: ArrayLike
-    ) -> tuple[Array, list[Array], bool] | None:
-        """Find the input values that make `value` equal to each of `targets`.
-
-        Return the input elements that `value` comes from, their values for each target, and whether
-        a clamp lies on the way. Return None if `value` cannot be traced to the inputs.
-        """
+    def solve(self, value: ir.Value | None, *targets: ArrayLike) -> _Solution | None:
+        """Find the inputs that make `value` equal to each of `targets`, if it can be traced."""
         if (origin := self.origins.of(value)) is None:
             return None
         shape = np.broadcast_shapes(origin.element.shape, *map(np.shape, targets))
         origin = origin.broadcast_to(shape)
         is_traced = (origin.element >= 0) & (origin.scale != 0) & np.isfinite(origin.scale)
         with np.errstate(all="ignore"):
-            solved = [
-                ((np.asarray(t, np.float64) - origin.offset) / origin.scale)[is_traced]
-                for t in targets
-            ]
-        return origin.element[is_traced].astype(np.int64), solved, origin.clamped
+            solved = [(np.asarray(t, np.float64) - origin.offset) / origin.scale for t in targets]
+        elements = origin.element[is_traced].astype(np.int64)
+        return _Solution(elements, [values[is_traced] for values in solved], origin.clamped)
+
+    def test(self, tests: Tests, value: ir.Value | None, numbers: ArrayLike) -> bool:
+        """Add to `tests` that `value` is compared with `numbers`. Return whether it was traced."""
+        if found := self.solve(value, numbers):
+            tests.append((found.elements, found.values[0]))
+        return found is not None
 
     def bound(
         self,
@@ -126,7 +131,7 @@ class _HintCollector:
         low: ArrayLike,
         high: ArrayLike,
         *,
-        is_integer: bool = False,
+        whole: bool = False,
         soft: bool = False,
     ) -> None:
         """Bound the input elements behind `value` so that it lies between `low` and `high`."""
@@ -134,79 +139,73 @@ class _HintCollector:
             return
         elements, (at_low, at_high, after_low), clamped = found
         is_soft = int(soft or clamped)
-        if is_integer and clamped:  # go a little past the clamp, so that it takes effect
+        if whole and clamped:  # go a little past the clamp, so that it takes effect
             at_high = at_high + (after_low - at_low) * 2
         np.maximum.at(self.low[is_soft], elements, np.minimum(at_low, at_high))
         np.minimum.at(self.high[is_soft], elements, np.maximum(at_low, at_high))
-        if is_integer:
+        if whole:
             self.is_integer[elements[(np.abs(after_low - at_low) == 1) & (at_low % 1 == 0)]] = True
 
     def index(self, value: ir.Value | None, sizes: Dims | Array | int | None) -> None:
         """Record that `value` is an index into axes of these sizes, if they are known."""
         if None not in np.array(sizes, object).ravel().tolist():
-            self.bound(value, 0, np.asarray(sizes, np.float64) - 1, is_integer=True)
+            self.bound(value, 0, np.asarray(sizes, np.float64) - 1, whole=True)
 
     def visit(self, node: ir.Node) -> None:
-        first, second = (queries.optional_input(node, k) for k in (0, 1))
+        operand = functools.partial(queries.optional_input, node)
+        first, second = operand(0), operand(1)
         shape, op = dims_of(first), queries.operator(node)
-        if op in ("Gather", "GatherElements", "Scatter", "ScatterElements", "GatherBlockQuantized"):
-            self.index(
-                second, shape and shape[attribute(node, "axis", attribute(node, "gather_axis", 0))]
-            )
-        elif op in ("GatherND", "ScatterND") and shape and (index_shape := dims_of(second)):
-            self.index(
-                second,
-                shape[attribute(node, "batch_dims", 0) :][: index_shape[-1]]
-                if index_shape[-1]
-                else None,
-            )
+        if op in _INDEXING and shape:
+            self.index(second, shape[attribute(node, "axis", attribute(node, "gather_axis", 0))])
+        elif op in ("GatherND", "ScatterND") and shape and (dims := dims_of(second)) and dims[-1]:
+            self.index(second, shape[attribute(node, "batch_dims", 0) :][: dims[-1]])
         elif op == "OneHot":
             self.index(first, queries.constant(second))
-        elif op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"):
-            self.index(second, shape and shape[1])
+        elif op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss") and shape:
+            self.index(second, shape[1])
         elif op in _COMPARISONS:
             self._visit_comparison(node)
         elif op in _DOMAINS:
             self.bound(first, *_DOMAINS[op])
         elif op == "Pow" and (power := queries.constant(second)) is not None and (power % 1).any():
             self.bound(first, 1e-6, np.inf)
-        elif (
-            op == "Mod"
-            and (period := queries.constant(second)) is not None
-            and first
-            and first.dtype
-            and first.dtype.is_integer()
-        ):
+        elif op == "Mod" and is_integer(first) and (period := queries.constant(second)) is not None:
             self._visit_mod(first, np.abs(period))
         elif op in ("Resize", "Upsample"):
             self._visit_resize(node)
         elif op == "NonMaxSuppression":
             self._visit_suppression(node)
         elif op == "Loop":
-            self.bound(first, 0, _MAX_LOOP_ITERATIONS, is_integer=True)
-        elif (
-            op in ("RNN", "GRU", "LSTM")
-            and shape
-            and (sequence_length := shape[attribute(node, "layout", 0)])
-        ):
-            self.bound(queries.optional_input(node, 4), 1, sequence_length, is_integer=True)
+            self.bound(first, 0, _MAX_LOOP_ITERATIONS, whole=True)
+        elif op in ("RNN", "GRU", "LSTM") and (steps := _size(first, attribute(node, "layout", 0))):
+            self.bound(operand(4), 1, steps, whole=True)
         elif op == "Slice":
             self._visit_slice(node)
         elif op == "Cast" and attribute(node, "to") == ir.DataType.BOOL:
-            self.bound(first, 0, 1, is_integer=True, soft=True)
-        if node.domain or op in ("RotaryEmbedding", "TensorScatter", "TfIdfVectorizer"):
-            self._visit_specialised(node)
+            self.bound(first, 0, 1, whole=True, soft=True)
+        elif op.endswith("EmbedLayerNormalization"):
+            for ids, table in ((0, 2), (1, 4), (8, 3)):
+                self.index(operand(ids), _size(operand(table), 0))
+        elif op == "RotaryEmbedding":
+            self.index(operand(1 if node.domain else 3), _size(operand(2), 0))
+        elif op == "TensorScatter":
+            cache, update = (_size(value, attribute(node, "axis", -2)) for value in (first, second))
+            self.index(operand(2), cache and update and cache - update + 1)
+        if node.domain and op in _MASKS and len(dims_of(mask := operand(_MASKS[op])) or ()) > 1:
+            self.bound(mask, 0, 1, whole=True)
+        for name in _KEY_ATTRIBUTES:
+            if shape is not None and (keys := attribute(node, name)):
+                self.test(self.equals, first, np.reshape(keys[:256], (-1, *[1] * len(shape))))
 
     def _visit_comparison(self, node: ir.Node) -> None:
         for value, other in (node.inputs, node.inputs[::-1]):
             number = queries.constant(other)
             if number is None or number.dtype.kind in "OUS":
                 continue
-            if found := self.solve(value, number):
-                listed = self.equals if node.op_type == "Equal" else self.thresholds
-                listed.append((found[0], found[1][0]))
-                if node.op_type != "Equal" and value and other:
-                    self._visit_positions(node, value, other, number)
+            if node.op_type == "Equal":
+                self.test(self.equals, value, number)
+            elif self.test(self.thresholds, value, number) and value and other:
+                self._visit_positions(node, value, other, number)
 
     def _visit_positions(
         self, node: ir.Node, length: ir.Value, positions: ir.Value, numbers: Array
@@ -230,7 +229,7 @@ class _HintCollector:
         if is_range and len(steps) < _FEWEST_FRAMES:
             self.lacks_frames[elements[np.abs(at_one - at_zero) > 1]] = True
 
-    def _visit_mod(self, value: ir.Value, period: Array) -> None:
+    def _visit_mod(self, value: ir.Value | None, period: Array) -> None:
         """A factor, as in a hash, does not shorten the period of a whole number."""
         if found := self.solve(value, 0, 1, period):
             elements, (at_zero, at_one, at_period), _ = found
@@ -241,25 +240,25 @@ class _HintCollector:
 
     def _visit_resize(self, node: ir.Node) -> None:
         """Keep a scale moderate, whether it is given as it is or multiplied into the sizes."""
-        graph_inputs = self.origins.starts
         scales = queries.optional_input(node, min(2, len(node.inputs) - 1))
         sizes, shape = queries.optional_input(node, 3), fixed_shape_of(node.inputs[0])
         low, high = _SCALES
         if found := self.solve(scales, 1):
-            rank = len(found[0])
-            if rank > 2 and len(np.unique(found[0])) == rank == len(shape or ()):
+            rank = len(found.elements)
+            if rank > 2 and len(np.unique(found.elements)) == rank == len(shape or ()):
                 self.bound(scales, [1, 1, *[low] * (rank - 2)], [1, 1, *[high] * (rank - 2)])
             self.bound(scales, low, high)
-            self.is_scale[found[0]] = True
+            self.is_scale[found.elements] = True
         elif found := self.solve(sizes, 0, 1):
-            is_multiplied = (np.abs(found[1][1] - found[1][0]) < 1).all()
+            at_zero, at_one = found.values
+            is_multiplied = (np.abs(at_one - at_zero) < 1).all()
             if is_multiplied and shape and fixed_shape_of(sizes) == (len(shape),):
                 self.bound(sizes, np.multiply(shape, low), np.multiply(shape, high))
-                self.is_scale[found[0]] = True
+                self.is_scale[found.elements] = True
         else:  # it is computed in some other way, such as by a division
             for operand, most in ((scales, high), (sizes, np.inf)):
                 names = inputs_behind(self._graph, [operand], set())
-                for value in (v for v in graph_inputs if v.name in names):
+                for value in (v for v in self._graph.inputs if v.name in names):
                     is_float = value.dtype is not None and value.dtype.is_floating_point()
                     if is_float and np.prod(fixed_shape_of(value) or ()) <= _MAX_SCALE_SIZE:
                         self.bound(value, 1 / high, most, soft=True)
@@ -267,12 +266,11 @@ class _HintCollector:
     def _visit_suppression(self, node: ir.Node) -> None:
         """Let boxes through. Drawn images get low scores, so the threshold is often zero."""
         limit, overlap, score = (queries.optional_input(node, k) for k in (2, 3, 4))
-        boxes = (dims_of(node.inputs[0]) or (None, None))[1]
-        self.bound(limit, 1, min(boxes or 100, 100), is_integer=True, soft=True)
+        boxes = _size(node.inputs[0], 1)
+        self.bound(limit, 1, min(boxes or 100, 100), whole=True, soft=True)
         self.bound(overlap, 0, 1)
         self.bound(score, 0, 0.9, soft=True)
-        if found := self.solve(score, 0):
-            self.equals.append((found[0], found[1][0]))
+        self.test(self.equals, score, 0)
 
     def _visit_slice(self, node: ir.Node) -> None:
         shape = dims_of(node.inputs[0])
@@ -280,39 +278,13 @@ class _HintCollector:
         if shape and axes is not None and len(node.inputs) > 2:
             sizes = [shape[axis] for axis in axes or [0]]
             if None not in sizes and dims_of(node.inputs[1]) == (len(sizes),):
-                self.bound(node.inputs[1], 0, np.array(sizes) - 1, is_integer=True)
-                self.bound(node.inputs[2], 1, np.array(sizes), is_integer=True)
+                self.bound(node.inputs[1], 0, np.array(sizes) - 1, whole=True)
+                self.bound(node.inputs[2], 1, np.array(sizes), whole=True)
 
-    def _visit_specialised(self, node: ir.Node) -> None:
-        """Handle fused transformer operators and the lookup tables of ai.onnx.ml."""
 
-        def size_of(index: int, axis: int = 0) -> int | None:
-            shape = dims_of(queries.optional_input(node, index))
-            return shape[axis] if shape else None
-
-        def operand(index: int) -> ir.Value | None:
-            return queries.optional_input(node, index)
-
-        op = queries.operator(node)
-        if op.endswith("EmbedLayerNormalization"):
-            for ids, table in ((0, 2), (1, 4), (8, 3)):
-                self.index(operand(ids), size_of(table))
-        if op == "RotaryEmbedding":
-            self.index(operand(1 if node.domain else 3), size_of(2))
-        if op == "TensorScatter":
-            lengths = [size_of(k, attribute(node, "axis", -2)) for k in (0, 1)]
-            self.index(operand(2), lengths[0] and lengths[1] and lengths[0] - lengths[1] + 1)
-        if (
-            op in _MASK_INPUT_POSITIONS
-            and len(dims_of(operand(_MASK_INPUT_POSITIONS[op])) or ()) > 1
-        ):
-            self.bound(operand(_MASK_INPUT_POSITIONS[op]), 0, 1, is_integer=True)
-        for name in ("keys_int64s", "cats_int64s", "keys_floats", "pool_int64s"):
-            keys, shape = attribute(node, name), dims_of(operand(0))
-            if not keys or shape is None:
-                continue
-            if found := self.solve(operand(0), np.reshape(keys[:256], (-1, *[1] * len(shape)))):
-                self.equals.append((found[0], found[1][0]))
+def _size(value: ir.Value | None, axis: int) -> int | None:
+    shape = dims_of(value)
+    return shape[axis] if shape else None
 
 
 def is_mask(name: str) -> bool:
@@ -342,34 +314,33 @@ def find_hints(graph: ir.Graph, opsets: Mapping[str, int]) -> dict[str, Hint]:
     hints, own_names = {}, own_input_names(graph)
     hashed = _hashed_inputs(graph)
     has_strings = any(value.dtype == ir.DataType.STRING for value in graph.inputs)
-    words = landmarks.words(graph) if has_strings else []
-    is_sentence = has_strings and landmarks.splits_text(graph)
-    for value, start, end in zip(graph.inputs, ends, ends[1:], strict=False):
-
-        def for_this_input(
-            pairs: list[tuple[Array, Array]], start: int = start, end: int = end
-        ) -> list[tuple[Array, Array]]:
-            kept = (
-                (at, numbers, (at >= start) & (at < end) & np.isfinite(numbers))
-                for at, numbers in pairs
-            )
-            return [(at[keep] - start, numbers[keep]) for at, numbers, keep in kept if keep.any()]
-
+    vocabulary = Vocabulary(graph) if has_strings else None
+    for value, (start, end) in zip(graph.inputs, itertools.pairwise(ends), strict=True):
+        # The prefix that a chain adds to a name says nothing about the values.
         part, own_name = slice(start, end), own_names[value.name or ""]
         if is_mask(own_name) and np.isinf(low[part]).all() and np.isinf(high[part]).all():
             low[part], high[part], found.is_integer[part] = 0, 1, True
         hints[value.name or ""] = Hint(
-            own_name,
-            low[part],
-            np.maximum(low[part], high[part]),
-            found.is_integer[part],
-            for_this_input(found.equals),
-            for_this_input(found.thresholds),
-            words,
-            is_sentence,
+            low=low[part],
+            high=np.maximum(low[part], high[part]),
+            is_integer=found.is_integer[part],
+            equals=_between(found.equals, start, end),
+            thresholds=_between(found.thresholds, start, end),
+            vocabulary=vocabulary if value.dtype == ir.DataType.STRING else None,
+            is_mask=is_mask(own_name),
+            is_rate=own_name.lower() == "sr" or "rate" in own_name.lower(),
             is_length=bool(found.is_length[part].any()),
             lacks_frames=bool(found.lacks_frames[part].any()),
             is_hashed=value.name in hashed,
             is_scale=bool(found.is_scale[part].any()),
         )
     return hints
+
+
+def _between(tests: Tests, start: int, end: int) -> Tests:
+    """The tests of one input's elements, which are counted from its start."""
+    return [
+        (elements[kept] - start, numbers[kept])
+        for elements, numbers in tests
+        if (kept := (elements >= start) & (elements < end) & np.isfinite(numbers)).any()
+    ]

@@ -74,10 +74,6 @@ def words(graph: ir.Graph) -> list[str]:
     return found
 
 
-def splits_text(graph: ir.Graph) -> bool:
-    return any(node.op_type in ("Tokenizer", "StringSplit") for node in queries.nested(graph))
-
-
 def _attribute_array(node: ir.Node, name: str) -> Array:
     value = queries.attribute(node, name, ())
     return np.asarray(value.numpy() if isinstance(value, ir.TensorProtocol) else value)

@@ -83,18 +83,15 @@ class Origins:
             return None
         if node.op_type in RESHAPING:
             return source.rearranged(lambda part: part.reshape(shape))
-        return replace(
-            source.broadcast_to(shape), clamped=source.clamped or node.op_type in _CLAMPS
-        )
+        clamped = source.clamped or node.op_type in _CLAMPS
+        return replace(source.broadcast_to(shape), clamped=clamped)
 
     def _through_rearranging(self, node: ir.Node, index: int, depth: int) -> Origin | None:
         moved = node.inputs if node.op_type == "Concat" else node.inputs[:1]
-        others = [queries.constant(value) for value in node.inputs[len(moved) :]]
-        if any(
-            a is None and v is not None
-            for a, v in zip(others, node.inputs[len(moved) :], strict=True)
-        ):
+        indices = node.inputs[len(moved) :]
+        if any(value is not None and queries.constant(value) is None for value in indices):
             return None
+        others = [queries.constant(value) for value in indices]
         found = [self.of(value, depth) for value in moved]
         shapes = [fixed_shape_of(value) for value in moved]
         if not any(found) or None in shapes:
@@ -115,8 +112,9 @@ class Origins:
         self, node: ir.Node, shape: tuple[int, ...], depth: int
     ) -> Origin | None:
         constant_first = queries.constant(node.inputs[0]) is not None
-        number = queries.constant(node.inputs[not constant_first])
-        source = None if number is None else self.of(node.inputs[constant_first], depth)
+        traced, fixed = node.inputs[::-1] if constant_first else node.inputs
+        number = queries.constant(fixed)
+        source = None if number is None else self.of(traced, depth)
         if source is None or number is None or (constant_first and node.op_type == "Div"):
             return None
         source, c = source.broadcast_to(shape), number.astype(np.float64)

@@ -72,9 +72,8 @@ class ModelPair:
         model, batched_model = outline(original), outline(batched)
         interface, batched_interface = Interface.of(model), Interface.of(batched_model)
         _, execution = resolved(settings, asked_execution(batched_model, batched))
-        require_known(
-            settings.axes, [*interface.inputs, *interface.outputs], "axes", "inputs and outputs"
-        )
+        names = [*interface.inputs, *interface.outputs]
+        require_known(settings.axes, names, "axes", "inputs and outputs")
         check_interfaces(interface, batched_interface)
         with prefixed(f"Cannot use {original}."):
             prepare(model)
@@ -90,10 +89,7 @@ class ModelPair:
         if one_row:
             check_same_shapes(interface, batched_interface)
             # An open axis that is not named as a batch is drawn like any other size.
-            sampling_axes = {
-                name: _unit_axis_or_new(interface.inputs[name], axis)
-                for name, axis in guessed.items()
-            }
+            sampling_axes = {n: _unit_axis_or_new(interface.inputs[n], guessed[n]) for n in guessed}
             axes: dict[str, Axis] = dict.fromkeys(guessed, "shared")
         else:
             sampling_axes = axes = input_axes(interface, batched_interface, guessed)

@@ -21,6 +21,7 @@ from rebatch.graph.shapes import Shape, compatible, without_names
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.casting import cast_checked
 from rebatch.runtime.session import RunError, Session
+from rebatch.sampling.sizes import fitted
 from rebatch.settings import Axis
 from rebatch.signature.interface import Interface
 
@@ -72,15 +73,12 @@ def read_rows(
     rows: dict[str, Array | list[Array]] = {}
     for name in [*whole, *single]:
         dtype = (interface.inputs[name].dtype or ir.DataType.FLOAT).numpy()
+        label, shape, axis = f"{path}: {name!r}", shapes[name], axes[name]
         if name in whole:
-            stacked = _as_rows(path, name, whole[name], shapes[name], axes[name])
-            rows[name] = _as_type(f"{path}: {name!r}", stacked, dtype)
+            rows[name] = _as_type(label, _as_rows(path, name, whole[name], shape, axis), dtype)
         else:
-            shape, axis = shapes[name], axes[name]
             ones = (_as_row(path, name, k, a, shape, axis) for k, a in enumerate(single[name]))
-            rows[name] = [
-                _as_type(f"{path}: {name!r}", one, dtype, k)[0, ...] for k, one in enumerate(ones)
-            ]
+            rows[name] = [_as_type(label, one, dtype, k)[0, ...] for k, one in enumerate(ones)]
     counts = {name: len(array) for name, array in rows.items() if axes[name] != "shared"}
     counts |= {name: 0 for name, array in rows.items() if not len(array)}
     if len(set(counts.values())) != 1 or 0 in counts.values():
@@ -132,17 +130,10 @@ def _by_input(
 
 def stand_ins(groups: Sequence[Alike], like: Alike) -> Iterator[Row]:
     """The rows of the other groups, cut or repeated to the shapes of `like`."""
-    for group in groups:
-        for k in range(len(group.numbers)) if group is not like else ():
-            row = group.row(k)
+    for group in (group for group in groups if group is not like):
+        for row in map(group.row, range(len(group.numbers))):
             if all(a.size and a.ndim == len(like.shapes[name]) for name, a in row.items()):
-                yield {name: _fitted(array, like.shapes[name]) for name, array in row.items()}
-
-
-def _fitted(array: Array, shape: tuple[int, ...]) -> Array:
-    for axis, size in enumerate(shape):
-        array = array.take(np.arange(size), axis, mode="wrap")
-    return array
+                yield {name: fitted(array, like.shapes[name]) for name, array in row.items()}
 
 
 def describe_rejected(
@@ -163,8 +154,8 @@ def describe_rejected(
                 errors[number] = str(error)
     if not errors:
         return ""
-    first, *_ = numbers = sorted(errors)
-    listed = ", ".join(map(str, numbers[:_LISTED_ROWS])) + ", ..." * (len(numbers) > _LISTED_ROWS)
+    first, listed = min(errors), ", ".join(map(str, sorted(errors)[:_LISTED_ROWS]))
+    listed += ", ..." if len(errors) > _LISTED_ROWS else ""
     return (
         f"The original rejects {len(errors)} of the {count} recorded rows, which were not "
         f"checked: {listed} (counted from 0). Row {first} fails with: {errors[first]}"
@@ -204,11 +195,7 @@ def _as_rows(path: Path, name: str, array: Array, shape: Shape | None, axis: Axi
             array = np.expand_dims(np.moveaxis(array, axis, 0), axis + 1)
         elif axis == "shared":
             array = array[None]
-    fits = shape is None or (
-        array.ndim == len(shape) + 1
-        and all(a == b for a, b in zip(array.shape[1:], shape, strict=True) if isinstance(b, int))
-    )
-    if not fits or not array.ndim:
+    if not array.ndim or (shape is not None and not _fits(array.shape[1:], shape)):
         raise UsageError(
             f"{path}: {name!r} does not hold rows of the shape {shape}. Stack the rows along a new "
             "first axis, join them along the batch axis, or give a log of the shape [ticks, rows, "
@@ -222,14 +209,13 @@ def _without_ticks(label: str, log: Array, shape: Shape, axis: Axis) -> Array:
 
     A tick holds a batch as the batched model takes it, or rows on its first axis.
     """
-    dims = without_names(shape)
-    readings = [log] if log.ndim == len(dims) + 2 else []
-    if isinstance(axis, int) and log.ndim == len(dims) + 1:
-        if log.shape[axis + 1] == 1 and compatible(log.shape[1:], dims):
+    readings = [log] if log.ndim == len(shape) + 2 else []
+    if isinstance(axis, int) and log.ndim == len(shape) + 1:
+        if log.shape[axis + 1] == 1 and _fits(log.shape[1:], shape):
             return log
         rows_first = dict.fromkeys((axis + 1, 1))
         readings = [np.expand_dims(np.moveaxis(log, k, 1), axis + 2) for k in rows_first]
-    fitting = [rows for rows in readings if compatible(rows.shape[2:], dims)]
+    fitting = [rows for rows in readings if _fits(rows.shape[2:], shape)]
     if len(fitting) > 1 and not np.array_equal(fitting[0], fitting[1]):
         raise UsageError(
             f"{label} has the shape {list(log.shape)}, in which the rows could be on axis 1 or "
@@ -247,9 +233,13 @@ def _as_row(
     """One row, with or without its batch axis, as a stack of one."""
     if shape is not None and isinstance(axis, int) and array.ndim == len(shape) - 1:
         array = np.expand_dims(array, axis)
-    if shape is not None and not compatible(array.shape, without_names(shape)):
+    if shape is not None and not _fits(array.shape, shape):
         raise UsageError(
             f"{path}: row {number} of {name!r} has the shape {list(array.shape)}, and the model "
             f"takes {shape}."
         )
     return array[None]
+
+
+def _fits(sizes: tuple[int, ...], shape: Shape) -> bool:
+    return compatible(sizes, without_names(shape))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,12 +16,13 @@ from rebatch import limits
 from rebatch.errors import ModelError, UsageError, require_known
 from rebatch.graph.cost import SLOW_SECONDS, Cost
 from rebatch.graph.shapes import Shape, Size, compatible, without_names
+from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array, Row, row_bytes
 from rebatch.runtime.session import RunError, Session
 from rebatch.sampling import asking, recorded, sizes
 from rebatch.sampling.analysis import Analysis
 from rebatch.sampling.conflicts import inputs_of
-from rebatch.sampling.draw import SCALES, STYLES, Input, draw
+from rebatch.sampling.draw import SCALES, STYLES, Input, Style, draw
 from rebatch.sampling.hints import find_hints
 from rebatch.sampling.scenario import Scenario, telling_values
 from rebatch.sampling.search import SizeSearch
@@ -36,8 +37,6 @@ _MAX_MAIN_GROUPS = 4  # of recorded shapes, tried in turn until the original acc
 # A shared input with fewer elements is treated as a switch, and takes several values. A larger one
 # is treated as a weight, and is drawn once.
 _MIN_WEIGHT_SIZE = 64
-
-_Scored = tuple[float, Scenario]
 
 
 class Sampler:
@@ -54,16 +53,15 @@ class Sampler:
         """`model` must have been prepared. The sampler writes inferred shapes into it."""
         self._model, self._interface, self._axes = model, interface, axes
         self.rng = np.random.default_rng(seed)
-        declared = {
+        self._row_shapes = {
             name: row_shape(spec.shape, axes[name]) for name, spec in interface.inputs.items()
         }
         self._specs = {} if isinstance(settings.inputs, Path) else settings.inputs
         require_known(self._specs, interface.inputs, "inputs", "inputs")
         self._groups: list[recorded.Alike] = []
         if isinstance(settings.inputs, Path):
-            self._groups = recorded.read_rows(settings.inputs, interface, declared, axes)
+            self._groups = recorded.read_rows(settings.inputs, interface, self._row_shapes, axes)
         self._by_shapes = {tuple(group.shapes.values()): group for group in self._groups}
-        self._row_shapes = declared
         self._use_group(self._groups[0] if self._groups else None)
         self._analysis = Analysis(model)
         self._first_error = self._last_error = ""
@@ -113,14 +111,14 @@ class Sampler:
     def _scenarios(self, original: Session, varied: bool) -> list[Scenario]:
         found: list[Scenario] = []
         for accepted_shapes, scored in enumerate(self._best_for_each_size(original), 1):
-            runnable = [scenario for score, scenario in scored if score]
+            runnable = [scenario for scenario in scored if scenario.score]
             # Keep trying sizes until every branch has run, because a branch may need sizes of its
             # own. For instance, each sample rate of an audio model has its own window length.
             covered = {scenario.outcomes for scenario in found}
             new = [scenario for scenario in runnable if scenario.outcomes not in covered]
-            found += new or runnable[: accepted_shapes <= 2]
+            found += new or (runnable[:1] if accepted_shapes <= 2 else [])
             covered |= {scenario.outcomes for scenario in new}
-            is_complete = all(scenario.outcomes in covered for _, scenario in scored)
+            is_complete = all(scenario.outcomes in covered for scenario in scored)
             if not varied or accepted_shapes >= (2 if is_complete else _MAX_SHAPES):
                 break
         if not found:
@@ -128,28 +126,28 @@ class Sampler:
         self.annotate(found[0].shapes)
         return found if varied else found[:1]
 
-    def _best_for_each_size(self, original: Session) -> Iterator[list[_Scored]]:
+    def _best_for_each_size(self, original: Session) -> Iterator[list[Scenario]]:
         """Yield the sizes at which rows run well, from the first at which they also show much.
 
         Without such a size, yield those that run well, or else the one that comes closest.
         """
         search = SizeSearch(self._analysis, self._declared)
-        dull: list[list[_Scored]] = []
-        closest: list[list[_Scored]] = []
+        dull: list[list[Scenario]] = []
+        closest: list[list[Scenario]] = []
         has_shown = False
         for shapes in search:
-            for scored in self._scored_scenarios(original, shapes):
-                best, first = scored[0]
-                rows = _scoring_rows(first.cost) * len(scored)
-                search.ran(shapes, first.cost, rows, best >= _GOOD_SCORE)
-                if best >= _GOOD_SCORE:
-                    has_shown |= first.varies and not any(x.hint.lacks_frames for x in first.inputs)
+            for scored in self._for_each_style(original, shapes):
+                best = scored[0]
+                seconds = _scoring_rows(best.cost) * len(scored) * best.cost.seconds
+                search.ran(shapes, seconds, best.score >= _GOOD_SCORE)
+                if best.score >= _GOOD_SCORE:
+                    has_shown |= best.varies and not any(x.hint.lacks_frames for x in best.inputs)
                     if has_shown:
                         yield scored
                     else:
                         dull.append(scored)
                     break
-                if best > (closest[0][0][0] if closest else 0):
+                if best.score > (closest[0][0].score if closest else 0):
                     closest = [scored]
         if not has_shown:
             yield from dull or closest
@@ -158,12 +156,12 @@ class Sampler:
         """Draw rows without running the original, which may therefore reject some of them."""
         scales = np.resize(SCALES if mixed_scales else scenario.scale, count)
         group = self._group_of(scenario) if self._groups else None
-        order = np.resize(self.rng.permutation(len(group.numbers)), count) if group else None
+        order = np.resize(self.rng.permutation(len(group.numbers)), count) if group else 0
         columns = {}
         for x in scenario.inputs:
             if group and x.name in group.arrays:
                 kept = group.arrays[x.name]
-                columns[x.name] = kept[order % len(kept)].astype(x.dtype)  # type: ignore[operator]
+                columns[x.name] = kept[order % len(kept)]
             elif x.name not in scenario.shared:
                 columns[x.name] = draw(x, scales, scenario.style, self.rng)
         return [
@@ -177,9 +175,8 @@ class Sampler:
         """Draw up to `count` rows that the original accepts, each with its result."""
         samples: list[tuple[Row, Row]] = []
         for _ in range(4):
-            for row in self.draw(scenario, count - len(samples), mixed_scales):
-                if (result := self._run(original, row)) is not None:
-                    samples.append((row, result))
+            rows = self.draw(scenario, count - len(samples), mixed_scales)
+            samples += self._accepted(original, rows)
             if len(samples) == count or self._recorded:
                 break
         if not samples:
@@ -198,8 +195,7 @@ class Sampler:
             drawn | row | scenario.shared
             for drawn, row in zip(self.draw(scenario, 4 * count), fitted, strict=False)
         )
-        results = ((row, self._run(original, row)) for row in rows)
-        return list(itertools.islice(((r, out) for r, out in results if out is not None), count))
+        return list(itertools.islice(self._accepted(original, rows), count))
 
     def drawn_inputs(self, scenario: Scenario) -> list[Input]:
         """The inputs whose values are not recorded."""
@@ -207,14 +203,11 @@ class Sampler:
 
     def size_variations(self, scenario: Scenario) -> Iterator[list[sizes.Shapes]]:
         """Other shapes for the inputs, as `sizes.variations` gives them."""
-        usual = scenario.shapes
-        # The user's columns are counted along the last axis, so that axis keeps its size.
-        declared = {
-            x.name: [*shape[:-1], x.shape[-1]] if x.spec.columns else shape
-            for x in scenario.inputs
-            for shape in [self._declared[x.name]]
-        }
-        return sizes.variations(declared, usual, self.rng)
+        declared = dict(self._declared)
+        for x in scenario.inputs:
+            if x.spec.columns:  # they are counted along the last axis, so that keeps its size
+                declared[x.name] = [*declared[x.name][:-1], x.shape[-1]]
+        return sizes.variations(declared, scenario.shapes, self.rng)
 
     def resized(self, scenario: Scenario, shapes: sizes.Shapes) -> Scenario:
         """The scenario with other input shapes. Only a drawn length has the graph read again."""
@@ -230,17 +223,17 @@ class Sampler:
         (values,) = self.draw(Scenario(shared, scenario.style, kept), 1, mixed_scales=False)
         return Scenario(inputs, scenario.style, values)
 
-    def annotate(self, shapes: dict[str, tuple[int, ...]]) -> None:
+    def annotate(self, shapes: sizes.Shapes) -> None:
         """Infer the shapes inside the model for these input shapes."""
         self._analysis.annotate(shapes)
 
     def cost(self, shapes: sizes.Shapes) -> Cost:
         """The estimated cost of a row of these shapes. This may annotate the model for them."""
-        return self._analysis.cost(shapes)
+        return self._analysis.costs(shapes).usual
 
     def most_cost(self, shapes: sizes.Shapes) -> Cost:
         """Like `cost`, but with every size that the data decide as large as it can be."""
-        return self._analysis.most_cost(shapes)
+        return self._analysis.costs(shapes).most
 
     def question(self, scenario: Scenario) -> str:
         """Ask the user about the input that is the likeliest reason why rows show nothing."""
@@ -255,16 +248,11 @@ class Sampler:
     def _inputs(self, shapes: sizes.Shapes) -> list[Input]:
         self.annotate(shapes)
         hints = find_hints(self._model.graph, self._model.opset_imports)
-        return [
-            Input(
-                name,
-                (spec.dtype or ir.DataType.FLOAT).numpy(),
-                shapes[name],
-                hints[name],
-                self._specs.get(name, InputSpec()),
-            )
-            for name, spec in self._interface.inputs.items()
-        ]
+        inputs = []
+        for name, spec in self._interface.inputs.items():
+            dtype, given = (spec.dtype or ir.DataType.FLOAT).numpy(), self._specs.get(name)
+            inputs.append(Input(name, dtype, shapes[name], hints[name], given or InputSpec()))
+        return inputs
 
     def _use_group(self, group: recorded.Alike | None) -> None:
         """Let these recorded rows be those of the main scenario."""
@@ -306,29 +294,25 @@ class Sampler:
 
     def _runs(self, original: Session, scenario: Scenario) -> bool:
         rows = self.draw(scenario, self.recorded_in(scenario))
-        return any(self._run(original, row) is not None for row in rows)
+        return any(self._accepted(original, rows))
 
     def _known_shape(self, name: str, declared: Shape | None) -> Shape:
         if name in self._recorded:
             return list(self._recorded[name].shape[1:])
         given = self._specs.get(name, InputSpec()).shape
-        if given is None and declared is None:
-            raise ModelError(
-                f"The input {name!r} has no declared shape. Give a row's shape in the config, as "
-                f"`inputs: {{{name}: {{shape: [1, 8]}}}}`."
-            )
-        if (
-            given is not None
-            and declared is not None
-            and not compatible(tuple(given), without_names(declared))
-        ):
+        if given is None:
+            if declared is None:
+                raise ModelError(
+                    f"The input {name!r} has no declared shape. Give a row's shape in the config, "
+                    f"as `inputs: {{{name}: {{shape: [1, 8]}}}}`."
+                )
+            return list(declared)
+        if declared is not None and not compatible(tuple(given), without_names(declared)):
             raise UsageError(f"inputs.{name}.shape is {given}, but a row has the shape {declared}.")
-        return list(given) if given is not None else list(declared or [])
+        return list(given)
 
-    def _scored_scenarios(
-        self, original: Session, shapes: dict[str, tuple[int, ...]]
-    ) -> Iterator[list[_Scored]]:
-        """Yield, for each style of drawing, its scenarios with their scores, the best first."""
+    def _for_each_style(self, original: Session, shapes: sizes.Shapes) -> Iterator[list[Scenario]]:
+        """Yield the scored scenarios of each style of drawing, the best first."""
         elements = sum(math.prod(shape) for shape in shapes.values())
         if elements * 8 * _SCORING_ROWS > limits.MAX_INPUT_BYTES:
             if all(isinstance(size, int) for shape in self._declared.values() for size in shape):
@@ -343,69 +327,64 @@ class Sampler:
             largest = {x.name: np.max([row[x.name] for row in rows], 0) for x in scaling}
             self._analysis.assume_scales({name: np.asarray(a) for name, a in largest.items()})
         for style in STYLES:
-            scored = [
-                self._score(original, s) for s in self._with_shared_values(Scenario(inputs, style))
-            ]
-            yield sorted(scored, key=lambda pair: (-pair[0], not pair[1].varies))
-            if not any(score for score, _ in scored) and self._analysis.conflict(shapes):
+            scored = [self._scored(original, s) for s in self._with_shared_values(inputs, style)]
+            yield sorted(scored, key=lambda scenario: (-scenario.score, not scenario.varies))
+            if not any(scenario.score for scenario in scored) and self._analysis.conflict(shapes):
                 return  # other values cannot mend that
 
-    def _with_shared_values(self, scenario: Scenario) -> list[Scenario]:
-        """Return copies of a scenario that differ in the values of the shared inputs."""
-        shared = [x for x in scenario.inputs if self._axes[x.name] == "shared"]
+    def _with_shared_values(self, inputs: list[Input], style: Style) -> list[Scenario]:
+        """Scenarios that differ in the values of the shared inputs."""
+        shared = [x for x in inputs if self._axes[x.name] == "shared"]
         switches = [x for x in shared if math.prod(x.shape) < _MIN_WEIGHT_SIZE]
         weights = [x for x in shared if math.prod(x.shape) >= _MIN_WEIGHT_SIZE]
-        (fixed,) = self.draw(Scenario(weights, scenario.style), 1, mixed_scales=False)
-        drawn = self.draw(Scenario(switches, scenario.style), 96, mixed_scales=False)
-        kept = telling_values(switches, drawn)
-        return [Scenario(scenario.inputs, scenario.style, fixed | values) for values in kept]
+        (fixed,) = self.draw(Scenario(weights, style), 1, mixed_scales=False)
+        drawn = self.draw(Scenario(switches, style), 96, mixed_scales=False)
+        return [Scenario(inputs, style, fixed | row) for row in telling_values(switches, drawn)]
 
-    def _score(self, original: Session, scenario: Scenario) -> _Scored:
-        """Score a scenario from 0 to 1 by the fraction of its rows that run, and record their cost.
-
-        A row whose result has NaN or infinity adds little to the score.
-        """
-        score, scenario.cost = 0.0, self.cost(scenario.shapes)
-        count, seen_results = _scoring_rows(scenario.cost), set()
-        for row in self.draw(scenario, count):
-            if (result := self._run(original, row)) is not None:
-                seen_results.add(tuple(map(_digest, result.values())))
-                scenario.output_bytes = row_bytes(result)
-                numbers = [a.astype(float) for a in result.values() if a.dtype.kind not in "iubO"]
-                score += (
-                    0.01
-                    + 0.99 * min((np.isfinite(a).mean() for a in numbers if a.size), default=1) ** 8
-                )
-        scenario.varies = len(seen_results) > 1
+    def _scored(self, original: Session, scenario: Scenario) -> Scenario:
+        """Run a few rows, and fill in the scenario's score, its cost and what its outputs show."""
+        cost = self.cost(scenario.shapes)
+        count, score, digests = _scoring_rows(cost), 0.0, set()
+        for _, result in self._accepted(original, self.draw(scenario, count)):
+            score += _row_score(result)
+            digests.add(tuple(map(_digest, result.values())))
+            scenario.output_bytes = row_bytes(result)
+        scenario.score, scenario.varies = score / count, len(digests) > 1
         seen = scenario.row_bytes + scenario.output_bytes  # the data may decide an output's size
-        cost = scenario.cost
         scenario.cost = Cost(cost.seconds, max(cost.peak_bytes, seen), max(cost.row_bytes, seen))
-        return score / count, scenario
+        return scenario
 
-    def _run(self, original: Session, row: Row) -> Row | None:
-        try:
-            return original.run(row)
-        except RunError as error:
-            self._last_error = str(error)
-            self._first_error = self._first_error or self._last_error
-            return None
+    def _accepted(self, original: Session, rows: Iterable[Row]) -> Iterator[tuple[Row, Row]]:
+        """The rows that the original accepts, each with its result."""
+        for row in rows:
+            try:
+                yield row, original.run(row)
+            except RunError as error:
+                self._last_error = str(error)
+                self._first_error = self._first_error or self._last_error
 
     def _no_valid_row(self, original: Session) -> ModelError:
         if self._recorded:
-            return ModelError(
-                f"No valid row was found for {original.label}, so nothing was verified. It "
-                "rejects every recorded row that was tried. Check that the recording belongs to "
-                f"this model. The last attempt failed with: {self._last_error}"
+            advice = (
+                "It rejects every recorded row that was tried. Check that the recording belongs to "
+                "this model"
             )
-        shapes = next(sizes.candidates(self._declared))
-        inputs, conflict = self._inputs(shapes), self._analysis.conflict(shapes)
-        suspects = asking.behind_error(self._model.graph, self._first_error)
-        suspects = inputs_of(conflict.node) if conflict else suspects
+        else:
+            shapes = next(sizes.candidates(self._declared))
+            inputs, conflict = self._inputs(shapes), self._analysis.conflict(shapes)
+            suspects = asking.behind_error(self._model.graph, self._first_error)
+            suspects = inputs_of(conflict.node) if conflict else suspects
+            advice = asking.question(inputs, self._declared, suspects, conflict is not None)
         return ModelError(
-            f"No valid row was found for {original.label}, so nothing was verified. "
-            f"{asking.question(inputs, self._declared, suspects, conflict is not None)}. "
+            f"No valid row was found for {original.label}, so nothing was verified. {advice}. "
             f"The last attempt failed with: {self._last_error}"
         )
+
+
+def _row_score(result: Row) -> float:
+    """From 1 for a result that is finite, to almost 0 for one with much NaN or infinity."""
+    floats = [a.astype(float) for a in result.values() if a.size and is_float(a.dtype)]
+    return 0.01 + 0.99 * min((np.isfinite(a).mean() for a in floats), default=1) ** 8
 
 
 def _scoring_rows(cost: Cost) -> int:

@@ -27,6 +27,7 @@ class Scenario:
     cost: Cost = field(default_factory=Cost)  # of one row
     scale: float = 1.0  # of the values, where they are drawn at a single one
     output_bytes: int = 0
+    score: float = 0.0  # from 0 to 1, by how many of the first few rows ran
     varies: bool = True  # whether some output differed between the first few rows
 
     @property
@@ -34,23 +35,23 @@ class Scenario:
         return {x.name: x.shape for x in self.inputs}
 
     @property
+    def _per_row(self) -> list[Input]:
+        return [x for x in self.inputs if x.name not in self.shared]
+
+    @property
     def has_scale(self) -> bool:
         """Whether `scale` changes the rows."""
-        is_free = (
-            x.is_float and not x.is_given.all() for x in self.inputs if x.name not in self.shared
-        )
+        is_free = (x.is_float and not x.is_given.all() for x in self._per_row)
         return self.style.floats != "fractions" and any(is_free)
 
     @property
     def row_bytes(self) -> int:
-        return sum(
-            math.prod(x.shape) * x.dtype.itemsize for x in self.inputs if x.name not in self.shared
-        )
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in self._per_row)
 
     @property
     def outcomes(self) -> tuple[bytes, ...]:
         """A key that is equal for scenarios whose shared values take the same branches."""
-        return outcomes_of([x for x in self.inputs if x.name in self.shared], self.shared)
+        return _outcomes([x for x in self.inputs if x.name in self.shared], self.shared)
 
     def check_batch(self, batch: int) -> None:
         """Raise `UsageError` if the inputs of a batch this large would exceed the size limit."""
@@ -61,7 +62,7 @@ class Scenario:
             )
 
 
-def outcomes_of(inputs: Sequence[Input], row: Row) -> tuple[bytes, ...]:
+def _outcomes(inputs: Sequence[Input], row: Row) -> tuple[bytes, ...]:
     """The results, for one row, of the graph's comparisons of these inputs with constants."""
     return tuple(
         compare(row[x.name].ravel()[elements], numbers).tobytes()
@@ -74,14 +75,12 @@ def outcomes_of(inputs: Sequence[Input], row: Row) -> tuple[bytes, ...]:
 def telling_values(switches: Sequence[Input], drawn: Sequence[Row]) -> list[Row]:
     """The few of these values of shared inputs that exercise the most of the graph."""
     distinct = {repr([array.tolist() for array in row.values()]): row for row in drawn}
-    # Put the largest values first, because a count of 0 or 1 would leave most of a loop
-    # unchecked.
+    # The largest come first, because a count of 0 or 1 would leave most of a loop unchecked.
     rows = sorted(
         distinct.values(),
         key=lambda row: -sum(float(a.sum()) for a in row.values() if a.dtype.kind in "iub"),
     )
-    # Keep one row for each outcome of the graph's comparisons, then the smallest, then the
-    # rest.
-    outcomes = {outcomes_of(switches, rows[k]): k for k in reversed(range(len(rows)))}
+    # Keep one row for each outcome of the graph's comparisons, then the smallest, then the rest.
+    outcomes = {_outcomes(switches, rows[k]): k for k in reversed(range(len(rows)))}
     order = dict.fromkeys([*sorted(outcomes.values()), len(rows) - 1, *range(len(rows))])
     return [rows[k] for k in list(order)[:_MAX_SHARED_VALUES]]

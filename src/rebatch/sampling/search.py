@@ -9,22 +9,23 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from rebatch.graph import queries
-from rebatch.graph.cost import Cost
 from rebatch.graph.shapes import Shape
-from rebatch.sampling import conflicts, landmarks, sizes
+from rebatch.sampling import landmarks, sizes
 from rebatch.sampling.analysis import Analysis
-from rebatch.sampling.conflicts import Conflict
-from rebatch.sampling.sizes import Shapes
+from rebatch.sampling.conflicts import Conflict, inputs_of
+from rebatch.sampling.sizes import Dimension, Shapes
 
 # The limits while no row has run, and those for finding better rows than the ones in hand.
 _SECONDS, _SECONDS_FOR_BETTER = 15.0, 4.0
 _PEAK_BYTES, _PEAK_BYTES_FOR_BETTER = 1 << 30, 192 << 20
 _ANALYSIS_SECONDS_PER_NODE = 1e-4
 _TINY = 3
+_MAX_STEPS = 4  # towards one solution, since strides make a size only roughly linear
+_MAX_SIZE = 1 << 20
 
 
 class _SpentError(Exception):
-    pass
+    """The search has used up its time."""
 
 
 class SizeSearch:
@@ -33,16 +34,14 @@ class SizeSearch:
     def __init__(self, analysis: Analysis, declared: Mapping[str, Shape]) -> None:
         self._analysis, self._declared = analysis, declared
         self._groups = sizes.groups(declared)
-        self._analysis_seconds = _ANALYSIS_SECONDS_PER_NODE * len(
-            list(queries.nested(analysis.graph))
-        )
+        nodes = len(list(queries.nested(analysis.graph)))
+        self._analysis_seconds = nodes * _ANALYSIS_SECONDS_PER_NODE
         self._seconds_left, self._peak_bytes = _SECONDS, _PEAK_BYTES
         self._seen: list[Shapes] = []
         self._accepted: list[Shapes] = []
-        self._needs_solving = True  # until usual sizes turn out to run as they are
 
-    def ran(self, shapes: Shapes, cost: Cost, rows: int, accepted: bool) -> None:
-        self._seconds_left -= rows * cost.seconds
+    def ran(self, shapes: Shapes, seconds: float, accepted: bool) -> None:
+        self._seconds_left -= seconds
         if accepted and not self._accepted:
             self._seconds_left, self._peak_bytes = _SECONDS_FOR_BETTER, _PEAK_BYTES_FOR_BETTER
         if accepted:
@@ -60,11 +59,12 @@ class SizeSearch:
         usual = list(sizes.candidates(self._declared))
         # A tiny size may run only because an axis of size 1 broadcasts, so it comes later.
         tiny = [shapes for shapes in usual[1:] if self._longest(shapes) <= _TINY]
+        needs_solving = True  # until usual sizes turn out to run as they are
         for shapes in (shapes for shapes in usual if shapes not in tiny):
             yield shapes
-            self._needs_solving &= shapes not in self._accepted
+            needs_solving &= shapes not in self._accepted
             # If the graph states no size at the first try, it will state none later.
-            if self._needs_solving and (self._accepted or shapes is usual[0]):
+            if needs_solving and (self._accepted or shapes is usual[0]):
                 yield from self._resolved(shapes, additive=True)
         for shapes in usual[:4]:
             if not self._accepted:
@@ -78,18 +78,48 @@ class SizeSearch:
         return max((shapes[x][axis] for group in self._groups for x, axis in group), default=0)
 
     def _resolved(self, shapes: Shapes, additive: bool) -> Iterator[Shapes]:
-        if found := conflicts.resolved(shapes, self._groups, self._conflict_at, additive):
-            yield found
+        """Mend one conflict after another, each by changing one group of open dimensions.
+
+        If `additive`, a size must enter its conflict as a plain term, so that the graph states it.
+        """
+        while (conflict := self._conflict_at(shapes)) is not None:
+            feeding = inputs_of(conflict.node)
+            # Later inputs come first, since a cache or a mask usually follows its data.
+            suspects = [g for g in reversed(self._groups) if any(x in feeding for x, _ in g)]
+            tries = (self._solved(shapes, group, conflict, additive) for group in suspects)
+            if (better := next(filter(None, tries), None)) is None:
+                return
+            shapes = better
+        yield shapes
+
+    def _solved(
+        self, shapes: Shapes, group: list[Dimension], conflict: Conflict, additive: bool
+    ) -> Shapes | None:
+        """Find the size of one group at which the gap closes, by the secant method."""
+        name, axis = group[0]
+        before, gap = shapes[name][axis], conflict.gap
+        size = before + abs(gap) if additive else 2 * before
+        for _ in range(2 if additive else _MAX_STEPS):
+            found = self._conflict_at(tried := sizes.with_size(shapes, group, size))
+            if found is None or found.place > conflict.place:
+                return tried
+            if found.place < conflict.place or found.gap == gap:
+                return None
+            slope = (found.gap - gap) / (size - before)
+            before, gap, size = size, found.gap, size - round(found.gap / slope)
+            if size == before or not 0 < size <= _MAX_SIZE or (additive and abs(slope) != 1):
+                return None
+        return None
 
     def _conflict_at(self, shapes: Shapes) -> Conflict | None:
-        self._analyse()
+        self._pay_for_analysis()
         return self._analysis.conflict(shapes)
 
     def _is_affordable(self, shapes: Shapes) -> bool:
-        self._analyse()
-        return self._analysis.most_cost(shapes).peak_bytes <= self._peak_bytes
+        self._pay_for_analysis()
+        return self._analysis.costs(shapes).most.peak_bytes <= self._peak_bytes
 
-    def _analyse(self) -> None:
+    def _pay_for_analysis(self) -> None:
         if self._seconds_left < 0:
             raise _SpentError
         self._seconds_left -= self._analysis_seconds

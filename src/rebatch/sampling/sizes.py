@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from rebatch.graph.shapes import Shape, Size
+from rebatch.runtime.arrays import Array
 
 # Common token counts, image sides and audio windows, roughly with the cheap ones first.
 _LENGTHS = (12, 32, 5, 64, 128, 224, 256, 288, 512, 576, 640, 1024, 4096, 16000, 3, 2, 1)
@@ -22,21 +22,14 @@ Shapes = dict[str, tuple[int, ...]]
 Dimension = tuple[str, int]  # an input's name and one of its axes
 
 
-def candidates(declared: Mapping[str, Shape]) -> Iterator[dict[str, tuple[int, ...]]]:
+def candidates(declared: Mapping[str, Shape]) -> Iterator[Shapes]:
     """Yield fixed shapes for all inputs, in the order in which to try them."""
-    seen: list[dict[str, tuple[int, ...]]] = []
+    seen: list[Shapes] = []
     for length in _LENGTHS:
         if length == _LENGTHS[1] and (unequal := _unequal_sizes(declared, length)):
             yield unequal
         for tokens, channels in ((length, 3), (1, 3), (length, 1)):
-            shapes = {
-                name: tuple(
-                    _choose_size(size, k, shape, length, tokens, channels, declared)
-                    for k, size in enumerate(shape)
-                )
-                for name, shape in declared.items()
-            }
-            if shapes not in seen:
+            if (shapes := _by_roles(declared, length, tokens, channels)) not in seen:
                 seen.append(shapes)
                 yield shapes
     # Sizes with one name may have to differ, as when one counts frames and the other samples.
@@ -56,21 +49,12 @@ def variations(
     if not dimensions:
         return
 
-    def all_at(length: int, tokens: int) -> Shapes:
-        return {
-            name: tuple(
-                _choose_size(size, k, shape, length, tokens, now, declared)
-                for k, (size, now) in enumerate(zip(shape, usual[name], strict=True))
-            )
-            for name, shape in declared.items()
-        }
-
     def some(items: list[list[Dimension]]) -> list[list[Dimension]]:
         return [items[k] for k in sorted(rng.permutation(len(items))[:_MAX_VARIED_DIMENSIONS])]
 
     for length in _SHORT:
-        yield [all_at(length, length), all_at(length, 1)]
-    yield [all_at(length, tokens) for length in _LONG for tokens in (length, 1)]
+        yield [_by_roles(declared, length, tokens, usual) for tokens in (length, 1)]
+    yield [_by_roles(declared, n, tokens, usual) for n in _LONG for tokens in (n, 1)]
     named, singles = _named_and_single(declared)
     for group in [*some(named), *some(singles)] if len(dimensions) > 1 else ():
         now = usual[group[0][0]][group[0][1]]
@@ -112,20 +96,22 @@ def with_size(shapes: Shapes, dimensions: list[Dimension], size: int) -> Shapes:
     }
 
 
-def _unequal_sizes(declared: Mapping[str, Shape], length: int) -> dict[str, tuple[int, ...]] | None:
+def fitted(array: Array, shape: tuple[int, ...]) -> Array:
+    """The array, cut or repeated along each axis to the given size."""
+    for axis, size in enumerate(shape):
+        array = array.take(np.arange(size), axis, mode="wrap")
+    return array
+
+
+def _unequal_sizes(declared: Mapping[str, Shape], length: int) -> Shapes | None:
     """Give the open dimensions different sizes, so that a model which confuses two is caught."""
+    shapes = _by_roles(declared, length, length, 3)
     factors: dict[str | int, int] = {}
-
-    def size_of(size: Size, axis: int, shape: Shape) -> int:
-        usual = _choose_size(size, axis, shape, length, length, 3, declared)
-        if isinstance(size, int) or usual != length:
-            return usual
-        return length * factors.setdefault(size or axis, 1 + len(factors) % 3)
-
-    shapes = {
-        name: tuple(size_of(size, k, shape) for k, size in enumerate(shape))
-        for name, shape in declared.items()
-    }
+    for name, shape in declared.items():
+        for axis, size in enumerate(shape):
+            if not isinstance(size, int) and shapes[name][axis] == length:
+                factor = factors.setdefault(size or axis, 1 + len(factors) % 3)
+                shapes = with_size(shapes, [(name, axis)], length * factor)
     return shapes if len(factors) > 1 and not _has_cache(declared) else None
 
 
@@ -134,28 +120,31 @@ def _has_cache(declared: Mapping[str, Shape]) -> bool:
     return any("past" in str(size).lower() for shape in declared.values() for size in shape)
 
 
-def _choose_size(
-    size: Size,
-    axis: int,
-    shape: Shape,
-    length: int,
-    tokens: int,
-    channels: int,
-    declared: Mapping[str, Shape],
-) -> int:
-    """Pick a size for one dimension, guessing its role from its name and position."""
-    if isinstance(size, int):
-        return size
-    name = (size or "").lower()
-    if "+" in name:  # such as `past_sequence_length + 1`
-        terms = [int(t) if t.strip().isdigit() else t.strip() for t in name.split("+")]
-        return sum(
-            _choose_size(term, axis, shape, length, tokens, channels, declared) for term in terms
-        )
-    if "batch" in name:
-        return 1
-    if re.search("channel", name) or (not name and axis == 1 and len(shape) == 4):
-        return channels
-    if _has_cache(declared) and "past" not in name:
-        return tokens + length * ("total" in name)
-    return length
+def _by_roles(
+    declared: Mapping[str, Shape], length: int, tokens: int, channels: int | Shapes
+) -> Shapes:
+    """Fix each open size by the role that its name and position suggest.
+
+    `tokens` counts those after a cache. `channels` is a number, or the shapes to take it from.
+    """
+    has_cache = _has_cache(declared)
+
+    def fixed(size: Size, name: str, axis: int) -> int:
+        if isinstance(size, int):
+            return size
+        label = (size or "").lower()
+        if "+" in label:  # such as `past_sequence_length + 1`
+            terms = map(str.strip, label.split("+"))
+            return sum(int(term) if term.isdigit() else fixed(term, name, axis) for term in terms)
+        if "batch" in label:
+            return 1
+        if "channel" in label or (not label and axis == 1 and len(declared[name]) == 4):
+            return channels if isinstance(channels, int) else channels[name][axis]
+        if has_cache and "past" not in label:
+            return length + tokens if "total" in label else tokens
+        return length
+
+    return {
+        name: tuple(fixed(size, name, axis) for axis, size in enumerate(shape))
+        for name, shape in declared.items()
+    }

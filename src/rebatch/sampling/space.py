@@ -61,8 +61,8 @@ def _bounds(x: Input, rows: Sequence[Row]) -> tuple[Array, Array, Array]:
         low, high = np.maximum(low, -largest), np.minimum(high, largest)
     else:
         seen = np.concatenate([row[x.name].ravel() for row in rows]).astype(float)
-        low = np.maximum(low, seen.min(initial=0 if not seen.size else np.inf))
-        high = np.minimum(high, seen.max(initial=0 if not seen.size else -np.inf))
+        low = np.maximum(low, seen.min(initial=np.inf))
+        high = np.minimum(high, seen.max(initial=-np.inf))
     for column in x.spec.columns:
         high.reshape(x.shape)[..., column] = -np.inf
     return low, high, x.hint.is_integer | (not x.is_float)
