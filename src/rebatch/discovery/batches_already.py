@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+import onnx_ir as ir
+
 from rebatch.discovery.mixing import MixingProbe
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents
@@ -47,7 +49,7 @@ def keeps_rows_apart(
     if any(choice.axis == "new" for choice in conversion.outputs.values()):
         return False
     probe = MixingProbe(original, interface, settings.model_copy(update={"axes": axes}))
-    return not _may_couple_rows(probe, axes) and probe.keeps_rows_apart(axes)
+    return not _may_couple_rows(probe.original.model.graph, axes) and probe.keeps_rows_apart(axes)
 
 
 def is_worth_a_note(settings: ConvertSettings, conversion: Conversion) -> bool:
@@ -66,9 +68,8 @@ def note(conversion: Conversion) -> str:
     )
 
 
-def _may_couple_rows(probe: MixingProbe, axes: Mapping[str, Axis]) -> bool:
+def _may_couple_rows(graph: ir.Graph, axes: Mapping[str, Axis]) -> bool:
     """Whether the batch as a whole decides on a branch or a draw, which a few rows may not show."""
-    graph = probe.model.graph
     reached = {value for value in graph.inputs if axes[value.name or ""] != "shared"}
     graphs = [graph, *(body for node in queries.nested(graph) for body in queries.subgraphs(node))]
     for inner in graphs:

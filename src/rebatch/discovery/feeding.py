@@ -46,8 +46,10 @@ def with_states(interface: Interface, row: Row, carried: Row) -> Row:
     """`row` with these states. An input that spans a cache, such as its mask, grows with it."""
     sizes = (zip(carried[name].shape, row[name].shape, strict=False) for name in carried)
     growth = max((now - before for pairs in sizes for now, before in pairs), default=0)
+    if growth <= 0:
+        return row | carried
     grown = {}
-    for name, spec in interface.inputs.items() if growth > 0 else ():
+    for name, spec in interface.inputs.items():
         spans = [bool(re.search("past|total", str(size).lower())) for size in spec.shape or ()]
         if is_mask(name) and spec.shape and _is_own_size(interface, name, spec.shape[-1]):
             spans[-1] = True

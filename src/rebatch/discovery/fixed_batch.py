@@ -14,7 +14,6 @@ from rebatch.discovery.original import Original
 from rebatch.discovery.slot_independence import CALLS, ShapeVaries, Slots
 from rebatch.errors import UsageError, quoted, require_known
 from rebatch.graph import queries
-from rebatch.graph.dependence import dependents
 from rebatch.runtime.session import RunError
 from rebatch.settings import Axis, ConvertSettings, InputSpec
 from rebatch.signature.frozen import Frozen, Place, frozen_sizes, possible_places
@@ -40,9 +39,8 @@ def find_slots(original: Path, interface: Interface, settings: ConvertSettings) 
     """
     if not (sizes := frozen_sizes(interface, settings.axes)):
         return None
-    require_known(
-        settings.axes, [*interface.inputs, *interface.outputs], "axes", "inputs and outputs"
-    )
+    names = [*interface.inputs, *interface.outputs]
+    require_known(settings.axes, names, "axes", "inputs and outputs")
     named = min(sizes, key=sizes.__getitem__)
     search = _Search(Original(original, interface, settings), named, sizes[named])
     try:
@@ -54,15 +52,13 @@ def find_slots(original: Path, interface: Interface, settings: ConvertSettings) 
 
 class _Search:
     def __init__(self, original: Original, named: str, slots: int) -> None:
-        interface, settings = original.interface, original.settings
-        self._interface, self._given = interface, settings.axes
-        self._named, self._slots, self._graph = named, slots, original.model.graph
-        for value in [*self._graph.inputs, *self._graph.outputs]:
+        interface, settings, graph = original.interface, original.settings, original.model.graph
+        self._original, self._interface, self._given = original, interface, settings.axes
+        self._named, self._slots = named, slots
+        for value in [*graph.inputs, *graph.outputs]:
             if not queries.is_tensor(value):
                 raise self.refusal(f"has {value.name!r}, which is not a tensor")
-        whole_calls: dict[str, Axis] = dict.fromkeys(interface.inputs, "new")
-        sampler = original.sampler(whole_calls, _for_groups(settings.inputs, interface))
-        calls = original.samples(sampler, CALLS)
+        calls = original.whole_calls(interface, _for_groups(settings.inputs, interface), CALLS)
         self._test = Slots(original, slots, calls)
         self._inputs: dict[str, Place | None] = {}
         # The places that each output may still have. `_reached` are those seen to follow a slot.
@@ -70,18 +66,16 @@ class _Search:
         self._reached: set[str] = set()
 
     def run(self) -> Frozen:
-        options = {
-            name: self._allowed(name, spec.shape or [])
-            for name, spec in self._interface.inputs.items()
-        }
+        specs = self._interface.inputs
+        options = {name: self._allowed(name, spec.shape or []) for name, spec in specs.items()}
         self._place(self._named, options.pop(self._named), is_required=True)
         while options:
             # An input that reaches no placed output yet has to wait for those that do.
-            name = next(filter(self._reaches_placed_output, options), next(iter(options)))
+            ready = (name for name in options if self._original.reached_by([name]) & self._reached)
+            name = next(ready, next(iter(options)))
             self._place(name, options.pop(name), self._given.get(name, "shared") != "shared")
-        inputs = {name: self._inputs[name] for name in self._interface.inputs}
-        per_row = [value for value in self._graph.inputs if inputs[value.name or ""]]
-        varying = {value.name for value in (*per_row, *dependents(self._graph, per_row))}
+        inputs = {name: self._inputs[name] for name in specs}
+        varying = {*_placed(inputs), *self._original.reached_by(_placed(inputs))}
         outputs = {}
         for name, places in self._outputs.items():
             if name in varying and not places:
@@ -113,10 +107,6 @@ class _Search:
                 "rebatch finds the slots there, or lets all rows share it."
             )
         return places
-
-    def _reaches_placed_output(self, name: str) -> bool:
-        sources = [value for value in self._graph.inputs if value.name == name]
-        return any(value.name in self._reached for value in dependents(self._graph, sources))
 
     def _place(self, name: str, options: list[Place], is_required: bool) -> None:
         """Give an input the first of its options under which the slots stay apart."""

@@ -16,14 +16,14 @@ from rebatch.discovery.original import Original
 from rebatch.errors import RebatchError
 from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
-from rebatch.graph.shapes import Dims, Shape, dims_of
+from rebatch.graph.shapes import Dims, dims_of
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError
-from rebatch.settings import Axis, ConvertSettings
+from rebatch.settings import ConvertSettings
 from rebatch.signature.doubts import InputAxes
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.interface import Interface
-from rebatch.signature.trace import Trace, batch_axes
+from rebatch.signature.trace import batch_axes
 
 _MAX_SIZES = 4
 
@@ -43,7 +43,8 @@ def find_hidden_slots(
     if single and (not broadcast or all(_runs(original, single, group, n) for n in (2, 3))):
         return None
     for size in sizes:
-        call = single or _accepted_call(original, _pinned(interface, group, size))
+        pinned = _pinned(interface, group, size)
+        call = single or _accepted_call(original, pinned)
         if not call or not _runs(original, call, group, size):
             continue
         if any(_runs(original, call, group, other) for other in (size + 1, 2 * size)):
@@ -51,16 +52,13 @@ def find_hidden_slots(
         first = next((name for name in group if name in settings.axes), next(iter(group)))
         axes = settings.axes | {first: group[first]}
         try:
-            return find_slots(
-                path, _pinned(interface, group, size), settings.model_copy(update={"axes": axes})
-            )
+            return find_slots(path, pinned, settings.model_copy(update={"axes": axes}))
         except NotRows as error:
             if single:
                 return None
             shapes = ", ".join(f"{name}: {{shape: {list(call[name].shape)}}}" for name in group)
-            error.args = (
-                f"{error} Give their shape too, as `inputs: {{{shapes}}}` in the config.",
-            )
+            advice = f"Give their shape too, as `inputs: {{{shapes}}}` in the config."
+            error.args = (f"{error} {advice}",)
             raise
     return None
 
@@ -74,18 +72,15 @@ def _pinned(interface: Interface, group: InputAxes, size: int) -> Interface:
 
 
 def _accepted_call(original: Original, interface: Interface) -> Row | None:
-    whole_calls: dict[str, Axis] = dict.fromkeys(interface.inputs, "new")
     try:
-        return original.samples(original.sampler(whole_calls, {}, interface), 1)[0][0]
+        return original.whole_calls(interface, {}, 1)[0][0]
     except RebatchError:
         return None
 
 
 def _runs(original: Original, call: Row, group: InputAxes, size: int) -> bool:
     """Whether the original takes `size` entries, which are copies of those in `call`."""
-    resized = {
-        name: call[name].take(range(size), axis, mode="wrap") for name, axis in group.items()
-    }
+    resized = {name: call[name].take(range(size), group[name], mode="wrap") for name in group}
     try:
         original.session.run(call | resized)
     except RunError:
@@ -99,17 +94,14 @@ def _suspected_sizes(original: Original, group: InputAxes) -> list[int]:
     graph = model.graph
     shapes = {value: interface.inputs[value.name or ""].shape for value in graph.inputs}
     ShapeAnalysis(model.opset_imports).annotate_for(graph, shapes)
-    trace = Trace(graph, [(v, group[v.name]) for v in graph.inputs if v.name in group])
+    trace = original.trace(group)
     met = list(trace.grown_to)
-    met += [size for spec in interface.outputs.values() for size in _leading(spec.shape)]
+    leading = (spec.shape[0] for spec in interface.outputs.values() if spec.shape)
+    met += [size for size in leading if isinstance(size, int)]
     for node in graph:
         if (first := queries.optional_input(node, 0)) and trace.arrivals.get(first):
             met += _sizes_forced_by(node)
     return [size for size, _ in Counter(n for n in met if n > 1).most_common(_MAX_SIZES)]
-
-
-def _leading(shape: Shape | None) -> list[int]:
-    return [size for size in (shape or [])[:1] if isinstance(size, int)]
 
 
 def _sizes_forced_by(node: ir.Node) -> Iterator[int]:

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.discovery.original import Original, Sample
-from rebatch.discovery.slot_independence import CALLS, ShapeVaries, Slots, can_flip
+from rebatch.discovery.slot_independence import CALLS, ShapeVaries, Slots
 from rebatch.errors import ModelError, RebatchError, UsageError
 from rebatch.graph import queries
 from rebatch.graph.dependence import dependents, depends_on
@@ -30,7 +30,6 @@ from rebatch.signature.doubts import InputAxes
 from rebatch.signature.frozen import Place
 from rebatch.signature.interface import Interface
 from rebatch.signature.rows import find_axis, join, split
-from rebatch.signature.trace import Trace
 
 # The first count that is no declared size is used, so that no shapes fit by coincidence.
 _COUNTS = (5, 7, 11, 13)
@@ -70,7 +69,7 @@ class MixingProbe:
     """Tests axes of one original. It is loaded in the runtime only when an axis is in doubt."""
 
     def __init__(self, original: Path, interface: Interface, settings: ConvertSettings) -> None:
-        self._original, self.interface = Original(original, interface, settings), interface
+        self.original, self.interface = Original(original, interface, settings), interface
         self.shapes = {
             name: spec.shape
             for name, spec in interface.inputs.items()
@@ -95,30 +94,24 @@ class MixingProbe:
 
     def keeps_rows_apart(self, axes: Mapping[str, Axis]) -> bool:
         """Whether the open ones among `axes` are a batch, whose rows share not even a scale."""
-        if _computes_a_scale(self.model.graph):
+        if _computes_a_scale(self.original.model.graph):
             return False
         return self._test(doubts.open_axes(self.shapes, axes), axes) is Finding.SEPARATE
 
-    @property
-    def model(self) -> ir.Model:
-        return self._original.model
-
-    def trace(self, group: InputAxes) -> Trace:
-        graph = self.model.graph
-        return Trace(graph, [(v, group[v.name]) for v in graph.inputs if v.name in group])
-
     def has_rival_in_front(self, group: InputAxes) -> bool:
         """Whether an earlier axis could be the batch, and no operator has its batch on these."""
-        return doubts.has_rival_in_front(self.shapes, group) and not self.trace(group).required
+        has_rival = doubts.has_rival_in_front(self.shapes, group)
+        return has_rival and not self.original.trace(group).required
 
     def _test(self, group: InputAxes, axes: Mapping[str, Axis]) -> Finding:
         shared = {name for name, axis in axes.items() if axis == "shared"}
         namesakes = doubts.namesakes(self.shapes, group)
         grown = {name: axis for name, axis in namesakes if name not in shared} | group
+        axes = {**axes, **grown}
         try:
-            session = self._original.session
+            session = self.original.session
             try:
-                sampler, entries = self._draw({**axes, **grown}, 2 * self._count)
+                sampler, entries = self._draw(axes, 2 * self._count)
             except ModelError:
                 return self._without_single_entries(grown, axes)
             for count in self._counts(grown, entries[0]):
@@ -127,8 +120,8 @@ class MixingProbe:
                 except RunError:
                     continue
                 if count != self._count:
-                    sampler, entries = self._draw({**axes, **grown}, 2 * count)
-                return self._compare(sampler, entries, grown, {**axes, **grown})
+                    sampler, entries = self._draw(axes, 2 * count)
+                return self._compare(sampler, entries, grown, axes)
             return self._without_joined_entries(grown, entries[0])
         except RebatchError:
             return Finding.UNKNOWN
@@ -145,7 +138,7 @@ class MixingProbe:
         A table of positions may be short. Or it may fit one length exactly, and then a single entry
         runs only because it is broadcast to that length.
         """
-        trace, size = self.trace(grown), sum(entry[name].nbytes for name in grown)
+        trace, size = self.original.trace(grown), sum(entry[name].nbytes for name in grown)
         if trace.contradicted and _FAR * size <= _MAX_BYTES:
             yield _FAR
         yield from (self._count, 2)
@@ -155,10 +148,10 @@ class MixingProbe:
     def _draw(self, axes: Mapping[str, Axis], count: int) -> tuple[Sampler, list[Row]]:
         """Draw `count` rows that the original accepts. A batch axis has one entry in each."""
         try:
-            sampler = self._original.sampler(axes)
+            sampler = self.original.sampler(axes)
         except UsageError:  # the user's rows may have several entries on the axis under test
-            sampler = self._original.sampler(axes, inputs={})
-        rows = self._original.samples(sampler, count)
+            sampler = self.original.sampler(axes, inputs={})
+        rows = self.original.samples(sampler, count)
         return sampler, [row for row, _ in itertools.islice(itertools.cycle(rows), count)]
 
     def _without_single_entries(self, grown: InputAxes, axes: Mapping[str, Axis]) -> Finding:
@@ -179,45 +172,39 @@ class MixingProbe:
         for name, axis in tied:
             square[name] = np.repeat(square[name], self._count, axis)
         with contextlib.suppress(RunError):
-            if tied and self._original.session.run(square):
+            if tied and self.original.session.run(square):
                 return Finding.MIXED
         return Finding.SINGLE
 
     def _compare(
         self, sampler: Sampler, entries: list[Row], grown: InputAxes, axes: Mapping[str, Axis]
     ) -> Finding:
-        graph, count, run = self.model.graph, len(entries) // 2, self._original.session.run
+        graph, count, run = self.original.model.graph, len(entries) // 2, self.original.session.run
         copies = join(entries[:1] * count, grown)
         one, several = run(entries[0]), run(copies)
         outputs = self._output_axes(one, several, grown, count)
         if outputs is None:
             return Finding.MIXED
         again = run(copies)
-        outputs = {
-            name: axis
-            for name, axis in outputs.items()
-            if name not in self._original.random_outputs
-            if not _changed_grossly(several[name], again[name])
-        }
+        for name in list(outputs):
+            if name in self.original.random_outputs or _changed_grossly(several[name], again[name]):
+                del outputs[name]
         if not outputs:
             return Finding.SILENT
         same_extremes = _computes_a_scale(graph) and not _pools(graph, sampler, entries[0], copies)
         if not any(is_float(one[name].dtype) for name in outputs):
             entries = self._draw(axes, _CALLS_FOR_LABELS * count)[1]
-        elif can_flip(self._original):
+        elif self.original.can_flip:
             entries = self._draw(axes, CALLS * count)[1]
         feeds = [join(entries[k : k + count], grown) for k in range(0, len(entries), count)]
         calls = [(feed, run(feed)) for feed in feeds]
         varying = self._varying_outputs(calls, count, grown, outputs, same_extremes)
         if isinstance(varying, Finding):
             return varying
-        counts_entries = any(
-            is_float(one[name].dtype)
-            and _changed_grossly(one[name], split(several[name], axis, count)[0])
-            for name, axis in outputs.items()
-        )
-        if counts_entries:
-            return Finding.MIXED
+        for name, axis in outputs.items():  # a result must not depend on the number of entries
+            among_copies = split(several[name], axis, count)[0]
+            if is_float(one[name].dtype) and _changed_grossly(one[name], among_copies):
+                return Finding.MIXED
         with_entries = {name for name in varying if outputs[name] != "shared"}
         if not varying or (self.has_rival_in_front(grown) and self._has_gaps(grown, with_entries)):
             return Finding.SILENT
@@ -227,11 +214,8 @@ class MixingProbe:
         """Whether an output that depends on the entries is not `shown` to keep them apart, or an
         input has one value for all of them. A length may then have hidden that they are one row.
         """
-        graph = self.model.graph
-        reached = set(dependents(graph, (v for v in graph.inputs if v.name in grown)))
-        return any(v.name not in shown for v in graph.outputs if v in reached) or any(
-            name not in grown for name in self.shapes
-        )
+        dependent = self.interface.outputs.keys() & self.original.reached_by(grown)
+        return not dependent <= shown or any(name not in grown for name in self.shapes)
 
     def _varying_outputs(
         self,
@@ -255,7 +239,7 @@ class MixingProbe:
                 if all(other[name].shape[place.axis] % count == 0 for _, other in calls):
                     outputs[name] = place
         places = {n: [outputs.get(n)] for n in axes if n in outputs or axes[n] == "shared"}
-        slots = Slots(self._original, count, calls)
+        slots = Slots(self.original, count, calls)
         try:
             varying = slots.follow(inputs, places, same_extremes)
             if not all(varying.values()):
@@ -271,7 +255,7 @@ class MixingProbe:
 
         This is None if an output grows otherwise than a batch does, as a cache or a table of pairs.
         """
-        graph = self.model.graph
+        graph = self.original.model.graph
         sources = [value for value in graph.inputs if value.name in grown]
         reached = {*sources, *dependents(graph, sources)}
         raggedness = Raggedness(sources, [value for value in graph.inputs if value not in sources])
@@ -292,18 +276,14 @@ class MixingProbe:
 def _changed_grossly(before: Array, after: Array) -> bool:
     if before.shape != after.shape or not is_float(before.dtype):
         return not np.array_equal(before, after)
-    before, after = (
-        np.nan_to_num(a.astype(np.float64), posinf=0, neginf=0) for a in (before, after)
-    )
+    before, after = np.nan_to_num(np.array([before, after], np.float64), posinf=0, neginf=0)
     return bool(np.abs(before - after).sum() > _GROSS_CHANGE * np.abs(before).sum())
 
 
 def _computes_a_scale(graph: ir.Graph) -> bool:
     """Whether the graph quantises a tensor with a scale that it takes from the data."""
     nodes = list(queries.nested(graph))
-    extremes = {
-        node.outputs[0] for node in nodes if queries.operator(node) in ("ReduceMax", "ReduceMin")
-    }
+    extremes = {n.outputs[0] for n in nodes if queries.operator(n) in ("ReduceMax", "ReduceMin")}
 
     def follows_extremes(values: Sequence[ir.Value | None]) -> bool:
         return bool(extremes) and depends_on(filter(None, values), extremes)

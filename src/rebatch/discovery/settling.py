@@ -18,7 +18,6 @@ from rebatch.graph.shapes import Shape
 from rebatch.results import AxisChoice, Conversion
 from rebatch.settings import Axis, ConvertSettings
 from rebatch.signature import doubts
-from rebatch.signature.choice import choose_inputs
 from rebatch.signature.doubts import InputAxes
 from rebatch.signature.frozen import Frozen
 from rebatch.signature.interface import Interface
@@ -38,9 +37,8 @@ class Settled:
 
     def applied_to(self, settings: S) -> S:
         axes = {name: choice.axis for name, choice in self.inputs.items()}
-        return settings.model_copy(
-            update={"axes": settings.axes | axes, "state": self.states.pairs}
-        )
+        changes = {"axes": settings.axes | axes, "state": self.states.pairs}
+        return settings.model_copy(update=changes)
 
     def explain(self, conversion: Conversion) -> None:
         """Add the reasons and notes to a conversion that was made with `applied_to`."""
@@ -57,26 +55,25 @@ def settle_axes_and_states(source: ModelFile, settings: ConvertSettings) -> Sett
         states = settle_states(source.path, source.model, settings)
         interface = Interface.of(source.model, states.pairs.values())
         frozen = find_slots(source.path, interface, settings)
-        frozen = frozen or _hidden_slots(
-            MixingProbe(source.path, interface, settings), source.path, settings
-        )
+        frozen = frozen or _hidden_slots(source.path, interface, settings)
         if frozen is None and (probe := probe_if_in_doubt(source.path, interface, settings)):
             return replace(settle(probe, settings.axes), states=states)
         return Settled(interface, frozen=frozen, states=states)
 
 
-def _hidden_slots(probe: MixingProbe, original: Path, settings: ConvertSettings) -> Frozen | None:
+def _hidden_slots(original: Path, interface: Interface, settings: ConvertSettings) -> Frozen | None:
     """The slots, if the batch axes are declared as open and yet take only one size."""
+    probe = MixingProbe(original, interface, settings)
     shapes, given = probe.shapes, settings.axes
     if all(isinstance(size, int) for shape in shapes.values() for size in shape):
         return None
-    axes = {name: choice.axis for name, choice in _choose(probe, given, {}).items()}
+    axes = {name: choice.axis for name, choice in probe.original.choose_axes(given).items()}
     group = doubts.open_axes(shapes, axes)
     is_given = any(name in given for name in group)
     if not is_given and probe.has_rival_in_front(group):
         return None
     try:
-        return find_hidden_slots(original, probe.interface, settings, group, broadcast=is_given)
+        return find_hidden_slots(original, interface, settings, group, broadcast=is_given)
     except NotRows:
         if is_given or not doubts.doubtful_groups(shapes, axes):
             raise
@@ -88,7 +85,7 @@ def settle(probe: MixingProbe, given: Mapping[str, Axis]) -> Settled:
     shapes = probe.shapes
     ruled_out: dict[tuple[str, int], str] = {}
     while True:
-        chosen = _choose(probe, given, ruled_out)
+        chosen = probe.original.choose_axes(given, ruled_out)
         axes = {name: choice.axis for name, choice in chosen.items()}
         groups = doubts.doubtful_groups(shapes, axes)
         is_settled = all(name in given for group in groups for name in group)
@@ -119,7 +116,7 @@ def settle(probe: MixingProbe, given: Mapping[str, Axis]) -> Settled:
 def _loses(probe: MixingProbe, group: InputAxes, finding: Finding) -> bool:
     """Without evidence, an axis gives way to one of size 1, on which a batch cannot be wrong."""
     if finding is Finding.SILENT and all(1 in probe.shapes[name] for name in group):
-        return not probe.trace(group).required
+        return not probe.original.trace(group).required
     return finding.rules_out or (finding.is_no_evidence and probe.has_rival_in_front(group))
 
 
@@ -132,18 +129,12 @@ def probe_if_in_doubt(
     return probe if any(map(doubts.may_be_in_doubt, free)) else None
 
 
-def _choose(
-    probe: MixingProbe, given: Mapping[str, Axis], ruled_out: Mapping[tuple[str, int], str]
-) -> dict[str, AxisChoice]:
-    declared = {v: probe.interface.inputs[v.name or ""].shape for v in probe.model.graph.inputs}
-    chosen = choose_inputs(probe.model, declared, given, ruled_out)
-    return {value.name or "": choice for value, choice in chosen.items()}
-
-
 def _note(probe: MixingProbe, group: InputAxes, finding: Finding) -> str:
     """Say which flag settles an axis that is kept although another reading remains."""
     others = other_reading(probe.shapes, group)
-    is_fixed = probe.trace(group).required  # an operator such as a Conv has its batch there
+    is_fixed = probe.original.trace(
+        group
+    ).required  # an operator such as a Conv has its batch there
     if finding.is_no_evidence:
         doubt = f"The original {finding.value} {places(group)}, which was taken as the batch."
     elif finding is Finding.SEPARATE and "new" not in others.values() and not is_fixed:

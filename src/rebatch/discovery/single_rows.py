@@ -75,11 +75,9 @@ def _slots(
     frozen = find_hidden_slots(original, interface, settings, group, broadcast=True)
     for name, place in frozen.outputs.items() if frozen else ():
         shape = batched.outputs[name].shape or []
-        if (
-            place
-            and not place.merged
-            and (len(shape) != place.rank or isinstance(shape[place.axis], int))
-        ):
+        if not place or place.merged:
+            continue
+        if len(shape) != place.rank or isinstance(shape[place.axis], int):
             return None  # the file returns all slots for each row, as a broadcast does
     return frozen
 
@@ -92,10 +90,8 @@ def for_one_row(model: ir.Model, frozen: Frozen) -> ir.Model:
     editor = Editor(graph, "rebatch/one_row/")
     for value in graph.inputs:
         if place := frozen.inputs[value.name or ""]:
-            value.shape, here = (
-                ir.Shape(place.row_shape(shape_of(value), slots)),
-                editor.after(value),
-            )
+            value.shape = ir.Shape(place.row_shape(shape_of(value), slots))
+            here = editor.after(value)
             copies = _copies(here, value, place, slots)
             copies.name = group_name(value.name)
             here.replace_uses(value, copies)

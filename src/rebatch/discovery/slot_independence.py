@@ -13,8 +13,6 @@ import numpy as np
 import onnx_ir as ir
 
 from rebatch.discovery.original import Original, Sample
-from rebatch.graph import queries
-from rebatch.graph.operators import is_discontinuous
 from rebatch.graph.tolerances import RTOL, default_rtols, is_float
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.session import RunError
@@ -32,10 +30,6 @@ P = TypeVar("P", bound=Place | None)
 
 class ShapeVaries(Exception):
     """The shape of the output that this names depends on the data in the slots."""
-
-
-def can_flip(original: Original) -> bool:
-    return any(map(is_discontinuous, queries.nested(original.model.graph)))
 
 
 class Slots:
@@ -90,7 +84,7 @@ class Slots:
         # Rounding can flip a discontinuity here and there, but hardly in most of a slot or a call.
         table = np.any([differs[name] for name in names], axis=0)
         is_rare = max(table.mean(0).max(), table.mean(1).max()) <= 0.5
-        return [] if is_rare and can_flip(self._original) else names
+        return [] if is_rare and self._original.can_flip else names
 
     def _replacements(
         self, inputs: Mapping[str, Place], same_extremes: bool, may_fail: bool
@@ -143,10 +137,9 @@ class Slots:
         changed = np.zeros(self._count, bool)
         if name in self._original.random_outputs:
             return changed
+        count = self._count if place else 1
         before, after = (  # [slots, elements]
-            np.stack(place.split(a, self._count)).reshape(self._count, -1)
-            if place
-            else a.reshape(1, -1)
+            np.stack(place.split(a, count) if place else [a]).reshape(count, -1)
             for a in (before, after)
         )
         if is_float(before.dtype):
@@ -156,5 +149,5 @@ class Slots:
             same = np.isclose(before, after, rtol=0, atol=atol, equal_nan=True)
         else:
             same = before == after
-        changed[: len(same)] = ~same.all(1)
+        changed[:count] = ~same.all(1)
         return changed

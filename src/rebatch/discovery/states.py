@@ -15,11 +15,10 @@ from rebatch.discovery.feeding import carry, window_axis, with_states
 from rebatch.discovery.original import Original
 from rebatch.errors import RebatchError, quoted
 from rebatch.graph.prepare import feedable_inputs
-from rebatch.graph.shapes import compatible, declared_shape, dims_of, without_names
+from rebatch.graph.shapes import compatible, dims_of, without_names
 from rebatch.runtime.arrays import Row
 from rebatch.runtime.session import RunError, Session
 from rebatch.settings import ConvertSettings
-from rebatch.signature.choice import choose_inputs
 from rebatch.signature.frozen import frozen_sizes
 from rebatch.signature.interface import Interface
 from rebatch.signature.state_names import names_a_length, names_a_memory
@@ -50,18 +49,18 @@ def settle_states(original: Path, model: ir.Model, settings: ConvertSettings) ->
 
     def fits_as_declared(output: str, name: str) -> bool:
         after, before = dims_of(outputs[output]), dims_of(inputs[name])
-        is_known = after is not None and before is not None
-        same_type = outputs[output].dtype == inputs[name].dtype
-        return same_type and (not is_known or compatible(after or (), before or ()))
+        same_shape = after is None or before is None or compatible(after, before)
+        return same_shape and outputs[output].dtype == inputs[name].dtype
 
     found = States(find_states(model, fits_as_declared))
     if found.evidence:
         with contextlib.suppress(RebatchError):  # without a run, the evidence stands
             found = _run(Original(original, Interface.of(model, found.pairs.values()), settings))
+    later_inputs = list(Interface.of(model).inputs)[1:]
     unpaired = [
         (output, name)
         for output in outputs
-        for name in list(Interface.of(model).inputs)[1:]
+        for name in later_inputs
         if output not in found.pairs and output not in inputs and name not in found.pairs.values()
         if dims_of(outputs[output]) is not None and not names_a_length(name)
         if dims_of(outputs[output]) == dims_of(inputs[name]) and fits_as_declared(output, name)
@@ -70,14 +69,13 @@ def settle_states(original: Path, model: ir.Model, settings: ConvertSettings) ->
 
 
 def _run(original: Original) -> States:
-    model, interface, given = original.model, original.interface, original.settings.axes
+    interface, given = original.interface, original.settings.axes
     if frozen_sizes(interface, given):  # it takes whole groups, and the user gives rows
-        sampler = original.sampler(dict.fromkeys(interface.inputs, "new"), inputs={})
+        samples = original.whole_calls(interface, {}, _ROWS)
     else:
-        declared = {value: declared_shape(value) for value in model.graph.inputs}
-        chosen = choose_inputs(model, declared, given)
-        sampler = original.sampler({v.name or "": choice.axis for v, choice in chosen.items()})
-    return observe_states(model, interface, original.session, original.samples(sampler, _ROWS))
+        axes = {name: choice.axis for name, choice in original.choose_axes(given).items()}
+        samples = original.samples(original.sampler(axes), _ROWS)
+    return observe_states(original.model, interface, original.session, samples)
 
 
 def observe_states(
@@ -137,10 +135,10 @@ def _offer(unpaired: Sequence[tuple[str, str]], found: States) -> list[str]:
     if not unpaired:
         return []
     names = list(dict.fromkeys(name for _, name in unpaired))
-    others = " Give the other states too, since the option replaces those found."
-    return [
+    note = (
         f"Nothing shows that an output feeds {quoted(names)} at the next step, so the caller has "
         f"to. If one does, name it, as in `--state {shlex.quote('='.join(unpaired[0]))}`."
-        + others
-        * bool(found.evidence)
-    ]
+    )
+    if found.evidence:
+        note += " Give the other states too, since the option replaces those found."
+    return [note]
