@@ -38,6 +38,10 @@ class Cells:
             return run.reshape(len(rows), end - start)
         return np.lib.stride_tricks.sliding_window_view(self.values, end - start)[self.bounds[rows]]
 
+    def stacked(self, rows: Array) -> Array:
+        """Ascending rows of one shape as [rows, *shape]."""
+        return self.take(rows).reshape(len(rows), *self.shapes[self.shape_numbers[rows[0]]])
+
 
 def layout(kind: pa.DataType) -> tuple[Dims, pa.DataType]:
     """The shape of a cell as far as the column's type fixes it, and the type of its values."""

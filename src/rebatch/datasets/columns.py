@@ -114,12 +114,7 @@ class Matching:
             for shared in (column for tensor, column in read.items() if tensor.axis == "shared"):
                 parts = [part for rows in parts for part in _parted(rows, shared.take(rows))]
             for rows in parts:
-                arrays = {
-                    tensor.name: c.take(rows).reshape(
-                        len(rows), *c.shapes[c.shape_numbers[rows[0]]]
-                    )
-                    for tensor, c in read.items()
-                }
+                arrays = {tensor.name: column.stacked(rows) for tensor, column in read.items()}
                 groups.append(Group(rows, arrays))
         return Feeds(groups, dict(sorted(errors.items())))
 
@@ -184,10 +179,8 @@ class _Source:
         what = f"the shape {_shown(cell)}" if cell else "a single value"
         takes = f"a batch on axis {self.tensor.axis}" if dims is None else _shown(dims)
         is_flat = dims is not None and dims.count(None) > max(len(cell), 1)
-        return (
-            f"{who} {what} in a row, but the input {self.tensor.name!r} takes {takes}."
-            + " Store nested lists, which show each of the open sizes." * is_flat
-        )
+        advice = " Store nested lists, which show each of the open sizes." if is_flat else ""
+        return f"{who} {what} in a row, but the input {self.tensor.name!r} takes {takes}.{advice}"
 
 
 def _shown(dims: Dims) -> str:

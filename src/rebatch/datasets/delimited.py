@@ -16,11 +16,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rebatch.datasets.pieces import BATCH_BYTES, Contents, between
+from rebatch.datasets.pieces import BATCH_BYTES, INTEGER, Contents, between, gathered
 from rebatch.errors import quoted
 
-# Only these lose nothing as numbers, unlike "007" or an id of 20 digits.
-_INTEGER = "0|-?[1-9][0-9]{0,17}"
+# Only such text loses nothing as a float.
 _FLOAT = r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,20})?([eE][-+]?[0-9]{1,2})?"
 # With a point or a comma filled in: a fraction, and what may as well be a number of thousands.
 _FRACTION = "[-+]?[0-9]*[{}][0-9]+([eE][-+]?[0-9]+)?"
@@ -100,21 +99,13 @@ def _texts(file: Path) -> tuple[str, list[str], Iterator[pa.RecordBatch]]:
             empty = 0
             yield cells
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        rest = rows()
-        while True:
-            held, size = [], 0
-            for cells in rest:
-                held.append(cells)
-                # A Python string takes about 64 bytes besides its text.
-                if (size := size + len("".join(cells)) + 64 * width) > 4 * BATCH_BYTES:
-                    break
-            if not held:
-                return
-            columns = itertools.islice(zip(*held, strict=False), width)
-            yield pa.record_batch([pa.array(column, pa.string()) for column in columns], names)
+    def batch(held: list[list[str]]) -> pa.RecordBatch:
+        columns = itertools.islice(zip(*held, strict=False), width)
+        return pa.record_batch([pa.array(column, pa.string()) for column in columns], names)
 
-    return separator, names, batches()
+    # A Python string takes about 64 bytes besides its text.
+    runs = gathered(rows(), lambda cells: len("".join(cells)) + 64 * width, 4 * BATCH_BYTES)
+    return separator, names, map(batch, runs)
 
 
 def _matches(cells: pa.Array, pattern: str) -> pa.Array:
@@ -130,15 +121,16 @@ class _Seen:
     """What the cells of a column have looked like so far."""
 
     def __init__(self) -> None:
-        self.filled = self.grouped = False
-        self.integers = self.floats = True
-        self.decimal: set[str] = set()
-        self.unclear: dict[str, str] = {}
+        self.filled = False  # whether any cell holds something
+        self.grouped = False  # whether any has points between its thousands
+        self.integers = self.floats = True  # whether all are such numbers
+        self.decimal: set[str] = set()  # the marks that were clearly decimal ones
+        self.unclear: dict[str, str] = {}  # by mark, a cell in which it may separate thousands
 
     def add(self, cells: pa.Array) -> None:
         cells = _filled(cells).drop_null()
         self.filled |= len(cells) > 0
-        self.integers = self.integers and not _matches(cells, _INTEGER).false_count
+        self.integers = self.integers and not _matches(cells, INTEGER).false_count
         if self.integers:
             self.floats &= not _matches(cells, "-?[0-9]{1,15}").false_count
             return
@@ -174,16 +166,12 @@ def describe(root: Path, files: list[Path]) -> Contents:
             )
         # Between commas, a quoted "1,2" is as likely a list as a number.
         commas = marks == {","} and separator != ","
+        may_be_lists = not commas and "," in {*column.decimal, *column.unclear}
+        kind = pa.string()
         if column.filled and column.integers:
             kind = pa.int64()
-        elif (
-            column.filled
-            and column.floats
-            and (commas or "," not in {*column.decimal, *column.unclear})
-        ):
+        elif column.filled and column.floats and not may_be_lists:
             kind = pa.float64()
-        else:
-            kind = pa.string()
         fields.append(pa.field(name, kind, metadata={"decimal": ","} if commas else None))
     return Contents(pa.schema(fields), [count], count)
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rebatch.datasets.pieces import Contents, between, naming, overlaps, rows_in_a_batch
+from rebatch.datasets.pieces import INTEGER, Contents, between, naming, overlaps, rows_in_a_batch
 from rebatch.errors import UsageError, quoted
 
 SUFFIXES = (".parquet", ".parq", ".pq")
@@ -67,15 +67,12 @@ def describe(root: Path, files: list[Path]) -> Contents:
         longest = max([longest, *groups])
         if counts[-1]:
             types[file] = {field.name: _plain(field.type) for field in schema}
+    texts = set()  # the partition keys with a value that is no integer
     for file, columns in types.items():
         for key, value in _partitions(root, file).items():
             columns.setdefault(key, pa.null() if value is None else pa.int64())
-    texts = {
-        key: None
-        for file in types
-        for key, value in _partitions(root, file).items()
-        if value is not None and not re.fullmatch("0|-?[1-9][0-9]{0,17}", value)
-    }
+            if value is not None and not re.fullmatch(INTEGER, value):
+                texts.add(key)
     for columns in types.values():
         columns |= {key: pa.string() for key in texts if key in columns}
     return Contents(_unified(types), counts, longest)

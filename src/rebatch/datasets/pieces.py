@@ -6,24 +6,26 @@ import contextlib
 import csv
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from rebatch.errors import RebatchError, SurroundingsError, UsageError, is_fault_of_machine
 
+T = TypeVar("T")
+
 BATCH_BYTES = 4 << 20
+# Only such text loses nothing as an integer, unlike "007" or an id of 20 digits.
+INTEGER = "0|-?[1-9][0-9]{0,17}"
 _UNREADABLE = (OSError, EOFError, ValueError, csv.Error, zipfile.BadZipFile, zlib.error)
 
 
 class Contents(NamedTuple):
     schema: pa.Schema
-    counts: list[int]
-    """The number of rows in each file."""
-    block_rows: int
-    """The longest run of rows that can only be decoded from its start."""
+    counts: list[int]  # the number of rows in each file
+    block_rows: int  # the longest run of rows that can only be decoded from its start
 
 
 @contextlib.contextmanager
@@ -41,6 +43,18 @@ def naming(file: Path) -> Iterator[None]:
 
 def rows_in_a_batch(row_bytes: float) -> int:
     return max(1, int(BATCH_BYTES / max(row_bytes, 8)))
+
+
+def gathered(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Runs of items, each of which ends once their sizes add up to `limit`."""
+    held, size = [], 0
+    for item in items:
+        held.append(item)
+        if (size := size + size_of(item)) >= limit:
+            yield held
+            held, size = [], 0
+    if held:
+        yield held
 
 
 def overlaps(counts: Iterable[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:

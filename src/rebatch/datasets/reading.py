@@ -7,6 +7,7 @@ import bisect
 import hashlib
 import importlib
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +18,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from rebatch.datasets import parquet
-from rebatch.datasets.pieces import BATCH_BYTES, naming, overlaps
+from rebatch.datasets.pieces import BATCH_BYTES, gathered, naming, overlaps
 from rebatch.errors import UsageError, require_utf8
 from rebatch.files import atomic
 from rebatch.files.listing import natural
@@ -50,13 +51,10 @@ class DataSet(BaseModel):
     files: list[Path]
     rows: int
     format: str
-    counts: list[int]
-    """The number of rows in each file that is read."""
-    block_rows: int
-    """The longest run of rows that can only be decoded from its start."""
+    counts: list[int]  # the number of rows in each file that is read
+    block_rows: int  # the longest run of rows that can only be decoded from its start
     encoded_schema: str
-    copied_to: Path | None = None
-    """A Parquet file with the same rows, which is read in place of `files`."""
+    copied_to: Path | None = None  # a Parquet file with the same rows, read in place of `files`
 
     def schema(self) -> pa.Schema:  # type: ignore[override]
         return pa.schema([field.remove_metadata() for field in self._annotated_schema()])
@@ -94,12 +92,9 @@ class DataSet(BaseModel):
         edges = [starts[len(starts) * k // places] for k in range(places)] + [self.rows]
         picked: list[pa.RecordBatch] = []
         for k, (start, stop) in enumerate(itertools.pairwise(edges)):
-            held, size = [], 0
-            for batch in self.read(start, stop):
-                held.append(batch)
-                if (size := size + batch.nbytes) * places >= _SAMPLE_BYTES:
-                    break
-            rows = _joined(held)
+            batches, limit = self.read(start, stop), math.ceil(_SAMPLE_BYTES / places)
+            held = next(gathered(batches, lambda batch: batch.nbytes, limit))
+            rows, size = _joined(held), sum(batch.nbytes for batch in held)
             quota = count * stop // self.rows - sum(map(len, picked))
             quota = max(1, min(quota, count - sum(map(len, picked)) - (places - k - 1)))
             fitting = max(1, len(rows) * _SAMPLE_BYTES // max(size * places, 1))

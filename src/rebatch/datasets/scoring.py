@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rebatch.datasets.output_cells import OutputCells, joined
+from rebatch.datasets.pieces import gathered
 from rebatch.errors import ModelError, RebatchError, UsageError
 from rebatch.runner.mapping.batches import Column
 from rebatch.runner.mapping.halving import is_fault_of_row
@@ -33,9 +34,8 @@ class Scorer:
                 f"The model has an output named {min(taken)!r}, and the result needs that name for "
                 "a column of its own. Rename the output."
             )
-        self._cells = {
-            n: OutputCells(t, model.squeezed.get(n, ())) for n, t in model.row_outputs.items()
-        }
+        outputs, squeezed = model.row_outputs, model.squeezed
+        self._cells = {name: OutputCells(t, squeezed.get(name, ())) for name, t in outputs.items()}
 
     def schema(self, sample: pa.RecordBatch) -> pa.Schema:
         """The result's columns. The first good row is run, since a declared rank may be wrong."""
@@ -43,9 +43,8 @@ class Scorer:
         failure = next(iter(feeds.errors.values()), "The data has no rows.")
         for _, outcome in self._outcomes(feeds):
             if not isinstance(outcome, RebatchError):
-                example = {
-                    n: c[0] if isinstance(c, list) else c[0, ...] for n, c in outcome.items()
-                }
+                for name, rows in outcome.items():
+                    example[name] = rows[0] if isinstance(rows, list) else rows[0, ...]
                 break
             failure = str(outcome)
         fields = [("row", pa.int64()), *map(sample.schema.field, self._matching.passed)]
@@ -92,8 +91,9 @@ class Scorer:
             except RebatchError as error:
                 errors[positions], is_good[positions] = str(error), False
             if nbytes >= PIECE_BYTES:
-                yield piece(start, start := int(positions[-1]) + 1)
-                nbytes = 0
+                stop = int(positions[-1]) + 1
+                yield piece(start, stop)
+                start, nbytes = stop, 0
         if start < len(batch):
             yield piece(start, len(batch))
 
@@ -124,7 +124,8 @@ class Scorer:
         for count, outcome in parts:
             if isinstance(outcome, RebatchError) and not is_fault_of_row(outcome):
                 raise outcome
-            yield positions[done : (done := done + count)], outcome
+            yield positions[done : done + count], outcome
+            done += count
 
 
 def write(
@@ -146,12 +147,7 @@ def write(
         write_statistics=["row", "error"],
         column_encoding={"row": "DELTA_BINARY_PACKED"},
     ) as writer:
-        waiting, nbytes = [], 0
-        for batch in batches:
-            waiting.append(batch)
-            if (nbytes := nbytes + batch.nbytes) >= PIECE_BYTES:
-                writer.write_table(pa.Table.from_batches(waiting))
-                waiting, nbytes = [], 0
-        if waiting:
-            writer.write_table(pa.Table.from_batches(waiting))
+        for held in gathered(batches, lambda batch: batch.nbytes, PIECE_BYTES):
+            writer.write_table(pa.Table.from_batches(held))
+            held.clear()  # or it would stay in memory while the next row group is gathered
         writer.add_key_value_metadata(metadata())
