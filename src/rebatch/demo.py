@@ -30,11 +30,8 @@ _LEVELS = 32
 
 class _Network:
     def __init__(self, width: int, seed: int, shrink: int, dynamic: bool) -> None:
-        self.builder, self._rng, self._shrink = (
-            Builder({"": 13}),
-            np.random.default_rng(seed),
-            shrink,
-        )
+        self.builder = Builder({"": 13})
+        self._rng, self._shrink = np.random.default_rng(seed), shrink
         self.rows = ir.SymbolicDim("batch") if dynamic else 1
         self.reshape_rows = -1 if dynamic else 1
         self.obs = ir.val("obs_dict", _FLOAT, ir.Shape([self.rows, width]))
@@ -44,12 +41,10 @@ class _Network:
         b = self.builder
         widths = [inputs, *(width // self._shrink for width in hidden), outputs]
         for layer, (before, after) in enumerate(itertools.pairwise(widths)):
-            weights = self._rng.standard_normal((after, before), np.float32) * np.float32(
-                (2 / before) ** 0.5
-            )
-            x = b.op(
-                "Gemm", x, weights, self._rng.standard_normal(after, np.float32) / 10, transB=1
-            )
+            scale = np.float32((2 / before) ** 0.5)
+            weights = self._rng.standard_normal((after, before), np.float32) * scale
+            bias = self._rng.standard_normal(after, np.float32) / 10
+            x = b.op("Gemm", x, weights, bias, transB=1)
             if layer < len(hidden):
                 x = b.op("Mul", x, b.op("Sigmoid", x))
         return x
@@ -80,9 +75,8 @@ def encoder(seed: int = 0, shrink: int = 1, dynamic: bool = False) -> ir.Model:
         scaled = b.op("Mul", bounded, b.constant((_LEVELS - 1) / 2, _FLOAT))
         level = b.op("Round", b.op("Sub", scaled, b.constant(0.5, _FLOAT)))
         tokens.append(b.unsqueeze(b.op("Div", level, b.constant(_LEVELS / 2, _FLOAT)), 0))
-    gates = b.op(
-        "Reshape", b.op("Transpose", one_hot, perm=[1, 0]), [MODES, net.reshape_rows, 1, 1]
-    )
+    by_mode = b.op("Transpose", one_hot, perm=[1, 0])
+    gates = b.op("Reshape", by_mode, [MODES, net.reshape_rows, 1, 1])
     picked = b.with_axes("ReduceSum", b.op("Mul", b.concat(*tokens), gates), [0], keepdims=0)
     return net.model(b.op("Reshape", picked, [net.reshape_rows, 64]), "encoded_tokens", 64)
 
@@ -93,9 +87,8 @@ def decoder(seed: int = 0, shrink: int = 1, dynamic: bool = False) -> ir.Model:
     tokens = b.op("Reshape", b.slice(net.obs, 1, 0, 64), [net.reshape_rows, 1, 64])
     joined = b.concat(tokens, b.unsqueeze(b.slice(net.obs, 1, 64), 1), axis=2)
     hidden = (4096, 4096, 2048, 2048, 1024, 1024, 512, 512)
-    return net.model(
-        net.mlp(b.op("Reshape", joined, [net.reshape_rows, 994]), 994, hidden, 29), "action", 29
-    )
+    flat = b.op("Reshape", joined, [net.reshape_rows, 994])
+    return net.model(net.mlp(flat, 994, hidden, 29), "action", 29)
 
 
 def controller(seed: int = 0, shrink: int = 1, dynamic: bool = False) -> ir.Model:

@@ -51,27 +51,18 @@ def export_module(
         try:
             onnx.checker.check_model(staged)
         except onnx.checker.ValidationError as error:
-            raise ModelError(
-                f"The export of {destination} fails the ONNX checker: {error}"
-            ) from error
+            message = f"The export of {destination} fails the ONNX checker: {error}"
+            raise ModelError(message) from error
         try:
             if validate_output:
                 names = [value.name or "" for value in queries.data_inputs(loaded.model.graph)]
-                _validate(
-                    net,
-                    arguments,
-                    options,
-                    Session(staged, RuntimeSettings(), label=str(destination)),
-                    names,
-                    rtol,
-                    atol,
-                )
+                session = Session(staged, RuntimeSettings(), label=str(destination))
+                _validate(net, arguments, options, session, names, rtol, atol)
         except (MismatchError, ModelError) as error:
             if save_on_validation_fail:
                 save.install(staged, destination)
-            if isinstance(net, torch.export.ExportedProgram) and (
-                advice := training_mode_advice(net)
-            ):
+            advice = isinstance(net, torch.export.ExportedProgram) and training_mode_advice(net)
+            if advice:
                 raise type(error)(f"{error} {advice}") from error
             raise
         save.install(staged, destination)
@@ -123,7 +114,7 @@ def _copied(tree: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().clone(), tree)
 
 
-def as_array(value: Any) -> Array:
+def _as_array(value: Any) -> Array:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     tensor = value.detach().cpu().contiguous()
@@ -160,13 +151,11 @@ def _feed(
     if len(tensors) != len(names):
         tensors = [leaf for leaf in given if not isinstance(leaf, str)]
     if len(tensors) == len(names):
-        return {name: as_array(tensor) for name, tensor in zip(names, tensors, strict=True)}
+        return {name: _as_array(tensor) for name, tensor in zip(names, tensors, strict=True)}
     # The TorchScript exporter drops inputs that nothing reads, and names the others by position.
-    parameters = list(inspect.signature(net.forward).parameters)
     known = {str(k): tensor for k, tensor in enumerate(tensors)}
-    known |= dict(zip(parameters, tensors, strict=False)) | dict(
-        zip(options.get("input_names") or (), tensors, strict=False)
-    )
+    for labels in (inspect.signature(net.forward).parameters, options.get("input_names") or ()):
+        known.update(zip(labels, tensors, strict=False))
     found = {
         name: known.get(name, known.get(name.rpartition("_")[2], known.get(name.partition(".")[0])))
         for name in names
@@ -175,7 +164,7 @@ def _feed(
         raise ModelError(
             f"Cannot match the inputs {names} to the module's arguments. Pass `input_names`."
         )
-    return {name: as_array(tensor) for name, tensor in found.items()}
+    return {name: _as_array(tensor) for name, tensor in found.items()}
 
 
 def _validate(
@@ -192,7 +181,7 @@ def _validate(
     results = session.run(_feed(module, leaves([arguments, keywords]), options, names))
     with torch.no_grad():
         returned = module(*_copied(arguments), **_copied(keywords))
-    expected = list(map(as_array, leaves(returned)))
+    expected = list(map(_as_array, leaves(returned)))
     if len(expected) != len(session.outputs):
         raise MismatchError(
             f"The module returns {len(expected)} tensors, "
@@ -207,13 +196,8 @@ def _validate(
                 f"not {want.dtype}{list(want.shape)}."
             )
         left, right = got.astype(np.float64), want.astype(np.float64)
-        exact = want.dtype.kind in "iub"
-        if not (
-            np.array_equal(got, want)
-            if exact
-            else np.allclose(left, right, rtol, atol, equal_nan=True)
-        ):
-            raise MismatchError(
-                f"{problem} by up to {np.abs(left - right).max():.2e} "
-                f"(rtol {rtol:g}, atol {atol:g})."
-            )
+        is_exact = want.dtype.kind in "iub"
+        is_close = np.allclose(left, right, rtol, atol, equal_nan=True)
+        if not (np.array_equal(got, want) if is_exact else is_close):
+            error = np.abs(left - right).max()
+            raise MismatchError(f"{problem} by up to {error:.2e} (rtol {rtol:g}, atol {atol:g}).")

@@ -103,22 +103,13 @@ def resolve(address: str) -> list[HubFile]:
     is_offline = _client().constants.HF_HUB_OFFLINE
     commit, sizes = (_list_cached if is_offline else _list_online)(address, repo, revision)
 
-    def matches(name: str) -> bool:
+    found = []
+    for name in sorted(sizes):
         path = PurePosixPath(name)
-        if path.suffix.lower() != ".onnx":
-            return False
-        is_listed = fnmatch.fnmatchcase(name, pattern) or str(path.parent) == (pattern or ".")
-        return name == pattern or is_listed
-
-    found = [
-        HubFile(
-            repo,
-            commit,
-            name,
-            sum(size for other, size in sizes.items() if other.startswith(name)),
-        )
-        for name in sorted(filter(matches, sizes))
-    ]
+        is_named = name == pattern or str(path.parent) == (pattern or ".")
+        if path.suffix.lower() == ".onnx" and (is_named or fnmatch.fnmatchcase(name, pattern)):
+            with_data = sum(size for other, size in sizes.items() if other.startswith(name))
+            found.append(HubFile(repo, commit, name, with_data))
     if not found:
         raise ModelError(f"{address} matches no .onnx file in the repository. Check the pattern.")
     return found

@@ -96,28 +96,23 @@ def _from_factory(factory: Factory) -> Module:
         python_module = importlib.import_module(module_name)
     else:
         sys.path.append(str(factory.file.parent))
-        spec = importlib.util.spec_from_file_location(
-            f"rebatch_factory_{factory.file.stem}", factory.file
-        )
+        module_name = f"rebatch_factory_{factory.file.stem}"
+        spec = importlib.util.spec_from_file_location(module_name, factory.file)
         assert spec is not None and spec.loader is not None
         python_module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(python_module)
     torch.manual_seed(0)  # a factory without weights must build the same module in every job
     returned = getattr(python_module, name)(**factory.arguments)
-    if not (
-        isinstance(returned, tuple)
-        and len(returned) == 2
-        and isinstance(returned[0], torch.nn.Module)
-    ):
+    is_pair = isinstance(returned, tuple) and len(returned) == 2
+    if not is_pair or not isinstance(returned[0], torch.nn.Module):
         raise ModelError(
             f"{factory.factory} must return a module and its example inputs for one row."
         )
     net, example = returned
     if factory.weights is not None:
         _load_weights(net, factory.weights)
-    return Module(
-        net.eval(), example if isinstance(example, tuple) else (example,), dict(factory.export)
-    )
+    arguments = example if isinstance(example, tuple) else (example,)
+    return Module(net.eval(), arguments, dict(factory.export))
 
 
 def _load_weights(net: torch.nn.Module, path: Path) -> None:
