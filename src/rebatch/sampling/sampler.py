@@ -210,8 +210,9 @@ class Sampler:
         return sizes.variations(declared, scenario.shapes, self.rng)
 
     def resized(self, scenario: Scenario, shapes: sizes.Shapes) -> Scenario:
-        """The scenario with other input shapes. Only a drawn length has the graph read again."""
-        if any(x.hint.is_length for x in self.drawn_inputs(scenario)):
+        """The scenario with other input shapes. The graph is read again only if it has to be."""
+        has_length = any(x.hint.is_length for x in self.drawn_inputs(scenario))
+        if has_length or not all(sizes.can_fit(x.shape, shapes[x.name]) for x in scenario.inputs):
             inputs = self._inputs(shapes)
         else:
             inputs = [

@@ -96,6 +96,11 @@ def with_size(shapes: Shapes, dimensions: list[Dimension], size: int) -> Shapes:
     }
 
 
+def can_fit(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    """Whether `fitted` can turn one shape into the other. An empty axis has nothing to repeat."""
+    return len(old) == len(new) and not any(a == 0 < b for a, b in zip(old, new, strict=True))
+
+
 def fitted(array: Array, shape: tuple[int, ...]) -> Array:
     """The array, cut or repeated along each axis to the given size."""
     for axis, size in enumerate(shape):
