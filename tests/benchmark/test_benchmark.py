@@ -25,7 +25,8 @@ from rebatch.pipeline.waiting import Waits
 from rebatch.progress import WAITING
 from rebatch.results import Point, Timing
 from rebatch.runner.runner import Runner
-from rebatch.runtime.session import OutOfMemoryError, Session
+from rebatch.runtime.faults import OutOfMemoryError
+from rebatch.runtime.session import Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.settings import BenchSettings, RuntimeSettings, VerifySettings
 

@@ -7,7 +7,7 @@ import pytest
 
 from rebatch.benchmark import comparing, contention
 from rebatch.benchmark.comparing import Comparison, Side, compare
-from rebatch.runtime.session import OutOfMemoryError
+from rebatch.runtime.faults import OutOfMemoryError
 
 
 class Machine:

@@ -7,7 +7,8 @@ import pytest
 from support import assert_batches, policy, weights, with_data_file, write_model
 
 import rebatch
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 
 
 def link_away(file, folder):

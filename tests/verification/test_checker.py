@@ -6,7 +6,8 @@ from verification.models import Case
 
 import rebatch
 from rebatch import host
-from rebatch.runtime.session import OutOfMemoryError, Session
+from rebatch.runtime.faults import OutOfMemoryError
+from rebatch.runtime.session import Session
 from rebatch.verification import effort
 from rebatch.verification.checks import sweep
 

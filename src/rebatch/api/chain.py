@@ -8,6 +8,7 @@ from typing import Any
 
 from rebatch.errors import UsageError, prefixed
 from rebatch.files import atomic, save
+from rebatch.files.install import install
 from rebatch.files.load import ModelFile, load
 from rebatch.settings import DataMode, VerifySettings
 from rebatch.signature.interface import Interface
@@ -65,4 +66,4 @@ def chain_files(
         if needs_check:
             with prefixed("Cannot check the chain against its models."):
                 check_chain(staged, paths, interfaces, wires, settings)
-        save.install(staged, destination)
+        install(staged, destination)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from rebatch.errors import MismatchError, UsageError
-from rebatch.files import atomic, marks, save
+from rebatch.files import atomic, install, marks
 from rebatch.results import Verification
 from rebatch.verification import replay
 
@@ -38,13 +38,13 @@ def keep_rejected(original: Path, rejected: Path, check: Verification) -> None:
                 "Move that away, or give another folder with --save-failure."
             )
         else:
-            save.copy(rejected, copy)
+            install.copy(rejected, copy)
             check.mismatch.replay = replay.command(original, copy, rows)
 
 
 def install_if_passed(original: Path, staged: Path, destination: Path, check: Verification) -> None:
     if check.passed:
-        save.install(staged, destination)
+        install.install(staged, destination)
     else:
         keep_rejected(original, staged, check)
 

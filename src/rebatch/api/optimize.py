@@ -8,6 +8,7 @@ from typing import Any
 from rebatch.api import evidence
 from rebatch.api.replacing import check_replaceable
 from rebatch.files import atomic, layout, marks, save
+from rebatch.files.install import install
 from rebatch.files.load import load
 from rebatch.results import Optimization, Optimized
 from rebatch.runtime.session import check_available
@@ -77,7 +78,7 @@ def optimize_verified(
                 evidence.keep_rejected(source, path, check)
                 return Optimized(written=[], optimization=steps, verification=check)
         for path, target in zip(staged, targets, strict=True):
-            save.install(path, target)
+            install(path, target)
     if settings.has_budget:
         check.notes.append("The error budget was used only to verify. Optimising lowers nothing.")
     return Optimized(written=list(map(str, targets)), optimization=steps, verification=check)

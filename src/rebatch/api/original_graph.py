@@ -10,6 +10,7 @@ from rebatch.api.converter import Converter
 from rebatch.discovery.batches_already import has_open_batch
 from rebatch.errors import ModelError
 from rebatch.files import atomic, save
+from rebatch.files.install import install
 from rebatch.files.load import load
 from rebatch.graph import queries
 from rebatch.graph.prepare import take_defaults
@@ -49,7 +50,7 @@ def keep_original(
             return None
         if not check.passed:
             return None
-        save.install(staged, path)
+        install(staged, path)
     # The conversion's own notes are about a graph that is gone.
     notes = [NOTE]
     changes = {"looped": [], "grouped": [], "nodes_after": conversion.nodes_before, "notes": notes}

@@ -15,7 +15,8 @@ from pathlib import Path
 from rebatch.api.converter import Converter
 from rebatch.engine.suspects import EVERYTHING, NO_SUSPECTS, Suspects
 from rebatch.errors import ModelError
-from rebatch.files import atomic, save
+from rebatch.files import atomic
+from rebatch.files.install import install
 from rebatch.progress import Progress
 from rebatch.results import Conversion, Mismatch, Verification
 from rebatch.settings import VerifySettings
@@ -139,7 +140,7 @@ def _with_loops(
             except ModelError:
                 continue
             if check.mismatch is None:
-                save.install(staged, path)
+                install(staged, path)
                 if first.saved_rows:
                     Path(first.saved_rows).unlink()
                 return Retried(suspects, _note(first, suspects), conversion, check)

@@ -17,7 +17,7 @@ import psutil
 from rebatch.benchmark import contention, doubts
 from rebatch.benchmark.timing import AGREEMENT, Clock, summarise
 from rebatch.results import Timing
-from rebatch.runtime.session import OutOfMemoryError
+from rebatch.runtime.faults import OutOfMemoryError
 
 Key = TypeVar("Key")
 MOST_HELD_BYTES = 1 << 29  # sides that take more than this together are loaded anew for each turn

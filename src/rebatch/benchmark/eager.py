@@ -11,7 +11,7 @@ from rebatch.benchmark.exclusive import own_cpus
 from rebatch.benchmark.stepping import Stepper
 from rebatch.benchmark.workload import Workload
 from rebatch.results import Point
-from rebatch.runtime.session import OutOfMemoryError
+from rebatch.runtime.faults import OutOfMemoryError
 from rebatch.settings import BenchSettings, RuntimeSettings
 
 if TYPE_CHECKING:

@@ -28,7 +28,7 @@ from rebatch.benchmark.stepping import Stepper
 from rebatch.errors import SurroundingsError
 from rebatch.runtime import cuda
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import OutOfMemoryError
+from rebatch.runtime.faults import OutOfMemoryError
 from rebatch.settings import Axis, RuntimeSettings
 
 _OUT_OF_MEMORY = 12

@@ -19,7 +19,7 @@ from rebatch.files.load import load
 from rebatch.progress import Progress
 from rebatch.results import Benchmark, CpuFallback, GpuUse, Point, Timing
 from rebatch.runtime import cuda, placement
-from rebatch.runtime.session import OutOfMemoryError
+from rebatch.runtime.faults import OutOfMemoryError
 from rebatch.settings import DEFAULT_BATCH_SIZES, BenchSettings, RuntimeSettings
 
 _LOOP = 0  # its key among the batch sizes

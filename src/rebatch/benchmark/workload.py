@@ -11,7 +11,8 @@ from rebatch.benchmark.peak import Peak, PeakMeter
 from rebatch.benchmark.stepping import Stepper
 from rebatch.results import Point
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import OutOfMemoryError, Session
+from rebatch.runtime.faults import OutOfMemoryError
+from rebatch.runtime.session import Session
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
 from rebatch.settings import RuntimeSettings

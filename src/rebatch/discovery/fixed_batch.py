@@ -14,7 +14,7 @@ from rebatch.discovery.original import Original
 from rebatch.discovery.slot_independence import CALLS, ShapeVaries, Slots
 from rebatch.errors import UsageError, quoted, require_known
 from rebatch.graph import queries
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.settings import Axis, ConvertSettings, InputSpec
 from rebatch.signature.frozen import Frozen, Place, frozen_sizes, possible_places
 from rebatch.signature.interface import Interface

@@ -18,7 +18,7 @@ from rebatch.graph import queries
 from rebatch.graph.inference import ShapeAnalysis
 from rebatch.graph.shapes import Dims, dims_of
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.settings import ConvertSettings
 from rebatch.signature.doubts import InputAxes
 from rebatch.signature.frozen import Frozen

@@ -22,7 +22,7 @@ from rebatch.graph.ragged import Raggedness
 from rebatch.graph.shapes import fixed_shape_of
 from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.sampling.sampler import Sampler
 from rebatch.settings import Axis, ConvertSettings
 from rebatch.signature import doubts

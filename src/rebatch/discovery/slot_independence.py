@@ -15,7 +15,7 @@ import onnx_ir as ir
 from rebatch.discovery.original import Original, Sample
 from rebatch.graph.tolerances import RTOL, default_rtols, is_float
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.signature.frozen import Place
 
 # So many calls tell a slot that is unlike the others from one in which rounding flipped a value.

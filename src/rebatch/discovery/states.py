@@ -17,7 +17,8 @@ from rebatch.errors import RebatchError, quoted
 from rebatch.graph.prepare import feedable_inputs
 from rebatch.graph.shapes import compatible, dims_of, without_names
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 from rebatch.settings import ConvertSettings
 from rebatch.signature.frozen import frozen_sizes
 from rebatch.signature.interface import Interface

@@ -17,8 +17,7 @@ import onnx_ir as ir
 
 from rebatch.errors import UsageError, quoted
 from rebatch.files import atomic
-from rebatch.files.install import copy as copy
-from rebatch.files.install import install as install
+from rebatch.files.install import install
 from rebatch.files.layout import data_name, written_files
 from rebatch.files.load import SMALL_TENSOR_BYTES
 from rebatch.files.maps import restore_maps

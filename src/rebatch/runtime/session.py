@@ -17,10 +17,8 @@ from rebatch.results import Precision
 from rebatch.runtime import links, values
 from rebatch.runtime.any_session import AnySession
 from rebatch.runtime.arrays import Array
-from rebatch.runtime.faults import OutOfMemoryError, RunError, translated
+from rebatch.runtime.faults import translated
 from rebatch.settings import RuntimeSettings
-
-__all__ = ["OutOfMemoryError", "RunError", "Saving", "Session", "check_available"]
 
 Level = Literal["none", "basic", "extended", "all"]
 T = TypeVar("T")

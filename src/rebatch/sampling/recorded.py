@@ -20,7 +20,8 @@ from rebatch.errors import UsageError, require_known
 from rebatch.graph.shapes import Shape, compatible, without_names
 from rebatch.runtime.arrays import Array, Row
 from rebatch.runtime.casting import cast_checked
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 from rebatch.sampling.sizes import fitted
 from rebatch.settings import Axis
 from rebatch.signature.interface import Interface

@@ -18,7 +18,8 @@ from rebatch.graph.cost import SLOW_SECONDS, Cost
 from rebatch.graph.shapes import Shape, Size, compatible, without_names
 from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Array, Row, row_bytes
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 from rebatch.sampling import asking, recorded, sizes
 from rebatch.sampling.analysis import Analysis
 from rebatch.sampling.conflicts import inputs_of

@@ -15,6 +15,7 @@ import onnx
 
 from rebatch.errors import MismatchError, ModelError, UsageError
 from rebatch.files import atomic, save
+from rebatch.files.install import install
 from rebatch.files.load import load
 from rebatch.graph import queries
 from rebatch.runtime.arrays import Array
@@ -60,12 +61,12 @@ def export_module(
                 _validate(net, arguments, options, session, names, rtol, atol)
         except (MismatchError, ModelError) as error:
             if save_on_validation_fail:
-                save.install(staged, destination)
+                install(staged, destination)
             advice = isinstance(net, torch.export.ExportedProgram) and training_mode_advice(net)
             if advice:
                 raise type(error)(f"{error} {advice}") from error
             raise
-        save.install(staged, destination)
+        install(staged, destination)
 
 
 @contextlib.contextmanager

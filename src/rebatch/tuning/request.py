@@ -9,7 +9,7 @@ from pathlib import Path
 from rebatch.discovery.settling import Settled
 from rebatch.engine.suspects import Suspects
 from rebatch.errors import LoopError, ModelError
-from rebatch.files import save
+from rebatch.files import install
 from rebatch.progress import Progress
 from rebatch.results import Verification
 from rebatch.settings import TuneSettings
@@ -36,7 +36,7 @@ class Request:
         """
         self.progress(f"verifying {name}")
         try:
-            save.copy(file(), self.path)
+            install.copy(file(), self.path)
             settings = self.settings.with_tuned_batch()
             check = verifier.run(self.source, self.path, settings, self.save_rows)
         except (ModelError, LoopError) as error:

@@ -20,7 +20,8 @@ from rebatch.graph import draws, instrument, queries
 from rebatch.graph.operators import is_random
 from rebatch.graph.shapes import declared_shape
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 from rebatch.sampling.sampler import Sampler
 from rebatch.sampling.scenario import Scenario
 from rebatch.settings import Axis, VerifySettings

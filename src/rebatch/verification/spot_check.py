@@ -13,7 +13,8 @@ from rebatch.runner.agreement import Bound, nudged
 from rebatch.runner.model import BatchedModel
 from rebatch.runner.recording import write_rows
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 from rebatch.settings import VerifySettings
 from rebatch.verification import verifier
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from rebatch.discovery.feeding import carry, with_states
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 from rebatch.signature.interface import Interface
 
 Sample = tuple[Row, Row]  # a row, and the original's result for it

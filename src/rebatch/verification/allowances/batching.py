@@ -19,7 +19,7 @@ from rebatch.graph import instrument, queries
 from rebatch.graph.dependence import dependents
 from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.case import Case

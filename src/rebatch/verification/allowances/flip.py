@@ -15,7 +15,7 @@ import numpy as np
 
 from rebatch.graph.tolerances import magnitudes_of
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.verification.allowances import noise as rounding
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.case import Case

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from rebatch.graph.tolerances import is_finite
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.compare import same_shapes

@@ -10,7 +10,7 @@ import numpy as np
 
 from rebatch.graph.tolerances import is_float, magnitudes_of
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.allowances.noise import probe_of
 from rebatch.verification.case import Case

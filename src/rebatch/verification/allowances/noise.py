@@ -8,7 +8,7 @@ import numpy as np
 
 from rebatch.graph.tolerances import is_float
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.case import Case
 from rebatch.verification.compare import Tolerance, distances_of

@@ -12,7 +12,7 @@ import numpy as np
 from rebatch.graph import queries
 from rebatch.results import Unreached
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import OutOfMemoryError, RunError
+from rebatch.runtime.faults import OutOfMemoryError, RunError
 from rebatch.sampling.hazards import find_hazards
 from rebatch.sampling.space import RowSpace
 from rebatch.verification.case import Case

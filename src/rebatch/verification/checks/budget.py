@@ -18,7 +18,7 @@ import numpy as np
 
 from rebatch.errors import ModelError
 from rebatch.results import Verification
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.sampler import Sampler
 from rebatch.sampling.scenario import Scenario

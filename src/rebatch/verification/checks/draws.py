@@ -14,7 +14,8 @@ import numpy as np
 
 from rebatch.graph.draws import random_outputs
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 from rebatch.signature.rows import join
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.case import Case

@@ -11,7 +11,7 @@ import numpy as np
 
 from rebatch.graph.dependence import content_operands
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import OutOfMemoryError, RunError
+from rebatch.runtime.faults import OutOfMemoryError, RunError
 from rebatch.sampling.extremes import WEIGHTS, Extremes, Kind
 from rebatch.sampling.hazards import box_limits, find_hazards
 from rebatch.sampling.scenario import Scenario

@@ -16,7 +16,7 @@ from rebatch.discovery.states import States, fits, observe_states
 from rebatch.errors import UsageError, quoted
 from rebatch.graph.tolerances import is_finite, is_float
 from rebatch.runtime.arrays import Array, Row, row_bytes
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.signature.states import Evidence, given_states
 from rebatch.verification.case import Case, Pool
 from rebatch.verification.compare import same_shapes

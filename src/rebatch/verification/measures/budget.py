@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from rebatch.errors import quoted
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.verification.case import Case
 from rebatch.verification.check import Check
 from rebatch.verification.compare import Gap

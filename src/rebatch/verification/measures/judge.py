@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 
 from rebatch.runtime.arrays import Row, row_bytes
-from rebatch.runtime.session import OutOfMemoryError, RunError
+from rebatch.runtime.faults import OutOfMemoryError, RunError
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.allowances.base import Allowance, Excuse
 from rebatch.verification.case import Case

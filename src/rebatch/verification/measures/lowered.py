@@ -18,7 +18,7 @@ import numpy as np
 
 from rebatch.graph.tolerances import scales
 from rebatch.runtime.arrays import Row
-from rebatch.runtime.session import RunError
+from rebatch.runtime.faults import RunError
 from rebatch.signature.unbatch import ShapeMismatch
 from rebatch.verification.allowances.batching import DIFFERS, Batching
 from rebatch.verification.case import Case

@@ -13,7 +13,7 @@ from rebatch.graph import instrument, queries
 from rebatch.graph.editor import Editor
 from rebatch.graph.operators import RESHAPING
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.session import OutOfMemoryError, RunError
+from rebatch.runtime.faults import OutOfMemoryError, RunError
 from rebatch.sampling.pair import ModelPair
 from rebatch.verification.probes.conditions import COMPARISONS, Condition, find_conditions
 

@@ -21,7 +21,8 @@ import onnx_ir as ir
 from rebatch.graph import queries
 from rebatch.graph.editor import Editor
 from rebatch.runtime.arrays import Array, Row
-from rebatch.runtime.session import RunError, Session
+from rebatch.runtime.faults import RunError
+from rebatch.runtime.session import Session
 from rebatch.verification.probes.discontinuities import Discontinuity
 
 _FIRST_CAPACITY, _MAX_CAPACITY = 1 << 10, 1 << 24

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rebatch.errors import quoted
 from rebatch.results import Padding
 from rebatch.runner.model import BatchedModel
-from rebatch.runtime.session import OutOfMemoryError
+from rebatch.runtime.faults import OutOfMemoryError
 from rebatch.sampling.pair import ModelPair
 from rebatch.sampling.scenario import Scenario
 from rebatch.verification.case import Case
