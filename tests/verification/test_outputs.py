@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from support import write_model
 from verification.faults import DENSE, FAULTS, LAYER, dense
 from verification.models import Case, weights, write
 
@@ -135,16 +136,9 @@ def test_a_random_output_says_how_it_was_checked(name, note, tmp_path):
     assert output.note.startswith(note)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "ties of ArgMax on a saturated score",
-        "state drifts by a factor",
-        "noise shared between rows",
-    ],
-)
-def test_one_large_model_is_loaded_at_a_time(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("rebatch.verification.case._OPEN_BYTES", 0)
+@pytest.fixture
+def open_models(monkeypatch):
+    """How many models were open, each time that one more was opened."""
     alive, counts, start = weakref.WeakSet(), [], Session.__init__
 
     def counting(self, model, *args, **options):
@@ -154,9 +148,34 @@ def test_one_large_model_is_loaded_at_a_time(name, tmp_path, monkeypatch):
         start(self, model, *args, **options)
 
     monkeypatch.setattr(Session, "__init__", counting)
+    return counts
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_weights_count_wherever_they_are_stored(is_external, tmp_path, monkeypatch, open_models):
+    w = np.float32(weights(64, 64))
+    monkeypatch.setattr("rebatch.verification.case._OPEN_BYTES", w.nbytes)
+    text = "m (float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }"
+    original = write_model(tmp_path / "m.onnx", text, w=w)
+    onnx.save(onnx.load(original), original, save_as_external_data=is_external, location="w.bin")
+    rebatch.convert(original, tmp_path / "b.onnx", verify=False)
+    assert rebatch.verify(original, tmp_path / "b.onnx").passed
+    assert set(open_models) == {1}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ties of ArgMax on a saturated score",
+        "state drifts by a factor",
+        "noise shared between rows",
+    ],
+)
+def test_one_large_model_is_loaded_at_a_time(name, tmp_path, monkeypatch, open_models):
+    monkeypatch.setattr("rebatch.verification.case._OPEN_BYTES", 0)
     case = FAULTS[name]
     assert not rebatch.verify(case.original(tmp_path), case.changed(tmp_path)).passed
-    assert set(counts) == {1}
+    assert set(open_models) == {1}
 
 
 @pytest.mark.parametrize("batch", ["1", "4", "?", "batch"])
