@@ -105,10 +105,9 @@ def test_raising_the_opset_for_padding_keeps_what_operators_mean(opset):
         assert_same(result, original.run(["y1"], row)[0])
 
 
-@pytest.mark.parametrize("opset", [13, 16])
-def test_one_ragged_axis_has_one_length_even_where_onnx_infers_no_rank(opset):
+def test_an_output_whose_rank_onnx_cannot_infer_is_padded_on_every_axis():
     text = "n = NonZero(x); y = GreaterOrEqual(n, one)"
     case = Case(text, declared={"y": [1, None]}, x=Rows([1, 0], [1, 1]), one=1)
-    found = Batched(case.model(opset), pad_ragged=True).run_whole(case.rows(2, {}))
-    assert found["y"].tolist() == [[False, False], [False, True]]
-    assert found["y_lengths"].tolist() == [1, 2]
+    found = Batched(case.model(13), pad_ragged=True).run_whole(case.rows(2, {}))
+    assert found["y"].tolist() == [[[False, False]], [[False, True]]]
+    assert found["y_lengths"].tolist() == [[1, 1], [1, 2]]

@@ -62,6 +62,11 @@ class Outputs:
             for value in graph.outputs
             if (cause := causes.get(value)) and self._is_ragged(value, cause)
         }
+        if self.ragged and settings.pad_ragged:
+            without_rank = padding.laid_out_without_rank(graph)
+            for value in self.ragged:
+                if value.name in without_rank and declared[value]:
+                    value.shape = None
         # For the other outputs the declared shape is trusted. If their rows differ, the run fails.
         self._trusted = {
             value: cause

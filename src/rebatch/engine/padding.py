@@ -9,8 +9,25 @@ import onnx_ir as ir
 
 from rebatch.engine.builder import Builder
 from rebatch.engine.values import STACKED, Batched
+from rebatch.graph import queries
+from rebatch.graph.inference import ShapeAnalysis
+from rebatch.graph.shapes import shape_of
 
 OPSET = 13  # from here on a Loop can carry a sequence
+
+
+def laid_out_without_rank(graph: ir.Graph) -> set[str | None]:
+    """The outputs that are padded on every axis, because onnx alone cannot infer their rank.
+
+    Programs rely on that layout, so it stays although the analysis knows the rank.
+    """
+    operators = set(map(queries.operator, queries.nested(graph)))
+    if graph.opset_imports[""] >= 16 or operators.isdisjoint(("GreaterOrEqual", "LessOrEqual")):
+        return set()
+    copy, analysis = graph.clone(), ShapeAnalysis(graph.opset_imports)
+    analysis.completes_comparisons = False
+    analysis.annotate_for(copy, {value: shape_of(value) for value in copy.inputs})
+    return {value.name for value in copy.outputs if shape_of(value) is None}
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class ShapeAnalysis:
         # Whether a Squeeze without axes drops the open axes. With None its rank is unknown.
         self.squeezes_open_axes: bool | None = None
         self.custom: CustomOperators | None = None  # without it, their results have no shapes
+        self.completes_comparisons = True  # whether to add their shapes, where onnx gives none
         self._evaluator = NodeEvaluator(opsets)
         self._symbols = Symbols(self._evaluator)
         # The carried shapes of the loop that is being annotated, and of the loops inside it.
@@ -163,7 +164,7 @@ class ShapeAnalysis:
         if node.op_type in ("GreaterOrEqual", "LessOrEqual") and output.shape is None:
             # Before opset 16 onnx infers no shape for these.
             left, right = map(shape_of, node.inputs)
-            if left is not None and right is not None:
+            if left is not None and right is not None and self.completes_comparisons:
                 self.set_sizes(output, broadcast_shape(left, right))
         elif queries.squeezes_every_unit_axis(node):
             # To onnxruntime an empty list of axes means all unit axes, and to onnx none.
