@@ -38,7 +38,7 @@ def cell(folder, operator, options="", operands='b, "", h', steps=1, rows=1, sid
         ),
     ],
 )
-def test_one_step_becomes_products(tmp_path, operator, settings, low_effort):
+def test_one_step_becomes_products(tmp_path, operator, settings):
     source = cell(tmp_path, operator, **settings)
     variants = Variants(source, ConvertSettings())
     (model, conversion), (_, plain) = variants.build(GATES), variants.build(PLAIN)
