@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support import write_model
+from support import policy, with_data_file
 from verification.faults import DENSE, FAULTS, LAYER, dense
 from verification.models import Case, weights, write
 
@@ -151,13 +151,10 @@ def open_models(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("is_external", [False, True])
-def test_weights_count_wherever_they_are_stored(is_external, tmp_path, monkeypatch, open_models):
-    w = np.float32(weights(64, 64))
-    monkeypatch.setattr("rebatch.verification.case._OPEN_BYTES", w.nbytes)
-    text = "m (float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }"
-    original = write_model(tmp_path / "m.onnx", text, w=w)
-    onnx.save(onnx.load(original), original, save_as_external_data=is_external, location="w.bin")
+@pytest.mark.parametrize("write_policy", [policy, with_data_file])
+def test_weights_count_wherever_they_are_stored(write_policy, tmp_path, monkeypatch, open_models):
+    monkeypatch.setattr("rebatch.verification.case._OPEN_BYTES", 32 * 16 * 4)  # the policy's layer
+    original = write_policy(tmp_path / "m.onnx")
     rebatch.convert(original, tmp_path / "b.onnx", verify=False)
     assert rebatch.verify(original, tmp_path / "b.onnx").passed
     assert set(open_models) == {1}

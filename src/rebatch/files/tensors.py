@@ -18,6 +18,11 @@ def stored_tensors(model: ir.Model) -> list[ir.TensorProtocol]:
     return found
 
 
+def stored_bytes(model: ir.Model) -> int:
+    """The size of a model's weights, whether they lie in its own file or in others."""
+    return sum(tensor.nbytes for tensor in stored_tensors(model))
+
+
 def replace_tensors(
     model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]
 ) -> None:

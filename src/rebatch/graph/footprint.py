@@ -13,7 +13,7 @@ import onnx_ir as ir
 from rebatch import host
 from rebatch.files import stamps
 from rebatch.files.load import outline
-from rebatch.files.tensors import stored_tensors
+from rebatch.files.tensors import stored_bytes
 from rebatch.graph import queries
 from rebatch.graph.cost import divided_cost
 from rebatch.graph.custom import is_custom
@@ -36,7 +36,7 @@ def may_divide(model: ir.Model) -> bool:
     Threads would take a seeded generator's numbers in another order at each run, and a custom
     operator may not bear being called by several.
     """
-    return sum(tensor.nbytes for tensor in stored_tensors(model)) <= _MOST_BYTES and not any(
+    return stored_bytes(model) <= _MOST_BYTES and not any(
         _needs_one_caller(node) and node.op_identifier() not in model.functions
         for node in queries.all_nodes(model)
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rebatch.files.tensors import stored_tensors
+from rebatch.files.tensors import stored_bytes
 from rebatch.graph import draws
 from rebatch.graph.tolerances import default_rtols
 from rebatch.results import BudgetCheck, Verification
@@ -72,8 +72,7 @@ class Case:
         self.is_exact = saved is None or saved.leeway is None
         self._open: dict[Hashable, Any] = {}
         self._kept: dict[Hashable, Any] = {}
-        weights = sum(tensor.nbytes for tensor in stored_tensors(pair.model))
-        self._most_open = max(1, _OPEN_BYTES // max(weights, 1))
+        self._most_open = max(1, _OPEN_BYTES // max(stored_bytes(pair.model), 1))
 
     def note(self, text: str) -> None:
         if text and text not in self.result.notes:
